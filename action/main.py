@@ -64,7 +64,7 @@ def check() -> int:
 
 def _snapshots(result: Path) -> list[Path]:
     """Every kernel's plainest failure comes before any kernel's second, in case they do not all fit."""
-    from gpuemu_core.project.settings import project_root
+    from gpuemu_core.base.files import project_root
 
     kernels = json.loads(result.read_bytes())["kernels"]
     ranked = [

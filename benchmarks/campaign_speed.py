@@ -25,9 +25,9 @@ def interpret(iterations):
 
     import gpuemu
     from gpuemu_core.adapters import adapter_for
-    from gpuemu_core.campaign.reach import campaign_seed
+    from gpuemu_core.model.calling import fit
     from gpuemu_core.ops import resolve_op
-    from gpuemu_core.schema.calling import fit
+    from gpuemu_core.run.dealing import campaign_seed
     from gpuemu_torch.arrays import from_numpy
 
     sys.path.insert(0, str(ROOT / "examples"))

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import gpuemu
-from gpuemu_core.adapters import Arithmetic, adapter_for
+from gpuemu_core.adapters import adapter_for
+from gpuemu_core.plugin.adapter import Arithmetic
 
 LAYERS = 4
 

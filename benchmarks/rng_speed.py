@@ -4,7 +4,7 @@ import timeit
 
 import numpy as np
 
-from gpuemu_core.inputs.rng import words
+from gpuemu_core.base.rng import words
 
 for count in (2**14, 2**17, 2**20, 2**23):
     ours = min(timeit.repeat(lambda count=count: words(1, count), number=3, repeat=15))

@@ -17,9 +17,9 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks.third_party_cases import CASES
-from gpuemu_core.emulation import find_session
-from gpuemu_core.errors import KernelFault, Unsupported, one_line
-from gpuemu_core.sessions import SessionRequest
+from gpuemu_core.base.errors import KernelFault, Unsupported, one_line
+from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.plugin.emulation import find_session
 
 REQUIRED = {"Liger-Kernel": 15, "fla-core": 5}
 # The largest error allowed, as a share of a tensor's largest value: 8 roundings in bfloat16 or

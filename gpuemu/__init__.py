@@ -1,19 +1,19 @@
 """Catch silently wrong GPU kernels before they ship."""
 
 from gpuemu import domains, strategies
-from gpuemu_core.campaign.api import fuzz, load
-from gpuemu_core.campaign.assertions import assert_valid
-from gpuemu_core.campaign.results import Result
-from gpuemu_core.emulation import emulate
-from gpuemu_core.errors import KernelFault, UsageError, ValidationError
-from gpuemu_core.hooks import hookimpl
+from gpuemu_core.base.errors import KernelFault, UsageError, ValidationError
+from gpuemu_core.exchange.check import check
+from gpuemu_core.fuzz.api import fuzz, load
+from gpuemu_core.fuzz.assertions import assert_valid
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.live.decorator import flush, validate
 from gpuemu_core.live.tallies import stats
 from gpuemu_core.live.watch import install as _watch
-from gpuemu_core.oracle.check import check
-from gpuemu_core.oracle.verdict import Verdict
-from gpuemu_core.schema.op import Op
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.results import Result
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.emulation import emulate
+from gpuemu_core.plugin.hooks import hookimpl
 
 __all__ = [
     "Case",

@@ -1,7 +1,7 @@
 """Structured inputs for an Op's `domains=`. docs/inference-ops.md describes them."""
 
-from gpuemu_core.schema.structured import BlockTable, CuSeqlens, Indices, Lengths, Mask, MaxSeqlen
-from gpuemu_core.schema.structured_values import Cosines, Padded, PagedCache, Sines
+from gpuemu_core.model.structured import BlockTable, CuSeqlens, Indices, Lengths, Mask, MaxSeqlen
+from gpuemu_core.model.structured_values import Cosines, Padded, PagedCache, Sines
 
 __all__ = [
     "BlockTable",

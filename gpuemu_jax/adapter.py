@@ -7,16 +7,17 @@ import functools
 import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
 
 from gpuemu_core.adapters.immutable import IN_REFERENCE, ImmutableArgument, running_reference
-from gpuemu_core.adapters.protocol import Arithmetic, FlatFunction, Placed, Pullback
-from gpuemu_core.errors import UsageError
-from gpuemu_core.inputs.layouts import Layout
-from gpuemu_core.sessions import Session
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.model.layouts import Layout
+from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction, Placed, Pullback, Report
+from gpuemu_core.plugin.device import Session
 from gpuemu_jax import pallas, precision, widening
 
 
@@ -52,7 +53,7 @@ class JaxAdapter:
         return ImmutableArgument(values, functools.partial(_to_device, _device(device)))
 
     @contextlib.contextmanager
-    def calling(self, device: str, dtypes: Sequence[str]) -> Iterator[None]:
+    def calling(self, device: str, dtypes: Sequence[str], report: Report) -> Iterator[None]:
         # Indices beside floats do not switch x64 on: that would change every default type in the kernel.
         only_integers = not any("float" in name for name in dtypes)
         wide = "float64" in dtypes or (only_integers and any(name.endswith("64") for name in dtypes))
@@ -62,6 +63,9 @@ class JaxAdapter:
             jax.enable_x64(wide or jax.config.jax_enable_x64),
         ):
             yield
+
+    def zeroing_allocations(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def vjp(self, function: FlatFunction, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
         return _vjp(function, primals)

@@ -12,8 +12,8 @@ import numpy as np
 from jax._src.interpreters import mlir
 from jax._src.pallas import pallas_call
 
-from gpuemu_core.adapters.protocol import Arithmetic
-from gpuemu_core.errors import KernelFault
+from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.plugin.adapter import Arithmetic
 from gpuemu_jax.host import grid
 
 # The faults of each call that is being fuzzed. Not per thread: kernels run on XLA's threads.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
 
-from gpuemu_core.adapters import Adapter
-from gpuemu_core.errors import missing_extra
-from gpuemu_core.hooks import Capability, hookimpl
-from gpuemu_core.live.protocol import LiveAdapter
+from gpuemu_core.base.errors import missing_extra
+from gpuemu_core.plugin.adapter import Adapter
+from gpuemu_core.plugin.hooks import Capability, hookimpl
+from gpuemu_core.plugin.live import LiveAdapter
 
 
 def load() -> Adapter:

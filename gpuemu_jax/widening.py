@@ -16,9 +16,9 @@ from jax._src import core as private
 from jax._src.interpreters import partial_eval
 from jax.extend.core import primitives
 
-from gpuemu_core import dtypes
 from gpuemu_core.adapters.immutable import Spec, Traces, narrowed
-from gpuemu_core.adapters.protocol import Arithmetic, FlatFunction
+from gpuemu_core.base import dtypes
+from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction
 from gpuemu_jax.host.machine import Machine, equations_in
 
 Program = Callable[[Sequence[np.ndarray], Arithmetic], Sequence[Any]]

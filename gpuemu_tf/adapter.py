@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from gpuemu_core.adapters.immutable import IN_REFERENCE, ImmutableArgument, running_reference
-from gpuemu_core.adapters.protocol import Arithmetic, FlatFunction, Placed, Pullback
-from gpuemu_core.errors import UsageError
-from gpuemu_core.inputs.layouts import Layout
-from gpuemu_core.sessions import Session
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.model.layouts import Layout
+from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction, Placed, Pullback, Report
+from gpuemu_core.plugin.device import Session
 from gpuemu_tf import arrays, widening
 
 
@@ -49,8 +50,11 @@ class TensorFlowAdapter:
     def place(self, values: np.ndarray, layout: Layout, device: str, session: Session | None) -> Placed:
         return ImmutableArgument(values, arrays.from_numpy)
 
-    def calling(self, device: str, dtypes: Sequence[str]) -> AbstractContextManager[object]:
+    def calling(self, device: str, dtypes: Sequence[str], report: Report) -> AbstractContextManager[object]:
         return tf.device("GPU:0" if device == "cuda" else "CPU:0")  # type: ignore[no-any-return]
+
+    def zeroing_allocations(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def vjp(self, function: FlatFunction, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:

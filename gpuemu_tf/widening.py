@@ -20,8 +20,8 @@ from tensorflow.python.eager import context, record
 from tensorflow.python.framework import func_graph, op_callbacks
 
 from gpuemu_core.adapters.immutable import Spec, Traces, narrowed
-from gpuemu_core.adapters.protocol import Arithmetic, FlatFunction
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction
 from gpuemu_tf import graphs
 from gpuemu_tf.arrays import from_numpy
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuemu_core.adapters.protocol import Arithmetic, FlatFunction, Placed, Pullback
-from gpuemu_core.errors import UsageError, missing_extra
-from gpuemu_core.inputs.layouts import Layout
-from gpuemu_core.sessions import Session
+from gpuemu_core.base.errors import UsageError, missing_extra
+from gpuemu_core.model.layouts import Layout
+from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction, Placed, Pullback, Report
+from gpuemu_core.plugin.device import Session
 from gpuemu_torch import arrays
 from gpuemu_torch.widening import computing
 
@@ -58,8 +58,11 @@ class TorchAdapter:
             return arrays.GpuTensor(values, layout)
         return arrays.HostTensor(values, layout, session)
 
-    def calling(self, device: str, dtypes: Sequence[str]) -> AbstractContextManager[object]:
+    def calling(self, device: str, dtypes: Sequence[str], report: Report) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
+
+    def zeroing_allocations(self) -> AbstractContextManager[object]:
+        return _Zeroing()
 
     def vjp(self, function: FlatFunction, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
         with torch.enable_grad():
@@ -83,6 +86,14 @@ class TorchAdapter:
         with computing(arithmetic):
             results = function(*private)
         return [arrays.to_numpy(r) if self.owns(r) else None if r is None else np.asarray(r) for r in results]
+
+
+class _Zeroing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "").removeprefix("new_").startswith("empty"):
+            result.detach().zero_()
+        return result
 
 
 def _has_gpu() -> bool:

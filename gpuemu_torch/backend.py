@@ -12,8 +12,8 @@ import torch
 from gpuemu_core.live import config, frameworks
 from gpuemu_core.live.contracts import Request
 from gpuemu_core.live.keys import KEYS
-from gpuemu_core.live.protocol import Function
 from gpuemu_core.live.site import LiveSite
+from gpuemu_core.plugin.live import Function
 from gpuemu_torch.divergence import explain
 
 

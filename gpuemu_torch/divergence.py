@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.errors import one_line
+from gpuemu_core.base.errors import one_line
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import Check, Copier, Finding, noting
 from gpuemu_core.live.config import LOG
 from gpuemu_core.live.contracts import Request, contract_for
 from gpuemu_core.live.free_calls import FreeCheck, FreeContract, identifier
-from gpuemu_core.oracle.verdict import Verdict
+from gpuemu_core.model.verdict import Verdict
 from gpuemu_torch.arrays import from_numpy
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gpuemu_core.model.op import Op
 from gpuemu_core.ops import resolve_op
-from gpuemu_core.schema.op import Op
 
 # The fault kinds of the published study (Sarkar, gpuemu preprints, 2026), then our own.
 KINDS = ("published", "subtle", "other")

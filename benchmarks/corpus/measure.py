@@ -17,24 +17,27 @@ import numpy as np
 
 from benchmarks.corpus.catalogue import ENTRIES, Entry
 from benchmarks.corpus.plan import STRATEGIES, Row, Task
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.files import write_atomically
+from gpuemu_core.base.rng import derive
 from gpuemu_core.calibration import fitting
-from gpuemu_core.calibration.file import RULES, Envelope
-from gpuemu_core.campaign.calls import call_kernel
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.campaign.reach import campaign_seed
-from gpuemu_core.campaign.refusals import Refusal
-from gpuemu_core.campaign.subject import Subject, prepare
-from gpuemu_core.campaign.trial import Trial, try_case
-from gpuemu_core.files import write_atomically
-from gpuemu_core.inputs import layouts, seeds
+from gpuemu_core.inputs import plans
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.inputs.layouts import LAYOUTS
-from gpuemu_core.inputs.rng import derive
-from gpuemu_core.inputs.seeds import case_seed, format_seed
+from gpuemu_core.inputs.plans import case_seed
+from gpuemu_core.model import layouts
+from gpuemu_core.model.layouts import LAYOUTS
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.oracle import budget, compare
-from gpuemu_core.oracle.judge import Observation, judge
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem, gradient_problem
+from gpuemu_core.run.calls import call_kernel
+from gpuemu_core.run.dealing import campaign_seed
+from gpuemu_core.run.refusals import settled
+from gpuemu_core.run.subject import Subject, prepare
+from gpuemu_core.run.trial import Trial, try_case
+from gpuemu_core.store.calibrations import RULES, Envelope
 
 # (rtol, atol): torch.testing.assert_close's defaults, and what kernel tests commonly loosen allclose to.
 FIXED = {
@@ -68,7 +71,7 @@ class Setting:
         for index in range(count):
             with contextlib.ExitStack() as stack:
                 # Without huge strides, a case has one layout, not a mix: the GPU's record is of those cases.
-                for module in (seeds, layouts) if op.layouts != LAYOUTS else ():
+                for module in (plans, layouts) if op.layouts != LAYOUTS else ():
                     stack.enter_context(mock.patch.object(module, "EVERYDAY", LAYOUTS))
                 seed = (
                     case_seed(op, campaign, index, strategy)
@@ -105,7 +108,7 @@ def _campaign(entry: Entry, count: int, setting: Setting) -> Iterator[Row]:
     )
     for case, dealt in zip(*both, strict=True):
         trial = try_case(subject, case)
-        change = _change(trial, twin, case) if twin and not trial.rejected else {}
+        change = _change(trial, twin, case) if twin and not trial.verdict.refused else {}
         yield {**_row(case, trial), "aimed": case.seed != dealt.seed, **change}
 
 
@@ -116,8 +119,8 @@ def _one_shape(entry: Entry, count: int, setting: Setting) -> Iterator[Row]:
     sizes |= {"...": _TYPICAL["..."] * op.ranks[0]}
     for dtype in ("float32", "float16"):
         case = Case(op, sizes=sizes, dtype=dtype, seed=setting.seed)
-        with contextlib.suppress(Refusal):
-            yield {"dtype": dtype, **_fixed(subject, case, call_kernel(subject, case).observation)}
+        if (seen := settled(subject, case, call_kernel(subject, case))).refusal is None:
+            yield {"dtype": dtype, **_fixed(subject, case, seen)}
 
 
 def _strategies(entry: Entry, count: int, setting: Setting) -> Iterator[Row]:
@@ -163,10 +166,10 @@ def _rules(entry: Entry, count: int, setting: Setting) -> Iterator[Row]:
         seen, ours = trial.observation, trial.verdict.status
         row = {**_row(case, trial), **_fixed(subject, case, seen), "seconds": {}}
         # What the sanitizer finds owes nothing to a tolerance, so every rule is credited with it.
-        by_value = seen is not None and trial.verdict.kind in (None, "mismatch", "non_finite", "gradient")
+        by_value = seen.outputs and trial.verdict.kind in (None, "mismatch", "non_finite", "gradient")
         for name, variation in ABLATIONS.items():
             row[name] = ours
-            if by_value and seen and _ONLY_FROM.get(name, "fail" if name == "gpuemu" else ours) == ours:
+            if by_value and _ONLY_FROM.get(name, "fail" if name == "gpuemu" else ours) == ours:
                 started = time.process_time()
                 with variation.patch():
                     row[name] = judge(
@@ -208,7 +211,7 @@ def _row(case: Case, trial: Trial) -> Row:
     return {
         "seed": format_seed(case.seed),
         "dtype": case.dtype,
-        "status": "rejected" if trial.rejected else verdict.status,
+        "status": "rejected" if trial.verdict.refused else verdict.status,
         "kind": verdict.kind,
         "cause": verdict.cause,
         "message": verdict.message,
@@ -222,9 +225,12 @@ def _results(observation: Observation) -> list[np.ndarray]:
 def _change(trial: Trial, twin: Subject, case: Case) -> Row:
     """By how many steps of its dtype the fault moved a result: as run, and with both kernels in float64."""
     seen = trial.observation
-    if seen is None:
+    if not seen.outputs:
         return {"steps": dict.fromkeys(("as run", "by the fault"), 2**31)}
-    runs = {"as run": (seen, False), **({"in float64": (seen.replay, True)} if seen.replay else {})}
+    runs = {
+        "as run": (seen, False),
+        **({"in float64": (seen.replay, True)} if seen.replay and seen.replay.outputs else {}),
+    }
     steps = {}
     for name, (mine, exact) in runs.items():
         theirs = call_kernel(twin, case, exact=exact).observation
@@ -241,9 +247,9 @@ def _position(values: np.ndarray) -> np.ndarray:
     return np.where(bits & sign, sign - bits, bits)
 
 
-def _fixed(subject: Subject, case: Case, seen: Observation | None) -> Row:
+def _fixed(subject: Subject, case: Case, seen: Observation) -> Row:
     """Fixed tolerances against the float64 reference, rounded. They too are credited with memory faults."""
-    if seen is None:
+    if not seen.outputs:
         return dict.fromkeys(FIXED, "fail")
     expected = list(forward_problem(subject.op, case.inputs, subject.adapter).expected)
     if seen.gradients:

@@ -13,9 +13,9 @@ from typing import Any
 from benchmarks.corpus import plan
 from benchmarks.corpus.catalogue import BY_NAME, KINDS
 from benchmarks.corpus.measure import ABLATIONS, FIXED, Setting
-from gpuemu_core.calibration.file import RULES
-from gpuemu_core.campaign.campaign import base_versions
-from gpuemu_core.files import write_atomically
+from gpuemu_core.base.files import write_atomically
+from gpuemu_core.base.versions import base_versions
+from gpuemu_core.store.calibrations import RULES
 
 FORMAT = 1
 HERE = Path(__file__).parent

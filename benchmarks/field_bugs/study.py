@@ -12,9 +12,9 @@ import time
 from collections import Counter
 
 from benchmarks.field_bugs import attention, cheats, gating, products, rows
-from gpuemu_core.campaign.campaign import Campaign
-from gpuemu_core.campaign.driver import drive
-from gpuemu_core.campaign.options import Options
+from gpuemu_core.fuzz.campaign import Campaign
+from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.model.options import Options
 
 CASES = 100
 _LISTED = [bug for module in (gating, rows, attention, products, cheats) for bug in module.BUGS]

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.mutation import report, rows
-from gpuemu_core.errors import EXIT_USAGE, UsageError
+from gpuemu_core.base.errors import EXIT_USAGE, UsageError
 
 
 def main(arguments=None):

@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 from pathlib import Path
 
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 
 FORMAT = 1
 COMMITTED = Path(__file__).with_name("results.jsonl")

@@ -8,8 +8,8 @@ from benchmarks.mutation import rows as row_file
 from benchmarks.mutation.mutants import draw, population
 from benchmarks.mutation.subjects import SUBJECTS
 from benchmarks.mutation.testing import Bench
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.model.options import Options
 
 # gpuemu's rules were changed after seeing this draw's survivors: how many for each operator, and the seed.
 TUNING_DRAW = (55, 0)

@@ -9,8 +9,8 @@ import torch
 
 import gpuemu
 from benchmarks.third_party_cases import imported
+from gpuemu_core.model.domains import Between
 from gpuemu_core.ops import resolve_op
-from gpuemu_core.schema.domains import Between
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ import numpy as np
 
 from benchmarks.mutation.mutants import installed, is_compiled_out
 from gpuemu import Case
-from gpuemu_core import dtypes
-from gpuemu_core.campaign.calls import call_kernel
-from gpuemu_core.campaign.campaign import Campaign
-from gpuemu_core.campaign.driver import drive
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.campaign.refusals import Refusal
+from gpuemu_core.base import dtypes
+from gpuemu_core.fuzz.campaign import Campaign
+from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.model.options import Options
+from gpuemu_core.oracle.conduct import misconduct
 from gpuemu_core.oracle.references import forward_problem, gradient_problem
+from gpuemu_core.run.calls import call_kernel
+from gpuemu_core.run.refusals import settled
 
 ONE_SHAPE_DTYPES = ("float32", "bfloat16")
 # Each result gets the tightest of these, as both atol and rtol, at which the unmutated kernel passes.
@@ -54,13 +55,10 @@ class OneShape:
 
     def finding(self):
         """'values', or 'sanitizer' for a fault that on a GPU may or may not have shown; None if it passes."""
-        try:
-            call = call_kernel(self.subject, self.case)
-        except Refusal:
-            return None
-        if call.verdict is not None:
-            return "sanitizer" if call.verdict.status == "fail" else None
-        compared = zip(_results(call.observation), self.expected, self.tolerances, strict=True)
+        seen = settled(self.subject, self.case, call_kernel(self.subject, self.case))
+        if (verdict := misconduct(self.subject.op, seen)) is not None:
+            return "sanitizer" if verdict.status == "fail" else None
+        compared = zip(_results(seen), self.expected, self.tolerances, strict=True)
         return None if all(np.allclose(y, r, each, each) for y, r, each in compared) else "values"
 
 

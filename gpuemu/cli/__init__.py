@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from gpuemu.cli import calibrate, ci, exchange, failures, fuzz, info
-from gpuemu_core.errors import EXIT_INTERRUPTED, EXIT_USAGE, UsageError
-from gpuemu_core.hooks import hook
+from gpuemu_core.base.errors import EXIT_INTERRUPTED, EXIT_USAGE, UsageError
+from gpuemu_core.plugin.hooks import hook
 
 
 def build_app() -> typer.Typer:

@@ -11,8 +11,13 @@ from typing import Annotated
 
 import typer
 
+from gpuemu_core.base.errors import EXIT_FAULT, EXIT_UNJUDGED, ValidationError
+from gpuemu_core.base.terminal import Device, Json, OpName, emit, progress
 from gpuemu_core.calibration import fitting
-from gpuemu_core.calibration.file import (
+from gpuemu_core.fuzz.campaign import Campaign
+from gpuemu_core.model.options import Job
+from gpuemu_core.project.settings import load_settings
+from gpuemu_core.store.calibrations import (
     DEFAULT_NAME,
     FORMAT,
     Envelope,
@@ -20,10 +25,6 @@ from gpuemu_core.calibration.file import (
     read_calibration,
     update_calibration,
 )
-from gpuemu_core.campaign.campaign import Campaign, Job
-from gpuemu_core.errors import EXIT_FAULT, EXIT_UNJUDGED, ValidationError
-from gpuemu_core.project.settings import load_settings
-from gpuemu_core.terminal import Device, Json, OpName, emit, progress
 
 
 def calibrate(

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from gpuemu_core.errors import EXIT_INTERRUPTED
+from gpuemu_core.base.errors import EXIT_INTERRUPTED
+from gpuemu_core.base.terminal import Device, Json, emit
 from gpuemu_core.project.settings import load_settings
-from gpuemu_core.terminal import Device, Json, emit
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the JSON here.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")]

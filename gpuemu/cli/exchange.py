@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.terminal import Json, OpName, emit, progress
 from gpuemu_core.exchange import dumps, folder, judging
+from gpuemu_core.exchange.external_op import agree, is_registered
 from gpuemu_core.exchange.tasks import FORMAT
-from gpuemu_core.exchange.terms import agree, is_registered
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import load_op
 from gpuemu_core.store.failures import Store
-from gpuemu_core.terminal import Json, OpName, emit, progress
 
 Framework = Annotated[
     str | None, typer.Option(metavar="F", help="What your own op's reference is written in.")

@@ -9,19 +9,19 @@ from typing import Annotated
 
 import typer
 
-from gpuemu_core.campaign import describe
-from gpuemu_core.campaign import reproduce as replaying
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.isolation import Worker
-from gpuemu_core.campaign.results import JSON_FORMAT, CaseResult
-from gpuemu_core.campaign.shrinking import shrink
-from gpuemu_core.campaign.standalone import identifier
-from gpuemu_core.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
-from gpuemu_core.files import write_new
-from gpuemu_core.inputs.seeds import format_seed, parse_seed
+from gpuemu_core import reproduce as replaying
+from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
+from gpuemu_core.base.files import write_new
+from gpuemu_core.base.terminal import Device, Json, OpName, emit
+from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.fuzz.shrinking import shrink
+from gpuemu_core.fuzz.standalone import identifier
+from gpuemu_core.model.cases import CaseResult
+from gpuemu_core.model.options import Job
+from gpuemu_core.model.results import JSON_FORMAT
+from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.store.failures import Record, Store
-from gpuemu_core.terminal import Device, Json, OpName, emit
 
 Seed = Annotated[str, typer.Argument(help="A failing seed, or a snapshot's path.")]
 Kernel = Annotated[
@@ -39,9 +39,7 @@ def reproduce(
             replay = replaying.reproduce(worker, record, kernel, op, device)
         else:
             header = worker.open(Job(str(kernel), op, load_settings().campaign_options(device=device)))
-            note = (
-                f"Made from the seed, which is not in the store ({header.kernel}, {describe.place(header)})"
-            )
+            note = f"Made from the seed, which is not in the store ({header.kernel}, {header.place})"
             replay = replaying.Replay(header, worker.run_seed(parse_seed(seed)), True, note)
     emit(replay, replay.to_json(), as_json)
     raise typer.Exit(replay.exit_status)
@@ -80,7 +78,7 @@ def minimize(
         output or Path(f"test_{identifier(header.kernel)}_{record.case.seed:016x}.py"), shrunk.test_source
     )
     text = (
-        f"{replace(shrunk.case, replay=None)}\nShrunk from {describe.arguments(record.case)} "
+        f"{replace(shrunk.case, replay=None)}\nShrunk from {record.case.arguments} "
         f"in {shrunk.attempts} attempts; wrote {path}"
     )
     emit(
@@ -94,7 +92,7 @@ def failures(as_json: Json = False) -> None:
     store = Store()
     listing = store.listing()
     lines = [
-        f"{format_seed(r.case.seed)}  {r.header.kernel}  {r.case.kind}  {describe.arguments(r.case)}"
+        f"{format_seed(r.case.seed)}  {r.header.kernel}  {r.case.kind}  {r.case.arguments}"
         for r in listing.records
     ]
     lines += [f"unreadable: {problem}" for problem in listing.damaged.values()]

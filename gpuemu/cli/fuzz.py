@@ -8,16 +8,16 @@ from typing import Annotated
 
 import typer
 
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.driver import drive
-from gpuemu_core.campaign.isolation import Worker
-from gpuemu_core.campaign.reproduce import search_live_shapes
-from gpuemu_core.campaign.results import CaseResult
-from gpuemu_core.errors import EXIT_INTERRUPTED
+from gpuemu_core.base.errors import EXIT_INTERRUPTED
+from gpuemu_core.base.terminal import Device, Json, OpName, emit, progress
+from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.model.cases import CaseResult
+from gpuemu_core.model.options import Job
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import resolve_target
+from gpuemu_core.reproduce import search_live_shapes
 from gpuemu_core.store.failures import Store
-from gpuemu_core.terminal import Device, Json, OpName, emit, progress
 
 
 def fuzz(
@@ -35,6 +35,12 @@ def fuzz(
         ),
     ] = None,
     layout: Annotated[list[str] | None, typer.Option(metavar="L", help="Only these layouts.")] = None,
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=SIZES", help="Only these sizes: H=64,128 or H=16..4096.")
+    ] = None,
+    constraint: Annotated[
+        list[str] | None, typer.Option(metavar="C", help="Only sizes that meet this, such as 'H % 8 == 0'.")
+    ] = None,
     device: Device = None,
     arch: Annotated[str | None, typer.Option(metavar="A", help="The GPU to emulate. Default sm_90.")] = None,
     framework: Annotated[str | None, typer.Option(metavar="F", help="numpy, torch, jax or tf.")] = None,
@@ -59,6 +65,8 @@ def fuzz(
         dtypes=dtype,
         strategy=strategy,
         layouts=layout,
+        dims=dim,
+        constraints=constraint,
         device=device,
         arch=arch,
         framework=framework,

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from gpuemu_core.campaign.results import JSON_FORMAT
+from gpuemu_core.base.terminal import Json, emit
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.results import JSON_FORMAT
 from gpuemu_core.ops import all_ops, resolve_op
 from gpuemu_core.project.doctor import capabilities
-from gpuemu_core.schema.op import Op
-from gpuemu_core.terminal import Json, emit
 
 
 def ops(

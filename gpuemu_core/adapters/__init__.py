@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
-from gpuemu_core.adapters.protocol import Adapter, Arithmetic, Placed
-from gpuemu_core.errors import unknown
-from gpuemu_core.hooks import hook
+import numpy as np
 
-__all__ = [
-    "Adapter",
-    "Arithmetic",
-    "Placed",
-    "adapter_for",
-    "framework_names",
-    "framework_of_module",
-    "owner_of",
-]
+from gpuemu_core.adapters.numpy_adapter import NumpyAdapter
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.model.op import MAX_ELEMENTS
+from gpuemu_core.plugin.adapter import Adapter
+from gpuemu_core.plugin.hooks import hook
 
 _SPELLINGS = {"np": "numpy", "pytorch": "torch", "tensorflow": "tf"}
 _TOP_MODULES = {
@@ -58,9 +54,25 @@ def owner_of(value: object) -> Adapter | None:
 
 
 def _loaders() -> dict[str, Callable[[], Adapter]]:
-    return {name: load for offered in reversed(hook().gpuemu_adapters()) for name, load in offered.items()}
+    offers = [{"numpy": NumpyAdapter}, *reversed(hook().gpuemu_adapters())]
+    return {name: load for offered in offers for name, load in offered.items()}
 
 
 @functools.cache
 def _load(loader: Callable[[], Adapter]) -> Adapter:
     return loader()
+
+
+def to_host(value: Any, label: str, adapter: Adapter | None = None) -> np.ndarray:
+    if int(np.prod(getattr(value, "shape", ()), dtype=object)) > MAX_ELEMENTS:
+        raise UsageError(f"{label} has shape {list(value.shape)}; the limit is {MAX_ELEMENTS:,} elements")
+    owner = adapter if adapter is not None and adapter.owns(value) else owner_of(value)
+    try:
+        array = owner.to_numpy(value) if owner else np.array(value)
+    except (TypeError, ValueError):
+        array = np.array(None)
+    if array.dtype.name not in dtypes.NAMES:
+        raise UsageError(
+            f"{label} is {getattr(value, 'dtype', type(value).__name__)}, not an array of real numbers"
+        )
+    return array

@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 
 from gpuemu_core.adapters import framework_names, framework_of_module
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 
 _MAX_OBJECTS = 400
 _NOT_IN_TORCH = frozenset({"astype", "copy", "ctypes", "fill", "flags", "flat", "strides", "tobytes"})

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters.protocol import FlatFunction
+from gpuemu_core.base import dtypes
+from gpuemu_core.plugin.adapter import FlatFunction
 
 Program = TypeVar("Program")
 _NARROW = ("float32", "bfloat16", "float16")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuemu_core.adapters.protocol import Jitter
+from gpuemu_core.plugin.adapter import Jitter
 
 
 def spectral_error(jitter: Jitter, values: np.ndarray, *, is_transform: bool) -> np.ndarray:

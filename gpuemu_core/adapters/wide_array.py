@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters.protocol import Arithmetic
+from gpuemu_core.base import dtypes
+from gpuemu_core.plugin.adapter import Arithmetic
 
 _EXACT_UFUNCS = frozenset(
     [

@@ -7,17 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuemu_core.calibration.applying import identity
-from gpuemu_core.calibration.file import RULES, Envelope
-from gpuemu_core.campaign.subject import Subject
-from gpuemu_core.campaign.trial import try_case
-from gpuemu_core.errors import UsageError, ValidationError
+from gpuemu_core.base.errors import UsageError, ValidationError
+from gpuemu_core.base.rng import derive
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.inputs.rng import derive
-from gpuemu_core.inputs.seeds import case_seed, format_seed
-from gpuemu_core.live.registration import suspended
+from gpuemu_core.inputs.plans import case_seed
+from gpuemu_core.model.registration import suspended
+from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.oracle.compare import Tolerance
 from gpuemu_core.oracle.judge import judge
+from gpuemu_core.run.subject import Subject
+from gpuemu_core.run.tolerances import identity
+from gpuemu_core.run.trial import try_case
+from gpuemu_core.store.calibrations import RULES, Envelope
 
 # One implementation shows nothing of how correct ones differ.
 FEWEST_CONTROLS = 2
@@ -155,7 +156,7 @@ def _cases(control: Subject, purpose: str, number: int, step: Callable[[], None]
 
 def _tried(envelope: Envelope, control: Subject, case: Case) -> Envelope:
     trial = try_case(control, case, tolerance_of(envelope, "normalised"))
-    if trial.observation is None or trial.verdict.status == "inconclusive":
+    if not trial.observation.outputs or trial.verdict.status == "inconclusive":
         return envelope
     with suspended():
         absolute = judge(

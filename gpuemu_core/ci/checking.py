@@ -10,13 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.driver import drive
-from gpuemu_core.campaign.results import CaseResult, Header, Result
-from gpuemu_core.ci.extensions import LaneFactory
+from gpuemu_core.base.errors import NO_SCHEMA, UsageError
 from gpuemu_core.ci.plan import Stored, Task
-from gpuemu_core.errors import NO_SCHEMA, UsageError
-from gpuemu_core.inputs.seeds import format_seed
+from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.options import Job
+from gpuemu_core.model.results import Result
+from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.plugin.ci import LaneFactory
 
 T = TypeVar("T")
 R = TypeVar("R")

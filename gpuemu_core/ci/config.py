@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.errors import Kind, UsageError, unknown
+from gpuemu_core.base.errors import Kind, UsageError, unknown
+from gpuemu_core.model.options import Options
 from gpuemu_core.project.settings import Settings
 
 MAX_JOBS = 1024

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.campaign.results import CaseResult
-from gpuemu_core.errors import UsageError
-from gpuemu_core.inputs.seeds import format_seed
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.model.cases import CaseResult
+from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.verdict import Comparison
 from gpuemu_core.oracle.compare import scores_of
-from gpuemu_core.oracle.verdict import Comparison
 from gpuemu_core.store.failures import read_record, read_snapshot, stored_comparison
 
 MAX_ROWS, MAX_COLUMNS = 32, 128

@@ -13,11 +13,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from gpuemu_core.ci.extensions import GateFinding
+from gpuemu_core.base.errors import UsageError, one_line
 from gpuemu_core.ci.lanes import HEARTBEAT
 from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import gates
-from gpuemu_core.errors import UsageError, one_line
+from gpuemu_core.plugin.ci import GateFinding
 from gpuemu_core.project.targets import portable
 
 _STDERR = 2

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from gpuemu_core.base.files import write_atomically
 from gpuemu_core.ci.checking import Progress
 from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import Task, digest
-from gpuemu_core.files import write_atomically
-from gpuemu_core.hooks import PROJECT
+from gpuemu_core.plugin.hooks import PROJECT
 
 FORMAT = 1
 

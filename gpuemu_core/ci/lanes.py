@@ -9,11 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from gpuemu_core.campaign.isolation import Worker
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.ci.config import cores
-from gpuemu_core.ci.extensions import ExecutorRequest, LaneFactory
-from gpuemu_core.errors import UsageError, unknown
-from gpuemu_core.hooks import hook
+from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.plugin.ci import ExecutorRequest, LaneFactory
+from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.store.failures import Store
 
 HEARTBEAT = 0.2

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.model import STATUSES, Entry, Run, read_run
-from gpuemu_core.errors import UsageError
 
 _DIFFERENCES = {"gpuemu": "another gpuemu", "sources": "other sources", "options": "other kernels or options"}
 _LISTED = 10

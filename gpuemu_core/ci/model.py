@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.ci.extensions import GateFinding
+from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError, one_line
+from gpuemu_core.base.files import read_text
 from gpuemu_core.ci.layout import check_run
-from gpuemu_core.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError, one_line
-from gpuemu_core.files import read_text
-from gpuemu_core.oracle.verdict import jsonable
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.verdict import jsonable
+from gpuemu_core.plugin.ci import GateFinding
 
 FORMAT = 1
 KIND = "gpuemu-ci"

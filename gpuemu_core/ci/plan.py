@@ -12,16 +12,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.reproduce import job_for
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.ci.config import Config, Known
-from gpuemu_core.ci.extensions import Gate
 from gpuemu_core.ci.model import Entry
-from gpuemu_core.errors import UsageError, unknown
-from gpuemu_core.hooks import hook
+from gpuemu_core.model.options import Job
+from gpuemu_core.plugin.ci import Gate
+from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.project.discovery import Found, discover, source_files
 from gpuemu_core.project.settings import Settings
 from gpuemu_core.project.targets import is_file_target, portable
+from gpuemu_core.reproduce import job_for
 from gpuemu_core.store.failures import Record, Store, read_record
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.files import read_text, read_toml
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import read_text, read_toml
 from gpuemu_core.project.discovery import discover
 from gpuemu_core.project.settings import Settings
 

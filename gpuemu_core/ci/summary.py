@@ -10,16 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core import dtypes
-from gpuemu_core.campaign import describe
-from gpuemu_core.campaign.results import CaseResult, Header, Result
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import NO_SCHEMA
 from gpuemu_core.ci.checking import Progress
 from gpuemu_core.ci.config import Known
 from gpuemu_core.ci.error_map import first_error_map
 from gpuemu_core.ci.model import Entry, Status
 from gpuemu_core.ci.plan import Task
-from gpuemu_core.errors import NO_SCHEMA
-from gpuemu_core.inputs.seeds import format_seed
+from gpuemu_core.model import results
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.results import Result
+from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.project.targets import portable
 
 MAX_FAILURES = 100
@@ -86,11 +87,7 @@ def _without_cases(progress: Progress, gaps: Sequence[str]) -> tuple[Status, str
 def _verdict(
     task: Task, progress: Progress, result: Result, again: Sequence[CaseResult]
 ) -> tuple[Status, str]:
-    parts = (
-        [describe.summary(result)]
-        if task.job
-        else [f"Stored failures only ({describe.place(result.header)})"]
-    )
+    parts = [results.summary(result)] if task.job else [f"Stored failures only ({result.header.place})"]
     if replayed := len(progress.replayed):
         parts.append(f"{len(again)} of {replayed} stored failures still fail")
     text = "; ".join(parts)
@@ -206,7 +203,7 @@ def _gaps(task: Task, progress: Progress, result: Result) -> Iterator[str]:
         yield f"layouts with no judged case: {', '.join(missing)}"
     elif covered <= {"contiguous"}:
         yield "layouts other than contiguous"
-    for status, reasons in describe.unjudged(result.cases).items():
+    for status, reasons in results.unjudged(result.cases).items():
         yield from (f"{count} {status}: {why}" for why, count in list(reasons.items())[:_MAX_REASONS])
     left = int(header.options["iterations"]) - len(result.cases)
     if left > 0:

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import UsageError
-from gpuemu_core.schema.op import MAX_ELEMENTS
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.model.op import MAX_ELEMENTS
 from gpuemu_core.store import tensors
 
 MAX_BYTES = 8 * MAX_ELEMENTS + (1 << 20)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.exchange import arrays, judging, tasks
-from gpuemu_core.exchange.terms import Terms
-from gpuemu_core.inputs.layouts import poison
-from gpuemu_core.schema.signature import CASE_DTYPE, Param, parse_literal
+from gpuemu_core.exchange.external_op import Terms
+from gpuemu_core.model.layouts import poison
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.signature import CASE_DTYPE, Param, parse_literal
 
 
 def options_for(options: Options, dtype: str | None) -> Options:

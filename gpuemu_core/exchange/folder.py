@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.errors import BrokenReference, UsageError, one_line, unknown
+from gpuemu_core.base.errors import BrokenReference, UsageError, one_line, unknown
+from gpuemu_core.base.files import read_text, write_atomically
 from gpuemu_core.exchange import arrays, judging, tasks
+from gpuemu_core.exchange.external_op import Terms, agree, conventions_of, is_registered
 from gpuemu_core.exchange.tasks import FORMAT, Slot, Task
-from gpuemu_core.exchange.terms import Terms, agree, conventions_of, is_registered
-from gpuemu_core.files import read_text, write_atomically
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.options import Options
 from gpuemu_core.ops import find_op, resolve_op
-from gpuemu_core.schema.op import Op
 from gpuemu_core.store import tensors
 from gpuemu_core.store.failures import Store
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.campaign.results import CaseResult, Header, Result
-from gpuemu_core.errors import BrokenReference, UsageError, unknown
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.exchange.arrays import UNNAMED, as_meant, exactly
+from gpuemu_core.exchange.external_op import Terms
 from gpuemu_core.exchange.tasks import Task, arrays_of
-from gpuemu_core.exchange.terms import Terms
-from gpuemu_core.inputs.seeds import format_seed
-from gpuemu_core.oracle.judge import Observation, judge
-from gpuemu_core.oracle.verdict import Verdict, inconclusive
-from gpuemu_core.schema.binding import case_dtypes
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import CASE_DTYPE, LEADING, is_of_type, leading_rank
+from gpuemu_core.model.binding import case_dtypes
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.results import Result
+from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.signature import CASE_DTYPE, LEADING, is_of_type, leading_rank
+from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Record, Store
 
@@ -90,8 +91,8 @@ def judge_task(terms: Terms, task: Task, inputs: Mapping[str, Any], outputs: Seq
         for param, values in zip(op.outputs, outputs, strict=True)
     ]
     verdict = judge(op, inputs, Observation(meant), terms.adapter)
-    if verdict.status == "fail":
-        verdict = _with_hints(terms, inputs, meant, verdict)
+    if verdict.status == "fail" and "passes_as" not in verdict.details:
+        verdict = _with_dtype_hint(terms, inputs, meant, verdict)
     arrays = {
         **{failures.INPUT + name: values for name, values in arrays_of(inputs).items()},
         **{failures.OUTPUT + param.name: values for param, values in zip(op.outputs, meant, strict=True)},
@@ -142,18 +143,10 @@ def keep_or_warn(store: Store, header: Header, judged: Judged) -> CaseResult:
         return replace(judged.case, verdict=replace(verdict, warnings=(*verdict.warnings, warning)))
 
 
-def _with_hints(
+def _with_dtype_hint(
     terms: Terms, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray], verdict: Verdict
 ) -> Verdict:
-    """The two usual reasons why a right kernel's files look wrong: another convention, or another dtype."""
-    op = terms.op
-    for alternative in op.builtin.alternatives if op.builtin else ():
-        if not alternative.keys() <= op.omitted:
-            continue
-        other, observation = op.with_conventions(alternative), Observation(outputs)
-        with contextlib.suppress(BrokenReference):
-            if judge(other, {**inputs, **alternative}, observation, terms.adapter).ok:
-                return replace(verdict, details={**verdict.details, "passes_as": other.spelling})
+    """A right kernel's files look wrong if they are wider than the dtype that it ran in."""
     floats = [a for a in (*arrays_of(inputs).values(), *outputs) if dtypes.is_float(a.dtype)]
     for name in ("bfloat16", "float16") if sum(a.size for a in floats) > _TOO_FEW_TO_TELL else ():
         if not terms.options.dtypes and all(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.campaign.results import CaseResult
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.exchange import dumps, judging
-from gpuemu_core.exchange.terms import agree
+from gpuemu_core.exchange.external_op import agree
+from gpuemu_core.model.cases import CaseResult
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.verdict import inconclusive
 from gpuemu_core.ops import resolve_op
 from gpuemu_core.oracle.compare import rejudge
-from gpuemu_core.oracle.verdict import inconclusive
 from gpuemu_core.project.targets import load_op
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Record

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.campaign.reach import campaign_seed
-from gpuemu_core.errors import Undefined
-from gpuemu_core.exchange.terms import Terms
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.exchange.external_op import Terms
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.inputs.seeds import format_seed, parse_seed
+from gpuemu_core.model.binding import bind_sizes, case_dtypes
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.seeds import format_seed, parse_seed
+from gpuemu_core.model.signature import LEADING, Param, leading_rank
+from gpuemu_core.model.verdict import jsonable
 from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.oracle.verdict import jsonable
-from gpuemu_core.schema.binding import bind_sizes, case_dtypes
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import LEADING, Param, leading_rank
+from gpuemu_core.run.dealing import campaign_seed
 
 FORMAT = 1
 

@@ -9,22 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import UsageError, unknown
-from gpuemu_core.inputs import layouts as layout_table
-from gpuemu_core.inputs.layouts import Layout
-from gpuemu_core.inputs.rng import Rng, derive
-from gpuemu_core.inputs.seeds import HISTORIES, format_seed, parse_seed, unpack
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.rng import Rng, derive
+from gpuemu_core.inputs.plans import unpack
 from gpuemu_core.inputs.shapes import draw_sizes
-from gpuemu_core.inputs.values import FAMILIES
+from gpuemu_core.model import layouts as layout_table
+from gpuemu_core.model.domains import Between, Domain, Draw, OneOf
+from gpuemu_core.model.layouts import Layout
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.seeds import HISTORIES, format_seed, parse_seed
+from gpuemu_core.model.signature import LEADING, SCALAR_TYPES, Param, leading_names, leading_rank
+from gpuemu_core.model.solver import solve
+from gpuemu_core.model.values import FAMILIES
 from gpuemu_core.ops import resolve_op
-from gpuemu_core.schema.domains import Between, Domain, Draw, OneOf
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import LEADING, SCALAR_TYPES, Param, leading_names, leading_rank
-from gpuemu_core.schema.solver import solve
 
 UPSTREAM = "<upstream>"  # The key in `layouts` for the gradients that flow into the outputs.
 
+_MOST_PLAIN_ELEMENTS = 2**18
 _SCALAR_DEFAULTS = {
     "float": OneOf((0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)),
     "int": OneOf((1, 2, 3, 4, 5, 8)),
@@ -210,6 +212,16 @@ class Case:
         dtype = {"float": "float64", "int": "int64"}.get(kind, kind)
         value = domain.draw(Draw((), dtype, "gaussian", rng, self.sizes, made))
         return None if value is None else SCALAR_TYPES[kind](value)
+
+
+def plain_case(op: Op, size: int = 64, dtype: str | None = None, rows: int = 2) -> Case:
+    """A small, contiguous case with every named axis near `size`, and `rows` along the last leading one."""
+    allowed = op.allowed_sizes(0)
+    sizes = solve(allowed, op.requirements, dict.fromkeys(allowed, size)) or op.smallest
+    if op.elements(sizes) > _MOST_PLAIN_ELEMENTS:
+        sizes = op.smallest
+    leading = [2] * (op.ranks[0] - 1) + [rows if op.elements(sizes) * rows <= 4 * _MOST_PLAIN_ELEMENTS else 2]
+    return Case(op, sizes={**sizes, LEADING: leading[: op.ranks[0]]}, dtype=dtype)
 
 
 def _domain(op: Op, name: str) -> Domain:

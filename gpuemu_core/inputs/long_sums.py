@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.inputs.rng import Rng, derive
-from gpuemu_core.inputs.seeds import ENTROPY_BITS, MAX_CONFIGS, Plan, pack
-from gpuemu_core.schema.op import Op
+from gpuemu_core.inputs.plans import ENTROPY_BITS, Plan, pack
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.seeds import MAX_CONFIGS
 
 # Their numbers in a campaign begin here, past any that can be asked for.
 FIRST_LONG_SUM = 2**21

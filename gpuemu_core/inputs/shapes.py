@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from gpuemu_core.inputs.rng import Rng
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import LEADING, leading_rank
-from gpuemu_core.schema.solver import nearest, solve
+from gpuemu_core.base.rng import Rng
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.signature import LEADING, leading_rank
+from gpuemu_core.model.solver import nearest, solve
 
 _TINY = (1, 2, 3, 4, 5, 7, 8, 9)
 _FEW = (1, 2, 3, 3, 4, 5, 7)

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuemu_core.errors import missing_extra
+from gpuemu_core.base.errors import missing_extra
+from gpuemu_core.base.rng import Rng
 from gpuemu_core.inputs.case import UPSTREAM, Case
-from gpuemu_core.inputs.layouts import canonical_layouts
-from gpuemu_core.inputs.rng import Rng
-from gpuemu_core.inputs.seeds import HISTORIES, MAX_CONFIGS
 from gpuemu_core.inputs.shapes import CLASSES, affordable
-from gpuemu_core.inputs.values import ADVERSARIAL
+from gpuemu_core.model.layouts import canonical_layouts
+from gpuemu_core.model.op import Op, canonical_dtypes
+from gpuemu_core.model.seeds import HISTORIES, MAX_CONFIGS
+from gpuemu_core.model.signature import LEADING
+from gpuemu_core.model.solver import nearest
+from gpuemu_core.model.values import ADVERSARIAL
 from gpuemu_core.ops import resolve_op
-from gpuemu_core.schema.op import Op, canonical_dtypes
-from gpuemu_core.schema.signature import LEADING
-from gpuemu_core.schema.solver import nearest
 
 if TYPE_CHECKING:
     from hypothesis.strategies import DrawFn, SearchStrategy

@@ -10,15 +10,14 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from gpuemu_core.campaign import describe
-from gpuemu_core.errors import BrokenReference, Undefined, ValidationError, one_line
-from gpuemu_core.hooks import hook
+from gpuemu_core.base.errors import BrokenReference, Undefined, ValidationError, one_line
 from gpuemu_core.live import checks, records
 from gpuemu_core.live.checks import Check, Copier, Finding, Misfit, Retry
-from gpuemu_core.live.protocol import NotNow, Unchecked
 from gpuemu_core.live.sampler import BUDGET
 from gpuemu_core.live.worker import WORKER, Cancelled
-from gpuemu_core.oracle.verdict import Verdict, inconclusive
+from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.plugin.hooks import hook
+from gpuemu_core.plugin.live import NotNow, Unchecked
 
 if TYPE_CHECKING:
     from gpuemu_core.live.site import LiveSite
@@ -131,7 +130,7 @@ class Attempt:
             verdict = site.explain(finding, check)
             finding = replace(finding, verdict=verdict)
         notes = [
-            *describe.diagnosis(verdict),
+            *verdict.diagnosis,
             f"called with {records.describe_call(check.forms, check.scalars)}",
         ]
         notes += filter(None, [verdict.details.get("operation")])

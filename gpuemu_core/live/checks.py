@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
 from gpuemu_core.live import frameworks
-from gpuemu_core.live.protocol import Fetch, Form, Function, LiveAdapter, Selection, Unchecked
 from gpuemu_core.live.worker import WORKER
-from gpuemu_core.oracle.verdict import Verdict, inconclusive
-from gpuemu_core.schema.calling import parameters_of
-from gpuemu_core.schema.op import Op
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.parameters import parameters_of
+from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.plugin.live import Fetch, Form, Function, LiveAdapter, Selection, Unchecked
 
 # The oracle holds a dozen float64 copies of what it judges.
 MOST_ELEMENTS = 2**23

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpuemu_core.errors import UsageError, unknown
-from gpuemu_core.live.protocol import Mode
+from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.plugin.live import Mode
 
 LOG = logging.getLogger("gpuemu")
 

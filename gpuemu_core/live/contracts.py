@@ -7,17 +7,17 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from gpuemu_core.campaign.subject import kernel_name
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import Entry
 from gpuemu_core.live.free_calls import FreeContract
 from gpuemu_core.live.op_calls import OpContract, attribute_names
-from gpuemu_core.live.protocol import Function, LiveAdapter, Mode
 from gpuemu_core.live.references import match_parameters
+from gpuemu_core.model.op import Op, PerDtype
 from gpuemu_core.ops import find_op
-from gpuemu_core.oracle.check import with_tolerances
-from gpuemu_core.schema.op import Op, PerDtype
+from gpuemu_core.plugin.live import Function, LiveAdapter, Mode
+from gpuemu_core.run.subject import kernel_name
+from gpuemu_core.run.tolerances import with_tolerances
 
 _ENTRY_POINTS = ("forward", "call", "__call__")
 

@@ -11,20 +11,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, overload
 
-from gpuemu_core.errors import NO_SCHEMA, UsageError
+from gpuemu_core.base.errors import NO_SCHEMA, UsageError
+from gpuemu_core.base.imports import when_imported
 from gpuemu_core.live import config, frameworks, metrics, schemas
 from gpuemu_core.live.checks import entry_point
 from gpuemu_core.live.contracts import Request, builtin_named_like, contract_for, name_of, receiver_names
-from gpuemu_core.live.imports import when_imported
 from gpuemu_core.live.op_calls import OpContract
-from gpuemu_core.live.protocol import Function
 from gpuemu_core.live.proxy import proxy_for
-from gpuemu_core.live.registration import ATTRIBUTE, Registration, Unsaved
 from gpuemu_core.live.site import LiveSite
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.live.worker import WORKER
+from gpuemu_core.model.op import Op, PerDtype
+from gpuemu_core.model.registration import ATTRIBUTE, Registration, Unsaved
 from gpuemu_core.ops import resolve_op
-from gpuemu_core.schema.op import Op, PerDtype
+from gpuemu_core.plugin.live import Function
 
 F = TypeVar("F", bound=Callable[..., Any])
 

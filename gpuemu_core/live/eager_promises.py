@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.oracle.verdict import Verdict, failed
+from gpuemu_core.base import dtypes
+from gpuemu_core.model.verdict import Verdict, failed
 
 Arrays = Mapping[str, np.ndarray]
 

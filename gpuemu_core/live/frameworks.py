@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import one_line
-from gpuemu_core.hooks import hook
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import one_line
 from gpuemu_core.live.config import LOG
-from gpuemu_core.live.protocol import Fetch, Form, LiveAdapter, Selection, Unchecked
+from gpuemu_core.plugin.hooks import hook
+from gpuemu_core.plugin.live import Fetch, Form, LiveAdapter, Selection, Unchecked
 
 
 class NumpyLive(LiveAdapter):

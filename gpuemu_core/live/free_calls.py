@@ -14,11 +14,11 @@ from gpuemu_core.adapters import adapter_for
 from gpuemu_core.live import checks, frameworks, trees
 from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Copier, Entry, Finding, Retry, elements
 from gpuemu_core.live.free_judging import Observed, Reference, judge_observed
-from gpuemu_core.live.protocol import Fetch, Function, LiveAdapter, Selection, Unchecked
 from gpuemu_core.live.references import Passing
 from gpuemu_core.live.rows import Axis, Rows
 from gpuemu_core.live.surroundings import Surroundings
-from gpuemu_core.schema.op import Op
+from gpuemu_core.model.op import Op
+from gpuemu_core.plugin.live import Fetch, Function, LiveAdapter, Selection, Unchecked
 
 # Weights beyond the first figure are not copied during the call. The second is what a judge can hold.
 _COPIED_WEIGHTS, _MOST_WEIGHTS = 2**22, 2**27

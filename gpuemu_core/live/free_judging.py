@@ -8,21 +8,21 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Adapter, Arithmetic
-from gpuemu_core.adapters.protocol import FlatFunction
-from gpuemu_core.errors import BrokenReference, Undefined, one_line
-from gpuemu_core.inputs.rng import Rng
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import BrokenReference, Undefined, one_line
+from gpuemu_core.base.rng import Rng
 from gpuemu_core.live import checks, trees
 from gpuemu_core.live.checks import Finding, same_bits
 from gpuemu_core.live.eager_promises import unlike_eager
-from gpuemu_core.live.protocol import Form, Function, Unchecked
 from gpuemu_core.live.rows import Rows
-from gpuemu_core.oracle.judge import Observation, judge
-from gpuemu_core.oracle.verdict import Verdict, failed, inconclusive
-from gpuemu_core.schema.expressions import parse_expression
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import Param
+from gpuemu_core.model.expressions import parse_expression
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.signature import Param
+from gpuemu_core.model.verdict import Verdict, failed, inconclusive
+from gpuemu_core.oracle.judge import judge
+from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction
+from gpuemu_core.plugin.live import Form, Function, Unchecked
 
 # The oracle spends several runs of the reference on each input that it varies, and a model has hundreds.
 # The rest are held as they are: rounding in the steps that use them is still allowed for.

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from gpuemu_core.errors import missing_extra, one_line
+from gpuemu_core.base.errors import missing_extra, one_line
+from gpuemu_core.base.imports import when_imported
 from gpuemu_core.live.config import LOG, Config
-from gpuemu_core.live.imports import when_imported
 from gpuemu_core.live.tallies import stats
 from gpuemu_core.live.worker import WORKER
 

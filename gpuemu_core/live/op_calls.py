@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.adapters import adapter_for
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.live import checks, frameworks
 from gpuemu_core.live.checks import Copier, Entry, Finding, Misfit, form_of, is_array
 from gpuemu_core.live.pages import Paging, find_paging
-from gpuemu_core.live.protocol import Fetch, Selection, Unchecked
 from gpuemu_core.live.rows import Axis, Rows
 from gpuemu_core.live.surroundings import Surroundings
-from gpuemu_core.oracle.judge import Observation, judge
+from gpuemu_core.model.binding import bind_sizes
+from gpuemu_core.model.calling import collect_outputs, fit
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.op import MAX_RANK, Op
+from gpuemu_core.model.signature import LEADING, Param, is_of_type, leading_names, leading_rank
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.oracle.verdict import Verdict
-from gpuemu_core.schema.binding import bind_sizes
-from gpuemu_core.schema.calling import collect_outputs, fit
-from gpuemu_core.schema.op import MAX_RANK, Op
-from gpuemu_core.schema.signature import LEADING, Param, is_of_type, leading_names, leading_rank
+from gpuemu_core.plugin.live import Fetch, Selection, Unchecked
 
 _Parameter = inspect.Parameter
 # What layers call the inputs that they keep for themselves.
@@ -199,10 +200,6 @@ class OpCheck:
         verdict = checks.doubted(
             verdict, checks.not_seen(self._unexplained) or getattr(guarded, "doubt", None)
         )
-        if verdict.status == "fail" and op.builtin:
-            others = (each for each in op.builtin.alternatives if each.keys() <= op.omitted)
-            if fitting := next((each for each in others if judge_as(op, values | dict(each)).ok), None):
-                verdict = checks.noting(verdict, passes_as=op.with_conventions(fitting).spelling)
         return Finding(verdict, self._op, self._framework, values, outputs)
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuemu_core.schema.expressions import parse_expression
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.structured import BlockTable, Indices
+from gpuemu_core.model.expressions import parse_expression
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.structured import BlockTable, Indices
 
 _LARGE = 2**18
 # Pages that no index names, in which a stray write would show.

@@ -6,8 +6,8 @@ import functools
 import inspect
 from typing import Any
 
-from gpuemu_core.live.protocol import Function, Site
-from gpuemu_core.live.registration import ATTRIBUTE
+from gpuemu_core.model.registration import ATTRIBUTE
+from gpuemu_core.plugin.live import Function, Site
 
 
 def proxy_for(kernel: Any, site: Site) -> Any:

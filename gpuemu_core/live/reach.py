@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.live import frameworks, trees
-from gpuemu_core.live.protocol import LiveAdapter
 from gpuemu_core.live.wrapper import original
+from gpuemu_core.plugin.live import LiveAdapter
 
 # The walk is paid for on the request's path. It takes the nearest values first.
 _MOST_VALUES, _LONGEST = 3000, 1024

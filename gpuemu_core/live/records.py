@@ -15,20 +15,20 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
 from gpuemu_core.adapters import adapter_for
-from gpuemu_core.campaign.campaign import base_versions
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.errors import UsageError
-from gpuemu_core.inputs.layouts import Layout
-from gpuemu_core.inputs.seeds import format_seed
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.versions import base_versions
 from gpuemu_core.live.checks import Finding
-from gpuemu_core.live.protocol import Form
-from gpuemu_core.oracle.verdict import Verdict
+from gpuemu_core.model.binding import bind_sizes, case_dtypes
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.layouts import Layout
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.signature import LEADING, leading_rank
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.live import Form
 from gpuemu_core.project import targets
-from gpuemu_core.schema.binding import bind_sizes, case_dtypes
-from gpuemu_core.schema.signature import LEADING, leading_rank
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Record, Store
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.live.checks import BUFFERS, RECEIVERS, Entry, is_incidental
-from gpuemu_core.live.protocol import Function
-from gpuemu_core.schema.calling import parameters_of
+from gpuemu_core.model.parameters import parameters_of
+from gpuemu_core.plugin.live import Function
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)

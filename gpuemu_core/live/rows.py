@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.errors import BrokenReference, Undefined, UsageError
+from gpuemu_core.base.errors import BrokenReference, Undefined, UsageError
 from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Retry, noting
-from gpuemu_core.live.protocol import Selection, Unchecked
-from gpuemu_core.oracle.verdict import Verdict
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.live import Selection, Unchecked
 
 # Elements up to which a call is judged whole: if its rows are known to be independent, and if they may not be.
 _WHOLE, _WHOLE_IF_UNSURE = 2**20, 2**22

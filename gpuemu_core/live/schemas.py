@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import NO_SCHEMA, UsageError
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import NO_SCHEMA, UsageError
+from gpuemu_core.base.rng import Rng
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.inputs.rng import Rng
 from gpuemu_core.live import checks, trees
 from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Finding, Misfit, elements
 from gpuemu_core.live.free_calls import FreeContract
 from gpuemu_core.live.op_calls import OpContract
-from gpuemu_core.live.protocol import Form, Unchecked
-from gpuemu_core.schema.binding import bind_sizes
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import CASE_DTYPE, LEADING, Param, Signature, leading_rank, parse_signature
+from gpuemu_core.model.binding import bind_sizes
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.signature import CASE_DTYPE, LEADING, Param, Signature, leading_rank, parse_signature
+from gpuemu_core.plugin.live import Form, Unchecked
 from gpuemu_core.store.failures import Store
 
 _MOST_OBSERVED = 32

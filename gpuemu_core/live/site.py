@@ -16,13 +16,13 @@ from gpuemu_core.live.checks import Check, Copier, Finding, Retry
 from gpuemu_core.live.contracts import Request, contract_for, definition_of, name_of
 from gpuemu_core.live.free_calls import FreeCheck, FreeContract
 from gpuemu_core.live.op_calls import OpCheck, OpContract
-from gpuemu_core.live.protocol import Form, Function, LiveAdapter, Mode, NotNow, Unchecked
-from gpuemu_core.live.registration import SUSPENDED
 from gpuemu_core.live.sampler import BUDGET, Sampler
 from gpuemu_core.live.tallies import TALLIES, tally_for
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import KeyOf, write_wrapper
-from gpuemu_core.oracle.verdict import Verdict
+from gpuemu_core.model.registration import SUSPENDED
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.live import Form, Function, LiveAdapter, Mode, NotNow, Unchecked
 
 SITES: weakref.WeakValueDictionary[str, LiveSite] = weakref.WeakValueDictionary()
 _numbers = itertools.count()

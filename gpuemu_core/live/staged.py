@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import ValidationError
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import ValidationError
 from gpuemu_core.live import trees
 from gpuemu_core.live.checks import TOO_LARGE, elements
-from gpuemu_core.live.protocol import Form, Function, Site, Unchecked
-from gpuemu_core.live.registration import suspended
+from gpuemu_core.model.registration import suspended
+from gpuemu_core.plugin.live import Form, Function, Site, Unchecked
 
 # Of all the arrays of one call: those made up for it, and those that a running program sends to the host.
 MOST_GENERATED_BYTES, MOST_SENT_BYTES = 2**30, 2**28

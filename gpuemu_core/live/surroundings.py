@@ -16,8 +16,8 @@ import numpy as np
 
 from gpuemu_core.live import trees
 from gpuemu_core.live.checks import Copier, Finding, Retry, elements, same_bits
-from gpuemu_core.live.protocol import Fetch, Function, LiveAdapter, Selection, Unchecked
 from gpuemu_core.live.reach import SCALARS, Place, Reach, mentioned_in
+from gpuemu_core.plugin.live import Fetch, Function, LiveAdapter, Selection, Unchecked
 
 _MOST_SAMPLED, _WHOLE_ARRAY = 64, 4096
 _MOST_GLANCES = 4  # The first few runs give the expected values; the rest are probes.

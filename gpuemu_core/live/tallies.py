@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from gpuemu_core.live.config import LOG
 from gpuemu_core.live.sampler import Sampler
-from gpuemu_core.oracle.verdict import Verdict
+from gpuemu_core.model.verdict import Verdict
 
 # After the first, the 10th, the 100th and so on, a repeat is logged if this many seconds have passed.
 _REMINDER = 600.0

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.live import frameworks
-from gpuemu_core.live.protocol import LiveAdapter, Unchecked
 from gpuemu_core.live.wrapper import original
+from gpuemu_core.plugin.live import LiveAdapter, Unchecked
 
 _MOST_NODES = 100_000
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})

@@ -20,8 +20,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from gpuemu_core.errors import UsageError, one_line, unknown
-from gpuemu_core.live.imports import when_imported
+from gpuemu_core.base.errors import UsageError, one_line, unknown
+from gpuemu_core.base.imports import when_imported
 
 _SEPARATOR = re.compile(r"[,;\n](?![^()]*\))")
 _ENTRY = re.compile(r"([\w./\\-]+)\s*:\s*([\w.]+)\s*(?:=\s*(\S.*))?")
@@ -72,8 +72,8 @@ def _decorate(watch: Watch, module: ModuleType) -> None:
     from gpuemu_core.live import config
     from gpuemu_core.live.contracts import Request
     from gpuemu_core.live.decorator import decorate
+    from gpuemu_core.model.op import Op
     from gpuemu_core.project.targets import portable
-    from gpuemu_core.schema.op import Op
 
     if config.current().mode == "off":
         return

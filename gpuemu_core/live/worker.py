@@ -9,10 +9,10 @@ import sys
 import threading
 from collections.abc import Callable
 
-from gpuemu_core.errors import one_line
-from gpuemu_core.hooks import hook
+from gpuemu_core.base.errors import one_line
 from gpuemu_core.live.config import LOG
-from gpuemu_core.live.registration import SUSPENDED
+from gpuemu_core.model.registration import SUSPENDED
+from gpuemu_core.plugin.hooks import hook
 
 # Seconds that an exiting program gives the queue, then the check in progress; and that a fork gives the latter.
 _EXIT_WAIT, _CANCEL_WAIT, _FORK_WAIT = 10.0, 5.0, 2.0

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from gpuemu_core.live.keys import KEYS, key_of
-from gpuemu_core.live.protocol import Function
+from gpuemu_core.plugin.live import Function
 
 KeyOf = Callable[[Sequence[Any], Mapping[str, Any]], Hashable]
 

@@ -6,11 +6,11 @@ import functools
 import importlib
 import re
 
-from gpuemu_core.errors import UsageError, unknown
-from gpuemu_core.hooks import hook
-from gpuemu_core.live.registration import registration_of
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import Scalar, parse_literal, split_commas
+from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.registration import registration_of
+from gpuemu_core.model.signature import Scalar, parse_literal, split_commas
+from gpuemu_core.plugin.hooks import hook
 
 _MODULES = (
     "activations",

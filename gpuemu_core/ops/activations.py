@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.model.op import Op
 from gpuemu_core.ops.define import Array, Gradients, builtin
-from gpuemu_core.schema.op import Op
 
 _ERFC = np.frompyfunc(math.erfc, 1, 1)
 _GELU_TANH_SCALE, _GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715

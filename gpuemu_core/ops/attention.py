@@ -7,11 +7,11 @@ import math
 
 import numpy as np
 
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.model.domains import Between
+from gpuemu_core.model.op import Op
 from gpuemu_core.ops.define import Array, Gradients, builtin
 from gpuemu_core.ops.grouped_heads import Attention
-from gpuemu_core.schema.domains import Between
-from gpuemu_core.schema.op import Op
 
 # Scores then reach several hundred, which overflows a naive exp, yet rounding does not pick the winner.
 QUERY_OR_KEY = Between(peak=12.0)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpuemu_core.errors import Undefined, unknown
+from gpuemu_core.base.errors import Undefined, unknown
 from gpuemu_core.ops.define import Array
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.schema.op import Builtin, Op
-from gpuemu_core.schema.signature import LEADING, Scalar
+from gpuemu_core.model.op import Builtin, Op
+from gpuemu_core.model.signature import LEADING, Scalar
 
 # References return whatever numpy's operators give, and are checked against other libraries in tests.
 Array = Any
@@ -42,11 +42,13 @@ def builtin(
     dims = {**({LEADING: rank} if leading else {}), **options.pop("dims", {})}
     op = Op(signature, reference, name=name, reference_framework="numpy", dims=dims, **options)
     # Unlike a user's flags, a convention such as keepdims is varied only where it is given a domain.
-    op.domains = {key: domain for key, domain in op.domains.items() if key in options.get("domains", {})}
-    op.builtin = Builtin(
-        summary, vjp, {**_ALIASES, **(aliases or {})}, alternatives, fallback_ranks * leading
+    return op.changed(
+        dtypes_are_given=False,
+        domains={key: domain for key, domain in op.domains.items() if key in options.get("domains", {})},
+        builtin=Builtin(
+            summary, vjp, {**_ALIASES, **(aliases or {})}, alternatives, fallback_ranks * leading
+        ),
     )
-    return op
 
 
 def sum_to_last_axis(values: Array) -> Array:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base.errors import Undefined
 from gpuemu_core.ops.conventions import choose
 from gpuemu_core.ops.define import Array
 

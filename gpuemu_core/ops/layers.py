@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.structured import Indices
 from gpuemu_core.ops.activations import silu, swiglu_vjp
 from gpuemu_core.ops.conventions import choose, within
 from gpuemu_core.ops.define import Array, Gradients, builtin
 from gpuemu_core.ops.normalisations import rmsnorm, rmsnorm_vjp
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.structured import Indices
 
 _USUAL_IGNORE_INDEX = -100
 

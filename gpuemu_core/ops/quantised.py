@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.structured_values import Quantised, Scales
 from gpuemu_core.ops.define import Array, builtin
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.structured_values import Quantised, Scales
 
 _BLOCK = 128
 _FORMATS = {"int8": "int8", "fp8": "float8_e4m3fn | float8_e5m2"}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.model.structured import Indices
+from gpuemu_core.model.structured_values import Cosines, CosinesThenSines, Sines
 from gpuemu_core.ops.conventions import within
 from gpuemu_core.ops.define import Array, Gradients, builtin
-from gpuemu_core.schema.structured import Indices
-from gpuemu_core.schema.structured_values import Cosines, CosinesThenSines, Sines
 
 _DIMS = {"D": [16, 32, 64, 80, 96, 128], "Hq": [1, 2, 3, 4, 6, 8], "Hkv": [1, 2, 3, 4]}
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.model.domains import Domain, Draw, Logits, OneOf, Probabilities
+from gpuemu_core.model.op import Op
 from gpuemu_core.ops.conventions import choose
 from gpuemu_core.ops.define import Array, builtin
 from gpuemu_core.ops.sampling_checks import check_frequencies, check_support, coarsest_unit, filter_rows
-from gpuemu_core.schema.domains import Domain, Draw, Logits, OneOf, Probabilities
-from gpuemu_core.schema.op import Op
 
 _TOP_K = (1, 2, 3, 5, 8, 20, 50)
 _TOP_P = (0.3, 0.5, 0.8, 0.9, 0.95, 1.0)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
 from gpuemu_core.ops.define import Array
 
 # For one case, over all its events and both directions.

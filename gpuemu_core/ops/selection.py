@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.model.op import Op
 from gpuemu_core.ops.define import Array, Gradients, builtin
-from gpuemu_core.schema.op import Op
 
 Arguments = tuple[Any, ...]
 

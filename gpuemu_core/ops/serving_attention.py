@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.model.domains import Domain, Draw
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.structured import BlockTable, CuSeqlens, Indices, Lengths, Mask, MaxSeqlen
+from gpuemu_core.model.structured_values import Padded, PagedCache
 from gpuemu_core.ops.attention import HEAD_SIZES, QUERY_OR_KEY, SCALES
 from gpuemu_core.ops.conventions import within
 from gpuemu_core.ops.define import Array, Gradients, builtin
 from gpuemu_core.ops.grouped_heads import Attention
-from gpuemu_core.schema.domains import Domain, Draw
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.structured import BlockTable, CuSeqlens, Indices, Lengths, Mask, MaxSeqlen
-from gpuemu_core.schema.structured_values import Padded, PagedCache
 
 # Two or more key heads under larger groups tell `head // group` from `head % Hkv`.
 _HEADS = {"Hq": [1, 2, 4, 6, 8], "Hkv": [1, 2, 3, 4], "D": HEAD_SIZES}

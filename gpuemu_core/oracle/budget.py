@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Arithmetic
-from gpuemu_core.inputs.rng import Rng
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.rng import Rng
 from gpuemu_core.oracle.precision import Precision
 from gpuemu_core.oracle.problem import Problem
+from gpuemu_core.plugin.adapter import Arithmetic
 
 ROUNDS = 32
 # Exponents of the far probe's step, ordered so that the first few already span the range.

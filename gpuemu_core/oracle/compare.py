@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import Kind
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import Kind
+from gpuemu_core.model.verdict import Comparison, Element, Verdict, failed, inconclusive
 from gpuemu_core.oracle.budget import ROUNDS, Budget
 from gpuemu_core.oracle.doubts import Measured, doubt
 from gpuemu_core.oracle.precision import Precision
 from gpuemu_core.oracle.problem import Problem
 from gpuemu_core.oracle.ties import tie_breaks
-from gpuemu_core.oracle.verdict import Comparison, Element, Verdict, failed, inconclusive
 
 # After the first rounds, this many elements this far over budget fail without the remaining ones.
 _FIRST_ROUNDS, _GROSS, _GROSS_ELEMENTS = 2, 64, 8

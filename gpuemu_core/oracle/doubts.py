@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
 from gpuemu_core.oracle.budget import Budget
 from gpuemu_core.oracle.precision import Precision
 from gpuemu_core.oracle.problem import Problem

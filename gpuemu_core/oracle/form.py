@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.adapters import Adapter, Arithmetic
-from gpuemu_core.dtypes import is_float
-from gpuemu_core.errors import BrokenReference
+from gpuemu_core.base.dtypes import is_float
+from gpuemu_core.base.errors import BrokenReference
+from gpuemu_core.model.binding import case_dtypes
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.signature import CASE_DTYPE, Param, leading_rank
+from gpuemu_core.model.verdict import Verdict, failed
 from gpuemu_core.oracle.problem import Problem
 from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.oracle.verdict import Verdict, failed
-from gpuemu_core.schema.binding import case_dtypes
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import CASE_DTYPE, Param, leading_rank
+from gpuemu_core.plugin.adapter import Adapter, Arithmetic
 
 
 def wrong_dtype(

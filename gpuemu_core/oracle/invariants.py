@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Arithmetic
-from gpuemu_core.errors import BrokenReference, one_line
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import BrokenReference, one_line
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.verdict import Verdict, failed
 from gpuemu_core.oracle.problem import Problem
-from gpuemu_core.oracle.verdict import Verdict, failed
-from gpuemu_core.schema.op import Op
+from gpuemu_core.plugin.adapter import Arithmetic
 
 
 def _unpacked(outputs: Sequence[np.ndarray]) -> Any:

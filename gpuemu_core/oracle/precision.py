@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuemu_core import dtypes
-from gpuemu_core.dtypes import FLOAT32_UNIT
-from gpuemu_core.sessions import Narrowing
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.dtypes import FLOAT32_UNIT
+from gpuemu_core.model.observation import Narrowing
 
 # A float64 kernel sums in float64, but its math library is good to a few ulps only.
 _FLOAT64_UNIT = 2.0**-50

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Arithmetic
-from gpuemu_core.errors import BrokenReference, Undefined
-from gpuemu_core.inputs.rng import Rng
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import BrokenReference, Undefined
+from gpuemu_core.base.rng import Rng
+from gpuemu_core.plugin.adapter import Arithmetic
 
 _HUGE, _TINY = 2.0**40, 2.0**-60
 _SHRINK = 2.0**-10

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Adapter, Arithmetic, adapter_for
-from gpuemu_core.adapters.protocol import FlatFunction
-from gpuemu_core.errors import BrokenReference, Undefined, one_line
+from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import BrokenReference, Undefined, one_line
+from gpuemu_core.model.calling import collect_outputs, reference_arguments
+from gpuemu_core.model.op import Lineage, Op
 from gpuemu_core.oracle.problem import Problem
-from gpuemu_core.schema.calling import collect_outputs, reference_arguments
-from gpuemu_core.schema.op import Op
+from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction
 
 _MAX_CACHED_KINDS = 256
+_AFFINE: WeakKeyDictionary[Lineage, dict[object, dict[int, bool]]] = WeakKeyDictionary()
 
 
 def forward_problem(op: Op, values: Mapping[str, Any], adapter: Adapter) -> Problem:
@@ -114,12 +116,13 @@ def _problem(
                 f"the reference of {op.name} failed, not the kernel: {one_line(error)} (on {shapes})"
             ) from error
 
-    if len(op.affine) > _MAX_CACHED_KINDS:
-        op.affine.clear()
+    known = _AFFINE.setdefault(op.lineage, {})
+    if len(known) > _MAX_CACHED_KINDS:
+        known.clear()
     # An axis of length 1, or a flag, can make any function affine.
     flags = tuple(v if isinstance(v, bool | str | None) else v in (0, 1) for v in _scalars(op, values))
     kind = (tuple(names), flags, tuple(tuple(size > 1 for size in array.shape) for array in inputs))
-    affine = op.affine.setdefault(kind, {})
+    affine = known.setdefault(kind, {})
     return Problem(evaluate, inputs, names, affine, gradient_of, "float32" if op.builtin else None)
 
 

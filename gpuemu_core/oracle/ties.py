@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Arithmetic
-from gpuemu_core.inputs.rng import Rng
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.rng import Rng
 from gpuemu_core.oracle.problem import Problem
+from gpuemu_core.plugin.adapter import Arithmetic
 
 # A tie of two stays unseen once in 2^32.
 _DRAWS = 32

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.project.settings import Settings
 
 MAX_FILES = 20_000

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from gpuemu_core.campaign.campaign import base_versions
-from gpuemu_core.errors import UsageError, one_line
-from gpuemu_core.hooks import Capability, manager
+from gpuemu_core.base.errors import UsageError, one_line
+from gpuemu_core.base.versions import base_versions
+from gpuemu_core.plugin.hooks import Capability, manager
 from gpuemu_core.project.discovery import discover
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.store.failures import Store

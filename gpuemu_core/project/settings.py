@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.errors import UsageError, unknown
-from gpuemu_core.files import read_toml
+from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.files import project_root, read_toml
+from gpuemu_core.model.options import Options
 
 _OPTIONS = tuple(option.name for option in fields(Options))
 # Our own plugins' tables. Any other table is left to an outside plugin, unless it looks like a slip.
@@ -31,17 +31,6 @@ class Settings:
         )
 
 
-def project_root(start: Path | None = None) -> Path:
-    """The nearest folder, from here up, with a pyproject.toml or a store. A repository's top ends the search."""
-    start = (start or Path.cwd()).absolute()
-    for folder in (start, *start.parents):
-        if any((folder / marker).exists() for marker in ("pyproject.toml", ".git")):
-            return folder
-        if (folder / ".gpuemu").is_dir() and (folder == start or folder != Path.home()):
-            return folder
-    return start
-
-
 def load_settings(start: Path | None = None) -> Settings:
     root = project_root(start)
     path = root / "pyproject.toml"
@@ -58,7 +47,9 @@ def _parse(root: Path, table: Any) -> Settings:
     options, tables = {}, {}
     kernels: Any = []
     for key, value in table.items():
-        name = {"dtype": "dtypes", "layout": "layouts"}.get(key, str(key))
+        name = {"dtype": "dtypes", "layout": "layouts", "dim": "dims", "constraint": "constraints"}.get(
+            key, str(key)
+        )
         if name == "kernels":
             kernels = [value] if isinstance(value, str) else value
             if not isinstance(kernels, list) or not all(

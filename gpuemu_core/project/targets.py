@@ -17,15 +17,16 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.adapters import adapter_for
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.emulation import find_session
-from gpuemu_core.errors import NO_SCHEMA, UsageError, missing_extra, one_line, unknown
-from gpuemu_core.live.registration import registration_of, suspended
+from gpuemu_core.base.errors import NO_SCHEMA, UsageError, missing_extra, one_line, unknown
+from gpuemu_core.base.files import project_root
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.registration import registration_of, suspended
 from gpuemu_core.ops import resolve_op
+from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.plugin.emulation import find_session
 from gpuemu_core.project.discovery import find_by_name
-from gpuemu_core.project.settings import load_settings, project_root
-from gpuemu_core.schema.op import Op
-from gpuemu_core.sessions import SessionRequest
+from gpuemu_core.project.settings import load_settings
 
 _EXTRAS = {"torch": ("PyTorch", "torch"), "triton": ("Triton", "triton"), "jax": ("JAX", "jax")} | {
     "tensorflow": ("TensorFlow", "tf")

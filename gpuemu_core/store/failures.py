@@ -13,13 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.errors import UsageError, one_line
-from gpuemu_core.files import write_atomically
-from gpuemu_core.inputs.layouts import Layout
-from gpuemu_core.inputs.seeds import MAPPING_VERSION, format_seed
-from gpuemu_core.oracle.verdict import Comparison, jsonable
-from gpuemu_core.project.settings import project_root
+from gpuemu_core.base.errors import UsageError, one_line
+from gpuemu_core.base.files import project_root, write_atomically
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.layouts import Layout
+from gpuemu_core.model.seeds import MAPPING_VERSION, format_seed
+from gpuemu_core.model.verdict import Comparison, jsonable
 from gpuemu_core.store import tensors
 
 FORMAT = 1

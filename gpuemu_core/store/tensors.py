@@ -9,8 +9,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError
 
 MAX_FILE_BYTES = 4 << 30
 

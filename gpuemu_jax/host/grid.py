@@ -11,9 +11,9 @@ import numpy as np
 from jax._src import source_info_util
 from jax.experimental import pallas
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters.protocol import Arithmetic
-from gpuemu_core.errors import KernelFault, Undefined
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import KernelFault, Undefined
+from gpuemu_core.plugin.adapter import Arithmetic
 from gpuemu_jax.host.machine import Machine, equations_in, runs_in_numpy
 
 _ATOMICS = {

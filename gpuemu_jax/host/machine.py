@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters.protocol import Arithmetic, backward_sum_error
 from gpuemu_core.adapters.spectral import spectral_error
-from gpuemu_core.errors import Undefined
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.plugin.adapter import Arithmetic, backward_sum_error
 from gpuemu_jax.host import elementwise, indexing
 
 _INEXACT = {**elementwise.INEXACT, **indexing.INEXACT}

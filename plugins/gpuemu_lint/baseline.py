@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.errors import UsageError, unknown
-from gpuemu_core.files import read_text
+from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.files import read_text
 from gpuemu_lint.architectures import chip, parse_arch
 from gpuemu_lint.documents import require_format, write_json
 from gpuemu_lint.kernels import COUNTS, METRICS, Kernel, Metrics

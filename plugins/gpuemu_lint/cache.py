@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.files import write_atomically
+from gpuemu_core.base.files import write_atomically
 from gpuemu_lint.kernels import Kernel, Place, Use
 from gpuemu_lint.measure import readers
 

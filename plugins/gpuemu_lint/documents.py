@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.files import write_atomically
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import write_atomically
 
 _SNIFFED_BYTES = 4096
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gpuemu_core.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_lint.architectures import chip, parse_arch
 from gpuemu_lint.documents import require_format
 from gpuemu_lint.instructions import ptx_classes, sass_classes

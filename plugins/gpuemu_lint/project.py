@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuemu_core.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.project.settings import load_settings
 from gpuemu_lint.policy import POLICY_KEYS, Policy, parse_policy, texts
 

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.files import read_text
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import read_text
 from gpuemu_numa import hdr, tables
 from gpuemu_numa.units import MILLISECONDS, UNITS, unit_in, unit_named
 

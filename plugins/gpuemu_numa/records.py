@@ -14,8 +14,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.files import read_text, write_atomically
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import read_text, write_atomically
 from gpuemu_numa.latencies import Latencies
 from gpuemu_numa.plan import NAMES, Experiment
 

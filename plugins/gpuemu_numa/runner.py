@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_numa import counters, records
 from gpuemu_numa.children import Child
 from gpuemu_numa.latencies import read_latencies

@@ -7,11 +7,11 @@ from typing import Any
 
 import pytest
 
-from gpuemu_core.campaign.api import OVERRIDES
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.driver import drive
-from gpuemu_core.campaign.isolation import Worker
-from gpuemu_core.errors import NO_SCHEMA, UsageError
+from gpuemu_core.base.errors import NO_SCHEMA, UsageError
+from gpuemu_core.fuzz.api import OVERRIDES
+from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.model.options import Job
 from gpuemu_core.project.discovery import discover
 from gpuemu_core.project.settings import load_settings
 from gpuemu_pytest.plugin import as_usage_error

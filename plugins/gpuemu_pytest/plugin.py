@@ -24,8 +24,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     overrides = {name: value for name, value in chosen.items() if value is not None}
     if not (overrides or given.gpuemu_emulate or given.gpuemu_kernels):
         return
-    from gpuemu_core.campaign.api import OVERRIDES, campaign_options
-    from gpuemu_core.emulation import emulate
+    from gpuemu_core.fuzz.api import OVERRIDES, campaign_options
+    from gpuemu_core.plugin.emulation import emulate
     from gpuemu_pytest.kernels import KernelTests
 
     stack = contextlib.ExitStack()
@@ -42,7 +42,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 @contextlib.contextmanager
 def as_usage_error() -> Iterator[None]:
-    from gpuemu_core.errors import UsageError
+    from gpuemu_core.base.errors import UsageError
 
     try:
         yield

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.isolation import Worker
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.model.options import Job
 from gpuemu_core.store.failures import SUFFIX, Store
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import ray
 
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.ci.extensions import ExecutorRequest
+from gpuemu_core.base.errors import UsageError, one_line
+from gpuemu_core.base.files import write_atomically
 from gpuemu_core.ci.lanes import HEARTBEAT
-from gpuemu_core.errors import UsageError, one_line
-from gpuemu_core.files import write_atomically
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.options import Job
+from gpuemu_core.plugin.ci import ExecutorRequest
 from gpuemu_core.store.failures import Store
 from gpuemu_ray.host import Host
 

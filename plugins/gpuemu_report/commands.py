@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from gpuemu_core.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, missing_extra
-from gpuemu_core.terminal import Json, emit
+from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, missing_extra
+from gpuemu_core.base.terminal import Json, emit
 
 _FORMAT = 1
 _LISTED = 20

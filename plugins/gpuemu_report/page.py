@@ -7,12 +7,11 @@ from collections import Counter
 import jinja2
 from markupsafe import Markup
 
-from gpuemu_core.campaign import describe
-from gpuemu_core.campaign.results import Header
 from gpuemu_core.ci.model import LABELS, Run
 from gpuemu_core.ci.outputs.text import visible
-from gpuemu_core.inputs.seeds import format_seed
-from gpuemu_core.schema.signature import LEADING
+from gpuemu_core.model.cases import Header
+from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.signature import LEADING
 from gpuemu_report import plots
 
 
@@ -39,7 +38,6 @@ def render(run: Run, fingerprint: str | None = None) -> bytes:
         fingerprint=fingerprint,
         labels=LABELS,
         plots=plots,
-        describe=describe,
     )
     return page.encode()
 

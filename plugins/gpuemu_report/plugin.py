@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.hooks import Capability, hookimpl
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.plugin.hooks import Capability, hookimpl
 from gpuemu_report.commands import keygen, require, verify
 
 if TYPE_CHECKING:

@@ -15,9 +15,8 @@ from typing import Any
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from gpuemu_core.campaign.describe import place
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.model import Run
-from gpuemu_core.errors import UsageError
 from gpuemu_report.keys import fingerprint
 
 MAX_REPORT_BYTES = 512 << 20
@@ -118,12 +117,12 @@ def _predicate(run: Run) -> dict[str, Any]:
     )
     return {
         **{name: getattr(run, name) for name in names},
-        "devices": sorted({place(entry.header) for entry in run.entries if entry.header}),
+        "devices": sorted({entry.header.place for entry in run.entries if entry.header}),
         "entries": [
             {
                 "id": entry.id,
                 "status": entry.status,
-                "device": entry.header and place(entry.header),
+                "device": entry.header and entry.header.place,
                 "source_hash": entry.header and entry.header.source_hash,
             }
             for entry in run.by_urgency

@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.errors import UsageError
-from gpuemu_core.exchange.terms import MAX_NAME
-from gpuemu_core.inputs.seeds import format_seed, parse_seed
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.exchange.external_op import MAX_NAME
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.ops import resolve_op
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Record

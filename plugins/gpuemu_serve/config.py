@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.files import read_text
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import read_text
 
 SERVER, TOKEN = "GPUEMU_SERVER", "GPUEMU_TOKEN"
 DEFAULT_PORT = 8377

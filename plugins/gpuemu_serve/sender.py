@@ -12,8 +12,8 @@ import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gpuemu_core.errors import one_line
-from gpuemu_core.hooks import PROJECT
+from gpuemu_core.base.errors import one_line
+from gpuemu_core.plugin.hooks import PROJECT
 from gpuemu_serve.config import SERVER, Destination, destination
 
 _MOST_WAITING = 1024

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
-from gpuemu_core.campaign.options import Options
-from gpuemu_core.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.exchange import arrays, dumps, judging, tasks
-from gpuemu_core.exchange.terms import Terms, agree
+from gpuemu_core.exchange.external_op import Terms, agree
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.inputs.seeds import format_seed, parse_seed
+from gpuemu_core.model.binding import bind_sizes
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.seeds import format_seed, parse_seed
+from gpuemu_core.model.signature import LEADING
 from gpuemu_core.ops import all_ops, find_op, resolve_op
 from gpuemu_core.project.targets import load_op
-from gpuemu_core.schema.binding import bind_sizes
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import LEADING
 from gpuemu_core.store import failures, tensors
 from gpuemu_serve import collecting
 from gpuemu_serve.config import Limits

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuemu_core.campaign.results import Header
 from gpuemu_core.exchange.tasks import checksum
-from gpuemu_core.inputs.seeds import format_seed
+from gpuemu_core.model.cases import Header
+from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.store.failures import SUFFIX, Record, Store
 from gpuemu_serve.messages import Refusal
 

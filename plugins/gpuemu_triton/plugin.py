@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Annotated, Any
 
-from gpuemu_core.errors import UsageError, missing_extra
-from gpuemu_core.hooks import Capability, hookimpl
-from gpuemu_core.sessions import DEFAULT_ARCH, Session, SessionRequest
+from gpuemu_core.base.errors import UsageError, missing_extra
+from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.plugin.device import Session, SessionRequest
+from gpuemu_core.plugin.hooks import Capability, hookimpl
 from gpuemu_triton.host.archs import find_arch
 
 _NEEDED = "Triton, PyTorch or llvmlite, which emulation needs,"

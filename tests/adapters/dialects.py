@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
 
 
 def _numpy():

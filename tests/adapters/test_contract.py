@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import gpuemu
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Arithmetic, adapter_for, framework_names, owner_of
+from gpuemu_core.adapters import adapter_for, framework_names, owner_of
 from gpuemu_core.adapters.detect import detect_framework
-from gpuemu_core.errors import UsageError
-from gpuemu_core.inputs.layouts import Layout, dense_strides
-from gpuemu_core.oracle.judge import Observation, judge
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.model.layouts import Layout, dense_strides
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.oracle.judge import judge
+from gpuemu_core.plugin.adapter import Arithmetic
 from tests.adapters.dialects import BUILDERS, dialect
 
 X = np.random.default_rng(0).normal(size=(3, 5))
@@ -68,7 +70,7 @@ def test_every_dtype_makes_the_round_trip_bit_for_bit(m, name, shape):
     else:
         samples = [1, 0] if name == "bool" else [np.iinfo(dtype).max, np.iinfo(dtype).min, 1]
     values = np.resize(np.array(samples, dtype), shape)
-    with adapter.calling("cpu", [name]):
+    with adapter.calling("cpu", [name], pytest.fail):
         placed = adapter.place(values, Layout(shape, dense_strides(shape)), "cpu", None)
         found = adapter.to_numpy(placed.array)
     assert owner_of(placed.array) is adapter

@@ -14,7 +14,7 @@ class Forked:
     """As much of Popen as a Worker uses."""
 
     def __init__(self, server, command, pass_fds, **ignored):
-        assert "gpuemu_core.campaign.worker" in command
+        assert "gpuemu_core.fuzz.worker" in command
         ours, theirs = os.pipe()
         request = json.dumps([os.getcwd(), dict(os.environ)]).encode()
         socket.send_fds(server, [request], [*pass_fds, 2, theirs])
@@ -31,8 +31,8 @@ class Forked:
 
 def serve(requests):
     import gpuemu  # noqa: F401 - every kernel's file imports it
-    from gpuemu_core.campaign import worker
-    from gpuemu_core.hooks import hook
+    from gpuemu_core.fuzz import worker
+    from gpuemu_core.plugin.hooks import hook
 
     hook()
     while (received := socket.recv_fds(requests, 1 << 18, 4))[0]:

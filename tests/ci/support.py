@@ -16,9 +16,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuemu_core.campaign import isolation
-from gpuemu_core.ci.extensions import GateFinding
 from gpuemu_core.ci.model import Entry, read_run
+from gpuemu_core.fuzz import isolation
+from gpuemu_core.plugin.ci import GateFinding
 from tests.ci import forking
 
 REPOSITORY = Path(__file__).parents[2]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from gpuemu_core.base.files import read_toml
 from gpuemu_core.ci import scaffold
-from gpuemu_core.files import read_toml
 from tests.ci.support import GOOD, TAIL, run_shell, shell_examples
 
 

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.error_map import error_map
 from gpuemu_core.ci.model import Entry, Run, read_run
 from gpuemu_core.ci.outputs import github, junit, text
-from gpuemu_core.errors import UsageError
-from gpuemu_core.oracle.verdict import Comparison
+from gpuemu_core.model.verdict import Comparison
 from gpuemu_core.store.failures import Store
 from gpuemu_report import page
 from tests.ci.support import HOSTILE, SAMPLE, TAIL, hostile_run

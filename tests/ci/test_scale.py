@@ -10,15 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuemu_core.campaign.campaign import Job
-from gpuemu_core.campaign.options import Options
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.checking import OUT_OF_TIME, Checker, Progress
 from gpuemu_core.ci.config import parse_budget
 from gpuemu_core.ci.lanes import LocalLane
 from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import Task
 from gpuemu_core.ci.summary import summarise
-from gpuemu_core.errors import UsageError
+from gpuemu_core.model.options import Job, Options
 from gpuemu_core.store.failures import Store
 from tests.ci.support import GOOD, PRELUDE, TAIL, by_name, findings, start, statuses, wait_until
 

@@ -182,7 +182,7 @@ def test_gates_of_plugins_run_in_processes_of_their_own(project, tmp_path, monke
     (plugin / "house-1.dist-info/entry_points.txt").write_text("[gpuemu]\nhouse = house\n")
     (plugin / "house.py").write_text(
         "import os, gpuemu\n"
-        "from gpuemu_core.ci.extensions import Gate, GateFinding, GateResult\n"
+        "from gpuemu_core.plugin.ci import Gate, GateFinding, GateResult\n"
         "@gpuemu.hookimpl\n"
         "def gpuemu_ci_gates(root):\n"
         "    yield Gate('raises', lambda: 1 / 0)\n"

@@ -7,7 +7,7 @@ import pytest
 import gpuemu
 from benchmarks.corpus import measure, plan, report
 from benchmarks.corpus.catalogue import BY_NAME, ENTRIES
-from gpuemu_core.campaign.trial import try_case
+from gpuemu_core.run.trial import try_case
 
 EMULATED, GPU = (json.loads(path.read_text()) for path in report.RECORDS.values())
 SETTING = measure.Setting(GPU["seed"], "emulated", as_dealt="aimed" not in GPU)

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpuemu_core import dtypes
-from gpuemu_core.campaign.options import Options
+from gpuemu_core.base import dtypes
 from gpuemu_core.exchange import folder, tasks
-from gpuemu_core.exchange.terms import agree
+from gpuemu_core.exchange.external_op import agree
+from gpuemu_core.model.options import Options
 from gpuemu_core.ops import all_ops
 from gpuemu_core.oracle.references import forward_problem
 from gpuemu_core.store import tensors

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from gpuemu_core.adapters import Arithmetic, adapter_for
-from gpuemu_core.errors import Undefined
+from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.plugin.adapter import Arithmetic
 from gpuemu_jax.host import elementwise, indexing
 from gpuemu_jax.host.machine import equations_in
 

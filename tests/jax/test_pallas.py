@@ -11,7 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton as plgpu
 
 import gpuemu
-from gpuemu_core.adapters import Arithmetic, adapter_for
+from gpuemu_core.adapters import adapter_for
+from gpuemu_core.plugin.adapter import Arithmetic
 from gpuemu_jax import pallas
 from tests.adapters.counting import tally, validated
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuemu_core.hooks import hook
+from gpuemu_core.plugin.hooks import hook
 from gpuemu_lint import baseline as baselines
 from tests.lint.support import CUDA, DATA, HEADER, ROOT, line_of, ptx_kernel
 

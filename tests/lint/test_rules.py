@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_lint import baseline, gate
 from gpuemu_lint.matching import match
 from gpuemu_lint.policy import POLICY_KEYS, Allowance, parse_policy

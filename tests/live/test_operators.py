@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuemu
-from gpuemu_core.hooks import manager
 from gpuemu_core.live import config
+from gpuemu_core.plugin.hooks import manager
 from gpuemu_core.store.failures import Store, read_snapshot
 from tests.live.support import counts, normal, outcome, run_python, tailless_softmax
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import gpuemu_numa.actions
 import gpuemu_numa.pool
 import gpuemu_numa.worker
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_numa import NodePool, commands, memory_policy, pinned, plugin
 
 libc = ctypes.CDLL(None, use_errno=True)

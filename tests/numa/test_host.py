@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.hooks import hook
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.plugin.hooks import hook
 from gpuemu_numa import NodePool, counters, host, memory_policy, pinned, plan, plugin, process
 from gpuemu_numa.ranges import format_list, parse_list
 

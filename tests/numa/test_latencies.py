@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_numa import hdr, latencies
 from gpuemu_numa.latencies import read_counts, read_latencies, summarise
 

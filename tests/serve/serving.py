@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 
 import numpy as np
 
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.oracle.verdict import failed
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.verdict import failed
 from gpuemu_core.store.failures import Record, Store
 from gpuemu_serve.config import Config, Limits
 from gpuemu_serve.server import build_server, listen

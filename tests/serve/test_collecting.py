@@ -14,9 +14,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpuemu_core.campaign import describe
-from gpuemu_core.errors import UsageError
-from gpuemu_core.hooks import hook
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.store import tensors
 from gpuemu_core.store.failures import Store, read_snapshot
 from gpuemu_serve import collecting, sender
@@ -129,7 +128,7 @@ def test_whatever_is_accepted_can_be_stored_and_shown(data, value):
         record, _ = collecting.receive(edited(path, *data.draw(st.sampled_from(keys)), to=value))
     except UsageError:
         return
-    assert describe.case(record.case).startswith("FAIL") and json.dumps(record.case.to_json())
+    assert str(record.case).startswith("FAIL") and json.dumps(record.case.to_json())
 
 
 def test_a_full_store_or_disk_is_never_acknowledged(tmp_path, monkeypatch):

@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 
 import gpuemu
-from gpuemu_core.adapters import Arithmetic, adapter_for
-from gpuemu_core.errors import UsageError
+from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.plugin.adapter import Arithmetic
 
 X = np.random.default_rng(0).normal(size=(4, 6))
 DENSE = keras.layers.Dense(3, bias_initializer="ones")

@@ -9,13 +9,12 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from gpuemu_core.base.errors import UsageError, missing_extra
+from gpuemu_core.base.files import project_root, write_atomically
+from gpuemu_core.base.terminal import emit
 from gpuemu_core.ci.model import KIND, Run
 from gpuemu_core.ci.outputs import github, junit, text
-from gpuemu_core.errors import UsageError, missing_extra
-from gpuemu_core.files import write_atomically
-from gpuemu_core.hooks import hook
-from gpuemu_core.project.settings import project_root
-from gpuemu_core.terminal import emit
+from gpuemu_core.plugin.hooks import hook
 
 # How a file of each sort begins. Any other file is the user's, and is not replaced.
 _OURS = {

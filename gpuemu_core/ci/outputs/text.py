@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterator
 
-from gpuemu_core.campaign import describe
 from gpuemu_core.ci.model import LABELS, Entry, Run
 
 SHOWN_FAILURES = 3
@@ -48,7 +47,7 @@ def details(entry: Entry, most: int = SHOWN_FAILURES) -> Iterator[str]:
     if entry.now_passes:
         yield now_passes(entry)
     for case in entry.failures[:most]:
-        yield from describe.case(case).split("\n")
+        yield from str(case).split("\n")
     if (more := sum(entry.kinds.values()) - len(entry.failures[:most])) > 0:
         yield f"... and {more} more; `gpuemu failures` lists them"
     if entry.pattern:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_lint.inputs import binaries, sources, triton_builds
 from gpuemu_lint.inputs.job import Job
 from gpuemu_lint.kernels import Kernel, is_named, split_key

@@ -13,18 +13,19 @@ from unittest import mock
 
 import numpy as np
 
-from gpuemu_core.campaign.pilot import settle
-from gpuemu_core.campaign.subject import Subject, prepare
-from gpuemu_core.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.fuzz.first_call import first_call
 from gpuemu_core.inputs.case import Case
+from gpuemu_core.model.calling import collect_outputs, kernel_arguments
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.parameters import parameters_of
+from gpuemu_core.model.signature import LEADING
+from gpuemu_core.model.solver import nearest, solve
 from gpuemu_core.oracle.references import differentiable_inputs
+from gpuemu_core.plugin.device import Session
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import load_op, load_target, resolve_target
-from gpuemu_core.schema.calling import collect_outputs, kernel_arguments, parameters_of
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import LEADING
-from gpuemu_core.schema.solver import nearest, solve
-from gpuemu_core.sessions import Session
+from gpuemu_core.run.subject import Subject, prepare
 from gpuemu_lint.recipe import Recipe
 
 Call = tuple[str, Callable[[], object]]  # the case's label, empty where the target chooses its own inputs
@@ -48,7 +49,9 @@ def calls_of(recipe: Recipe, arch: str, session: Session) -> list[Call]:
     if not recipe.op and _needs_no_argument(function):
         _require_no_case_options(recipe, "a function without arguments")
         return [("", function)]
-    subject = settle(prepare(function, load_op(recipe.op, target, options) if recipe.op else None, options))
+    subject = first_call(
+        prepare(function, load_op(recipe.op, target, options) if recipe.op else None, options)
+    ).subject
     shapes = typical_sizes(subject.op, _parse_dims(recipe.dims))
     return [
         (

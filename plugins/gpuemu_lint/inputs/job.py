@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from gpuemu_core.errors import UsageError
+from gpuemu_core.base.errors import UsageError
 from gpuemu_lint.architectures import chip
 from gpuemu_lint.cache import Cache
 from gpuemu_lint.kernels import Kernel

@@ -11,10 +11,10 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gpuemu_core.emulation import emulate
-from gpuemu_core.errors import UsageError, one_line
-from gpuemu_core.live.registration import suspended
-from gpuemu_core.sessions import DEFAULT_ARCH
+from gpuemu_core.base.errors import UsageError, one_line
+from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.model.registration import suspended
+from gpuemu_core.plugin.emulation import emulate
 from gpuemu_lint.architectures import chip
 from gpuemu_lint.inputs.calls import Call, calls_of
 from gpuemu_lint.inputs.job import Job, in_parallel

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.errors import KernelFault, Kind
+from gpuemu_core.base.errors import KernelFault, Kind
 from gpuemu_triton.engine.lowering.executable import Executable
 from gpuemu_triton.engine.lowering.tiles import Tile
 from gpuemu_triton.engine.native.layout import ADDRESS_MASK, ORIGIN_BITS, TAG_SHIFT, UNDEFINED, Note, Status

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.sessions import Narrowing
+from gpuemu_core.model.observation import Narrowing
 from gpuemu_triton.engine.buffers import Buffer, Descriptor, View
 from gpuemu_triton.engine.findings import Grid, Scene
 from gpuemu_triton.engine.lowering.executable import Executable, executable

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.errors import Unsupported
+from gpuemu_core.base.errors import Unsupported
 from gpuemu_triton.engine.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer, View, lazy_zeros
 from gpuemu_triton.engine.lowering.executable import Executable, Use
 from gpuemu_triton.engine.native.layout import ADDRESS_MASK, MAX_AXES, REGION_WORDS, TAG_SHIFT, Region

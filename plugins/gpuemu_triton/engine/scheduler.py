@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.errors import KernelFault
+from gpuemu_core.base.errors import KernelFault
 from gpuemu_triton.engine.buffers import lazy_zeros
 from gpuemu_triton.engine.findings import Call, Scene
 from gpuemu_triton.engine.lowering.assembler import ALIGNMENT, Instruction

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import torch
 import torch.utils._triton
 
-from gpuemu_core.errors import Unsupported
-from gpuemu_core.sessions import DEFAULT_ARCH
+from gpuemu_core.base.errors import Unsupported
+from gpuemu_core.model.options import DEFAULT_ARCH
 from gpuemu_triton.host import streams
 from gpuemu_triton.host.archs import ARCHS, Arch
 from gpuemu_triton.host.generators import DEFAULT_GENERATOR

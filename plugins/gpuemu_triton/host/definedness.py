@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gpuemu_core.errors import KernelFault
+from gpuemu_core.base.errors import KernelFault
 from gpuemu_triton.engine.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer
 from gpuemu_triton.host.aten import Call, Effect
 from gpuemu_triton.host.recording import Recording, user_line

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuemu_core.emulation import emulate
-from gpuemu_core.errors import one_line
-from gpuemu_core.hooks import Capability
+from gpuemu_core.base.errors import one_line
+from gpuemu_core.plugin.emulation import emulate
+from gpuemu_core.plugin.hooks import Capability
 from gpuemu_triton.host import versions
 from gpuemu_triton.host.archs import ARCHS
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import triton
 
-from gpuemu_core.errors import UsageError
-from gpuemu_core.sessions import SessionRequest
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_triton.engine.buffers import Buffer
 from gpuemu_triton.host import (
     classes,

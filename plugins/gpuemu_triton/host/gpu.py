@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from triton.runtime.jit import JITFunction
 
-from gpuemu_core.errors import Unsupported, UsageError
-from gpuemu_core.sessions import Narrowing, SessionRequest
+from gpuemu_core.base.errors import Unsupported, UsageError
+from gpuemu_core.model.observation import Narrowing
+from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_triton.frontend import compile_program
 from gpuemu_triton.host import guards, precision
 from gpuemu_triton.host.aten import ALLOCATORS, Call, Effect, describe, describe_call, run_inside

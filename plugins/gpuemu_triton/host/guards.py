@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.errors import KernelFault
+from gpuemu_core.base.errors import KernelFault
 from gpuemu_triton.host.definedness import INTEGERS, poison_bits
 from gpuemu_triton.host.recording import Recording, user_line
 from gpuemu_triton.host.storage import Allocation, allocation_of, has_memory

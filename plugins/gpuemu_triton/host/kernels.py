@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from gpuemu_core.errors import KernelFault, Unsupported
+from gpuemu_core.base.errors import KernelFault, Unsupported
 from gpuemu_triton.engine.buffers import Buffer, Descriptor, View
 from gpuemu_triton.engine.launch import launch
 from gpuemu_triton.frontend import compile_program

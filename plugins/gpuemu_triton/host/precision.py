@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.sessions import Narrowing
+from gpuemu_core.model.observation import Narrowing
 from gpuemu_triton.host.aten import Call, Effect
 from gpuemu_triton.host.recording import Recording, user_line
 from gpuemu_triton.host.storage import Allocation, allocation_of, dtype_name, known

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from gpuemu_core.sessions import SessionRequest
+from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_triton.host.archs import find_arch
 from gpuemu_triton.host.emulated import emulated_session
 from gpuemu_triton.host.patches import PatchSet, around

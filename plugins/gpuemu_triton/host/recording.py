@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from gpuemu_core.errors import KernelFault
-from gpuemu_core.sessions import Launch, Narrowing, SessionRequest
+from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.model.observation import DeviceRecord, Launch, Narrowing
+from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_triton.host.archs import Arch
 
 _NOT_THE_USER = ("torch", "triton", "gpuemu_triton", "contextlib")
@@ -42,6 +43,9 @@ class Recording:
     @property
     def warnings(self) -> Sequence[str]:
         return tuple(self._warnings)
+
+    def record(self) -> DeviceRecord:
+        return DeviceRecord(tuple(self.launches), self.narrowings, tuple(self.faults), warnings=self.warnings)
 
     def narrow(self, narrowings: Iterable[Narrowing]) -> None:
         if not self.in_trial:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpuemu_core.errors import (
+from gpuemu_core.base.errors import (
     EXIT_FAULT,
     EXIT_PASSED,
     EXIT_UNJUDGED,
@@ -21,7 +21,7 @@ from gpuemu_core.errors import (
     UsageError,
     unknown,
 )
-from gpuemu_core.sessions import SessionRequest
+from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_triton.host.archs import find_arch
 from gpuemu_triton.host.recording import Recording
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.errors import Unsupported, one_line
+from gpuemu_core.base.errors import Unsupported, one_line
 from gpuemu_triton.host import definedness, exactness, precision
 from gpuemu_triton.host.aten import Call, Effect, describe, describe_call, has_kernel, run_inside
 from gpuemu_triton.host.modes import DISPATCH_MODES, Watcher, is_tracing

@@ -11,9 +11,9 @@ from triton.runtime.jit import KernelInterface
 
 from gpuemu_core.live.checks import Retry
 from gpuemu_core.live.keys import KEYS
-from gpuemu_core.live.protocol import LiveAdapter, Site, Unchecked
 from gpuemu_core.live.site import LiveSite
-from gpuemu_core.oracle.verdict import Verdict
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.live import LiveAdapter, Site, Unchecked
 from gpuemu_triton.live.capture import Capture, Launched
 
 Judge = Callable[[Launched], Verdict]

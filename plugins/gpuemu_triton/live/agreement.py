@@ -13,13 +13,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.adapters import Arithmetic
-from gpuemu_core.errors import KernelFault, Undefined, missing_extra
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import KernelFault, Undefined, missing_extra
+from gpuemu_core.model.verdict import Verdict, failed, inconclusive
 from gpuemu_core.oracle.compare import compare
 from gpuemu_core.oracle.precision import Precision
 from gpuemu_core.oracle.problem import Problem
-from gpuemu_core.oracle.verdict import Verdict, failed, inconclusive
+from gpuemu_core.plugin.adapter import Arithmetic
 from gpuemu_triton.ir.flow import acquires
 from gpuemu_triton.ir.program import Program
 from gpuemu_triton.live.capture import Launched

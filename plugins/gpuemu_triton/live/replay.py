@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core import dtypes
-from gpuemu_core.errors import KernelFault, Unsupported
-from gpuemu_core.live.protocol import Unchecked
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import KernelFault, Unsupported
 from gpuemu_core.live.worker import WORKER
+from gpuemu_core.plugin.live import Unchecked
 from gpuemu_triton.engine.buffers import Buffer, Descriptor, View
 from gpuemu_triton.engine.launch import launch
 from gpuemu_triton.live.capture import Described, Launched, Path, Place

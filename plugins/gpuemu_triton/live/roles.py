@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
-from gpuemu_core.live.protocol import Unchecked
+from gpuemu_core.plugin.live import Unchecked
 from gpuemu_triton.host.gpu import analysed
 from gpuemu_triton.ir.flow import ACCESSES, ATOMIC_WRITES, LOADS
 from gpuemu_triton.ir.program import Program

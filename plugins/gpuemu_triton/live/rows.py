@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.live.protocol import Selection
 from gpuemu_core.live.rows import Axis, Rows
-from gpuemu_core.schema.binding import bind_sizes
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import LEADING, leading_rank
+from gpuemu_core.model.binding import bind_sizes
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.signature import LEADING, leading_rank
+from gpuemu_core.plugin.live import Selection
 
 
 def rows_of(

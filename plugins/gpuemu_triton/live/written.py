@@ -14,21 +14,23 @@ from typing import Any, cast
 
 import numpy as np
 
-from gpuemu_core.adapters import Adapter, Arithmetic, adapter_for
+from gpuemu_core.adapters import adapter_for
 from gpuemu_core.adapters.detect import detect_framework
-from gpuemu_core.errors import BrokenReference, UsageError, one_line
+from gpuemu_core.base.errors import BrokenReference, UsageError, one_line
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import Misfit
-from gpuemu_core.live.protocol import Function, Site
 from gpuemu_core.live.site import LiveSite
-from gpuemu_core.oracle.judge import Observation, judge
+from gpuemu_core.model.binding import bind_sizes
+from gpuemu_core.model.calling import flatten
+from gpuemu_core.model.observation import DeviceRecord, Launch, Observation
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.parameters import parameters_of
+from gpuemu_core.model.signature import Param, is_of_type
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.oracle.verdict import Verdict
-from gpuemu_core.schema.binding import bind_sizes
-from gpuemu_core.schema.calling import flatten, parameters_of
-from gpuemu_core.schema.op import Op
-from gpuemu_core.schema.signature import Param, is_of_type
-from gpuemu_core.sessions import Launch
+from gpuemu_core.plugin.adapter import Adapter, Arithmetic
+from gpuemu_core.plugin.live import Function, Site
 from gpuemu_triton.host.specialisations import integer_constants
 from gpuemu_triton.live.capture import Launched, Place
 from gpuemu_triton.live.roles import Analysis
@@ -62,8 +64,10 @@ def judge_written(launched: Launched, analysis: Analysis, site: Site, dependent:
     inputs = {name: select(value, rows.of_input(name)) for name, value in inputs.items()}
     observation = Observation(
         [select(values, rows.of_output(name, values.shape)) for name, values in outputs.items()],
-        launches=[Launch(analysis.program.name, launched.grid, integer_constants(launched.compiled.src))],
-        narrowings=analysis.program.narrowings,
+        device=DeviceRecord(
+            [Launch(analysis.program.name, launched.grid, integer_constants(launched.compiled.src))],
+            analysis.program.narrowings,
+        ),
     )
 
     def evaluate(values: Mapping[str, Any]) -> dict[str, np.ndarray]:

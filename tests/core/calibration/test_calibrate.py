@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gpuemu
 from gpuemu_core.calibration import fitting
-from gpuemu_core.calibration.file import Envelope, read_calibration, update_calibration
+from gpuemu_core.store.calibrations import Envelope, read_calibration, update_calibration
 
 SAMPLE = Path(__file__).parent / "data" / "format-1.toml"
 OUT = Path("gpuemu-calibration.toml")

@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuemu
-from gpuemu_core import dtypes
-from gpuemu_core.inputs import layouts
-from gpuemu_core.inputs.seeds import case_seed, pack, parse_seed, parse_strategy, unpack
-from gpuemu_core.inputs.values import ADVERSARIAL, FAMILIES
+from gpuemu_core.base import dtypes
+from gpuemu_core.inputs.plans import case_seed, pack, unpack
+from gpuemu_core.model import layouts
+from gpuemu_core.model.seeds import parse_seed, parse_strategy
+from gpuemu_core.model.values import ADVERSARIAL, FAMILIES
 from gpuemu_core.ops import resolve_op
 
 ROWS = gpuemu.Op("x[B, H], w[H] -> [B, H]", lambda x, w: x * w)

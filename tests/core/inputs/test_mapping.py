@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gpuemu
-from gpuemu_core.inputs.seeds import case_seed
+from gpuemu_core.inputs.plans import case_seed
 from gpuemu_core.ops import all_ops
 
 FILE = Path(__file__).with_name("mapping1.json")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuemu_core.inputs.rng import LANES, Rng, derive, splitmix, words
+from gpuemu_core.base.rng import LANES, Rng, derive, splitmix, words
 
 ROOT = Path(__file__).parents[3]
 VECTORS = json.loads((ROOT / "docs/rng-vectors.json").read_text())

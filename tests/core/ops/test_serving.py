@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import gpuemu
-from gpuemu_core import dtypes
-from gpuemu_core.errors import Undefined
-from gpuemu_core.inputs.seeds import case_seed
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import Undefined
+from gpuemu_core.inputs.plans import case_seed
+from gpuemu_core.model.calling import fit, flatten, kernel_arguments, reference_arguments
 from gpuemu_core.ops import layers, quantised, resolve_op, rotary, selection, serving_attention
 from gpuemu_core.oracle.references import differentiable_inputs
-from gpuemu_core.schema.calling import fit, flatten, kernel_arguments, reference_arguments
 from tests.core.ops import serving_twins as twins
 
 NAMES = [op.name for module in (serving_attention, rotary, layers, quantised, selection) for op in module.OPS]

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import gpuemu
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
 from gpuemu_core.ops import sampling_checks
 
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import gpuemu
 from gpuemu_core.adapters import adapter_for
-from gpuemu_core.inputs.values import ADVERSARIAL
+from gpuemu_core.model.calling import name_inputs
+from gpuemu_core.model.observation import DeviceRecord, Narrowing, Observation
+from gpuemu_core.model.values import ADVERSARIAL
 from gpuemu_core.ops import resolve_op
-from gpuemu_core.oracle.judge import Observation, judge
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.precision import working_precision
 from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.schema.calling import name_inputs
-from gpuemu_core.sessions import Narrowing
 
 BFLOAT16 = ml_dtypes.bfloat16
 NUMPY = adapter_for("numpy")
@@ -28,7 +28,8 @@ def normal(*shape, seed=0):
 
 def judged(op, inputs, outputs, **observed):
     op = resolve_op(op)
-    return judge(op, name_inputs(op, inputs), Observation(outputs, **observed), NUMPY)
+    device = DeviceRecord(observed.pop("launches", ()), observed.pop("narrowings", None))
+    return judge(op, name_inputs(op, inputs), Observation(outputs, device=device, **observed), NUMPY)
 
 
 def gelu_by_tanh(x):

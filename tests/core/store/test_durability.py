@@ -17,8 +17,8 @@ ELEMENTS = 50_000
 WRITER = f"""
 import itertools, resource, signal, sys
 import numpy as np
-from gpuemu_core.campaign.results import CaseResult, Header
-from gpuemu_core.oracle.verdict import failed
+from gpuemu_core.model.results import CaseResult, Header
+from gpuemu_core.model.verdict import failed
 from gpuemu_core.store.failures import Record, Store
 
 def save(seed, value=None, elements={ELEMENTS}):

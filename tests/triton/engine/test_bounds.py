@@ -10,7 +10,7 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuemu_core.errors import KernelFault
+from gpuemu_core.base.errors import KernelFault
 from gpuemu_triton.engine.buffers import lazy_zeros
 from tests.triton.engine.direct import run
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.language.extra.cuda import libdevice
 
-from gpuemu_core.errors import Unsupported
+from gpuemu_core.base.errors import Unsupported
 from gpuemu_triton.engine.lowering.libdevice import is_known
 from gpuemu_triton.frontend import read_program
 from gpuemu_triton.ir.parser import parse

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from benchmarks import speed_kernels
-from gpuemu_core.errors import KernelFault, Unsupported
+from gpuemu_core.base.errors import KernelFault, Unsupported
 from tests.triton.engine.direct import empty, run, view
 
 pytestmark = pytest.mark.emulator

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuemu_core.errors import Unsupported
+from gpuemu_core.base.errors import Unsupported
 from tests.triton.engine.direct import empty, run, view
 
 

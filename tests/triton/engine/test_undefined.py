@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuemu_core.errors import KernelFault
+from gpuemu_core.base.errors import KernelFault
 from gpuemu_triton.engine.buffers import DEFINED, UNWRITTEN
 from tests.triton.engine.direct import empty, run, view
 

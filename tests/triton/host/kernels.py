@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuemu_core.emulation import find_session
-from gpuemu_core.sessions import SessionRequest
+from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.plugin.emulation import find_session
 
 
 def session(**settings):

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import gpuemu
-from gpuemu_core.errors import Unsupported
+from gpuemu_core.base.errors import Unsupported
 from gpuemu_triton.host import cuda_api, placement
 from tests.triton.host.kernels import scale, scale_kernel
 from tests.triton.host.operators import cuda_only, twos, wrapped

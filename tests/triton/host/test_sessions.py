@@ -13,8 +13,8 @@ import triton.language as tl
 from triton.runtime.driver import DriverConfig
 
 import gpuemu
-from gpuemu_core.errors import UsageError
-from gpuemu_core.sessions import Launch
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.model.observation import Launch
 from gpuemu_triton import plugin
 from gpuemu_triton.host import kernels, versions
 from gpuemu_triton.host.archs import find_arch

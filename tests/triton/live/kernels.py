@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from gpuemu_core.inputs.rng import Rng
+from gpuemu_core.base.rng import Rng
 
 
 def fresh(kernel):

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import gpuemu
-from gpuemu_core.oracle.verdict import Verdict
+from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store import tensors
 from gpuemu_triton.live import adapter, roles
 from tests.triton.live import kernels

@@ -12,8 +12,8 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import gpuemu
-from gpuemu_core.errors import NO_SCHEMA, UsageError
-from gpuemu_core.live.registration import registration_of
+from gpuemu_core.base.errors import NO_SCHEMA, UsageError
+from gpuemu_core.model.registration import registration_of
 from gpuemu_core.store.failures import Store
 from gpuemu_triton.live import capture
 from tests.triton.live import kernels

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gpuemu
-from gpuemu_core import dtypes
+from gpuemu_core.base import dtypes
 from gpuemu_core.store import tensors
 from gpuemu_triton.live.agreement import judge_replay
 from tests.triton.live import kernels, recorded

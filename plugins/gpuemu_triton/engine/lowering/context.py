@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
-from gpuemu_core.errors import Unsupported
+from gpuemu_core.base.errors import Unsupported
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.assembler import Assembler, Handler
 from gpuemu_triton.engine.lowering.tiles import Shape, Tensor, Tile

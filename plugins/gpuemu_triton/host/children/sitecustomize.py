@@ -19,7 +19,7 @@ def _start(settings: str) -> None:
     os.environ.pop("TRITON_INTERPRET", None)
     import atexit
 
-    from gpuemu_core.sessions import SessionRequest
+    from gpuemu_core.plugin.device import SessionRequest
     from gpuemu_triton.host.process import emulated_process
 
     arch, timeout = settings.split()

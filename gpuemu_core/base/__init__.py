@@ -1,0 +1,1 @@
+"""Errors, dtypes, the RNG, files, settings and child processes."""

@@ -1,0 +1,86 @@
+"""Reading text as people save it, and writing files that are never seen half written."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import itertools
+import os
+import secrets
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from gpuemu_core.base.errors import UsageError
+
+MAX_TEXT_BYTES = 16 << 20
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """The file's text with plain newlines, whatever its byte order mark or line endings."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > limit:
+        raise UsageError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+
+
+def write_atomically(path: Path, data: bytes | str) -> None:
+    """Once this returns, the whole file is on disk; until then, readers see the old one or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    # The new name survives a power cut only once its folder is synced, which not every file system offers.
+    with contextlib.suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_new(path: Path, text: str) -> Path:
+    """Write a file for the user without touching one of theirs: a taken name gets a number."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            candidate = path if number == 1 else path.with_stem(f"{path.stem}_{number}")
+            with contextlib.suppress(FileExistsError), candidate.open("x", encoding="utf-8") as file:
+                file.write(text)
+                break
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    return candidate
+
+
+def project_root(start: Path | None = None) -> Path:
+    """The nearest folder, from here up, with a pyproject.toml or a store. A repository's top ends the search."""
+    start = (start or Path.cwd()).absolute()
+    for folder in (start, *start.parents):
+        if any((folder / marker).exists() for marker in ("pyproject.toml", ".git")):
+            return folder
+        if (folder / ".gpuemu").is_dir() and (folder == start or folder != Path.home()):
+            return folder
+    return start

@@ -1,1 +1,0 @@
-"""Running kernels on cases."""

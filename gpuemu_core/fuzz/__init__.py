@@ -1,0 +1,1 @@
+"""Campaigns: generated cases, their failures, and shrinking them."""

@@ -1,0 +1,52 @@
+"""Campaigns from Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from gpuemu_core.fuzz.campaign import Campaign
+from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.model.op import Op, PerDtype
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.results import Result
+from gpuemu_core.project.targets import load_target
+
+# Set from a test runner's command line, which outranks what each test asks for.
+OVERRIDES: dict[str, Any] = {}
+
+
+def fuzz(
+    kernel: Callable[..., Any],
+    op: Op | str | None = None,
+    iterations: int = 100,
+    seed: int | str = 0,
+    framework: str | None = None,
+    device: str = "auto",
+    grad: bool = False,
+    *,
+    dtypes: Iterable[object] | None = None,
+    strategy: str | Sequence[str] | None = None,
+    layouts: Iterable[str] | None = None,
+    arch: str | None = None,
+    timeout: float | None = None,
+    atol: PerDtype = None,
+    rtol: PerDtype = None,
+    precision: object = None,
+    calibration: str | os.PathLike[str] | None = None,
+    dims: Mapping[str, int | Iterable[int]] | None = None,
+    constraints: Iterable[str] | None = None,
+) -> Result:
+    """Run a kernel on generated cases, judge each, and store the failures for `gpuemu reproduce`."""
+    given = {name: value for name, value in locals().items() if name not in ("kernel", "op")}
+    return drive(Campaign(kernel, op, campaign_options(given)))
+
+
+def campaign_options(given: Mapping[str, Any]) -> Options:
+    return Options.parse({**given, **OVERRIDES})
+
+
+def load(target: str) -> Any:
+    """Import `file.py:name`, `module:name` or a kernel's name, even if its module needs a GPU to import."""
+    return load_target(target)

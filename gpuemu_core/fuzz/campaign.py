@@ -1,0 +1,299 @@
+"""A kernel under test in this process: runs cases, and stores the ones that fail."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import shlex
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpuemu_core.base.errors import BrokenReference, KernelFault, UsageError
+from gpuemu_core.base.rng import derive
+from gpuemu_core.base.versions import base_versions
+from gpuemu_core.fuzz import vetting
+from gpuemu_core.fuzz.accepted_cases import FIRST_SEED
+from gpuemu_core.fuzz.first_call import FirstCall, first_call
+from gpuemu_core.fuzz.gaps import FIRST_GAP, asked_for, gap_case, wanted_dtypes
+from gpuemu_core.inputs.case import UPSTREAM, Case, plain_case
+from gpuemu_core.inputs.long_sums import FIRST_LONG_SUM, long_sum_seed
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.layouts import Layout, suits
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.options import Job, Options, patience_after_hang
+from gpuemu_core.model.registration import registration_of, suspended
+from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.values import ADVERSARIAL
+from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.ops import find_op, resolve_op
+from gpuemu_core.oracle.judge import judge
+from gpuemu_core.project import targets
+from gpuemu_core.run.calls import Call
+from gpuemu_core.run.dealing import campaign_seed, within_memory
+from gpuemu_core.run.refusals import settled
+from gpuemu_core.run.subject import NO_OP, kernel_name, prepare
+from gpuemu_core.run.trial import Trial, try_case
+from gpuemu_core.store import failures
+from gpuemu_core.store.failures import Record, Store
+
+
+class Campaign:
+    """Each method that runs a case takes `ended`: a verdict to record instead, if the kernel killed its process."""
+
+    survives_crashes = False
+
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        op: Op | str | None,
+        options: Options,
+        *,
+        store: Store | None = None,
+        job: Job | None = None,
+        watch: Callable[[], AbstractContextManager[object]] = nullcontext,
+        call_first: bool = True,
+        first_ended: Verdict | None = None,
+    ) -> None:
+        subject = replace(prepare(kernel, op, options), watch=watch)
+        first = first_call(subject) if call_first else FirstCall(subject)
+        self.subject = subject = first.subject
+        self._is_vetted, made = False, first.made
+        if first_ended is not None:
+            made = plain_case(subject.op), Call(_ended(first_ended))
+        # Only a call that the campaign could have made itself may count against the kernel.
+        is_fair = "contiguous" in subject.op.layouts and options.strategy == Options.strategy
+        self._first = made if is_fair else None
+        self.store = store or Store()
+        self._has_hung, self._slowest = False, 0.0
+        target = _portable(job.target) if job else targets.spell(kernel, _calling_modules())
+        self.header = Header(
+            kernel=job.target.rpartition(":")[2] if job else kernel_name(kernel),
+            op=subject.op.spelling,
+            signature=subject.op.signature,
+            framework=subject.adapter.name,
+            device=subject.device,
+            device_name=subject.device_name,
+            options=options.to_json(),
+            target=target,
+            op_target=job.op and _portable(job.op) if job else _spell_op(op, kernel),
+            source_hash=targets.source_hash(target),
+            versions={**base_versions(), **subject.adapter.versions()},
+            dtypes=wanted_dtypes(subject.op, options),
+            asked=asked_for(subject.op, options),
+            refused_ranks=first.refused_ranks,
+        )
+
+    @classmethod
+    def load(cls, job: Job, **more: Any) -> Campaign:
+        job = replace(job, target=targets.resolve_target(job.target))
+        kernel = targets.load_target(job.target, job.options)
+        op = targets.load_op(job.op, job.target, job.options) if job.op else None
+        name = job.target.rpartition(":")[2]
+        if op is None and registration_of(kernel) is None:
+            op = find_op(name)
+            if op is None and (own := targets.ops_beside(job.target, job.options)):
+                choices = " or ".join(f"--op {each}" for each in own)
+                raise UsageError(f"{NO_OP} {name} computes: pass {choices}, or one from `gpuemu ops`")
+        elif job.op and (spelled := _spell_op(op, kernel)):
+            job = replace(job, op=spelled)
+        return cls(kernel, op, job.options, job=job, **more)
+
+    def seed(self, index: int) -> int:
+        op, adapter, options = self.subject.op, self.subject.adapter, self.subject.options
+        if index < FIRST_LONG_SUM:
+            return campaign_seed(op, adapter, options.seed, index, options.strategy)
+        extra = index if index >= FIRST_SEED else long_sum_seed(op, options.seed, index - FIRST_LONG_SUM)
+        return within_memory(op, adapter, extra)
+
+    def run(self, index: int, ended: Verdict | None = None) -> CaseResult:
+        """The last case gives way to the first call, if nothing else has failed and that did."""
+        if FIRST_GAP <= index < FIRST_SEED:
+            return self.attempt(
+                gap_case(self.subject.op, self.subject.options, self.header, index), ended, keep=True
+            )
+        result = self.run_seed(self.seed(index), ended)
+        if result.status == "fail":
+            self._first = None
+        is_last = index == self.subject.options.iterations - 1
+        return (self._first_call_failure() if is_last else None) or result
+
+    def _first_call_failure(self) -> CaseResult | None:
+        if self._first is None:
+            return None
+        subject, (case, call), self._first = self.subject, self._first, None
+        with contextlib.suppress(BrokenReference, MemoryError), suspended():
+            verdict = judge(subject.op, case.inputs, settled(subject, case, call), subject.adapter)
+            trial = vetting.fair_trial(subject, case, Trial(verdict, call.observation))
+            if trial.verdict.status == "fail":
+                trial = replace(
+                    trial, verdict=replace(verdict, message=f"on the kernel's first call: {verdict.message}")
+                )
+                return self._keep(case, trial, self._result(case, trial))
+        return None
+
+    def run_seed(self, seed: int, ended: Verdict | None = None) -> CaseResult:
+        return self.attempt(Case.from_seed(self.subject.op, seed), ended, keep=True)
+
+    def replay(self, path: str, ended: Verdict | None = None) -> CaseResult:
+        """Run the kernel on a snapshot's exact inputs and strides.
+
+        A live failure keeps no values by default: then each family is tried at its shapes and strides.
+        """
+        case = self.stored_case(failures.read_record(Path(path)))
+        is_first = self._first is not None and self._first[0].recipe() == case.recipe()
+        if is_first and (failure := self._first_call_failure()) is not None:
+            return failure
+        if case.fixed.keys() & case.shapes.keys():
+            return self.attempt(case, ended)
+        results = []
+        for family in ADVERSARIAL:
+            candidate = case.changed(values=family, seed=derive(case.seed, family))
+            results.append(self.attempt(candidate, ended, keep=True))
+            if results[-1].status == "fail":
+                return results[-1]
+        return next((result for result in results if result.status == "pass"), results[0])
+
+    def stored_case(self, record: Record) -> Case:
+        op = self.subject.op
+        arrays = failures.read_snapshot(record)
+        inputs = failures.with_prefix(arrays, failures.INPUT)
+        if inputs.keys() - {param.name for param in op.arrays}:
+            raise UsageError(
+                f"{record.path} holds inputs of {record.header.signature}, not of {op.signature}"
+            )
+        scalars = {name: _scalar(value, op, name) for name, value in record.case.scalars.items()}
+        case = Case(op, **record.recipe, inputs={**scalars, **inputs})
+        case.placements = record.placements
+        return case
+
+    def attempt(self, case: Case, ended: Verdict | None = None, *, keep: bool = False) -> CaseResult:
+        trial = self._try(case) if ended is None else Trial(ended)
+        result = self._result(case, trial)
+        return self._keep(case, trial, result) if keep and result.status == "fail" else result
+
+    def _try(self, case: Case) -> Trial:
+        subject, started = self.subject, time.monotonic()
+        if self._has_hung:
+            patience = patience_after_hang(subject.options.timeout, self._slowest)
+            subject = replace(subject, options=replace(subject.options, timeout=patience))
+        try:
+            trial = vetting.fair_trial(subject, case, try_case(subject, case))
+        except BrokenReference as error:
+            if (moved := vetting.in_own_framework(self.subject, case)) is not None:
+                self.subject = moved
+                return self._try(case)
+            if not vetting.is_too_small(subject, case):
+                raise vetting.with_advice(subject.op, error) from error.__cause__
+            trial = Trial(inconclusive(f"the case is too small: {error}"))
+        if not self._is_vetted:
+            vetting.vet_reference(self.subject)
+            self._is_vetted = True
+        if trial.verdict.kind == "timeout":
+            self._has_hung = True
+        else:
+            self._slowest = max(self._slowest, time.monotonic() - started)
+        return trial
+
+    def _result(self, case: Case, trial: Trial) -> CaseResult:
+        op, shapes = self.subject.op, case.shapes
+        flowing = [values.shape for values in trial.observation.upstream if values is not None]
+        launches = trial.observation.device.launches
+        shown = {**shapes, **({UPSTREAM: flowing[0]} if flowing else {})}
+        layouts = {
+            name: layout
+            for name, layout in case.layouts.items()
+            if self.subject.adapter.strided
+            and layout != "contiguous"
+            and name in shown
+            and suits(layout, shown[name])
+        }
+        return CaseResult(
+            seed=case.seed,
+            status="rejected" if trial.verdict.refused else trial.verdict.status,
+            # Arrays belong in the store: a long campaign must not hold them.
+            verdict=replace(trial.verdict, comparison=None),
+            dtype=case.dtype,
+            shapes=shapes,
+            sizes=case.sizes,
+            scalars={
+                p.name: case.inputs[p.name] for p in op.inputs if not p.is_array and p.name not in op.omitted
+            },
+            values={
+                name: family for name, family in case.values.items() if name in shapes and name not in op.out
+            },
+            layouts=layouts,
+            history=case.history,
+            launched=dict(Counter(launch.kernel for launch in launches)),
+            configs={each.kernel: (each.config, each.configs) for each in launches if each.config},
+        )
+
+    def _keep(self, case: Case, trial: Trial, result: CaseResult) -> CaseResult:
+        arrays = {failures.INPUT + name: case.inputs[name] for name in case.shapes}
+        placements: dict[str, Layout] = {
+            name: case.layout(name, shape) for name, shape in case.shapes.items()
+        }
+        names, seen = [param.name for param in self.subject.op.outputs], trial.observation
+        for prefix, parts in ((failures.OUTPUT, seen.outputs), (failures.UPSTREAM_GRADIENT, seen.upstream)):
+            arrays |= {
+                prefix + name: part for name, part in zip(names, parts, strict=False) if part is not None
+            }
+        arrays |= failures.comparison_arrays(trial.verdict.comparison)
+        others = set(self.store.paths(case.seed)) - {self.store.path_for(self.header, case.seed)}
+        which = f" --kernel {shlex.quote(self.header.target or self.header.kernel)}" if others else ""
+        result = replace(result, replay=f"gpuemu reproduce {format_seed(case.seed)}{which}")
+        try:
+            path = self.store.save(Record(self.header, result, case.recipe(), placements), arrays)
+        except OSError as error:
+            warning = f"failures could not be stored in {self.store.folder}: {error.strerror}"
+            verdict = result.verdict.warning(warning)
+            again = (
+                f"gpuemu reproduce {format_seed(case.seed)} --kernel {shlex.quote(self.header.target or '')}"
+            )
+            again += f" --op {shlex.quote(self.header.op_target)}" if self.header.op_target else ""
+            return replace(result, verdict=verdict, replay=again if self.header.target else None)
+        return replace(result, stored=str(path))
+
+
+def _ended(verdict: Verdict) -> Observation:
+    return Observation(error=KernelFault(verdict.kind or "crash", verdict.message))
+
+
+def _scalar(value: Any, op: Op, name: str) -> Any:
+    """JSON holds an infinite float as text."""
+    is_float = any(param.name == name and param.scalar_type == "float" for param in op.inputs)
+    return float(value) if is_float and isinstance(value, str) else value
+
+
+def _portable(target: str) -> str:
+    source, colon, name = target.rpartition(":")
+    if not colon or not targets.is_file_target(source) or not Path(source).exists():
+        return target
+    return f"{targets.portable(Path(source))}:{name}"
+
+
+def _spell_op(op: Op | str | None, kernel: Callable[..., Any]) -> str | None:
+    """None if the kernel brings its own op; empty if the op cannot be loaded again."""
+    if op is None:
+        return None
+    op = resolve_op(op)
+    named = find_op(op.name)
+    if named is not None and named.reference is op.reference and named.signature == op.signature:
+        return op.spelling
+    homes = [sys.modules.get(str(getattr(each, "__module__", ""))) for each in (kernel, op.reference)]
+    return targets.spell(op, [*homes, *_calling_modules()]) or ""
+
+
+def _calling_modules() -> list[Any]:
+    names = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        names.append(frame.f_globals.get("__name__", ""))
+        frame = frame.f_back
+    return [sys.modules.get(name) for name in dict.fromkeys(names)]

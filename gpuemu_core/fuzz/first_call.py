@@ -1,0 +1,60 @@
+"""Small calls before a campaign, to learn the device and rank that a kernel is written for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gpuemu_core.inputs.case import Case, plain_case
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.signature import LEADING
+from gpuemu_core.run.calls import Call, call_kernel
+from gpuemu_core.run.devices import relocated
+from gpuemu_core.run.refusals import settled
+from gpuemu_core.run.subject import Subject
+
+# The size of each named axis and of each leading one. The later ones are for a kernel that wants whole tiles.
+_SIZES = ((64, 2), (128, 2), (768, 256))
+_COMPILED = "the kernel is all torch.compile, which only the cpu runs without a GPU, so it was checked there"
+
+
+@dataclass(frozen=True)
+class FirstCall:
+    """The subject to fuzz, and the first call that it did not refuse: a fault may show on that one alone."""
+
+    subject: Subject
+    made: tuple[Case, Call] | None = None
+    refused_ranks: tuple[int, ...] = ()
+
+
+def first_call(subject: Subject) -> FirstCall:
+    """A built-in moves to another rank only if the kernel refuses the usual one. A crash moves nothing."""
+    op, refused = subject.op, list[int]()
+    others = op.builtin.fallback_ranks if op.builtin and LEADING not in (subject.options.dims or {}) else ()
+    if not others and (subject.device == "cpu" or subject.adapter.name != "torch"):
+        return FirstCall(subject)
+    for ranked in (op, *(op.changed(ranks=(rank,)) for rank in others)):
+        candidate = replace(subject, op=ranked)
+        for case in _plain_cases(ranked):
+            candidate, call = _call(candidate, case)
+            with contextlib.suppress(MemoryError):
+                lacks_an_axis = bool(others) and call.raised is not None and call.raised.by == "axis"
+                if not lacks_an_axis and settled(candidate, case, call).refusal is None:
+                    return FirstCall(candidate, (case, call), tuple(refused))
+        refused.append(len(next(iter(case.shapes.values()), ())))
+    return FirstCall(subject)
+
+
+def _plain_cases(op: Op) -> Iterator[Case]:
+    return (plain_case(op, size, dtype, rows) for size, rows in _SIZES for dtype in op.dtypes)
+
+
+def _call(subject: Subject, case: Case) -> tuple[Subject, Call]:
+    call = call_kernel(subject, case)
+    record = call.observation.device
+    is_compiled = not record.launches and any("torch.compile" in warning for warning in record.warnings)
+    if is_compiled and subject.options.device == "auto" and subject.device == "emulated":
+        return _call(replace(subject, device="cpu", notes=(_COMPILED,)), case)
+    moved = relocated(subject, case, call)
+    return (subject, call) if moved is None else _call(moved, case)

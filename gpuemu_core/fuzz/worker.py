@@ -1,0 +1,134 @@
+"""The process in which the command line runs kernels. It speaks JSON lines with isolation.py."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.fuzz import shrinking
+from gpuemu_core.fuzz.campaign import Campaign
+from gpuemu_core.model.options import Job
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.store.failures import Store
+
+_PR_SET_PDEATHSIG = 1
+_MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+_COMPILER_POLL, _LONGEST_COMPILE = 0.25, 900.0
+_COMPILERS = (
+    "<frozen importlib._bootstrap>",
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/utils/cpp_extension.py",
+    "triton/compiler/compiler.py",
+    "triton/runtime/build.py",
+    "gpuemu_triton/frontend.py",
+    "gpuemu_triton/engine/native/jit.py",
+    "jax/_src/compiler.py",
+    "numba/core/compiler.py",
+    "cupy/cuda/compiler.py",
+)
+
+
+class _Server:
+    def __init__(self, replies: IO[str]) -> None:
+        self._replies = replies
+        self._campaign: Campaign | None = None
+        self._lock = threading.Lock()
+        self._calling_since: float | None = None
+
+    def send(self, **message: Any) -> None:
+        self._replies.write(json.dumps(message) + "\n")
+        self._replies.flush()
+
+    def handle(self, request: Mapping[str, Any]) -> Any:
+        action, argument = request["do"], request["argument"]
+        ended = request["ended"] and Verdict.from_json(request["ended"])
+        if action == "open":
+            job, store = Job.from_json(argument), Store(Path(request["store"]))
+            self._campaign = Campaign.load(
+                job, store=store, watch=self._watch, call_first=request["call_first"], first_ended=ended
+            )
+            return self._campaign.header.to_json()
+        assert self._campaign is not None
+        if action in shrinking.ACTIONS:
+            return shrinking.ACTIONS[action](self._campaign, argument, ended)
+        methods = {
+            "run": self._campaign.run,
+            "run_seed": self._campaign.run_seed,
+            "replay": self._campaign.replay,
+        }
+        return methods[action](argument, ended).to_json()  # type: ignore[operator]
+
+    @contextlib.contextmanager
+    def _watch(self) -> Iterator[None]:
+        self._set_calling(time.monotonic())
+        try:
+            yield
+        finally:
+            self._set_calling(None)
+
+    def _set_calling(self, since: float | None) -> None:
+        with self._lock:
+            self._calling_since = since
+            self.send(calling=since is not None)
+
+    def excuse_compiling(self) -> None:
+        """Restarts the parent's clock while the kernel waits for a compiler, which is slow but no hang."""
+        while True:
+            time.sleep(_COMPILER_POLL)
+            with self._lock:
+                since = self._calling_since
+                if since is not None and time.monotonic() - since < _LONGEST_COMPILE and _is_compiling():
+                    self.send(calling=True)
+
+
+def _is_compiling() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return any(each.f_code.co_filename.endswith(_COMPILERS) for each, _ in traceback.walk_stack(frame))
+
+
+def main(requests_fd: int, replies_fd: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        # A kernel that hangs in native code would otherwise outlive a killed parent.
+        libc = ctypes.CDLL(None)
+        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # The oracle frees and takes the same few megabytes over and over; fresh pages cost more than its sums.
+        for setting, size in _MALLOC_SETTINGS.items() if hasattr(libc, "mallopt") else ():
+            libc.mallopt(setting, size)
+    warnings.filterwarnings(
+        "ignore", "TRITON_DEFAULT_FP_FUSION"
+    )  # Advice on a default that emulation follows.
+    del sys.argv[1:]  # The user's module may parse arguments as it is imported.
+    for descriptor in (requests_fd, replies_fd):
+        os.set_inheritable(descriptor, False)
+    with open(requests_fd) as requests, open(replies_fd, "w") as replies:
+        server = _Server(replies)
+        threading.Thread(target=server.excuse_compiling, daemon=True).start()
+        for line in requests:
+            try:
+                reply = {"result": server.handle(json.loads(line))}
+            except UsageError as error:
+                reply = {"refused": str(error)}
+            except Exception:  # noqa: BLE001 - handed to the parent, which raises it
+                reply = {"error": traceback.format_exc()}
+            sys.stdout.flush()
+            server.send(**reply)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:3]))

@@ -1,0 +1,1 @@
+"""From example calls to an op."""

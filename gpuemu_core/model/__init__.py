@@ -1,0 +1,1 @@
+"""Frozen values: ops, observations, verdicts and results."""

@@ -1,0 +1,120 @@
+"""What became of one case, and what was tested."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from gpuemu_core.base.errors import Kind
+from gpuemu_core.model.seeds import format_seed, parse_seed
+from gpuemu_core.model.verdict import Verdict, jsonable
+
+EXTERNAL = "external"  # the device and framework of a kernel that another program ran
+_INDENT = "\n     "
+_HISTORIES = {
+    "primed": "after two calls with other values",
+    "cold": "as a first call, with autotune's trials",
+}
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    seed: int
+    status: Literal["pass", "fail", "inconclusive", "rejected"]
+    verdict: Verdict
+    dtype: str
+    shapes: Mapping[str, tuple[int, ...]]
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    scalars: Mapping[str, Any] = field(default_factory=dict)
+    values: Mapping[str, str] = field(default_factory=dict)
+    layouts: Mapping[str, str] = field(default_factory=dict)  # only those that are not contiguous
+    history: str = "single"
+    launched: Mapping[str, int] = field(default_factory=dict)
+    configs: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # kernel: its config, of how many
+    stored: str | None = None  # the snapshot's path
+    replay: str | None = None  # the command that replays it
+
+    @property
+    def kind(self) -> Kind | None:
+        return self.verdict.kind
+
+    @property
+    def is_judged(self) -> bool:
+        return self.status in ("pass", "fail")
+
+    @property
+    def message(self) -> str:
+        return self.verdict.message
+
+    @property
+    def config(self) -> str | None:
+        return "; ".join(text for text, _ in self.configs.values()) or None
+
+    @property
+    def arguments(self) -> str:
+        parts = [f"dtype={self.dtype}"]
+        for name, shape in self.shapes.items():
+            layout = f"({self.layouts[name]})" if name in self.layouts else ""
+            parts.append(f"{name}=[{','.join(map(str, shape))}]{layout}")
+        parts += [f"{name}={value!r}" for name, value in self.scalars.items()]
+        parts += [f"upstream={layout}" for name, layout in self.layouts.items() if name not in self.shapes]
+        if families := sorted(set(self.values.values()) - {"gaussian"}):
+            parts.append(f"values={','.join(families)}")
+        return " ".join(parts)
+
+    def __str__(self) -> str:
+        head = f"{self.status.upper()} seed={format_seed(self.seed)} {self.arguments}"
+        lines = [f"{self.kind}: {self.message}" if self.kind else self.message]
+        lines += ["; ".join(self.verdict.diagnosis)]
+        lines += [f"autotune config: {self.config}"] if self.config else []
+        if self.history == "primed" or (self.history == "cold" and self.configs):
+            lines.append(_HISTORIES[self.history])
+        lines += [f"replay with: {self.replay}"] if self.replay else []
+        return _INDENT.join([head, *filter(None, lines)])
+
+    def to_json(self) -> dict[str, Any]:
+        data = {f.name: getattr(self, f.name) for f in fields(self)}
+        extras = {"kind": self.kind, "message": self.message, "config": self.config}
+        return dict(
+            jsonable({**data, **extras, "seed": format_seed(self.seed), "verdict": self.verdict.to_json()})
+        )
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> CaseResult:
+        known = {f.name: data[f.name] for f in fields(cls) if f.name in data}
+        known["seed"], known["verdict"] = parse_seed(data["seed"]), Verdict.from_json(data["verdict"])
+        for name in ("shapes", "configs"):
+            known[name] = {key: tuple(value) for key, value in data.get(name, {}).items()}
+        return cls(**known)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What was tested, and where."""
+
+    kernel: str
+    op: str
+    signature: str
+    framework: str
+    device: str  # cuda, emulated or cpu
+    device_name: str  # the GPU's model, the emulated architecture, or the CPU's
+    options: Mapping[str, Any]
+    target: str | None = None  # how to load the kernel again, if it can be
+    op_target: str | None = None
+    source_hash: str | None = None  # SHA-256 of the kernel's file
+    versions: Mapping[str, str] = field(default_factory=dict)
+    dtypes: Sequence[str] = ()  # each of these gets judged cases, unless the kernel refuses it
+    asked: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # what must be judged; see scope.py
+    refused_ranks: Sequence[int] = ()  # tried before the campaign
+
+    @property
+    def place(self) -> str:
+        return "cpu" if self.device == "cpu" else f"{self.device} {self.device_name}"
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Header:
+        return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data})
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(jsonable(vars(self)))

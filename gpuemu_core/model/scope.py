@@ -1,0 +1,116 @@
+"""What a campaign's verdict covers: what was judged, what was only ever refused, and what is missing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.signature import LEADING
+
+DTYPE = "<dtype>"  # its key in Header.asked, beside the names of dimensions
+_LONG = 4096
+_SIZE_KINDS = ("1", "powers of two", "other multiples of 16", "ragged", f"over {_LONG}")
+_MOST_SHOWN = 6
+
+# What a case is an example of: a topic, and a value of it. Each dimension is a topic of "sizes".
+Feature = tuple[str, str, Any]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """`judged` and `refused` have `dtypes`, `ranks`, `layouts` and `values`, and `sizes` by dimension."""
+
+    judged: Mapping[str, Any]
+    refused: Mapping[str, Any]  # never judged, and refused where nothing else can have been the reason
+    missing: Sequence[str]  # why this is no pass, though nothing failed
+
+    @classmethod
+    def of(cls, header: Header, cases: Sequence[CaseResult]) -> Scope:
+        judged = {feature for case in cases if case.is_judged for feature in _features(case)}
+        new = [set(_features(case)) - judged for case in cases if case.status == "rejected"]
+        refused = _blamed(new) | {("ranks", "", rank) for rank in header.refused_ranks}
+        missing = [
+            f"{'' if name == DTYPE else f'{name}='}{value} was never judged"
+            for name, value in gaps(header, cases)
+            if value in header.asked.get(name, ()) or _is_taken(value, cases)
+        ]
+        if unchecked := sum("unchecked" in case.verdict.details for case in cases):
+            missing.append(f"some of its code could not be checked, in {unchecked} of the cases")
+        return cls(_grouped(judged), _grouped(refused), missing)
+
+    def __str__(self) -> str:
+        lines = {"Judged": _described(self.judged), "Refused": _described(self.refused)}
+        return "\n".join(f"{label}: {text}" for label, text in lines.items() if text)
+
+    @property
+    def shortfall(self) -> str:
+        more = [f"and {len(self.missing) - _MOST_SHOWN} more"] * (len(self.missing) > _MOST_SHOWN)
+        return ", ".join([*self.missing[:_MOST_SHOWN], *more])
+
+
+def gaps(header: Header, cases: Sequence[CaseResult]) -> list[tuple[str, Any]]:
+    """The op's dtypes and the listed sizes that no judged case has."""
+    # An empty output has nothing to judge, so it is enough that such a case ran.
+    ran = [c for c in cases if c.is_judged or (c.status == "inconclusive" and 0 in c.sizes.values())]
+    seen: set[tuple[str, Any]] = {(DTYPE, case.dtype) for case in ran if case.is_judged}
+    seen |= {(name, size) for case in ran for name, size in case.sizes.items() if case.is_judged or not size}
+    wanted = {**header.asked, DTYPE: header.dtypes}
+    return [(name, value) for name, values in wanted.items() for value in values if (name, value) not in seen]
+
+
+def _is_taken(dtype: object, cases: Sequence[CaseResult]) -> bool:
+    return any(case.dtype == dtype and case.status != "rejected" for case in cases)
+
+
+def _blamed(new: Sequence[set[Feature]]) -> set[Feature]:
+    """A case that is new in one way only shows what was refused. That explains the other cases that share it."""
+    blamed = {feature for features in new if len(features) == 1 for feature in features}
+    for topic in ("dtypes", "ranks", "layouts", "sizes", "values"):
+        blamed |= {f for features in new if not features & blamed for f in features if f[0] == topic}
+    return blamed
+
+
+def _features(case: CaseResult) -> Iterator[Feature]:
+    yield "dtypes", "", case.dtype
+    for shape in list(case.shapes.values())[:1]:
+        yield "ranks", "", len(shape)
+    for name, size in case.sizes.items():
+        yield "sizes", f"axis {name.removeprefix(LEADING)}" if name.startswith(LEADING) else name, _kind(size)
+    for name in case.shapes:
+        yield "layouts", "", case.layouts.get(name, "contiguous")
+    for family in case.values.values():
+        yield "values", "", family
+
+
+def _kind(size: int) -> str:
+    holds = (size == 1, size & (size - 1) == 0, size % 16 == 0, True)
+    return _SIZE_KINDS[-1 if size > _LONG else holds.index(True)]
+
+
+def _grouped(features: set[Feature]) -> dict[str, Any]:
+    found: dict[str, Any] = {"dtypes": [], "ranks": [], "sizes": {}, "layouts": [], "values": []}
+    for topic, name, value in sorted(
+        features, key=lambda f: (*f[:2], _SIZE_KINDS.index(f[2]) if f[1] else f[2])
+    ):
+        (found[topic].setdefault(name, []) if name else found[topic]).append(value)
+    return found
+
+
+def _described(part: Mapping[str, Any]) -> str:
+    alike: dict[str, list[str]] = {}
+    for name, kinds in part["sizes"].items():
+        alike.setdefault(
+            "every kind of size" if len(kinds) == len(_SIZE_KINDS) else ", ".join(kinds), []
+        ).append(name)
+    phrases = [", ".join(part["dtypes"]), "rank " * bool(part["ranks"]) + ", ".join(map(str, part["ranks"]))]
+    phrases += [f"{' and '.join(names)}: {kinds}" for kinds, names in alike.items()]
+    for topic, noun in (("layouts", "layouts"), ("values", "kinds of values")):
+        listed = part[topic]
+        phrases.append(
+            f"{len(listed)} {noun}"
+            if len(listed) > _MOST_SHOWN
+            else f"{topic} " * bool(listed) + ", ".join(listed)
+        )
+    return "; ".join(filter(None, phrases))

@@ -1,0 +1,1 @@
+"""The hook spec, and the interfaces that plugins implement."""

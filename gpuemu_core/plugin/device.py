@@ -1,0 +1,46 @@
+"""What a device plugin tells the core about one call of a kernel.
+
+A session spans one call. On the `emulated` device it also makes "cuda" and Triton work; on a real
+`cuda` device it only watches launches and picks autotune configs.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from gpuemu_core.model.observation import DeviceRecord
+from gpuemu_core.model.options import DEFAULT_ARCH
+
+
+@dataclass(frozen=True)
+class SessionRequest:
+    device: Literal["emulated", "cuda"] = "emulated"
+    arch: str = DEFAULT_ARCH
+    # Each autotuner takes this entry of its pruned configs, modulo their number, and caches nothing.
+    # None behaves as a script would see it: trials on the first call with a key, then a cached choice.
+    config: int | None = None
+    # With `config`: run autotune's trials on the caller's buffers first, as a first call on a GPU does.
+    cold: bool = False
+    # Keep every float in float64, through memory too, so that only faults of logic remain.
+    exact: bool = False
+    # With `exact`: still round the narrow sums that loops carry, so that their error shows by itself.
+    rounds_loop_sums: bool = False
+    # Seconds that one launch may take before it raises KernelFault("timeout").
+    timeout: float = 60.0
+
+
+class Session(Protocol):
+    def record(self) -> DeviceRecord:
+        """All that has happened so far."""
+
+    def to_device(self, tensor: Any) -> Any:
+        """Emulated only: make a CPU tensor's storage "cuda", with no copy, and count it as written."""
+
+    def check_written(self, tensor: Any) -> None:
+        """Raise KernelFault("unwritten" or "uninitialised_read") if a result holds undefined elements."""
+
+    def exact_values(self, tensor: Any) -> np.ndarray | None:
+        """In an `exact` session, a result in float64; None if anything rounded it on the way."""

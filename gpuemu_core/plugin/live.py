@@ -1,0 +1,202 @@
+"""What live checking needs from a framework, and what it offers in return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from gpuemu_core.model.op import Op
+    from gpuemu_core.model.verdict import Verdict
+
+Function = Callable[..., Any]
+Mode = Literal["warn", "raise", "off"]
+# Waits for a snapshot and returns it. Called once, normally on the worker thread.
+Fetch = Callable[[], np.ndarray]
+# Keeps these indices, which ascend, along these axes. Empty for the whole array.
+Selection = Mapping[int, Sequence[int]]
+
+
+class Unchecked(Exception):
+    """This call cannot be checked. The message is a short fixed phrase: it becomes a metric's label."""
+
+
+class NotNow(Unchecked):
+    """As Unchecked, but the next call of the same class may well be checked."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that is stored about an array unless snapshots are switched on."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None  # in elements; None where the framework has none
+    device: str = "cpu"
+
+
+class Site(Protocol):
+    """One decorated kernel."""
+
+    name: str
+    mode: Mode
+    op: Op | None  # as the decorator was given it
+    reference: Function | None  # likewise
+    mode_is_set: bool  # GPUEMU_MODE or GPUEMU_SAMPLE_RATE is set: the operator asked for live values
+    has_reference: bool  # False only where an adapter's `wrap` took a bare kernel that has no eager twin
+
+    def checked(self, function: Function) -> Function:
+        """A plain function that samples its calls of `function`, which takes the kernel's arguments."""
+
+    def due(self, key: Hashable) -> bool:
+        """Count one call of this class, and say whether to check it. `checked` does this by itself."""
+
+    def submit(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        result: Any,
+        *,
+        framework: str,
+        precision: str | None = None,
+        generated: bool = False,
+        reference: Function | None = None,
+    ) -> None:
+        """Judge a finished call that wrote to none of its arguments. Nothing is sampled or counted as a call.
+
+        The arguments and result are nested as the kernel took and gave them, with numpy arrays or the
+        framework's own at the leaves. `generated` says that they hold no user's data. The judging is done on
+        the worker thread in every mode; in `raise` mode this waits for it and raises ValidationError.
+        `reference` is an eager twin that `bind_reference` has already seen.
+        """
+
+    def submit_task(self, task: Callable[[], Verdict], forms: Mapping[str, Form], nbytes: int) -> None:
+        """As `submit`, for a check that makes its own verdict on the worker and holds `nbytes` until then."""
+
+    def generate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The same arguments with seeded numpy values for each array or tracer, inside the op's domains."""
+
+    def skip(self, reason: str) -> None:
+        """Count a call that was due and could not be checked."""
+
+    def error(self, error: Exception) -> None:
+        """Count and log, once, an error of gpuemu's own. Never raises in `warn` mode."""
+
+
+class LiveAdapter:
+    """Offered through the `gpuemu_live_adapters` hook. Override what the framework has."""
+
+    framework = "numpy"  # the adapter that runs references
+
+    def eager_twin(self, kernel: Any) -> Function | None:
+        """For a compiled object, the function that it was compiled from, with the same arguments."""
+        return None
+
+    def bind_reference(self, twin: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
+        """The twin for one call. Called in the caller's thread, before the kernel runs.
+
+        If it comes back unchanged, the core copies the globals, closure and objects that it refers to.
+        Otherwise its attribute `precision`, if it has one, takes the place of what `prepare` returned.
+        """
+        return twin
+
+    def wrap(self, kernel: Any, site: Site) -> Any:
+        """What the decorator returns for a kernel that is not a plain function, or None to decline.
+
+        A decorated class comes here too. If all decline, a function becomes `site.checked(function)`, and any
+        other callable a proxy that forwards its attributes.
+        """
+        return None
+
+    def needs_no_reference(self, kernel: Any) -> bool:
+        """Whether `wrap` can check this kernel under a bare decorator, through `Site.submit_task`."""
+        return False
+
+    def owns(self, kind: type) -> bool:
+        """Whether this is a type of array, tracers included. Asked once for each type."""
+        return False
+
+    def is_tracer(self, kind: type) -> bool:
+        """Whether arrays of this type have no values yet. A call that has one goes to `call_traced`."""
+        return False
+
+    def call_traced(
+        self, site: Site, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Return `function(*args, **kwargs)`, and arrange whatever checks the framework allows."""
+        site.skip("traced")
+        return function(*args, **kwargs)
+
+    def key_function(self, kind: type) -> Callable[[Any], Hashable]:
+        """From an array to its shape, strides and dtype. It runs on every call, so nothing may be slow."""
+        return lambda array: (array.shape, array.dtype)
+
+    def form(self, array: Any) -> Form:
+        """Raises Unchecked for an array that cannot be judged, such as a sparse or complex one."""
+        raise NotImplementedError
+
+    def prepare(self, arrays: Sequence[Any]) -> str | None:
+        """Called in the caller's thread before a check. Raises NotNow if now is no time to copy.
+
+        Returns the format, such as tf32, in which the framework's settings let float32 be computed.
+        """
+        return None
+
+    def narrow_precision(
+        self, allowed: str | None, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> str | None:
+        """What `prepare` returned, or None where the kernel is seen to have no use for it."""
+        return allowed
+
+    def snapshot(self, array: Any, selection: Selection) -> Fetch:
+        """Start a private copy without waiting for the device. The array may be overwritten next."""
+        raise NotImplementedError
+
+    def is_weight(self, array: Any) -> bool:
+        """Whether this is a model's parameter, which the kernel only reads. Large ones are copied later."""
+        return False
+
+    def memory_of(self, array: Any) -> Hashable | None:
+        """Equal for arrays that are views of the same memory. None where arrays cannot be written to."""
+        return None
+
+    def revision(self, array: Any) -> Hashable | None:
+        """Differs after a write, where the framework keeps count. None for an array that cannot change."""
+        return None
+
+    def as_real(self, array: Any) -> Any:
+        """A complex array as a view with a last axis of two, which `as_complex` undoes. None for any other."""
+        return None
+
+    def as_complex(self, pairs: Any) -> Any:
+        raise NotImplementedError
+
+    def as_called(self, twin: Function, arrays: Mapping[str, Any]) -> Function:
+        """Called in the caller's thread. `twin` takes a mapping of dense arrays, and so does the result.
+
+        It gives the twin whatever else the kernel could see: the strides of `arrays`, and the thread's
+        modes. The result's attribute `sharing`, if it has one, names the arrays that share memory as they did.
+        """
+        return twin
+
+    def expand(self, value: Any) -> tuple[Mapping[str, Any], Callable[[Mapping[str, Any]], Any]] | None:
+        """For an object that holds arrays, such as a module: its parts by name, and how to build a stand-in.
+
+        The core opens containers and plain Python objects itself, but not those of JAX, Keras or TensorFlow.
+        """
+        return None
+
+    def drain(self) -> None:
+        """Called by `gpuemu.flush()`: wait until every call that has been made is submitted."""
+
+    def guarded(self, reference: Function) -> Function:
+        """The reference, raising Unchecked where it would draw random numbers or change the program.
+
+        After a call, the result's attribute `precision` may name a narrow format that the code asked for, and
+        its `doubt` a reason why a correct kernel could differ, which makes a failure inconclusive. Its `is_strict`
+        says that the framework promises the dtypes and NaNs of this run to a compiled one.
+        """
+        return reference

@@ -1,0 +1,187 @@
+"""Replaying a stored failure."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
+from gpuemu_core.exchange.replay import judge_again
+from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.model.cases import EXTERNAL, CaseResult, Header
+from gpuemu_core.model.options import Job, Options
+from gpuemu_core.model.results import JSON_FORMAT
+from gpuemu_core.model.seeds import format_seed, parse_seed
+from gpuemu_core.model.verdict import inconclusive
+from gpuemu_core.ops import find_op
+from gpuemu_core.oracle.compare import rejudge
+from gpuemu_core.run.subject import NO_OP
+from gpuemu_core.store.failures import (
+    INPUT,
+    SUFFIX,
+    Record,
+    Store,
+    read_record,
+    read_snapshot,
+    stored_comparison,
+    with_prefix,
+)
+
+_LIVE_RECORDS = 8
+
+
+@dataclass(frozen=True)
+class Replay:
+    header: Header
+    case: CaseResult
+    reran: bool  # False if the stored output was judged instead
+    note: str
+
+    @property
+    def exit_status(self) -> int:
+        return {"pass": EXIT_PASSED, "fail": EXIT_FAULT}.get(self.case.status, EXIT_UNJUDGED)
+
+    def __str__(self) -> str:
+        return f"{replace(self.case, replay=None)}\n{self.note}"
+
+    def to_json(self) -> dict[str, Any]:
+        outcome = {"ok": self.case.status == "pass", "reran": self.reran, "note": self.note}
+        return {"format": JSON_FORMAT, **self.header.to_json(), **self.case.to_json(), **outcome}
+
+
+def find_records(store: Store, given: str, kernel: str | None = None) -> list[Record]:
+    """The failures with this seed, newest first, or the one in this file. Empty only if `kernel` is given."""
+    if given.endswith(SUFFIX):
+        return [read_record(Path(given))]
+    seed = parse_seed(given)
+    listing = store.listing(seed)
+    own = [
+        record for record in listing.records if kernel in (None, record.header.kernel, record.header.target)
+    ]
+    if own or (kernel and not listing.damaged):
+        return own or listing.records
+    for problem in listing.damaged.values():
+        raise UsageError(problem)
+    stored = [path.name.partition("-")[0] for path in store.paths()]
+    near = difflib.get_close_matches(format_seed(seed), stored, n=1, cutoff=0.75)
+    near = near or [each for each in stored if each.startswith(f"0x{seed:x}")]
+    advice = f"did you mean {near[0]}?" if near else "`gpuemu failures` lists them; --kernel runs any seed"
+    raise UsageError(f"no failure with seed {format_seed(seed)} in {store.folder}; {advice}")
+
+
+def job_for(
+    record: Record, kernel: str | None = None, op: str | None = None, device: str | None = None
+) -> Job:
+    """Raises UsageError if the record does not say how to load its kernel and op."""
+    header = record.header
+    target = header.target if kernel in (None, header.kernel) else kernel
+    if target is None:
+        raise UsageError(f"{header.kernel} is not at the top level of a file; name it with --kernel")
+    if op is None and header.op_target == "":
+        raise UsageError(f"its op {header.op!r} is not at the top level of a file; name it with --op")
+    # Failures from a GPU should replay on a laptop too.
+    usual = "auto" if header.device in ("cuda", EXTERNAL) else header.device
+    framework = None if header.framework == EXTERNAL else header.framework
+    options = Options.parse({**header.options, "framework": framework, "device": device or usual})
+    return Job(target, op or header.op_target, options)
+
+
+def open_record(
+    worker: Worker, record: Record, kernel: str | None, op: str | None, device: str | None
+) -> Header:
+    """Another kernel that brings no op of its own is judged by the op of the one that failed."""
+    job, header = job_for(record, kernel, op, device), record.header
+    try:
+        return worker.open(job)
+    except UsageError as error:
+        builtin = find_op(header.op.partition("(")[0])
+        inherited = header.op if builtin and builtin.signature == header.signature else header.target
+        if NO_OP not in str(error) or inherited in (None, job.target):
+            raise
+        return worker.open(replace(job, op=inherited))
+
+
+def reproduce(
+    worker: Worker,
+    record: Record,
+    kernel: str | None = None,
+    op: str | None = None,
+    device: str | None = None,
+) -> Replay:
+    if record.header.device == EXTERNAL and kernel in (None, record.header.kernel):
+        return Replay(record.header, *judge_again(record, op))
+    arrays = read_snapshot(record)
+    try:
+        header = open_record(worker, record, kernel, op, device)
+    except UsageError as error:
+        if (
+            device is not None
+            or op is not None
+            or kernel not in (None, record.header.kernel, record.header.target)
+        ):
+            raise
+        return _from_store(record, arrays, str(error))
+    case = worker.replay(str(record.path))
+    if case.stored is None:
+        case = replace(case, stored=str(record.path), replay=record.case.replay)
+    where = f"{header.kernel}, {header.place}"
+    unchanged = header.source_hash is not None and (header.target, header.source_hash) == (
+        record.header.target,
+        record.header.source_hash,
+    )
+    if not with_prefix(arrays, INPUT):
+        return _searched(header, case, where, unchanged)
+    if case.status == "fail":
+        same = case.kind == record.case.kind
+        return Replay(
+            header, case, True, f"Reproduced ({where})" if same else f"Still fails, differently ({where})"
+        )
+    if unchanged and header.device != record.header.device and device is None:
+        return _from_store(record, arrays, f"it does not fail {header.place}, and its file is unchanged")
+    if case.status == "pass":
+        caveat = "; its file is unchanged, so the fault lay elsewhere or needs earlier calls" * unchanged
+        return Replay(header, case, True, f"This case now passes ({where}){caveat}")
+    return Replay(header, case, True, f"This case is now {case.status}, so nothing was checked ({where})")
+
+
+def search_live_shapes(worker: Worker, store: Store) -> list[CaseResult]:
+    """Failures of the worker's open kernel at the shapes on which it was lately wrong in live code."""
+    records = [
+        r for r in store.listing().records if r.origin == "live" and r.header.target == worker.header.target
+    ]
+    found = []
+    for record in records[:_LIVE_RECORDS]:
+        # A record from another op or an older signature says nothing about this campaign.
+        with contextlib.suppress(UsageError):
+            found.append(worker.replay(str(record.path)))
+    return [case for case in found if case.status == "fail"]
+
+
+def _searched(header: Header, case: CaseResult, where: str, unchanged: bool) -> Replay:
+    """The outcome for a record that holds no values."""
+    if case.status == "fail":
+        return Replay(header, case, True, f"Reproduced on generated values, stored under this seed ({where})")
+    if case.status == "pass" and unchanged:
+        reason = "generated values of the recorded shapes pass, and the kernel's file is unchanged"
+        case = replace(case, status="inconclusive", verdict=inconclusive(reason))
+    advice = "the record holds no values, which GPUEMU_SNAPSHOTS would keep"
+    return Replay(header, case, True, f"Not reproduced on generated values ({where}); {advice}")
+
+
+def _from_store(record: Record, arrays: dict[str, Any], reason: str) -> Replay:
+    stored = record.case.verdict
+    comparison = stored_comparison(record, arrays)
+    if comparison is None:
+        verdict = inconclusive(f"it failed with {stored.kind}: {stored.message}")
+        case = replace(record.case, status="inconclusive", verdict=verdict)
+        return Replay(
+            record.header, case, False, f"The kernel was not run ({reason}), and no output can be judged"
+        )
+    verdict = rejudge(comparison)
+    if verdict.status == "fail":
+        verdict = replace(stored, score=verdict.score, wrong=verdict.wrong, worst=verdict.worst)
+    note = f"The kernel was not run ({reason}); this is its stored output from {record.header.place}"
+    return Replay(record.header, replace(record.case, status=verdict.status, verdict=verdict), False, note)

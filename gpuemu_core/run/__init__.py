@@ -1,0 +1,1 @@
+"""Calling a kernel, and observing what it does."""

@@ -1,0 +1,226 @@
+"""One call of a kernel: placing its arguments, and observing what it does."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gpuemu_core.adapters import to_host
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import KernelFault, Unsupported, UsageError, missing_extra
+from gpuemu_core.inputs.case import UPSTREAM, Case
+from gpuemu_core.model.calling import collect_outputs, kernel_arguments
+from gpuemu_core.model.layouts import Layout, dense_strides
+from gpuemu_core.model.observation import DeviceRecord, Effects, Observation
+from gpuemu_core.model.registration import suspended
+from gpuemu_core.oracle.references import differentiable_inputs
+from gpuemu_core.plugin.adapter import Placed, Pullback
+from gpuemu_core.plugin.device import Session, SessionRequest
+from gpuemu_core.plugin.emulation import find_session
+from gpuemu_core.run.computed import held_arrays
+from gpuemu_core.run.exceptions import Raised, examine, recorded_cause
+from gpuemu_core.run.subject import Subject
+
+
+@dataclass(frozen=True)
+class Call:
+    # Any exception is a crash here. `refusals.settled` finds out whether it was meant.
+    observation: Observation = Observation()
+    raised: Raised | None = None
+    placed: Mapping[str, Placed] = field(default_factory=dict)
+    returned: Sequence[Any] = ()  # the kernel's own arrays, as its caller holds them
+
+
+def call_kernel(
+    subject: Subject,
+    case: Case,
+    *,
+    reuse: Mapping[str, Placed] | None = None,
+    exact: bool = False,
+    rounds_loop_sums: bool = False,
+) -> Call:
+    """With `reuse`, the values go into an earlier call's arrays."""
+    arrays = {name: value for name, value in case.inputs.items() if isinstance(value, np.ndarray)}
+    used = [array.dtype.name for array in arrays.values()]
+    reported: list[KernelFault | Unsupported] = []
+    with (
+        suspended(),
+        subject.adapter.calling(subject.device, used, reported.append),
+        _session(subject, case, exact, rounds_loop_sums) as session,
+    ):
+        run = _Run(subject, case, session, exact)
+        for name, values in arrays.items():
+            run.place(name, name, values, (reuse or {}).get(name))
+        observation, raised = Observation(), None
+        try:
+            with subject.watch():
+                observation = run.execute()
+            observation = replace(observation, effects=run.effects())
+        except (Exception, SystemExit) as error:
+            if isinstance(error, UsageError) and not run.entered:
+                raise
+            if (cause := recorded_cause(error)) is not None:
+                reported.append(cause.with_traceback(None))
+            else:
+                raised = run.examine(error)
+                observation = Observation(error=raised.fault)
+        return Call(
+            replace(observation, device=_with_reports(run.record(), reported)),
+            raised,
+            run.placed,
+            run.returned,
+        )
+
+
+def _with_reports(record: DeviceRecord, reported: Sequence[KernelFault | Unsupported]) -> DeviceRecord:
+    findings = [each for each in reported if isinstance(each, KernelFault)]
+    unchecked = [f"it was not checked: {each}" for each in reported if isinstance(each, Unsupported)]
+    return replace(record, findings=(*record.findings, *findings), unchecked=(*record.unchecked, *unchecked))
+
+
+class _Run:
+    def __init__(self, subject: Subject, case: Case, session: Session | None, exact: bool) -> None:
+        self.subject, self.case, self.session, self.exact = subject, case, session, exact
+        self.placed: dict[str, Placed] = {}
+        self.before: dict[str, np.ndarray] = {}
+        self.returned: list[Any] = []
+        self.entered = False
+        self.launched_forward: int | None = None  # set once the backward pass begins
+
+    def record(self) -> DeviceRecord:
+        return self.session.record() if self.session else DeviceRecord()
+
+    def examine(self, error: BaseException) -> Raised:
+        raised = examine(error, self.subject.kernel)
+        return replace(
+            raised,
+            in_backward=self.launched_forward is not None,
+            has_launched=len(self.record().launches) > (self.launched_forward or 0),
+            held=held_arrays(error, self.subject.adapter, self.before.values())
+            if raised.by == "check"
+            else {},
+        )
+
+    def place(self, name: str, layout_key: str, values: np.ndarray, earlier: Placed | None = None) -> Any:
+        adapter = self.subject.adapter
+        if earlier is None:
+            dense = Layout(values.shape, dense_strides(values.shape))
+            layout = self.case.layout(layout_key, values.shape) if adapter.strided else dense
+            earlier = adapter.place(values, layout, self.subject.device, self.session)
+        else:
+            earlier.write(values)
+        self.placed[name], self.before[name] = earlier, values
+        return earlier.array
+
+    def forward(self, wrt: Sequence[str]) -> tuple[Sequence[Any], Pullback | None]:
+        op, adapter = self.subject.op, self.subject.adapter
+        values = {**self.case.inputs, **{name: placed.array for name, placed in self.placed.items()}}
+
+        def function(*primals: Any) -> list[Any]:
+            arguments = {**values, **dict(zip(wrt, primals, strict=True))}
+            positional, keywords = kernel_arguments(op, arguments)
+            self.entered = True
+            return collect_outputs(
+                op, self.subject.kernel(*positional, **keywords), arguments, in_place=adapter.strided
+            )
+
+        return adapter.vjp(function, [values[name] for name in wrt]) if wrt else (function(), None)
+
+    def execute(self) -> Observation:
+        """It has no outputs if an exact run has no float64 results to give."""
+        op, adapter = self.subject.op, self.subject.adapter
+        able = differentiable_inputs(op, self.case.inputs) if self.subject.options.grad else []
+        wrt = [name for name in able if name != self.case.frozen(able)]
+        results, pullback = self.forward(wrt)
+        self.returned = list(results)
+        outputs = [self._read(result, param.name) for result, param in zip(results, op.outputs, strict=False)]
+        wide = [self._wide(result, output) for result, output in zip(results, outputs, strict=False)]
+        upstream: list[np.ndarray | None] = []
+        gradients: dict[str, np.ndarray | None] = {}
+        if pullback is not None and len(outputs) == len(op.outputs):
+            if self.case.history == "primed":
+                self._next_layer(wrt)
+            flowing = []
+            for position, (param, output) in enumerate(zip(op.outputs, outputs, strict=True)):
+                wanted = dtypes.is_differentiable(output.dtype) and param.name not in op.no_grad
+                given = self.case.upstream(position, output.shape, output.dtype.name) if wanted else None
+                upstream.append(given)
+                label = f"the upstream gradient of {param.name}"
+                flowing.append(None if given is None else self.place(label, UPSTREAM, given))
+            self.launched_forward = len(self.record().launches)
+            for name, gradient in zip(wrt, pullback(flowing), strict=True):
+                plain = None if gradient is None else self._read(gradient, f"grad of {name}")
+                gradients[name] = None if plain is None else self._wide(gradient, plain)
+        if any(values is None for values in wide):
+            return Observation()
+        return Observation(
+            outputs=[values for values in wide if values is not None],
+            upstream=upstream,
+            gradients=gradients,
+            framework_precision=adapter.default_precision(self.subject.device, lambda: self.forward(())[0]),
+        )
+
+    def effects(self) -> Effects:
+        op, placed = self.subject.op, self.placed
+        changed = {
+            name: dtypes.bits(each.read()) != dtypes.bits(self.before[name])
+            for name, each in placed.items()
+            if name not in op.written
+        }
+        return Effects(
+            overrun=[name for name, each in placed.items() if not each.gaps_intact()],
+            changed={name: (int(mask.sum()), mask.size) for name, mask in changed.items() if mask.any()},
+            aliased=[
+                (param.name, name)
+                for param, result in zip(op.outputs, self.returned, strict=False)
+                for name, each in placed.items()
+                if each.shares_memory(result)
+            ],
+        )
+
+    def _next_layer(self, wrt: Sequence[str]) -> None:
+        """In a model, other forward calls come before this one's backward. State that they share shows."""
+        other = _Run(self.subject, self.case.earlier_call(-1, same_scalars=True), self.session, self.exact)
+        for name in self.placed:
+            other.place(name, name, other.case.inputs[name])
+        other.forward(wrt)
+
+    def _read(self, result: Any, label: str) -> np.ndarray:
+        adapter = self.subject.adapter
+        if self.session and adapter.owns(result):
+            self.session.check_written(result)
+        try:
+            return to_host(result, label, adapter)
+        except UsageError as error:
+            raise KernelFault("dtype", str(error)) from None
+
+    def _wide(self, result: Any, plain: np.ndarray) -> np.ndarray | None:
+        if not self.exact or not dtypes.is_float(plain.dtype):
+            return plain
+        assert self.session is not None
+        return self.session.exact_values(result) if self.subject.adapter.owns(result) else None
+
+
+@contextlib.contextmanager
+def _session(subject: Subject, case: Case, exact: bool, rounds_loop_sums: bool) -> Iterator[Session | None]:
+    options = subject.options
+    found = None
+    if subject.adapter.name == "torch" and subject.device != "cpu":
+        request = SessionRequest(
+            device="cuda" if subject.device == "cuda" else "emulated",
+            arch=options.arch,
+            config=case.config,
+            cold=case.history == "cold",
+            exact=exact,
+            rounds_loop_sums=rounds_loop_sums,
+            timeout=options.timeout,
+        )
+        found = find_session(request)
+        if found is None and subject.device == "emulated":
+            raise missing_extra("Triton", "triton")
+    with found or contextlib.nullcontext() as session:
+        yield session

@@ -1,0 +1,229 @@
+"""Who raised an exception that ended a call: the kernel itself, a library stating a limit, or nobody on purpose."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dis
+import functools
+import inspect
+import itertools
+import linecache
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import Any, Literal
+
+import numpy as np
+
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import KernelFault, Unsupported, UsageError, one_line
+
+Cause = Literal[
+    "check",  # the kernel's own assert or raise, or the unpacking of a shape
+    "limit",  # a library says that it does not support this
+    "mixed_dtypes",  # a library will not combine two dtypes
+    "strides",  # a library will not take this layout
+    "axis",  # the kernel read the size of an axis that is not there
+    "gradient",
+    "memory",
+    "accident",
+]
+
+# What a kernel is built from. An error from inside one of these is not the kernel's own word.
+_LIBRARIES = re.compile(
+    r"(?!jax\.experimental\.pallas\.ops)(gpuemu(_(core|device|triton|torch|jax|tf))?|"
+    r"numpy|scipy|ml_dtypes|torch|triton|jax|jaxlib|tensorflow|keras|einops|opt_einsum|numba|cupy)(\.|$)"
+)
+# Such as torch._check, tf.debugging.assert_rank, and what the wrapper of a custom TensorFlow op calls.
+_ASSERTING = re.compile(r"_?(assert|check)(_\w+)?|raise_from_not_ok_status")
+_SHAPE = re.compile(r"\b(shape|size|strides?)\b")
+
+# Libraries have no types for their limits, so their own messages are listed. A kernel's are never read.
+_STATED: dict[Cause, re.Pattern[str]] = {
+    "gradient": re.compile(
+        r"returned an (invalid gradient|incorrect number of gradients)|must implement either the backward"
+    ),
+    "memory": re.compile(r"^(OutOf)?MemoryError|^ResourceExhaustedError|RESOURCE_EXHAUSTED"),
+    "limit": re.compile(
+        r"^(NotImplementedError|UnimplementedError|OutOfResources|CompileTimeAssertionFailure)|UNIMPLEMENTED|"
+        r"not implemented for '|[Uu]nsupported (\w+ )?(ScalarType|d?type)|is unsupported in linalg|"
+        r"not supported for the input types|[Dd]ata ?type .* not supported|array must have data type|"
+        r"cannot include dtype|can't convert np.ndarray of type|does not accept dtype|"
+        r"is not in the list of allowed values|Could not find device for node|"
+        r"Expected dtype \[|(does not support|not supported).*\b(bf|fp|float)\d|(bf|fp|float)\d.* not supported|"
+        r"Input shapes should have|must be (a )?power of (2|two)|exceeds triton maximum|must have at least 16 bytes|"
+        r"Observed exception"
+    ),
+    "mixed_dtypes": re.compile(
+        r"same dtype|[Ee]xpected scalar type|should be the same|mixed dtype|no available implicit dtype promotion|"
+        r"was expected to be a \w+ tensor but is a|has type \w+ that does not match type|"
+        r"(initial type|Mismatched type).*\b(bf|fp)\d"
+    ),
+    "strides": re.compile(
+        r"view size is not compatible|array must have flags|not C-contiguous|stride\(-1\) must be 1|"
+        r"strides must be 16-byte aligned|base must be 16-byte aligned|Last dimension must be contiguous"
+    ),
+}
+# An extension's own checks and the errors of what it calls arrive alike, as a RuntimeError.
+_NATIVE_ACCIDENT = re.compile(
+    r"CUDA error|invalid for input of size|must match the size|out of (range|bounds)"
+)
+_WRONG_CALL = re.compile(r"missing \d+ required|takes .* argument|invalid combination|unexpected keyword")
+_NEEDS_GPU = re.compile(
+    r"no CUDA-capable device|driver version is insufficient|no NVIDIA driver|CUDA_HOME|"
+    r"cudaError(NoDevice|InsufficientDriver)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Raised:
+    by: Cause
+    text: str  # ends with the place
+    place: str = ""
+    line: str = ""  # the source there
+    in_backward: bool = False
+    has_launched: bool = False  # in this pass, forward or backward
+    held: Mapping[str, np.ndarray] = field(default_factory=dict)  # see computed.py
+
+    @property
+    def fault(self) -> KernelFault:
+        return KernelFault("gradient" if self.by == "gradient" else "crash", self.text)
+
+
+def recorded_cause(error: BaseException) -> KernelFault | Unsupported | None:
+    """What a device raised, if this error is that or came of it."""
+    return next((each for each in _chain(error) if isinstance(each, KernelFault | Unsupported)), None)
+
+
+def examine(error: BaseException, kernel: object) -> Raised:
+    """Raises UsageError where the fault lies with how the kernel was called, or with this machine."""
+    home = getattr(kernel, "__module__", None)
+    own = [step for step in steps_of(error) if is_kernels(step.tb_frame, home)]
+    text = _compiler_reason(error) or one_line(error)
+    if isinstance(error, TypeError) and not own and _WRONG_CALL.search(text):
+        raise UsageError(f"the kernel does not take the op's arguments: {text}") from error
+    if _NEEDS_GPU.search(str(error)):
+        raise UsageError(
+            "the kernel runs CUDA C++, which needs a GPU; only Triton is emulated. Judge its outputs with "
+            f"`gpuemu cases` and `gpuemu check`, or gate its code with `gpuemu lint` ({text})"
+        ) from error
+    if isinstance(error, ImportError):
+        raise UsageError(f"the kernel needs a module that is missing: {text}") from error
+    cause = _cause(error, text, home)
+    if not own:
+        return Raised(cause, text)
+    file, number = own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno
+    place, line = f"{Path(file).name}:{number}", linecache.getline(file, number).strip()
+    return Raised(cause, f"{text}{f': {line}' * bool(line and not str(error))} ({place})", place, line)
+
+
+def breaks_the_device(message: str) -> bool:
+    """After such an error, every CUDA call in the process fails."""
+    return bool(
+        re.search(r"illegal (memory access|instruction)|misaligned address|device-side assert", message)
+    )
+
+
+def steps_of(error: BaseException) -> Iterator[TracebackType]:
+    """Outermost first."""
+    step = error.__traceback__
+    while step is not None:
+        yield step
+        step = step.tb_next
+
+
+def is_kernels(frame: FrameType, home: str | None = None) -> bool:
+    """`home` is the kernel's module, which may lie inside a framework."""
+    module = str(frame.f_globals.get("__name__"))
+    return not _is_library(module) or (module == home and not module.startswith("gpuemu"))
+
+
+def _is_library(module: str) -> bool:
+    return bool(_LIBRARIES.match(module)) or module.partition(".")[0] in sys.stdlib_module_names
+
+
+def _cause(error: BaseException, text: str, home: str | None) -> Cause:
+    if not isinstance(error, Exception) or breaks_the_device(text):
+        return "accident"
+    # A compiler hands on what the code that it traced has raised, inside an error of its own.
+    for each in _chain(error):
+        steps = list(steps_of(each))
+        last = max((at for at, step in enumerate(steps) if is_kernels(step.tb_frame, home)), default=-1)
+        if steps and _is_a_check(each, steps, last):
+            return "check"
+        if steps and last == len(steps) - 1:
+            if isinstance(each, IndexError) and re.search(
+                r"\.(shape\[|size\(|stride\()-?\d[])]$", _source(steps[-1])
+            ):
+                return "axis"
+            if (
+                isinstance(each, KeyError)
+                and each.args
+                and str(each.args[0]).rpartition(".")[2] in dtypes.NAMES
+            ):
+                return "limit"  # a table of the dtypes that it takes
+            break
+    inner = f"{type(error).__name__}: {error}" if not hasattr(error, "src") else text
+    return next((cause for cause, stated in _STATED.items() if stated.search(inner)), "accident")
+
+
+def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> bool:
+    """`last` is the innermost step in the kernel's own code, or -1."""
+    if 0 <= last < len(steps) - 1 and _ASSERTING.fullmatch(steps[last + 1].tb_frame.f_code.co_name):
+        return True
+    step = steps[-1]
+    if last == len(steps) - 1:
+        instruction = dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]]
+        if instruction == "RAISE_VARARGS":
+            return True
+        if instruction.startswith("UNPACK"):
+            line = linecache.getline(step.tb_frame.f_code.co_filename, step.tb_lineno)
+            return isinstance(error, ValueError) and (not line or bool(_SHAPE.search(line.partition("=")[2])))
+    return _is_in_an_extension(step) and not _NATIVE_ACCIDENT.search(str(error))
+
+
+def _is_in_an_extension(step: TracebackType) -> bool:
+    """Native code leaves no frames, so its TORCH_CHECK is known by the function that was being called."""
+    frame = step.tb_frame
+    if frame.f_globals.get("__name__") == "torch._ops":
+        operator = frame.f_locals.get("self")
+        return hasattr(operator, "_op") and not str(operator).startswith(("aten.", "prims."))
+    with contextlib.suppress(SyntaxError, AttributeError, KeyError):
+        name, *attributes = ast.unparse(ast.parse(_source(step), mode="eval").body.func).split(".")  # type: ignore[attr-defined]
+        callee = functools.reduce(getattr, attributes, {**frame.f_globals, **frame.f_locals}[name])
+        return inspect.isbuiltin(callee) and not _is_library(callee.__module__ or "builtins")
+    return False
+
+
+def _source(step: TracebackType) -> str:
+    """The expression that raised."""
+    code = step.tb_frame.f_code
+    first, last, start, end = next(itertools.islice(code.co_positions(), step.tb_lasti // 2, None))
+    lines = [linecache.getline(code.co_filename, at).encode() for at in range(first or 0, (last or 0) + 1)]
+    return b"".join([*lines[:-1], lines[-1][:end]])[start:].decode(errors="replace")
+
+
+def _compiler_reason(error: Any) -> str | None:
+    """Triton's message is mostly the kernel's source. Its reason is in the innermost error."""
+    if not any(kind.__name__ == "CompilationError" for kind in type(error).__mro__):
+        return None
+    chain = _chain(error)
+    reasons = [getattr(each, "error_message", None if hasattr(each, "src") else str(each)) for each in chain]
+    reason = next(filter(None, reversed(reasons)), "a static assertion failed")
+    innermost = next(each for each in reversed(chain) if hasattr(each, "src"))
+    number, lines = getattr(error.node, "lineno", 0), str(error.src).splitlines()
+    line = f", in `{lines[number - 1].strip()}`" if 0 < number <= len(lines) else ""
+    return f"{type(innermost).__name__}: {' '.join(reason.split())[:300]}{line}"
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    found: list[BaseException] = []
+    while error is not None and error not in found:
+        found.append(error)
+        error = error.__cause__ or error.__context__
+    return found

@@ -1,0 +1,62 @@
+"""Telling a kernel that declines a case on purpose from one that breaks on it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.inputs.case import Case, plain_case
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.run.calls import Call, call_kernel
+from gpuemu_core.run.exceptions import Raised
+from gpuemu_core.run.subject import Subject
+
+
+def settled(subject: Subject, case: Case, call: Call) -> Observation:
+    """The call's observation, with a refusal in place of its error if that was deliberate."""
+    seen, raised = call.observation, call.raised
+    if raised is None:
+        return seen
+    if raised.by == "memory":
+        raise MemoryError(raised.text)
+    if _is_deliberate(subject, case, raised):
+        return replace(seen, error=None, refusal=raised.text)
+    if raised.by == "check":
+        return replace(seen, error=KernelFault("crash", f"after it had begun to compute, {raised.text}"))
+    return seen
+
+
+def _is_deliberate(subject: Subject, case: Case, raised: Raised) -> bool:
+    match raised.by:
+        case "check":
+            return not (raised.has_launched or _has_computed(subject, case, raised))
+        case "mixed_dtypes":
+            # On some shapes only, it is a missing cast in one branch and no limit.
+            plain = plain_case(subject.op, dtype=case.dtype).changed(config=case.config)
+            return call_kernel(subject, plain).raised is not None
+        case "strides":
+            return (
+                set(case.layouts.values()) != {"contiguous"}
+                or bool(case.placements)
+                or "aligned" in raised.text
+            )
+    return raised.by == "limit"
+
+
+def _has_computed(subject: Subject, case: Case, raised: Raised) -> bool:
+    """New values may be fresh memory or a table of constants. Only results follow the inputs."""
+    if not raised.held:
+        return False
+    zeroing = replace(subject, watch=lambda: subject.watching(subject.adapter.zeroing_allocations()))
+    same = call_kernel(zeroing, case).raised
+    if same is None or not same.held:
+        return same is None
+    other = call_kernel(zeroing, case.earlier_call(0, same_scalars=True)).raised
+    if other is None or other.place != same.place:
+        return True
+    # A backward pass holds what the forward one computed.
+    return not raised.in_backward and not all(
+        np.array_equal(values, other.held.get(name, ())) for name, values in same.held.items()
+    )

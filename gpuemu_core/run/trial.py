@@ -1,0 +1,121 @@
+"""Trying a kernel on one case: every call that the case needs, and the verdict on them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gpuemu_core.adapters import to_host
+from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.base.rng import Rng
+from gpuemu_core.inputs.case import Case
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.op import Op
+from gpuemu_core.model.registration import suspended
+from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.oracle.compare import Tolerance
+from gpuemu_core.oracle.conduct import misconduct
+from gpuemu_core.oracle.judge import VALUE_KINDS, judge
+from gpuemu_core.oracle.references import differentiable_inputs
+from gpuemu_core.oracle.repeats import reconcile
+from gpuemu_core.run.calls import Call, call_kernel
+from gpuemu_core.run.devices import relocated
+from gpuemu_core.run.refusals import settled
+from gpuemu_core.run.subject import Subject
+
+# A value frozen into compiled code can be the second call's, so one earlier call is not enough.
+_EARLIER_CALLS = 2
+
+
+@dataclass(frozen=True)
+class Trial:
+    verdict: Verdict
+    observation: Observation = Observation()
+
+
+def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -> Trial:
+    try:
+        earlier = _prime(subject, case) if case.history == "primed" else Call()
+        call = call_kernel(subject, case, reuse=earlier.placed)
+        if (moved := relocated(subject, case, call)) is not None:
+            return try_case(moved, case, tolerance)
+        return _finish(subject, case, call, earlier, tolerance)
+    except MemoryError as error:
+        return Trial(inconclusive(f"out of memory: {error}"))
+
+
+def _finish(subject: Subject, case: Case, call: Call, earlier: Call, tolerance: Tolerance | None) -> Trial:
+    op = subject.op
+    seen = _after(earlier, op, settled(subject, case, call))
+
+    def judged(observation: Observation) -> Verdict:
+        with suspended():
+            return judge(op, case.inputs, observation, subject.adapter, tolerance)
+
+    # Every call comes before the reference runs, so that none can find its answer in freed memory.
+    repeat = None
+    if ended_well := misconduct(op, seen) is None:
+        repeat = call_kernel(subject, case) if case.history == "repeated" else None
+        if subject.device == "emulated":
+            seen = with_replays(
+                op,
+                seen,
+                lambda sums: call_kernel(subject, case, exact=True, rounds_loop_sums=sums).observation,
+            )
+    verdict = judged(seen)
+    if ended_well and verdict.kind in VALUE_KINDS and repeat is None:
+        # On the same arrays if earlier calls used them, so that a stale cache stays stale.
+        repeat = call_kernel(subject, case, reuse=earlier.placed)
+    if repeat is not None:
+        verdict, seen = reconcile(op, verdict, seen, repeat.observation, judged)
+    return Trial(_explained(subject, case, verdict, seen).warning(*subject.notes), seen)
+
+
+def with_replays(op: Op, seen: Observation, replay: Callable[[bool], Observation]) -> Observation:
+    """`replay` makes an emulated call again in float64, and is told whether to round the sums that loops carry."""
+    if not (seen.device.launches and op.reference) or op.atol or op.rtol:
+        return seen
+    exact = replay(False)
+    looped = op.precision is None and any(step.looped for step in seen.device.narrowings or ())
+    return replace(seen, replay=exact, loop_sums=replay(True) if exact.outputs and looped else None)
+
+
+def _prime(subject: Subject, case: Case) -> Call:
+    """Makes the earlier calls on one set of arrays. Returns the last if it left them sound, or a finding."""
+    last = Call()
+    for number in range(_EARLIER_CALLS):
+        # Other scalars expose a plan that froze one; the same scalars, a cache that has them in its key.
+        same_scalars = number > 0 and Rng(case.seed, "same scalars").chance(0.5)
+        call = call_kernel(subject, case.earlier_call(number, same_scalars=same_scalars), reuse=last.placed)
+        if call.observation.device.findings:
+            return Call(Observation(device=call.observation.device))
+        # Memory that an earlier call damaged would be blamed on this one.
+        last = call if misconduct(subject.op, call.observation) is None else Call()
+    return last
+
+
+def _after(earlier: Call, op: Op, seen: Observation) -> Observation:
+    """Adds an earlier call's findings, and those of its results that this call has spoilt."""
+    before, spoilt = earlier.observation, []
+    for param, held, values in zip(op.outputs, earlier.returned, before.outputs, strict=False):
+        # CUDA graphs reuse their outputs too, but raise when a stale one is read. That is not silent.
+        with contextlib.suppress(RuntimeError):
+            spoilt += [param.name] * (to_host(held, param.name).tobytes() != values.tobytes())
+    findings = [KernelFault(f.kind, f"on an earlier call: {f}", f.details) for f in before.device.findings]
+    device = replace(seen.device, findings=(*seen.device.findings, *findings))
+    return replace(seen, device=device, effects=replace(seen.effects, overwritten=spoilt))
+
+
+def _explained(subject: Subject, case: Case, verdict: Verdict, seen: Observation) -> Verdict:
+    """Adds what only the case knows."""
+    if subject.options.grad:
+        if verdict.ok and not seen.gradients:
+            return inconclusive("the case has no input with a gradient")
+        frozen = case.frozen(differentiable_inputs(subject.op, case.inputs))
+        if frozen and verdict.kind in ("gradient", "crash"):
+            verdict = replace(verdict, message=f"{verdict.message} (when {frozen} requires no gradient)")
+    if verdict.kind == "crash":
+        advice = "if such inputs are not meant to work, assert so first, or narrow the op with --dim or --constraint"
+        return replace(verdict, message=f"{verdict.message}; {advice}")
+    return verdict

@@ -1,1 +1,0 @@
-"""Op schemas: signatures, sizes, value domains and calling conventions."""
