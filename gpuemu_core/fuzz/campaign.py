@@ -36,7 +36,7 @@ from gpuemu_core.ops import find_op, resolve_op
 from gpuemu_core.oracle.judge import judge
 from gpuemu_core.project import targets
 from gpuemu_core.run.calls import Call
-from gpuemu_core.run.dealing import campaign_seed, within_memory
+from gpuemu_core.run.dealing import campaign_seed, shortened, within_memory
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import NO_OP, kernel_name, prepare
 from gpuemu_core.run.trial import Trial, try_case
@@ -72,6 +72,7 @@ class Campaign:
         self._first = made if is_fair else None
         self.store = store or Store()
         self._has_hung, self._slowest = False, 0.0
+        self._mixes_up_shapes = False
         target = _portable(job.target) if job else targets.spell(kernel, _calling_modules())
         self.header = Header(
             kernel=job.target.rpartition(":")[2] if job else kernel_name(kernel),
@@ -108,7 +109,9 @@ class Campaign:
     def seed(self, index: int) -> int:
         op, adapter, options = self.subject.op, self.subject.adapter, self.subject.options
         if index < FIRST_LONG_SUM:
-            return campaign_seed(op, adapter, options.seed, index, options.strategy)
+            seed = campaign_seed(op, adapter, options.seed, index, options.strategy)
+            # It has failed already, and a wrong broadcast over a long axis would take all the memory.
+            return shortened(seed) if self._mixes_up_shapes else seed
         extra = index if index >= FIRST_SEED else long_sum_seed(op, options.seed, index - FIRST_LONG_SUM)
         return within_memory(op, adapter, extra)
 
@@ -195,6 +198,7 @@ class Campaign:
         if not self._is_vetted:
             vetting.vet_reference(self.subject)
             self._is_vetted = True
+        self._mixes_up_shapes |= trial.verdict.kind in ("crash", "shape")
         if trial.verdict.kind == "timeout":
             self._has_hung = True
         else:

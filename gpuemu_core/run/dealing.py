@@ -80,7 +80,12 @@ def within_memory(op: Op, adapter: Adapter, seed: int) -> int:
     case = Case.from_seed(op, seed)
     axis = max(case.sizes, key=case.sizes.__getitem__, default=None)
     demand = _demand(case, axis, adapter) if axis else None
-    return pack(replace(plan, shape_class="wide")) if demand and demand.elements > _TOO_LARGE else seed
+    return shortened(seed) if demand and demand.elements > _TOO_LARGE else seed
+
+
+def shortened(seed: int) -> int:
+    plan = unpack(seed)
+    return pack(replace(plan, shape_class="wide")) if plan.shape_class in ("long", LONGEST) else seed
 
 
 @dataclass(frozen=True)
