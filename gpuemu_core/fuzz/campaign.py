@@ -20,7 +20,6 @@ from gpuemu_core.base.versions import base_versions
 from gpuemu_core.fuzz import vetting
 from gpuemu_core.fuzz.accepted_cases import FIRST_SEED
 from gpuemu_core.fuzz.first_call import FirstCall, first_call
-from gpuemu_core.fuzz.gaps import FIRST_GAP, asked_for, gap_case, wanted_dtypes
 from gpuemu_core.inputs.case import UPSTREAM, Case, plain_case
 from gpuemu_core.inputs.long_sums import FIRST_LONG_SUM, long_sum_seed
 from gpuemu_core.model.cases import CaseResult, Header
@@ -37,6 +36,7 @@ from gpuemu_core.oracle.judge import judge
 from gpuemu_core.project import targets
 from gpuemu_core.run.calls import Call
 from gpuemu_core.run.dealing import campaign_seed, shortened, within_memory
+from gpuemu_core.run.gaps import FIRST_GAP, asked_for, gap_case, wanted_dtypes
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import NO_OP, kernel_name, prepare
 from gpuemu_core.run.trial import Trial, try_case

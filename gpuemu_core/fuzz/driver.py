@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from gpuemu_core.fuzz.accepted_cases import accepted_seeds
-from gpuemu_core.fuzz.gaps import FIRST_GAP, gap_numbers
 from gpuemu_core.inputs.long_sums import FIRST_LONG_SUM
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import MAX_CONFIGS
 from gpuemu_core.run.exceptions import breaks_the_device
+from gpuemu_core.run.gaps import FIRST_GAP, gap_numbers
 
 # How often a config is offered again after the cases that drew it were rejected or inconclusive.
 _CONFIG_RETRIES = 6

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import FailedHealthCheck, Unsatisfiable
-from tests.core.fuzz.test_fuzz import scale, tail_bug
 
 import gpuemu
+from tests.core.fuzz.test_fuzz import scale, tail_bug
 
 OP = gpuemu.Op("x[B, H], w[H] -> [B, H]", lambda x, w: x * w)
 
