@@ -14,7 +14,7 @@ from jax._src.pallas import pallas_call
 
 from gpuemu_core.base.errors import KernelFault
 from gpuemu_core.plugin.adapter import Arithmetic
-from gpuemu_jax.host import grid
+from gpuemu_jax.interpreter import grid
 
 # The faults of each call that is being fuzzed. Not per thread: kernels run on XLA's threads.
 _watchers: list[list[KernelFault]] = []

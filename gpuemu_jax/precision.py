@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gpuemu_core.base import dtypes
-from gpuemu_jax.host.machine import equations_in
+from gpuemu_jax.interpreter.machine import equations_in
 
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
 

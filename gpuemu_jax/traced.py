@@ -15,7 +15,7 @@ from jax._src.interpreters.batching import BatchTracer
 from gpuemu_core.live import staged
 from gpuemu_core.plugin.live import Function, Site, Unchecked
 from gpuemu_jax import twin
-from gpuemu_jax.host.machine import equations_in
+from gpuemu_jax.interpreter.machine import equations_in
 from gpuemu_jax.precision import matmul_precision, products_in
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from gpuemu_core.plugin.live import Function, Unchecked
-from gpuemu_jax.host.machine import equations_in, twin_p
+from gpuemu_jax.interpreter.machine import equations_in, twin_p
 from gpuemu_jax.precision import narrowest_in
 
 _NOT_UNIQUE = frozenset(

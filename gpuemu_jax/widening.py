@@ -19,7 +19,7 @@ from jax.extend.core import primitives
 from gpuemu_core.adapters.immutable import Spec, Traces, narrowed
 from gpuemu_core.base import dtypes
 from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction
-from gpuemu_jax.host.machine import Machine, equations_in
+from gpuemu_jax.interpreter.machine import Machine, equations_in
 
 Program = Callable[[Sequence[np.ndarray], Arithmetic], Sequence[Any]]
 

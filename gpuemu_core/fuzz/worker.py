@@ -35,7 +35,7 @@ _COMPILERS = (
     "triton/compiler/compiler.py",
     "triton/runtime/build.py",
     "gpuemu_triton/frontend.py",
-    "gpuemu_triton/engine/native/jit.py",
+    "gpuemu_device/llvm/jit.py",
     "jax/_src/compiler.py",
     "numba/core/compiler.py",
     "cupy/cuda/compiler.py",

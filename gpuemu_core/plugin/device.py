@@ -1,11 +1,13 @@
 """What a device plugin tells the core about one call of a kernel.
 
-A session spans one call. On the `emulated` device it also makes "cuda" and Triton work; on a real
+A session spans one call. On the `emulated` device it also makes "cuda" work; on a real
 `cuda` device it only watches launches and picks autotune configs.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -44,3 +46,16 @@ class Session(Protocol):
 
     def exact_values(self, tensor: Any) -> np.ndarray | None:
         """In an `exact` session, a result in float64; None if anything rounded it on the way."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What brings a kernel language to the device. Every installed one is attached to every session."""
+
+    name: str
+    # Given a `gpuemu_device.recording.Recording`: a context in which the language's launches reach it.
+    attach: Callable[[Any], AbstractContextManager[object]]
+    # Packages between the user's code and a launch. Their lines are never blamed.
+    packages: tuple[str, ...] = ()
+    # Environment variables that would take launches past the engine. `gpuemu run` unsets them.
+    bypasses: tuple[str, ...] = ()

@@ -6,8 +6,12 @@ from contextlib import AbstractContextManager
 
 from gpuemu_core.base.errors import missing_extra
 from gpuemu_core.model.options import DEFAULT_ARCH
-from gpuemu_core.plugin.device import Session, SessionRequest
+from gpuemu_core.plugin.device import Engine, Session, SessionRequest
 from gpuemu_core.plugin.hooks import hook
+
+
+def find_engines(device: str) -> list[Engine]:
+    return [engine for engines in hook().gpuemu_engines(device=device) for engine in engines]
 
 
 def find_session(request: SessionRequest) -> AbstractContextManager[Session] | None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gpuemu_core.model.op import Op
     from gpuemu_core.plugin.adapter import Adapter
     from gpuemu_core.plugin.ci import ExecutorRequest, Gate, LaneFactory
-    from gpuemu_core.plugin.device import Session, SessionRequest
+    from gpuemu_core.plugin.device import Engine, Session, SessionRequest
     from gpuemu_core.plugin.live import LiveAdapter
 
 PROJECT = "gpuemu"
@@ -53,6 +53,11 @@ class Specs:
     @hookspec(firstresult=True)
     def gpuemu_session(self, request: SessionRequest) -> AbstractContextManager[Session] | None:
         """A context in which torch kernels run on the requested device, or None to decline."""
+
+    @hookspec
+    def gpuemu_engines(self, device: str) -> Iterable[Engine]:
+        """Those that can run kernels on the `emulated` device, or watch them on `cuda`. Imports no framework."""
+        raise NotImplementedError
 
     @hookspec
     def gpuemu_commands(self, app: typer.Typer) -> None:

@@ -1,1 +1,1 @@
-"""Runs CUDA-targeted Triton without a GPU."""
+"""Triton's front end, and the engine that runs its TTIR on the emulated device."""

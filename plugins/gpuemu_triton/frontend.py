@@ -20,7 +20,7 @@ from triton.compiler import make_backend
 from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITCallable
 
-from gpuemu_triton.cache import cached
+from gpuemu_device.cache import cached
 from gpuemu_triton.ir.program import MISALIGNED_DESCRIPTOR, Parameter, Program
 
 # Below sm_90, Triton rewrites tensor descriptors to masked pointer accesses, with the same meaning.

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.base.errors import KernelFault, Kind
+from gpuemu_device.sanitizer.layout import ADDRESS_MASK, ORIGIN_BITS, TAG_SHIFT, UNDEFINED, Note, Status
+from gpuemu_device.sanitizer.regions import Entry, Regions
 from gpuemu_triton.engine.lowering.executable import Executable
 from gpuemu_triton.engine.lowering.tiles import Tile
-from gpuemu_triton.engine.native.layout import ADDRESS_MASK, ORIGIN_BITS, TAG_SHIFT, UNDEFINED, Note, Status
-from gpuemu_triton.engine.regions import Entry, Regions
+from gpuemu_triton.ir.constants import storage_dtype
 from gpuemu_triton.ir.flow import LOADS
 from gpuemu_triton.ir.model import Op, Type
 
@@ -106,7 +107,9 @@ class Call:
 
     def tag(self, addresses: np.ndarray, pointee: Type, name: str | None) -> None:
         distinct, places = np.unique(addresses, return_inverse=True)
-        pointers = [self.scene.regions.tag(address, pointee, name) for address in distinct.tolist()]
+        pointers = [
+            self.scene.regions.tag(address, storage_dtype(pointee), name) for address in distinct.tolist()
+        ]
         addresses[...] = np.array(pointers)[places].reshape(addresses.shape)
 
     def warn(self, text: str) -> None:

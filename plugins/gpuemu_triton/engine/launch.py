@@ -10,16 +10,27 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.model.observation import Narrowing
-from gpuemu_triton.engine.buffers import Buffer, Descriptor, View
+from gpuemu_device.buffers import Buffer, View
+from gpuemu_device.sanitizer.layout import Frame, Note, Region
+from gpuemu_device.sanitizer.regions import Entry, Regions, Resolver
 from gpuemu_triton.engine.findings import Grid, Scene
 from gpuemu_triton.engine.lowering.executable import Executable, executable
-from gpuemu_triton.engine.native.layout import Frame, Note, Region
-from gpuemu_triton.engine.regions import Entry, Regions, Resolver
 from gpuemu_triton.engine.scheduler import Scheduler
 from gpuemu_triton.ir.constants import storage_dtype
 from gpuemu_triton.ir.program import Program
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A host-side `TensorDescriptor` argument."""
+
+    base: View
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: str = "zero"
+    round_f32_to_tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ def launch(
     entries = [
         Entry(names[slot], value, slot) for slot, value in enumerate(values) if isinstance(value, View)
     ]
-    regions = Regions(code, entries, math.prod(sizes), resolve)
+    regions = Regions(entries, code.uses, math.prod(sizes), resolve, exact=exact)
     scene = Scene(code, sizes, regions, np.zeros((len(code.sites), len(Note)), np.int64))
     template = _first_frame(code, sizes, values, regions)
     code.asm.code(tracking=False)  # compiling is not the kernel's time
@@ -99,7 +110,9 @@ def _first_frame(code: Executable, grid: Grid, values: Sequence[Any], regions: R
                 tile.array(frame)[...] = np.array(float(value)).astype(storage_dtype(type))
         elif type.is_pointer:
             pointer = (
-                regions.pointers[slot] if isinstance(value, View) else regions.tag(value or 0, type.pointee)
+                regions.pointers[slot]
+                if isinstance(value, View)
+                else regions.tag(value or 0, storage_dtype(type.pointee))
             )
             words[tile.address // 8] = pointer
         else:

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.base.errors import KernelFault
-from gpuemu_triton.engine.buffers import lazy_zeros
+from gpuemu_device.buffers import lazy_zeros
+from gpuemu_device.sanitizer.layout import Frame, Machine, Note, Region, Segment, Status
+from gpuemu_device.sanitizer.races import MAX_SEGMENTS
 from gpuemu_triton.engine.findings import Call, Scene
 from gpuemu_triton.engine.lowering.assembler import ALIGNMENT, Instruction
 from gpuemu_triton.engine.native import steps
-from gpuemu_triton.engine.native.layout import Frame, Machine, Note, Region, Segment, Status
-from gpuemu_triton.engine.native.races import MAX_SEGMENTS
 from gpuemu_triton.ir.addresses import has_sink
 
 FUEL = 20_000_000  # elements' worth of work between looks at the clock: some milliseconds

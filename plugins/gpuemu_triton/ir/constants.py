@@ -5,14 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from gpuemu_triton.ir.model import FLOATS, Op, Type
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name, name))
+from gpuemu_device.formats import FLOATS, numpy_dtype
+from gpuemu_triton.ir.model import Op, Type
 
 
 def storage_dtype(type: Type) -> np.dtype[Any]:

@@ -6,24 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-
-@dataclass(frozen=True)
-class FloatFormat:
-    dtype: str  # as numpy and torch name it
-    bits: int
-    mantissa: int
-    min_exponent: int
-    largest: float
-
-
-FLOATS = {
-    "f64": FloatFormat("float64", 64, 52, -1022, 1.7976931348623157e308),
-    "f32": FloatFormat("float32", 32, 23, -126, 3.4028234663852886e38),
-    "f16": FloatFormat("float16", 16, 10, -14, 65504.0),
-    "bf16": FloatFormat("bfloat16", 16, 7, -126, 3.3895313892515355e38),
-    "f8E4M3FN": FloatFormat("float8_e4m3fn", 8, 3, -6, 448.0),
-    "f8E5M2": FloatFormat("float8_e5m2", 8, 2, -14, 57344.0),
-}
+from gpuemu_device.formats import FLOATS
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.model.observation import Narrowing
+from gpuemu_device.formats import FLOATS
 from gpuemu_triton.ir.constants import constant_value, storage_dtype
 from gpuemu_triton.ir.flow import LOOPS, Flow, closure, moved_operands
-from gpuemu_triton.ir.model import FLOATS, Op, Type, Value
+from gpuemu_triton.ir.model import Op, Type, Value
 
 _CASTS = frozenset({"arith.truncf", "arith.extf", "tt.fp_to_fp"})
 _FROM_INTEGER = frozenset({"arith.sitofp", "arith.uitofp"})

@@ -17,7 +17,7 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.live import checks, config, frameworks
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.plugin.live import Fetch, Form, Unchecked
-from gpuemu_triton.host.storage import dtype_name, unobserved
+from gpuemu_device.torch_cuda.storage import dtype_name, unobserved
 
 Path = tuple[int, ...]  # an argument's position, then its position inside tuples
 WRITES = "_gpuemu_writes"  # on a compiled kernel, once it is known: the paths that it may write through

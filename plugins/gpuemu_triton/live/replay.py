@@ -12,8 +12,8 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import KernelFault, Unsupported
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.plugin.live import Unchecked
-from gpuemu_triton.engine.buffers import Buffer, Descriptor, View
-from gpuemu_triton.engine.launch import launch
+from gpuemu_device.buffers import Buffer, View
+from gpuemu_triton.engine.launch import Descriptor, launch
 from gpuemu_triton.live.capture import Described, Launched, Path, Place
 from gpuemu_triton.live.roles import Analysis
 

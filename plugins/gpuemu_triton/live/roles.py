@@ -6,10 +6,10 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from gpuemu_core.plugin.live import Unchecked
-from gpuemu_triton.host.gpu import analysed
 from gpuemu_triton.ir.flow import ACCESSES, ATOMIC_WRITES, LOADS
 from gpuemu_triton.ir.program import Program
 from gpuemu_triton.live.capture import WRITES, Launched, Path, Place
+from gpuemu_triton.runtime.specialisations import analysed
 
 
 @dataclass(frozen=True)

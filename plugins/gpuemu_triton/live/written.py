@@ -31,10 +31,10 @@ from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem
 from gpuemu_core.plugin.adapter import Adapter, Arithmetic
 from gpuemu_core.plugin.live import Function, Site
-from gpuemu_triton.host.specialisations import integer_constants
 from gpuemu_triton.live.capture import Launched, Place
 from gpuemu_triton.live.roles import Analysis
 from gpuemu_triton.live.rows import rows_of, select
+from gpuemu_triton.runtime.specialisations import integer_constants
 
 _POINTER = re.compile(r"^(ptr|p)_|_(ptr|pointer|desc)$")
 _USUAL_NAMES = {

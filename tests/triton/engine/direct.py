@@ -9,8 +9,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from gpuemu_triton.engine.buffers import Buffer, Descriptor, View
-from gpuemu_triton.engine.launch import launch
+from gpuemu_device.buffers import Buffer, View
+from gpuemu_triton.engine.launch import Descriptor, launch
 from gpuemu_triton.frontend import compile_program
 
 TARGET = GPUTarget("cuda", 90, 32)

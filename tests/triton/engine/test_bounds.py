@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuemu_core.base.errors import KernelFault
-from gpuemu_triton.engine.buffers import lazy_zeros
+from gpuemu_device.buffers import lazy_zeros
 from tests.triton.engine.direct import run
 
 pytestmark = pytest.mark.emulator

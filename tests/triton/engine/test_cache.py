@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
-from gpuemu_triton import cache
+from gpuemu_device import cache
 from gpuemu_triton.frontend import compile_program
 from tests.triton.engine.direct import TARGET
 
@@ -63,7 +63,8 @@ def test_ttir_is_reused_until_anything_it_depends_on_changes(monkeypatch):
 def test_another_process_runs_the_cached_machine_code():
     script = """
 import ctypes, llvmlite.binding, sys
-from gpuemu_triton.engine.native import floats, jit
+from gpuemu_device.llvm import floats
+from gpuemu_device.llvm import jit
 if sys.argv[1] == "warm":
     del llvmlite.binding.TargetMachine.emit_object
 cbrt = lambda word: floats.libm("cbrt", word.to("double")).cast("fptosi", "i64")

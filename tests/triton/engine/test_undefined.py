@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from gpuemu_core.base.errors import KernelFault
-from gpuemu_triton.engine.buffers import DEFINED, UNWRITTEN
+from gpuemu_device.buffers import DEFINED, UNWRITTEN
 from tests.triton.engine.direct import empty, run, view
 
 pytestmark = pytest.mark.emulator

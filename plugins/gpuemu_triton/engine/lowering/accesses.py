@@ -6,6 +6,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from gpuemu_device.llvm import floats
+from gpuemu_device.llvm.builder import Val
+from gpuemu_device.sanitizer.layout import LANES, UNDEFINED, WRAPPED, Access
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.arithmetic import intrinsic
 from gpuemu_triton.engine.lowering.assembler import Label
@@ -13,10 +16,8 @@ from gpuemu_triton.engine.lowering.context import UNDEFINED_UNION, Lowering, Rul
 from gpuemu_triton.engine.lowering.control import loop_back
 from gpuemu_triton.engine.lowering.reductions import fold
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
-from gpuemu_triton.engine.native import floats, memory, runs, steps
-from gpuemu_triton.engine.native.builder import Val
+from gpuemu_triton.engine.native import memory, runs, steps
 from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.engine.native.layout import LANES, UNDEFINED, WRAPPED, Access
 from gpuemu_triton.engine.native.memory import Element
 from gpuemu_triton.ir.addresses import is_confined
 from gpuemu_triton.ir.flow import LOADS, acquires, closure

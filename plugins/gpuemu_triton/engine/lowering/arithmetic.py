@@ -6,14 +6,14 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from gpuemu_device.llvm import floats, integers
+from gpuemu_device.llvm.builder import Val
+from gpuemu_device.sanitizer.layout import ADDRESS_MASK, UNDEFINED, WRAPPED
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.context import UNION, Lowering, Rule
 from gpuemu_triton.engine.lowering.shapes import rearranged
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
-from gpuemu_triton.engine.native import floats, integers
-from gpuemu_triton.engine.native.builder import Val
 from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.engine.native.layout import ADDRESS_MASK, UNDEFINED, WRAPPED
 from gpuemu_triton.ir.addresses import narrows_an_offset
 from gpuemu_triton.ir.constants import constant_value
 from gpuemu_triton.ir.model import Op, Value

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_device.llvm.builder import size_of
+from gpuemu_device.llvm.jit import Routine
+from gpuemu_device.sanitizer.layout import LANES, Frame
 from gpuemu_triton.engine.lowering.tiles import Register, Shape, Tile, dense_strides, lane_dtype
-from gpuemu_triton.engine.native.builder import size_of
-from gpuemu_triton.engine.native.jit import Routine
-from gpuemu_triton.engine.native.layout import LANES, Frame
 from gpuemu_triton.ir.model import Op
 
 ALIGNMENT = 64

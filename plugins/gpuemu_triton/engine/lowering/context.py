@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from gpuemu_core.base.errors import Unsupported
+from gpuemu_device.llvm.builder import BITS, Val
+from gpuemu_device.sanitizer.layout import UNDEFINED
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.assembler import Assembler, Handler
 from gpuemu_triton.engine.lowering.tiles import Shape, Tensor, Tile
 from gpuemu_triton.engine.native import steps
-from gpuemu_triton.engine.native.builder import BITS, Val
 from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.engine.native.layout import UNDEFINED
 from gpuemu_triton.ir.model import Op, Type, Value
 from gpuemu_triton.ir.program import Program
 

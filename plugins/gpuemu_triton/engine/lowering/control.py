@@ -6,12 +6,12 @@ import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from gpuemu_device.llvm.builder import Val
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.assembler import Label
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native import steps
-from gpuemu_triton.engine.native.builder import Val
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.flow import acquires
 from gpuemu_triton.ir.model import Block, Op, Value

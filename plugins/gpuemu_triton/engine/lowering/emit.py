@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpuemu_device.llvm.builder import Val, size_of
+from gpuemu_device.llvm.jit import vector_registers
 from gpuemu_triton.engine.lowering.assembler import Assembler
 from gpuemu_triton.engine.lowering.tiles import Register, Shape, Tile, dense_strides, merge_axes
 from gpuemu_triton.engine.native import compute
-from gpuemu_triton.engine.native.builder import Val, size_of
 from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.engine.native.jit import vector_registers
 
 
 def _same(value: Val) -> Val:

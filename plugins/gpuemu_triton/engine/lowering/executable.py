@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+from gpuemu_device.sanitizer.regions import Use
 from gpuemu_triton.engine.lowering import (
     accesses,
     arithmetic,
     control,
+    inline_asm,
     lanewise,
     libdevice,
     microscaling,
-    ptx,
-    rare,
+    python_ops,
     reductions,
     shapes,
 )
@@ -35,37 +36,13 @@ _RULES = {
         lanewise,
         libdevice,
         microscaling,
-        ptx,
-        rare,
+        inline_asm,
+        python_ops,
         reductions,
         shapes,
     )
     for name, rule in module.RULES.items()
 }
-
-
-@dataclass(frozen=True)
-class Use:
-    """What a kernel may do through one pointer argument."""
-
-    loads: bool = False
-    stores: bool = False
-    atomics: bool = False
-    acquires: bool = False
-    smallest: int = 8  # bytes in its narrowest access
-
-    def __or__(self, other: Use) -> Use:
-        return Use(
-            self.loads or other.loads,
-            self.stores or other.stores,
-            self.atomics or other.atomics,
-            self.acquires or other.acquires,
-            min(self.smallest, other.smallest),
-        )
-
-    @property
-    def writes(self) -> bool:
-        return self.stores or self.atomics
 
 
 @dataclass(frozen=True)

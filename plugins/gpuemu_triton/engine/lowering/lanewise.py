@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+from gpuemu_device.llvm.builder import size_of
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.control import counting, run_function
 from gpuemu_triton.engine.lowering.shapes import stack
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native import compute
-from gpuemu_triton.engine.native.builder import size_of
 from gpuemu_triton.ir.flow import ACCESSES
 from gpuemu_triton.ir.model import Op
 

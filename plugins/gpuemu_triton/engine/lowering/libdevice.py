@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_triton.engine.lowering import special
+from gpuemu_device.llvm import floats, integers
+from gpuemu_device.llvm.builder import BITS, Val
+from gpuemu_triton.engine.lowering import special_functions
 from gpuemu_triton.engine.lowering.arithmetic import flushing, intrinsic, libm, rsqrt
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.tiles import Tensor
-from gpuemu_triton.engine.native import floats, integers, steps
-from gpuemu_triton.engine.native.builder import BITS, Val
+from gpuemu_triton.engine.native import steps
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.model import Op
 
@@ -185,7 +186,7 @@ def _name(symbol: str) -> str:
 
 def is_known(symbol: str) -> bool:
     name = _name(symbol)
-    return name in _FORMULAS or name in special.FUNCTIONS or _DIRECTED.fullmatch(name) is not None
+    return name in _FORMULAS or name in special_functions.FUNCTIONS or _DIRECTED.fullmatch(name) is not None
 
 
 def _call(lowering: Lowering, op: Op) -> Sequence[Tensor]:
@@ -197,9 +198,11 @@ def _call(lowering: Lowering, op: Op) -> Sequence[Tensor]:
         return [lowering.apply(Formula(_sized, (_FORMULAS[name], lane)), lowering.operands(op), lane)]
     if found := _DIRECTED.fullmatch(name):
         modulus = 1 << op.operands[0].type.bits if name.startswith("u") else None
-        function = special.directed(found[1] or found[2] or "convert", found[4], lane == "double", modulus)
+        function = special_functions.directed(
+            found[1] or found[2] or "convert", found[4], lane == "double", modulus
+        )
         return [_in_python(lowering, op, function)]
-    return [_in_python(lowering, op, special.FUNCTIONS[name])]
+    return [_in_python(lowering, op, special_functions.FUNCTIONS[name])]
 
 
 def _in_python(lowering: Lowering, op: Op, function: Callable[..., float]) -> Tensor:

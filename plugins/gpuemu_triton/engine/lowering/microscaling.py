@@ -6,12 +6,12 @@ import math
 import operator
 from collections.abc import Sequence
 
+from gpuemu_device.llvm.builder import Val
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.reductions import matrix_product, rounded
 from gpuemu_triton.engine.lowering.shapes import stack
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
-from gpuemu_triton.engine.native.builder import Val
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.model import Op
 

@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from gpuemu_device.llvm.builder import Val, size_of
+from gpuemu_device.llvm.jit import vector_registers
+from gpuemu_device.sanitizer.layout import LANES
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.arithmetic import formula_of
 from gpuemu_triton.engine.lowering.assembler import Assembler
@@ -12,10 +15,7 @@ from gpuemu_triton.engine.lowering.context import UNDEFINED_UNION, Lowering, Rul
 from gpuemu_triton.engine.lowering.lanewise import run_region
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native import compute
-from gpuemu_triton.engine.native.builder import Val, size_of
 from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.engine.native.jit import vector_registers
-from gpuemu_triton.engine.native.layout import LANES
 from gpuemu_triton.ir.model import Op
 
 _TF32 = 0  # tt.dot's inputPrecision

@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from gpuemu_device.llvm.builder import Val
+from gpuemu_device.sanitizer.layout import Frame
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
-from gpuemu_triton.engine.native.builder import Val
 from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.engine.native.layout import Frame
 from gpuemu_triton.ir.constants import constant_value
 from gpuemu_triton.ir.model import Op
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuemu_triton.engine.native.builder import size_of
+from gpuemu_device.llvm.builder import size_of
 
 Shape = tuple[int, ...]
 _DTYPES = {"i1": "uint8", "float": "float32", "double": "float64"}

@@ -1,1 +1,1 @@
-"""Small vector routines, each compiled by LLVM the first time that any kernel needs it."""
+"""The engine's instructions: small vector routines, each compiled the first time that a kernel needs it."""

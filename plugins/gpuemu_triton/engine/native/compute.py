@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from gpuemu_triton.engine.native.builder import Val, size_of
-from gpuemu_triton.engine.native.floats import round_to
-from gpuemu_triton.engine.native.layout import LANES, Status
+from gpuemu_device.llvm.builder import Val, size_of
+from gpuemu_device.llvm.floats import round_to
+from gpuemu_device.sanitizer.layout import LANES, Status
 from gpuemu_triton.engine.native.steps import Step, instruction
 
 

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpuemu_triton.engine.native.builder import Function, Val, size_of
-from gpuemu_triton.engine.native.checks import (
+from gpuemu_device.formats import FLOATS
+from gpuemu_device.llvm.builder import Function, Val, size_of
+from gpuemu_device.llvm.floats import decode, encode, round_to
+from gpuemu_device.sanitizer.checks import (
     are_elements,
     check_bounds,
     check_races,
@@ -18,11 +20,10 @@ from gpuemu_triton.engine.native.checks import (
     region_of,
     write_taint,
 )
-from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.engine.native.floats import decode, encode, round_to
-from gpuemu_triton.engine.native.layout import (
+from gpuemu_device.sanitizer.layout import (
     ADDRESS_MASK,
     LANES,
+    TWINNED,
     UNDEFINED,
     Access,
     Frame,
@@ -30,10 +31,10 @@ from gpuemu_triton.engine.native.layout import (
     Region,
     Segment,
 )
-from gpuemu_triton.engine.native.steps import Step, instruction, open_segment, segment
-from gpuemu_triton.ir.model import FLOATS, Type
-
-TWINNED = ("f32", "f16", "bf16")  # a region's TWIN_FORMAT is an index here, plus one
+from gpuemu_device.sanitizer.races import segment
+from gpuemu_triton.engine.native.compute import Formula
+from gpuemu_triton.engine.native.steps import Step, instruction, open_segment
+from gpuemu_triton.ir.model import Type
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from gpuemu_triton.engine.native import races
-from gpuemu_triton.engine.native.builder import Val, size_of
-from gpuemu_triton.engine.native.checks import region_of, room
-from gpuemu_triton.engine.native.jit import Routine
-from gpuemu_triton.engine.native.layout import ADDRESS_MASK, LANES, UNDEFINED, Machine, Region
+from gpuemu_device.llvm.builder import Val, size_of
+from gpuemu_device.llvm.jit import Routine
+from gpuemu_device.sanitizer import races
+from gpuemu_device.sanitizer.checks import region_of, room
+from gpuemu_device.sanitizer.layout import ADDRESS_MASK, LANES, UNDEFINED, Machine, Region
 from gpuemu_triton.engine.native.memory import Element, Operands, Stream, load_lanes, store_lanes
 from gpuemu_triton.engine.native.steps import Step, instruction
 

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from gpuemu_triton.engine.native.builder import Function, Val
-from gpuemu_triton.engine.native.jit import Routine, routine
-from gpuemu_triton.engine.native.layout import LANES, Frame, Machine, Segment, Status
+from gpuemu_device.llvm.builder import Function, Val
+from gpuemu_device.llvm.jit import Routine, routine
+from gpuemu_device.sanitizer.layout import LANES, Frame, Machine, Segment, Status
+from gpuemu_device.sanitizer.races import segment
 
 SPINS_BEFORE_WAITING = 32
 
@@ -75,10 +76,6 @@ def open_segment(step: Step, parent: Val | int) -> None:
         machine[Machine.SEGMENT_COUNT] = step.frame[Frame.SEGMENT] = number
         segment(machine, number)[Segment.PROGRAM] = step.frame[Frame.PROGRAM]
         segment(machine, number)[Segment.PARENT] = parent
-
-
-def segment(machine: Val, number: Val) -> Val:
-    return machine[Machine.SEGMENTS] + number * (8 * len(Segment))
 
 
 @instruction

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from gpuemu_triton.engine.native import integers
-from gpuemu_triton.engine.native.builder import Val
+from gpuemu_device.llvm import integers
+from gpuemu_device.llvm.builder import Val
 
 
 def _joined(low: Val, high: Val) -> Val:

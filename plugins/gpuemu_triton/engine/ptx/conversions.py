@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gpuemu_triton.engine.native import floats
-from gpuemu_triton.engine.native.builder import BITS, Val
+from gpuemu_device.formats import FLOATS
+from gpuemu_device.llvm import floats
+from gpuemu_device.llvm.builder import BITS, Val
 from gpuemu_triton.engine.ptx.registers import Contents, Refused, Registers, integer, layout_of
-from gpuemu_triton.ir.model import FLOATS
 
 _FP8 = {"e4m3x2": "f8E4M3FN", "e5m2x2": "f8E5M2"}
 _TO_WHOLE = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}

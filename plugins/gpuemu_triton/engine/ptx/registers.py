@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from gpuemu_triton.engine.native import floats
-from gpuemu_triton.engine.native.builder import BITS, Function, Val
-from gpuemu_triton.ir.model import FLOATS, Type
+from gpuemu_device.formats import FLOATS
+from gpuemu_device.llvm import floats
+from gpuemu_device.llvm.builder import BITS, Function, Val
+from gpuemu_triton.ir.model import Type
 
 
 class Refused(Exception):

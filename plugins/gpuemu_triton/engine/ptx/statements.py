@@ -6,12 +6,12 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 
-from gpuemu_triton.engine.native import floats, integers
-from gpuemu_triton.engine.native.builder import BITS, Val
+from gpuemu_device.formats import FLOATS
+from gpuemu_device.llvm import floats, integers
+from gpuemu_device.llvm.builder import BITS, Val
 from gpuemu_triton.engine.ptx import bitwise
 from gpuemu_triton.engine.ptx.conversions import convert
 from gpuemu_triton.engine.ptx.registers import Contents, Refused, Registers, integer, layout_of
-from gpuemu_triton.ir.model import FLOATS
 
 _STATEMENT = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 # These order, delay or hint, and one program at a time needs none of that.

@@ -1,0 +1,1 @@
+"""The emulated GPU. It knows no kernel language: engines bring those."""

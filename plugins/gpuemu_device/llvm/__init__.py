@@ -1,0 +1,1 @@
+"""Writing and compiling native routines, and the arithmetic of NVIDIA GPUs in them."""

@@ -1,0 +1,101 @@
+"""Turns a routine into machine code, once per process. The only module that talks to llvmlite."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from gpuemu_device.cache import cached
+from gpuemu_device.llvm.builder import Function, Operand, Val
+
+_lock = threading.RLock()
+_addresses: dict[Routine, int] = {}
+_symbols: dict[Routine, str] = {}
+_UNNAMED = "unnamed_routine"
+
+
+@dataclass(frozen=True)
+class Routine:
+    """`write(function, *parameters)` writes the body of a function of `arity` words."""
+
+    write: Callable[..., None]
+    arity: int
+    parameters: tuple[Hashable, ...] = ()
+
+    def __call__(self, fn: Function, *arguments: Operand) -> Val:
+        self.address()
+        return fn.declared(_symbols[self], "i64", 0, [fn.word(argument) for argument in arguments])
+
+    def address(self) -> int:
+        if self not in _addresses:
+            with _lock:
+                function = Function(self.arity)
+                self.write(function, *self.parameters)
+                _symbols[self], _addresses[self] = _load(function.text(_UNNAMED))
+        return _addresses[self]
+
+
+@cache
+def _load(text: str) -> tuple[str, int]:
+    """The function's symbol and address. It is named after its text, as the cached code of its callers is."""
+    machine, engine, context, description = _backend()
+    name = f"gpuemu_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+    def compile_object() -> bytes:
+        module = llvm.parse_assembly(text.replace(_UNNAMED, name), context)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # The routines are vectorised by hand, so only their variables need the optimiser.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(module))
+
+    engine.add_object_file(llvm.ObjectFileRef.from_data(cached(f"{description} {name}", compile_object)))
+    engine.finalize_object()
+    return name, int(engine.get_function_address(name))
+
+
+@cache
+def c_function(name: str) -> str:
+    """The symbol by which routines call a function of the C library, which Python itself links."""
+    llvm.add_symbol(f"gpuemu_c_{name}", ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value)
+    return f"gpuemu_c_{name}"
+
+
+def routine(arity: int) -> Callable[[Callable[..., None]], Routine]:
+    return lambda write: Routine(write, arity)
+
+
+@cache
+def vector_registers() -> tuple[int, int]:
+    """How many vector registers this processor has, and their size in bytes."""
+    features = llvm.get_host_cpu_features()
+    if features.get("avx512f"):
+        return 32, 64
+    return (16, 32) if features.get("avx2") else (16, 16)
+
+
+@cache
+def converts_halves() -> bool:
+    """False on an x86 without F16C, such as a virtual machine's default, where LLVM would call a library."""
+    return bool(llvm.get_host_cpu_features().get("f16c", not llvm.get_process_triple().startswith("x86")))
+
+
+@cache
+def _backend() -> tuple[Any, Any, Any, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_default_triple()
+    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    machine, context = target.create_target_machine(*processor, opt=1, jit=True), llvm.create_context()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
+    return machine, engine, context, repr((llvm.llvm_version_info, machine.triple, processor))

@@ -1,0 +1,113 @@
+"""Replacing attributes of libraries for as long as any thread needs them replaced."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gpuemu_device.recording import emulating
+
+ABSENT: Any = object()
+
+
+class Patch:
+    """One attribute. `build(patch)` makes its replacement, which finds the real one in `patch.original`."""
+
+    def __init__(self, owner: Any, name: str, build: Callable[[Patch], Any]) -> None:
+        self.owner = owner
+        self.name = name
+        self.original: Any = getattr(owner, name, None)
+        self._replacement = build(self)
+        self._saved = ABSENT
+
+    def apply(self) -> None:
+        self._saved = vars(self.owner).get(self.name, ABSENT)
+        if self._saved is not self._replacement:
+            self.original = getattr(self.owner, self.name, None)
+        self._set(self._replacement)
+
+    def undo(self) -> None:
+        self._set(self.original if self.name == "__class__" else self._saved)
+
+    def _set(self, value: Any) -> None:
+        if value is not ABSENT:
+            setattr(self.owner, self.name, value)
+        elif self.name in vars(self.owner):
+            delattr(self.owner, self.name)
+
+
+class PatchSet:
+    """Patches that are in place from the first entry, by any thread, until the last exit."""
+
+    def __init__(self, patches: Iterable[Patch]) -> None:
+        self._patches = list(patches)
+        self._users = 0
+        self._lock = threading.RLock()
+
+    def extend(self, patches: Iterable[Patch]) -> None:
+        with self._lock:
+            for patch in patches:
+                self._patches.append(patch)
+                if self._users:
+                    patch.apply()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                for patch in self._patches:
+                    patch.apply()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                for patch in reversed(self._patches):
+                    patch.undo()
+
+
+class _Replacement:
+    """A function that compares equal to the one it replaces.
+
+    torch.compile keeps tables of functions for good, and may fill them while a session is open.
+    """
+
+    def __init__(self, patch: Patch, wrapper: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, patch.original)
+        self._patch, self._wrapper, self._replaced = patch, wrapper, patch.original or ABSENT
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._patch.original, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._replaced
+
+    def __hash__(self) -> int:
+        return hash(self._replaced)
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Patch:
+    """Route every call through `wrapper(original, *args, **kwargs)`."""
+    return Patch(owner, name, lambda patch: _Replacement(patch, wrapper))
+
+
+def stand_in(
+    owner: Any, name: str, emulated: Callable[..., Any], when: Callable[[], Any] = emulating
+) -> Patch:
+    """Call `emulated` in threads that are emulating. A captured reference stays right in later sessions."""
+
+    def choose(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return (emulated if when() else original)(*args, **kwargs)
+
+    return around(owner, name, choose)
+
+
+def stand_ins(owner: Any, table: dict[str, Callable[..., Any]]) -> list[Patch]:
+    """Stand-ins for those names that this version of the library has."""
+    return [stand_in(owner, name, emulated) for name, emulated in table.items() if hasattr(owner, name)]

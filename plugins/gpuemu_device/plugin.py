@@ -1,0 +1,60 @@
+"""Entry point. Imports no framework."""
+
+import importlib.util
+from contextlib import AbstractContextManager
+from typing import Annotated, Any
+
+from gpuemu_core.base.errors import UsageError, missing_extra
+from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.plugin.device import Session, SessionRequest
+from gpuemu_core.plugin.emulation import find_engines
+from gpuemu_core.plugin.hooks import hookimpl
+from gpuemu_device.archs import find_arch
+
+
+def _is_usable(device: str) -> bool:
+    return bool(find_engines(device) and importlib.util.find_spec("torch"))
+
+
+def _check(request: SessionRequest) -> None:
+    find_arch(request.arch)
+    if not (isinstance(request.timeout, (int, float)) and request.timeout > 0):
+        raise UsageError(f"timeout must be a positive number of seconds, not {request.timeout!r}")
+
+
+@hookimpl
+def gpuemu_session(request: SessionRequest) -> AbstractContextManager[Session] | None:
+    if not _is_usable(request.device):
+        return None
+    if request.device == "cuda":
+        from gpuemu_device.sessions.real_gpu import gpu_session
+
+        return gpu_session(request)
+    _check(request)
+    from gpuemu_device.sessions.emulated import emulated_session
+
+    return emulated_session(request)
+
+
+@hookimpl
+def gpuemu_commands(app: Any) -> None:
+    import typer
+
+    # Everything after the script's name is the script's.
+    @app.command(context_settings={"allow_interspersed_args": False})  # type: ignore[untyped-decorator]
+    def run(
+        command: Annotated[
+            list[str], typer.Argument(metavar="SCRIPT", help="A script or module, then its own arguments.")
+        ],
+        module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+        arch: Annotated[str, typer.Option(help="The GPU to emulate.")] = DEFAULT_ARCH,
+        timeout: Annotated[float, typer.Option(help="Seconds that one launch may take.")] = 60.0,
+    ) -> None:
+        """Run a CUDA-targeted Python script or module without a GPU."""
+        request = SessionRequest(arch=arch, timeout=timeout)
+        _check(request)
+        if not _is_usable("emulated"):
+            raise missing_extra("Triton, PyTorch or llvmlite, which emulation needs,", "triton")
+        from gpuemu_device.run import script
+
+        raise typer.Exit(script.run(command[0], command[1:], module=module, request=request))

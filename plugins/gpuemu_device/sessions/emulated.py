@@ -1,0 +1,69 @@
+"""The session in which "cuda" works without a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_device.archs import find_arch
+from gpuemu_device.buffers import Buffer
+from gpuemu_device.patches import PatchSet
+from gpuemu_device.recording import Recording
+from gpuemu_device.sessions.opening import opened
+from gpuemu_device.torch_cuda import (
+    assert_close,
+    cuda_api,
+    default_device,
+    definedness,
+    native_classes,
+    overrides,
+    placement,
+)
+from gpuemu_device.torch_cuda.storage import (
+    allocation_of,
+    has_memory,
+    known,
+    on_device,
+    place,
+    unobserved,
+    view_of,
+)
+
+_PARTS = (native_classes, assert_close, cuda_api, default_device, overrides, placement)
+_PATCHES = PatchSet(patch for part in _PARTS for patch in part.patches())
+
+
+class EmulatedSession(Recording):
+    def to_device(self, tensor: Any) -> Any:
+        with unobserved():
+            if not (has_memory(tensor) and tensor.is_cpu):
+                raise UsageError("only a dense CPU tensor can be put on the emulated device")
+            place(tensor)
+            allocation = allocation_of(tensor)
+            allocation.buffer = Buffer(allocation.buffer.address, allocation.buffer.nbytes)
+            allocation.rounded = None
+        return tensor
+
+    def check_written(self, tensor: Any) -> None:
+        with unobserved():
+            definedness.require_defined(self, tensor)
+            if self.request.exact:
+                self.results.append(known(tensor))
+
+    def exact_values(self, tensor: Any) -> np.ndarray | None:
+        with unobserved():
+            if self.unseen or not (self.request.exact and on_device(tensor)) or tensor.is_complex():
+                return None
+            return view_of(tensor).exact_values()
+
+
+@contextmanager
+def emulated_session(request: SessionRequest) -> Iterator[EmulatedSession]:
+    session = EmulatedSession(request, find_arch(request.arch))
+    with default_device.default_device_restored(), _PATCHES, opened(session), placement.emulated_torch():
+        yield session

@@ -1,0 +1,24 @@
+"""What opening a session means on either device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from gpuemu_core.plugin.emulation import find_engines
+from gpuemu_device.patches import PatchSet
+from gpuemu_device.recording import NOT_THE_USER, Recording, inside
+from gpuemu_device.torch_cuda import dynamo
+
+_PATCHES = PatchSet([])
+_PATCHES.extend([dynamo.watch_for_loading(_PATCHES)])
+
+
+@contextmanager
+def opened(session: Recording) -> Iterator[None]:
+    dynamo.patch_if_loaded(_PATCHES)
+    with _PATCHES, inside(session), ExitStack() as attached:
+        for engine in find_engines(session.request.device):
+            NOT_THE_USER.update(engine.packages)
+            attached.enter_context(engine.attach(session))
+        yield

@@ -1,0 +1,1 @@
+"""torch's view of "cuda"."""

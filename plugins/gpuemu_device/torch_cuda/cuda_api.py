@@ -1,0 +1,265 @@
+"""Stand-ins for `torch.cuda`, `torch.accelerator` and the few other places that need a CUDA build."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import types
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NoReturn
+
+import torch
+import torch.utils._triton
+
+from gpuemu_core.base.errors import Unsupported
+from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_device.archs import ARCHS, Arch
+from gpuemu_device.patches import Patch, around, stand_in, stand_ins
+from gpuemu_device.recording import emulating
+from gpuemu_device.torch_cuda import streams
+from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR
+from gpuemu_device.torch_cuda.placement import CUDA, is_cuda
+from gpuemu_device.torch_cuda.storage import MEMORY, allocation_in, put_on_device
+
+CUDA_VERSION = "13.0"  # the first toolkit that knows every emulated arch
+# These parts of torch keep the answer for good, or go on to native CUDA code.
+_TOLD_THE_TRUTH = (
+    "torch._dynamo",
+    "torch._inductor",
+    "torch._native",
+    "torch._subclasses",
+    "torch.autograd.profiler",
+    "torch.distributed",
+    "torch.profiler",
+    "torch.utils._triton",
+    "torch.utils.cpp_extension",
+    "torch.utils.data",
+)
+
+
+def current_arch() -> Arch:
+    session = emulating()
+    return (session and session.arch) or ARCHS[DEFAULT_ARCH]
+
+
+def _caller_may_believe(depth: int = 3) -> bool:
+    """`depth` counts the frames between here and whoever asked: a stand-in has two."""
+    return bool(emulating()) and not str(sys._getframe(depth).f_globals.get("__name__")).startswith(
+        _TOLD_THE_TRUTH
+    )
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _always(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def _select(device: Any = None) -> int:
+    if device is not None and device != -1 and not is_cuda(getattr(device, "idx", device)):
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    return 0
+
+
+def _properties(device: Any = None) -> Any:
+    _select(device)
+    arch = current_arch()
+    return types.SimpleNamespace(
+        name=f"{arch.card} (emulated)",
+        gcnArchName=arch.card,
+        major=arch.version[0],
+        minor=arch.version[1],
+        total_memory=arch.memory_gib << 30,
+        multi_processor_count=arch.multiprocessors,
+        L2_cache_size=arch.l2_mib << 20,
+        warp_size=32,
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=arch.threads_per_multiprocessor,
+        regs_per_multiprocessor=1 << 16,
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=arch.shared_kib_per_block << 10,
+        shared_memory_per_multiprocessor=arch.shared_kib_per_multiprocessor << 10,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        uuid="00000000-0000-0000-0000-000000000000",
+        # Nominal, in kHz and bits: an emulator has no clock to report.
+        clock_rate=1_000_000,
+        memory_clock_rate=1_000_000,
+        memory_bus_width=1024,
+        pci_bus_id=0,
+        pci_device_id=0,
+        pci_domain_id=0,
+    )
+
+
+def _memory_stats(*args: Any, **kwargs: Any) -> dict[str, int]:
+    stats: dict[str, int] = collections.defaultdict(int)
+    for kind in ("allocated", "reserved", "active", "requested"):
+        stats[f"{kind}_bytes.all.current"] = MEMORY.allocated
+        stats[f"{kind}_bytes.all.peak"] = MEMORY.peak
+    return stats
+
+
+def _reset_peak(*args: Any, **kwargs: Any) -> None:
+    MEMORY.peak = MEMORY.allocated
+
+
+def _memory_info(device: Any = None) -> tuple[int, int]:
+    total = current_arch().memory_gib << 30
+    return max(total - MEMORY.allocated, 0), total
+
+
+def _no_graphs(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Unsupported("CUDA graphs cannot be emulated; run the captured code directly")
+
+
+def _seed(seed: int) -> None:
+    DEFAULT_GENERATOR.manual_seed(int(seed))
+
+
+def _restore_storage(original: Callable[..., Any], storage: Any, location: str) -> Any:
+    if not (emulating() and str(location).startswith("cuda")):
+        return original(storage, location)
+    put_on_device(allocation_in(storage))
+    return storage
+
+
+def _storage_location(original: Callable[[Any], Any], storage: Any) -> Any:
+    untyped = getattr(storage, "_untyped_storage", storage)
+    return "cuda:0" if emulating() and allocation_in(untyped).on_device else original(storage)
+
+
+def _initialise(original: Callable[[], None]) -> None:
+    """Every part of `torch.cuda` that has no stand-in starts here."""
+    try:
+        original()
+    except (AssertionError, RuntimeError) as error:
+        if not emulating():
+            raise
+        raise Unsupported("this call needs the CUDA runtime itself, which is not emulated") from error
+
+
+def _empty_strided(size: Any, stride: Any, dtype: Any) -> Any:
+    return torch.empty_strided(size, stride, dtype=dtype, device=CUDA)
+
+
+class _Version(types.ModuleType):
+    @property
+    def cuda(self) -> Any:
+        return vars(self)["cuda"] or (CUDA_VERSION if _caller_may_believe(2) else None)
+
+    @cuda.setter
+    def cuda(self, value: Any) -> None:
+        vars(self)["cuda"] = value
+
+
+_NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
+_SHARED: dict[str, Callable[..., Any]] = {
+    "synchronize": _nothing,
+    "current_stream": streams.current_stream,
+    "set_stream": streams.set_stream,
+    "empty_cache": _nothing,
+    "memory_stats": _memory_stats,
+    "memory_allocated": lambda *args, **kwargs: MEMORY.allocated,
+    "memory_reserved": lambda *args, **kwargs: MEMORY.allocated,
+    "max_memory_allocated": lambda *args, **kwargs: MEMORY.peak,
+    "max_memory_reserved": lambda *args, **kwargs: MEMORY.peak,
+    "reset_peak_memory_stats": _reset_peak,
+    "reset_accumulated_memory_stats": _nothing,
+}
+_CUDA: dict[str, Callable[..., Any]] = {
+    **_SHARED,
+    "init": _nothing,
+    "is_initialized": _always(True),
+    "current_device": _always(0),
+    "set_device": lambda device: _nothing(_select(device)),
+    "_exchange_device": _select,
+    "_maybe_exchange_device": _select,
+    "get_device_properties": _properties,
+    "get_device_name": lambda device=None: _properties(device).name,
+    "get_device_capability": lambda device=None: current_arch().version,
+    "get_arch_list": lambda: list(ARCHS),
+    "is_bf16_supported": lambda including_emulation=True: (
+        including_emulation or current_arch().capability >= 80
+    ),
+    "is_tf32_supported": lambda: current_arch().capability >= 80,
+    "default_stream": _always(streams.DEFAULT_STREAM),
+    "stream": lambda stream: stream or nullcontext(),
+    "is_current_stream_capturing": _always(False),
+    "graph_pool_handle": _no_graphs,
+    "make_graphed_callables": _no_graphs,
+    "mem_get_info": _memory_info,
+    "memory_summary": lambda *args, **kwargs: f"{MEMORY.allocated} bytes allocated (emulated)",
+    "reset_max_memory_allocated": _reset_peak,
+    "reset_max_memory_cached": _reset_peak,
+    "set_per_process_memory_fraction": _nothing,
+    "set_sync_debug_mode": _nothing,
+    "get_sync_debug_mode": _always(0),
+    "ipc_collect": _nothing,
+    "_sleep": _nothing,
+    # "cuda" draws come from the CPU's generator.
+    "manual_seed": _seed,
+    "manual_seed_all": _seed,
+    "seed": _nothing,
+    "seed_all": _nothing,
+    "initial_seed": torch.initial_seed,
+    "get_rng_state": lambda device="cuda": torch.get_rng_state(),
+    "set_rng_state": lambda new_state, device="cuda": _nothing(DEFAULT_GENERATOR.set_state(new_state)),
+    "get_rng_state_all": lambda: [torch.get_rng_state()],
+    "set_rng_state_all": lambda new_states: _nothing(DEFAULT_GENERATOR.set_state(next(iter(new_states)))),
+}
+_ACCELERATOR: dict[str, Callable[..., Any]] = {
+    **_SHARED,
+    "current_device_index": _always(0),
+    "current_device_idx": _always(0),
+    "set_device_index": _CUDA["set_device"],
+    "set_device_idx": _CUDA["set_device"],
+    "get_memory_info": _memory_info,
+}
+
+
+def _constructor(owner: type, emulated: Callable[..., Any]) -> Patch:
+    """Patching `__new__` keeps the class itself, which annotations and `isinstance` use."""
+    return stand_in(owner, "__new__", lambda cls, *args, **kwargs: emulated(*args, **kwargs))
+
+
+def patches() -> list[Patch]:
+    cuda, accelerator = torch.cuda, torch.accelerator
+    presence = [
+        (cuda, "is_available", True),
+        (cuda, "device_count", 1),
+        (accelerator, "is_available", True),
+        (accelerator, "device_count", 1),
+        (accelerator, "current_accelerator", torch.device("cuda")),
+        (torch.backends.cuda, "is_built", True),
+        (torch.utils._triton, "has_triton", True),  # test suites skip without it
+    ]
+    return [
+        *(stand_in(owner, name, _always(value), _caller_may_believe) for owner, name, value in presence),
+        *stand_ins(cuda, _CUDA),
+        *stand_ins(cuda.memory, {name: _CUDA[name] for name in _CUDA if "mem" in name or "cache" in name}),
+        *stand_ins(cuda.random, {name: _CUDA[name] for name in _CUDA if "seed" in name or "rng" in name}),
+        *stand_ins(cuda.nvtx, dict.fromkeys(_NVTX, _nothing)),
+        *stand_ins(cuda.profiler, dict.fromkeys(("start", "stop"), _nothing)),
+        *stand_ins(cuda.memory, {"_record_memory_history": _nothing}),
+        stand_in(cuda.Stream, "priority_range", _always((0, -5))),
+        *stand_ins(accelerator, _ACCELERATOR),
+        *stand_ins(accelerator.device_index, {"__enter__": _nothing, "__exit__": _nothing}),
+        stand_in(torch.Tensor, "record_stream", _nothing),
+        stand_in(torch._C, "_cuda_getCurrentRawStream", _always(0)),
+        stand_in(torch._C, "_cuda_getDevice", _always(0)),
+        *stand_ins(torch._C._dynamo.guards, {"_empty_strided_cuda": _empty_strided}),
+        _constructor(cuda.Stream, streams.Stream),
+        _constructor(cuda.Event, streams.Event),
+        _constructor(cuda.CUDAGraph, _no_graphs),
+        around(
+            torch, "get_device_module", lambda real, device=None: real(device or (emulating() and "cuda"))
+        ),
+        around(cuda, "_lazy_init", _initialise),
+        around(torch.serialization, "default_restore_location", _restore_storage),
+        around(torch.serialization, "location_tag", _storage_location),
+        Patch(torch.version, "__class__", lambda _: _Version),
+    ]

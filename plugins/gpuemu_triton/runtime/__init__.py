@@ -1,0 +1,1 @@
+"""How launches get from Triton's runtime to the engine."""

@@ -1,0 +1,37 @@
+"""The emulator's lines in `gpuemu doctor`."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+from gpuemu_core.base.errors import one_line
+from gpuemu_core.plugin.emulation import emulate
+from gpuemu_core.plugin.hooks import Capability
+from gpuemu_device.archs import ARCHS
+from gpuemu_triton.runtime import versions
+
+
+def _count_up(out):  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types
+    lanes = tl.arange(0, 4)
+    tl.store(out + lanes, lanes)
+
+
+def capabilities() -> list[Capability]:
+    warning = versions.untested(triton.__version__, torch.__version__)
+    tested = Capability("Triton", warning is None, warning or f"{triton.__version__}, a tested version")
+    return [tested, _emulator()]
+
+
+def _emulator() -> Capability:
+    try:
+        with emulate():
+            out = torch.empty(4, dtype=torch.int32, device="cuda")
+            triton.jit(_count_up)[(1,)](out)
+            values = out.tolist()
+    except Exception as error:  # noqa: BLE001 - reported as not working
+        return Capability("emulator", False, f"a test kernel failed: {one_line(error)}")
+    if values != [0, 1, 2, 3]:
+        return Capability("emulator", False, f"a test kernel gave {values}")
+    return Capability("emulator", True, f"ran a test kernel; archs {', '.join(ARCHS)}")
