@@ -73,6 +73,7 @@ class Campaign:
         self.store = store or Store()
         self._has_hung, self._slowest = False, 0.0
         self._mixes_up_shapes = False
+        self._named_sizes: dict[str, list[int]] = {}
         target = _portable(job.target) if job else targets.spell(kernel, _calling_modules())
         self.header = Header(
             kernel=job.target.rpartition(":")[2] if job else kernel_name(kernel),
@@ -118,9 +119,8 @@ class Campaign:
     def run(self, index: int, ended: Verdict | None = None) -> CaseResult:
         """The last case gives way to the first call, if nothing else has failed and that did."""
         if FIRST_GAP <= index < FIRST_SEED:
-            return self.attempt(
-                gap_case(self.subject.op, self.subject.options, self.header, index), ended, keep=True
-            )
+            case = gap_case(self.subject.op, self.subject.options, self.header, index, self._named_sizes)
+            return self.attempt(case, ended, keep=True)
         result = self.run_seed(self.seed(index), ended)
         if result.status == "fail":
             self._first = None
@@ -199,6 +199,8 @@ class Campaign:
             vetting.vet_reference(self.subject)
             self._is_vetted = True
         self._mixes_up_shapes |= trial.verdict.kind in ("crash", "shape")
+        named = self._named_sizes.setdefault(case.dtype, [])
+        named += [size for size in trial.verdict.details.get("named_sizes", ()) if size not in named]
         if trial.verdict.kind == "timeout":
             self._has_hung = True
         else:

@@ -10,13 +10,12 @@ from gpuemu_core.inputs.case import Case, plain_case
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.signature import LEADING
 from gpuemu_core.run.calls import Call, call_kernel
-from gpuemu_core.run.devices import relocated
+from gpuemu_core.run.devices import relocated, where_it_compiles
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import Subject
 
 # The size of each named axis and of each leading one. The later ones are for a kernel that wants whole tiles.
 _SIZES = ((64, 2), (128, 2), (768, 256))
-_COMPILED = "the kernel is all torch.compile, which only the cpu runs without a GPU, so it was checked there"
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,5 @@ def _plain_cases(op: Op) -> Iterator[Case]:
 
 def _call(subject: Subject, case: Case) -> tuple[Subject, Call]:
     call = call_kernel(subject, case)
-    record = call.observation.device
-    is_compiled = not record.launches and any("torch.compile" in warning for warning in record.warnings)
-    if is_compiled and subject.options.device == "auto" and subject.device == "emulated":
-        return _call(replace(subject, device="cpu", notes=(_COMPILED,)), case)
-    moved = relocated(subject, case, call)
+    moved = where_it_compiles(subject, case, call) or relocated(subject, case, call)
     return (subject, call) if moved is None else _call(moved, case)

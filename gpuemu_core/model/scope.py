@@ -10,8 +10,8 @@ from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.signature import LEADING
 
 DTYPE = "<dtype>"  # its key in Header.asked, beside the names of dimensions
-_LONG = 4096
-_SIZE_KINDS = ("1", "powers of two", "other multiples of 16", "ragged", f"over {_LONG}")
+LONG = 4096
+_SIZE_KINDS = ("1", "powers of two", "other multiples of 16", "ragged", f"over {LONG}")
 _MOST_SHOWN = 6
 
 # What a case is an example of: a topic, and a value of it. Each dimension is a topic of "sizes".
@@ -86,7 +86,7 @@ def _features(case: CaseResult) -> Iterator[Feature]:
 
 def _kind(size: int) -> str:
     holds = (size == 1, size & (size - 1) == 0, size % 16 == 0, True)
-    return _SIZE_KINDS[-1 if size > _LONG else holds.index(True)]
+    return _SIZE_KINDS[-1 if size > LONG else holds.index(True)]
 
 
 def _grouped(features: set[Feature]) -> dict[str, Any]:

@@ -95,14 +95,20 @@ class _Run:
         return self.session.record() if self.session else DeviceRecord()
 
     def examine(self, error: BaseException) -> Raised:
-        raised = examine(error, self.subject.kernel)
+        raised, op, sizes = examine(error, self.subject.kernel), self.subject.op, self.case.sizes
+        if raised.by == "check":
+            integers = [
+                param.shape(sizes)
+                for param in op.outputs
+                if "int" in param.dtypes[0] and all(axis.names <= sizes.keys() for axis in param.dims or ())
+            ]
+            raised = replace(
+                raised, held=held_arrays(error, self.subject.adapter, self.before.values(), integers)
+            )
         return replace(
             raised,
             in_backward=self.launched_forward is not None,
             has_launched=len(self.record().launches) > (self.launched_forward or 0),
-            held=held_arrays(error, self.subject.adapter, self.before.values())
-            if raised.by == "check"
-            else {},
         )
 
     def place(self, name: str, layout_key: str, values: np.ndarray, earlier: Placed | None = None) -> Any:

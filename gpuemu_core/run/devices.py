@@ -6,39 +6,78 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.run.adapting import following_inputs
 from gpuemu_core.run.calls import Call, call_kernel
-from gpuemu_core.run.exceptions import is_kernels
+from gpuemu_core.run.exceptions import is_kernels, is_tritons
 from gpuemu_core.run.subject import Subject
 
 _ABOUT_THE_DEVICE = re.compile(r"\bcpu\b|is_cpu|to numpy|not \S+\.is_cuda", re.IGNORECASE)
 _ON_THE_CPU = "the kernel is CPU-only code, so it was checked on the cpu; on a GPU it raises {}"
+_COMPILED = "the kernel is all torch.compile, which only the cpu runs without a GPU, so it was checked there"
 
 
 def relocated(subject: Subject, case: Case, call: Call) -> Subject | None:
     """For a call that raised over a CPU tensor: the subject as the kernel's author means it to run."""
-    raised = call.raised
+    raised, record = call.raised, call.observation.device
+    if raised is not None and raised.in_triton and subject.moved_from:
+        # It is not CPU-only on every case.
+        options = replace(subject.options, device=subject.moved_from)
+        return replace(subject, device=subject.moved_from, options=options, moved_from=None, notes=())
     if (
         subject.device == "cpu"
         or raised is None
         or not _ABOUT_THE_DEVICE.search(f"{raised.text} {raised.line}")
     ):
         return None
-    record = call.observation.device
-    may_move = subject.options.device == "auto" and subject.adapter.name == "torch"
-    if may_move and not (record.launches or record.failed_launches or record.findings or record.unchecked):
-        on_cpu, ran = replace(subject, device="cpu"), set[CodeType]()
-        there = call_kernel(replace(on_cpu, watch=lambda: subject.watching(_noting_code(ran))), case).raised
-        has_other_code = raised.by != "check" and any(map(_asks_for_the_device, ran))
-        if not has_other_code and (there is None or there.by in ("check", "limit")):
-            return replace(on_cpu, notes=(_ON_THE_CPU.format(raised.text),))
+    if _may_move(subject) and not (
+        record.launches or record.failed_launches or record.findings or record.unchecked
+    ):
+        on_cpu = _on_the_cpu(subject, _ON_THE_CPU.format(raised.text))
+        there, ran = _traced(on_cpu, case)
+        is_the_same_code = raised.code in ran.code and not ran.asks_for_the_device
+        works = there.raised is None or there.raised.by in ("check", "limit")
+        if works and not ran.triton and (is_the_same_code or raised.by == "check"):
+            return on_cpu
     if (movable := following_inputs(subject.kernel)) is not None:
         return replace(subject, kernel=movable)
     return None
+
+
+def where_it_compiles(subject: Subject, case: Case, call: Call) -> Subject | None:
+    """The emulator runs `torch.compile` eagerly. A kernel that is nothing else is better checked on the CPU."""
+    record = call.observation.device
+    is_compiled = not record.launches and any("torch.compile" in warning for warning in record.warnings)
+    if is_compiled and subject.device == "emulated" and _may_move(subject):
+        ran = _traced(subject, case)[1]
+        return None if ran.triton or ran.asks_for_the_device else _on_the_cpu(subject, _COMPILED)
+    return None
+
+
+def _may_move(subject: Subject) -> bool:
+    return subject.options.device == "auto" and subject.adapter.name == "torch"
+
+
+def _on_the_cpu(subject: Subject, note: str) -> Subject:
+    return replace(subject, device="cpu", moved_from=subject.device, notes=(note,))
+
+
+@dataclass
+class _Ran:
+    code: set[CodeType] = field(default_factory=set)  # the kernel's own
+    triton: bool = False
+
+    @property
+    def asks_for_the_device(self) -> bool:
+        return any(map(_asks_for_the_device, self.code))
+
+
+def _traced(subject: Subject, case: Case) -> tuple[Call, _Ran]:
+    ran = _Ran()
+    return call_kernel(replace(subject, watch=lambda: subject.watching(_noting(ran))), case), ran
 
 
 def _asks_for_the_device(code: CodeType) -> bool:
@@ -54,10 +93,11 @@ def _asks_for_the_device(code: CodeType) -> bool:
 
 
 @contextlib.contextmanager
-def _noting_code(ran: set[CodeType]) -> Iterator[None]:
+def _noting(ran: _Ran) -> Iterator[None]:
     def note(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call" and is_kernels(frame):
-            ran.add(frame.f_code)
+        ran.triton |= frame.f_code.co_name == "run" and is_tritons(frame)
+        if is_kernels(frame):
+            ran.code.add(frame.f_code)
 
     before = sys.gettrace()
     sys.settrace(note)

@@ -11,10 +11,10 @@ import itertools
 import linecache
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, Literal
 
 import numpy as np
@@ -40,6 +40,7 @@ _LIBRARIES = re.compile(
 )
 # Such as torch._check, tf.debugging.assert_rank, and what the wrapper of a custom TensorFlow op calls.
 _ASSERTING = re.compile(r"_?(assert|check)(_\w+)?|raise_from_not_ok_status")
+_MOST_NUMBERS = 16
 _SHAPE = re.compile(r"\b(shape|size|strides?)\b")
 
 # Libraries have no types for their limits, so their own messages are listed. A kernel's are never read.
@@ -72,6 +73,7 @@ _STATED: dict[Cause, re.Pattern[str]] = {
 _NATIVE_ACCIDENT = re.compile(
     r"CUDA error|invalid for input of size|must match the size|out of (range|bounds)"
 )
+_NOT_FOUND = re.compile(r"is not in list|not in tuple|is not a valid|arg is an empty|argument is empty|^Attr")
 _WRONG_CALL = re.compile(r"missing \d+ required|takes .* argument|invalid combination|unexpected keyword")
 _NEEDS_GPU = re.compile(
     r"no CUDA-capable device|driver version is insufficient|no NVIDIA driver|CUDA_HOME|"
@@ -86,6 +88,9 @@ class Raised:
     text: str  # ends with the place
     place: str = ""
     line: str = ""  # the source there
+    code: CodeType | None = None  # the function there
+    in_triton: bool = False
+    named_sizes: Sequence[int] = ()  # numbers in the code that raised, which may be the sizes that it wants
     in_backward: bool = False
     has_launched: bool = False  # in this pass, forward or backward
     held: Mapping[str, np.ndarray] = field(default_factory=dict)  # see computed.py
@@ -117,9 +122,25 @@ def examine(error: BaseException, kernel: object) -> Raised:
     cause = _cause(error, text, home)
     if not own:
         return Raised(cause, text)
-    file, number = own[-1].tb_frame.f_code.co_filename, own[-1].tb_lineno
-    place, line = f"{Path(file).name}:{number}", linecache.getline(file, number).strip()
-    return Raised(cause, f"{text}{f': {line}' * bool(line and not str(error))} ({place})", place, line)
+    code, number = own[-1].tb_frame.f_code, own[-1].tb_lineno
+    place, line = (
+        f"{Path(code.co_filename).name}:{number}",
+        linecache.getline(code.co_filename, number).strip(),
+    )
+    return Raised(
+        cause,
+        f"{text}{f': {line}' * bool(line and not str(error))} ({place})",
+        place,
+        line,
+        code,
+        in_triton=any(is_tritons(step.tb_frame) for step in steps_of(error)),
+        named_sizes=list(dict.fromkeys(n for step in reversed(own) for n in _numbers(step.tb_frame))),
+    )
+
+
+def states_a_limit(text: str) -> bool:
+    """Of a library's error, as one line that begins with its type."""
+    return any(_STATED[cause].search(text) for cause in ("limit", "mixed_dtypes", "strides"))
 
 
 def breaks_the_device(message: str) -> bool:
@@ -143,6 +164,17 @@ def is_kernels(frame: FrameType, home: str | None = None) -> bool:
     return not _is_library(module) or (module == home and not module.startswith("gpuemu"))
 
 
+def is_tritons(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("triton.runtime.")
+
+
+def _numbers(frame: FrameType) -> Iterator[int]:
+    code = frame.f_code
+    for value in (*code.co_consts, *map(frame.f_globals.get, code.co_names)):
+        parts = value if isinstance(value, tuple | list | set | frozenset | dict) else [value]
+        yield from (part for part in itertools.islice(parts, _MOST_NUMBERS) if type(part) is int and part > 2)
+
+
 def _is_library(module: str) -> bool:
     return bool(_LIBRARIES.match(module)) or module.partition(".")[0] in sys.stdlib_module_names
 
@@ -155,7 +187,7 @@ def _cause(error: BaseException, text: str, home: str | None) -> Cause:
         steps = list(steps_of(each))
         last = max((at for at, step in enumerate(steps) if is_kernels(step.tb_frame, home)), default=-1)
         if steps and _is_a_check(each, steps, last):
-            return "check"
+            return "accident" if _rewords_an_accident(each, home) else "check"
         if steps and last == len(steps) - 1:
             if isinstance(each, IndexError) and re.search(
                 r"\.(shape\[|size\(|stride\()-?\d[])]$", _source(steps[-1])
@@ -170,6 +202,15 @@ def _cause(error: BaseException, text: str, home: str | None) -> Cause:
             break
     inner = f"{type(error).__name__}: {error}" if not hasattr(error, "src") else text
     return next((cause for cause, stated in _STATED.items() if stated.search(inner)), "accident")
+
+
+def _rewords_an_accident(error: BaseException, home: str | None) -> bool:
+    """A wrapper may put any error in its own words. A failed search of its own tables is still its check."""
+    caught = error.__cause__ or error.__context__
+    if caught is None or isinstance(caught, KeyError | StopIteration | ImportError):
+        return False
+    text = _compiler_reason(caught) or one_line(caught)
+    return not _NOT_FOUND.search(text) and _cause(caught, text, home) == "accident"
 
 
 def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,9 +22,13 @@ from gpuemu_core.model.solver import solve
 
 # Their numbers in a campaign begin here, past the long sums, and each gap has a block of its own.
 FIRST_GAP, _BLOCK = 2**22, 64
-_TRIES = {True: 32, False: 8}  # for a dtype, and for a size
+_TRIES = {
+    True: 32,
+    False: 8,
+}  # for a dtype, and for a size. The rest of a block tries the kernel's own numbers.
 _CASES_PER_WANTED = 20
 _DRAWS = 24
+_MOST_NAMED = 8
 # Past this many, a list of sizes is a range written out.
 _MOST_LISTED = 256
 # For rows and for other axes. Between them, these divide by what kernels usually insist on.
@@ -57,8 +63,10 @@ def gap_numbers(header: Header, done: Mapping[int, CaseResult]) -> Iterator[int]
     for position, (name, value) in enumerate(_targets(header)):
         is_dtype = name == DTYPE
         # One lucky case says little about a dtype that the kernel mostly refuses.
-        is_picky = is_dtype and any(c.dtype == value and c.status == "rejected" for c in done.values())
-        for attempt in range(_TRIES[is_dtype]):
+        refusals = [c for c in done.values() if is_dtype and c.dtype == value and c.status == "rejected"]
+        is_picky = bool(refusals)
+        names_sizes = any("named_sizes" in case.verdict.details for case in refusals)
+        for attempt in range(_BLOCK if names_sizes else _TRIES[is_dtype]):
             cases = list(done.values())
             is_thin = is_picky and sum(case.dtype == value and case.is_judged for case in cases) < enough
             if not is_thin and (name, value) not in gaps(header, cases):
@@ -68,8 +76,13 @@ def gap_numbers(header: Header, done: Mapping[int, CaseResult]) -> Iterator[int]
                 return
 
 
-def gap_case(op: Op, options: Options, header: Header, number: int) -> Case:
-    """An ordinary seed where one will do. Else the sizes are chosen outright, and the store keeps them."""
+def gap_case(
+    op: Op, options: Options, header: Header, number: int, named: Mapping[str, Sequence[int]]
+) -> Case:
+    """An ordinary seed where one will do. Else the sizes are chosen outright, and the store keeps them.
+
+    `named` has, for each dtype, the numbers in the code that refused it.
+    """
     position, attempt = divmod(number - FIRST_GAP, _BLOCK)
     name, value = _targets(header)[position]
     key = derive(options.seed, "gap", number)
@@ -79,11 +92,15 @@ def gap_case(op: Op, options: Options, header: Header, number: int) -> Case:
     plan = replace(plan, shape_class="regular") if attempt % 4 or plan.shape_class == "long" else plan
     seeds = (pack(replace(plan, entropy=derive(key, draw) >> 64 - ENTROPY_BITS)) for draw in range(_DRAWS))
     cases = [Case.from_seed(op, seed) for seed in seeds]
-    if name == DTYPE and attempt % 4 < 3:
+    is_named = attempt >= _TRIES[True] and bool(named.get(value))
+    if name == DTYPE and attempt % 4 < 3 and not is_named:
         return max(cases, key=_alignment) if attempt % 4 == 1 else cases[0]
     if fitting := [case for case in cases if case.sizes.get(name) == value]:
         return max(fitting, key=_alignment) if attempt % 2 else fitting[0]
     rows, size = _WHOLE_TILES[(attempt // 4 if name == DTYPE else attempt) % len(_WHOLE_TILES)]
+    if is_named:
+        pairs = _pairs(named[value])
+        rows, size = pairs[(attempt - _TRIES[True]) % len(pairs)]
     allowed = op.allowed_sizes(plan.rank)
     first_axes = {param.dims[0].text for param in op.arrays if param.dims and len(param.dims) > 1}
     wishes = {axis: rows if axis in (*leading_names(plan.rank), *first_axes) else size for axis in allowed}
@@ -94,6 +111,13 @@ def gap_case(op: Op, options: Options, header: Header, number: int) -> Case:
     sizes = affordable(op, allowed, wishes, name if name in allowed else None, {}, Rng(key))
     # Below every seed of the mapping, so that it is never taken for one.
     return cases[0].changed(sizes={**cases[0].recipe()["sizes"], **sizes}, seed=key >> 2)
+
+
+def _pairs(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """Rows and other sizes. First those with the usual rows, then the smallest of the rest."""
+    sizes = list(dict.fromkeys([*numbers[:_MOST_NAMED], math.lcm(*numbers[:2])]))
+    both = sorted(itertools.product(sizes, repeat=2), key=lambda pair: (pair[0], -pair[1]))
+    return [*((_WHOLE_TILES[-1][0], size) for size in sizes), *both]
 
 
 def _targets(header: Header) -> Sequence[tuple[str, Any]]:

@@ -9,8 +9,9 @@ import numpy as np
 from gpuemu_core.base.errors import KernelFault
 from gpuemu_core.inputs.case import Case, plain_case
 from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.scope import LONG
 from gpuemu_core.run.calls import Call, call_kernel
-from gpuemu_core.run.exceptions import Raised
+from gpuemu_core.run.exceptions import Raised, states_a_limit
 from gpuemu_core.run.subject import Subject
 
 
@@ -20,7 +21,16 @@ def settled(subject: Subject, case: Case, call: Call) -> Observation:
     if raised is None:
         return seen
     if raised.by == "memory":
-        raise MemoryError(raised.text)
+        if max(case.sizes.values(), default=0) > LONG or "huge_stride" in case.layouts.values():
+            raise MemoryError(raised.text)
+        # The fault may be the machine's, so it is no crash. Nor may the other cases pass for this one.
+        reason = f"it ran out of memory on a small case: {raised.text}"
+        return replace(seen, error=None, device=replace(seen.device, unchecked=[reason]))
+    for kernel, reason in seen.device.failed_launches.items() if raised.by == "check" else ():
+        if not states_a_limit(reason):
+            return replace(
+                seen, error=KernelFault("crash", f"{kernel} failed with {reason}, then {raised.text}")
+            )
     if _is_deliberate(subject, case, raised):
         return replace(seen, error=None, refusal=raised.text)
     if raised.by == "check":

@@ -33,6 +33,7 @@ class Subject:
     options: Options
     # Entered round each call of the kernel, so that a supervisor can time it.
     watch: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+    moved_from: str | None = None  # the device that it left for the CPU
     notes: tuple[str, ...] = ()  # warnings that every verdict carries
 
     @contextlib.contextmanager

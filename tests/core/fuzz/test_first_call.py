@@ -15,7 +15,7 @@ def wrong_at_first(x):
     calls.append(x)
     return np.maximum(x, x.dtype.type(len(calls) == 1))
 
-def dies_at_the_pilots_size(x):
+def dies_at_the_first_size(x):
     if x.shape == (2, 64) and x.dtype == "float32":
         ctypes.string_at(0)
     return np.maximum(x, x.dtype.type(0))
@@ -23,9 +23,9 @@ def dies_at_the_pilots_size(x):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("wrong_at_first", "mismatch"), ("dies_at_the_pilots_size", "crash")]
+    ("name", "kind"), [("wrong_at_first", "mismatch"), ("dies_at_the_first_size", "crash")]
 )
-def test_a_fault_on_the_pilot_call_is_reported_and_replays(cli, tmp_path, monkeypatch, name, kind):
+def test_a_fault_on_the_first_call_is_reported_and_replays(cli, tmp_path, monkeypatch, name, kind):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "first.py").write_text(FIRST_CALL)
     status, out, _ = cli("fuzz", f"first.py:{name}", "--op", "relu", "-n", 4, "--json")
@@ -58,7 +58,7 @@ def test_a_tail_that_needs_the_cpu_is_still_checked():
 
     op = gpuemu.Op("x[B, H] -> [B]", lambda x: x.amax(1), dims={"H": range(1, 200), "B": range(1, 9)})
     right = gpuemu.fuzz(row_max(-torch.inf), op, iterations=14)
-    assert right.ok and not right.rejected and "mixes in CPU tensors" in str(right)
+    assert right.ok and not right.rejected and "CPU-only code" in str(right)
     assert gpuemu.fuzz(row_max(0.0), op, iterations=14).failed
 
 

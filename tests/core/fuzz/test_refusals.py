@@ -30,7 +30,7 @@ def campaign(slip):
 
 def test_a_compile_error_gives_its_reason_and_line():
     result = campaign(None)
-    assert result.ok
+    assert result.rejected and not result.failed and result.scope.missing == ["N=12 was never judged"]
     assert "power of 2, in `values = tl.load(x_ptr + tl.arange(0, N))` (test_refusals.py:" in str(result)
 
 
