@@ -52,6 +52,9 @@ class Verdict:
     warnings: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     comparison: Comparison | None = field(default=None, repr=False, compare=False)
+    rules: tuple[
+        str, ...
+    ] = ()  # the oracle's rules without which a pass, or an inconclusive case, would not be one
 
     @property
     def ok(self) -> bool:
@@ -67,6 +70,9 @@ class Verdict:
 
     def warning(self, *warnings: str) -> Verdict:
         return replace(self, warnings=tuple(dict.fromkeys([*self.warnings, *warnings])))
+
+    def needing(self, *rules: str) -> Verdict:
+        return replace(self, rules=tuple(sorted({*self.rules, *rules})))
 
     @property
     def diagnosis(self) -> list[str]:
@@ -98,7 +104,7 @@ class Verdict:
             known["worst"] = Element(tuple(worst["index"]), *numbers)
         if known.get("score") is not None:
             known["score"] = float(known["score"])
-        return cls(**{**known, "warnings": tuple(known.get("warnings", ()))})
+        return cls(**{**known, **{name: tuple(known.get(name, ())) for name in ("warnings", "rules")}})
 
 
 def failed(kind: Kind, message: str, **more: Any) -> Verdict:

@@ -8,15 +8,17 @@ docs/oracle.md explains each term. Every probe can only raise B, so a case passe
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.rng import Rng
-from gpuemu_core.oracle.precision import Precision
+from gpuemu_core.oracle.precision import Precision, coarsest
 from gpuemu_core.oracle.problem import Problem
+from gpuemu_core.oracle.rule import rule
 from gpuemu_core.plugin.adapter import Arithmetic
 
 ROUNDS = 32
@@ -28,219 +30,237 @@ _REACH = 8
 # At 1, the largest of 32 draws falls short of two real roundings on about one element in 100,000.
 _JITTER = 1.5
 _PLATEAU_ROUNDS, _PLATEAU_STEPS, _HIGHEST_PLATEAU = (1, 2, 3), 8, 1024
-_NUDGE = 2.0**-40
+NUDGE = 2.0**-40
 _NOISE_POOL = 2**19 + 21
+
+
+def clip(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Floats in float64, with whatever is beyond the dtype at its largest finite value."""
+    if not dtypes.is_float(dtype):
+        return values
+    limit = dtypes.largest(dtype)
+    return np.asarray(np.clip(values.astype(np.float64, copy=False), -limit, limit))
+
+
+@rule("A reference that escaped widening is only as good as the dtype that it returned.")
+def narrow_reference(problem: Problem) -> float:
+    return coarsest([result.dtype.name for result in problem.results])
+
+
+@rule("The errors of a long serial sum may all lean one way.")
+def long_sum(problem: Problem) -> int:
+    """n, the terms that one result can have: the longest axis, or all that a reduction folds into it."""
+    if problem.is_elementwise:
+        return 0
+    longest = max((size for array in problem.inputs for size in array.shape), default=1)
+    largest = max((array.size for array in problem.inputs), default=1)
+    return max(longest, largest // max(1, min(expected.size for expected in problem.expected)))
+
+
+@rule("Cancellation, large logits and jumps magnify a rounding error in the inputs.")
+def input_rounding(budget: Budget, number: int) -> list[np.ndarray]:
+    """N"""
+    return budget.distances(budget.shaken(budget.delta))
+
+
+@rule("Where the reference is flat, as a saturated softmax is, its steps need not be.")
+def far_slope(budget: Budget, number: int) -> list[np.ndarray]:
+    """F"""
+    step = 2.0 ** -_FAR_SCALES[number % len(_FAR_SCALES)]
+    distances = budget.distances(budget.shaken(step))
+    return [np.minimum(d, cap) / step for d, cap in zip(distances, budget.caps, strict=False)]
+
+
+@rule("A formula such as exp(x) − 1 cancels at the size of its results on ordinary inputs.")
+def ordinary_size(budget: Budget, number: int) -> list[np.ndarray]:
+    """Z"""
+    problem = budget.problem
+    if not problem.curved:
+        return []
+    inputs = list(problem.wide)
+    for index in problem.curved:
+        noise = budget.noise(inputs[index].shape)
+        inputs[index] = noise if number % 2 else np.asarray(np.abs(noise))
+    # A pole near a random point must not count, but a large factor such as a weight must.
+    cap = math.prod(problem.magnitudes[index] for index in problem.floats if index not in problem.curved)
+    return [np.where(np.isfinite(r), np.minimum(np.abs(r), cap), 0) for r in problem.probe(inputs)]
+
+
+@rule("A soft cap cancels at the level at which it saturates, and a loss at that of its logits.")
+def plateau(budget: Budget, number: int) -> list[np.ndarray]:
+    """P: c·tanh(x/c) is often c·(2·sigmoid(2x/c) − 1), and a loss logsumexp(x) less some of x."""
+    problem = budget.problem
+    if number not in _PLATEAU_ROUNDS or not problem.curved:
+        return []
+    noise = {index: budget.noise(problem.wide[index].shape) for index in problem.curved}
+    high, higher = (
+        problem.probe([scale * noise[i] if i in noise else x for i, x in enumerate(problem.wide)])
+        for scale in (2.0**16, 2.0**24)
+    )
+    levels = [
+        np.where(np.abs(one - other) < np.abs(one) / 64, np.abs(one), 0)
+        for one, other in zip(high, higher, strict=False)
+    ]
+    # Z covers levels up to 1. Far above that, a level is a guard against overflow.
+    levels = [np.where((level > 1) & (level <= _HIGHEST_PLATEAU), level, 0) for level in levels]
+    widest = max(noise, key=lambda index: noise[index].size)
+    logits = 0 if problem.gradient_of else min(problem.magnitudes[widest], _HIGHEST_PLATEAU)
+    return [np.maximum(level, logits * (level.size < noise[widest].size)) for level in levels]
+
+
+@rule("Each of the reference's own steps may round, which can move even an integer.")
+def step_rounding(budget: Budget, number: int) -> list[np.ndarray]:
+    """M"""
+    return budget.distances(budget.problem.wide, budget.jitter())
+
+
+PROBES = (input_rounding, far_slope, ordinary_size, plateau, step_rounding)
 
 
 class Budget:
     """`values[i]` is output i's budget so far. `grow()` raises it, one evaluation of f at a time."""
 
     def __init__(self, problem: Problem, output_dtypes: Sequence[str], precision: Precision) -> None:
-        self._problem, self._precision = problem, precision
+        self.problem, self._dtypes, self._precision = problem, output_dtypes, precision
         self._rng = Rng(0, "oracle")
         self._is_float = [dtypes.is_float(name) for name in output_dtypes]
-        self._limits = [dtypes.largest(n) if dtypes.is_float(n) else math.inf for n in output_dtypes]
-        self.expected = [self.clip(index, values) for index, values in enumerate(problem.expected)]
-        # A reference that escaped widening is only as good as the dtype that it returned.
-        returned = [dtypes.unit(r.dtype) for r in problem.results if dtypes.is_differentiable(r.dtype)]
-        self._unit = max([precision.unit, *returned])
-        summed = _longest_sum(problem) if not precision.replay or max(returned, default=0) > 2**-53 else 0
-        if summed and problem.is_elementwise:
-            summed = 0
-        self._delta = 2 * self._unit + precision.summing * (32 + summed * precision.drift)
-        self._base = [self._rounding(name, r) for name, r in zip(output_dtypes, self.expected, strict=True)]
-        self._terms = {term: [np.zeros(()) for _ in self._base] for term in "NFZP"}
+        self.expected = list(map(clip, problem.expected, output_dtypes))
+        returned = narrow_reference.apply(problem)
+        self._units = {**precision.allowed_by, narrow_reference.name: returned}
+        self._unit = max(precision.unit, returned)
+        self._summed = long_sum.apply(problem) if not precision.replay or returned > 2**-53 else 0
+        self.delta = self._delta(self._unit, self._summed)
+        self._base = [self._rounding(i, r, self.delta) for i, r in enumerate(self.expected)]
+        # For each output, the most that each probe has found.
+        self.terms = [{probe.name: np.zeros(()) for probe in PROBES} for _ in self._base]
         self.values = self._base
-
-    def clip(self, index: int, values: np.ndarray) -> np.ndarray:
-        """Overflow is legitimate, so infinity and the largest finite value count as equal."""
-        if not self._is_float[index]:
-            return values
-        return np.asarray(
-            np.clip(values.astype(np.float64, copy=False), -self._limits[index], self._limits[index])
-        )
 
     def grow(self, rounds: range) -> Iterator[None]:
         """Yields before the first probe and after each one."""
         yield
-        probes = [self._near, self._far, self._typical, self._plateau]
-        moving = probes if self._problem.floats and any(self._is_float) else []
-        for number in rounds:
-            for probe in (*moving, self._jittered):
-                if probe(number):
-                    self.values = [self._total(index) for index in range(len(self._base))]
-                    yield
+        probes = PROBES if self.problem.floats and any(self._is_float) else (step_rounding,)
+        for number, probe in itertools.product(rounds, probes):
+            if amounts := probe.apply(self, number):
+                for terms, amount, is_float in zip(self.terms, amounts, self._is_float, strict=True):
+                    if is_float or probe is step_rounding:
+                        terms[probe.name] = np.fmax(terms[probe.name], amount)
+                self.values = [
+                    self._total(base, terms, self.delta)
+                    for base, terms in zip(self._base, self.terms, strict=True)
+                ]
+                yield
+
+    def needed(self, index: int, error: np.ndarray) -> Iterator[str]:
+        """The rules without which an output's errors would not fit, by the probes so far and no others."""
+        plain = self._precision.summing
+        hard = error > self._rounding(index, self.expected[index], self._delta(plain, 0))
+        if not hard.any():
+            return
+        error, expected = np.minimum(error[hard], self.values[index][hard]), self.expected[index][hard]
+        probed = {name: np.broadcast_to(term, hard.shape)[hard] for name, term in self.terms[index].items()}
+
+        def fits(unit: float = self._unit, summed: int = self._summed, without: str = "") -> bool:
+            delta = self._delta(unit, summed)
+            shares = {without: 0.0}
+            if self._is_float[index]:  # What a small rounding error does is in proportion to it.
+                moves = self._step_error(unit) / self._step_error(self._unit)
+                shares = {input_rounding.name: delta / self.delta, step_rounding.name: moves, **shares}
+            terms = {name: term * shares.get(name, 1) for name, term in probed.items()}
+            return bool(np.all(error <= self._total(self._rounding(index, expected, delta), terms, delta)))
+
+        yield from (name for name, term in probed.items() if term.any() and not fits(without=name))
+        if self._summed and not fits(summed=0):
+            yield long_sum.name
+        if self._unit > plain and not fits(plain):
+            enough = min((unit for unit in self._units.values() if fits(unit)), default=self._unit)
+            yield from (name for name, unit in self._units.items() if unit == enough)
 
     def reach(self) -> list[np.ndarray]:
         """How far f moves well beyond rounding distance. Opposite steps, so one crosses any jump nearby."""
         found = [np.zeros(()) for _ in self.expected]
-        for index, distance in enumerate(self._distances(self._problem.wide, self.jitter(_REACH))):
+        for index, distance in enumerate(self.distances(self.problem.wide, self.jitter(_REACH))):
             found[index] = distance
         for _ in range(2):
-            for inputs in self._both_ways(_REACH * self._delta):
-                for index, distance in enumerate(self._distances(inputs)):
+            for inputs in self.both_ways(_REACH * self.delta):
+                for index, distance in enumerate(self.distances(inputs)):
                     found[index] = np.fmax(found[index], distance)
         return found
 
     def amplification(self, index: int) -> float:
         """How many times over an output as a whole magnifies rounding error, as probed so far."""
+        if not (near := _near(self.terms[index])).any():
+            return 0.0
         finite = np.isfinite(self.expected[index])
-        moved = np.broadcast_to(self._terms["N"][index], finite.shape).sum(where=finite)
-        return float(moved / (self._delta * np.abs(self.expected[index]).sum(where=finite) + _UNDERFLOW))
-
-    def residues(self) -> list[np.ndarray]:
-        """Where f was zero at every probe, what a kernel may leave when its own terms cancel.
-
-        A divergence over one class is such a place. So is the gradient of a recurrence's first gate, which
-        kernels take as a running sum of x·dx.
-        """
-        problem, found = self._problem, []
-        products = [problem.wide[at] * r for at, r in zip(problem.gradient_of, self.expected, strict=False)]
-        flowing = math.sqrt(sum(np.square(each).sum(where=np.isfinite(each)) for each in products))
-        for index, expected in enumerate(self.expected):
-            zero = (expected == 0) & (self._terms["F"][index] == 0) & (self._terms["Z"][index] == 0)
-            level = max(flowing, math.prod(problem.magnitudes.values()) if zero.all() else 0)
-            # Whatever is left must be small beside the output's other elements, or it is a leak.
-            others = np.abs(expected[(expected != 0) & np.isfinite(expected)])
-            left = min(self._delta * level, others.mean() / 4 if others.size else math.inf)
-            found.append(np.asarray(zero * self._is_float[index] * left))
-        return found
+        moved = np.broadcast_to(near, finite.shape).sum(where=finite)
+        return float(moved / (self.delta * np.abs(self.expected[index]).sum(where=finite) + _UNDERFLOW))
 
     def is_wide(self) -> bool:
         """Whether the probes moved some output by a good part of its size."""
-        return any(self.amplification(index) * self._delta > 1 / 64 for index in range(len(self.expected)))
-
-    def kinks(self) -> list[np.ndarray]:
-        """Gradient elements at a tie or a corner of f, where any subgradient is right."""
-        problem = self._problem
-        found = [np.zeros(expected.shape, bool) for expected in self.expected]
-        # A shake may leave a tie's winner in place, but then its mirror image cannot.
-        for inputs in self._both_ways(2.0**-34) if problem.gradient_of else ():
-            for index, jump in enumerate(self._distances(inputs)):
-                expected, point = self.expected[index], problem.wide[problem.gradient_of[index]]
-                jumped = jump > 2.0**-12 * (np.abs(expected) + np.nanmean(np.abs(expected)) + _NUDGE)
-                found[index] |= np.isin(point, point[jumped])
-        return found
-
-    def _rounding(self, dtype: str, expected: np.ndarray) -> np.ndarray:
-        if not dtypes.is_float(dtype):
-            return np.zeros(expected.shape)
-        output_unit = dtypes.unit(dtype) if self._precision.rounds_output else 0.0
-        return np.asarray(
-            (output_unit + self._delta) * np.abs(expected) + max(dtypes.smallest(dtype), _UNDERFLOW)
-        )
-
-    def _total(self, index: int) -> np.ndarray:
-        near, far, typical, plateau = (self._terms[term][index] for term in "NFZP")
-        # F is for flat points. Where N found a slope, all of it would hide a one-pass variance.
-        far = np.maximum(far - near * (16 / self._delta), far / 8)
-        steps = self._precision.summing * (2**9 * far + _PLATEAU_STEPS * plateau)
-        return np.asarray(self._base[index] + near + (steps + self._delta * typical))
-
-    def _raise(self, term: str, amounts: Sequence[np.ndarray], *, integers_too: bool = False) -> bool:
-        for index, amount in enumerate(amounts):
-            if self._is_float[index] or integers_too:
-                self._terms[term][index] = np.fmax(self._terms[term][index], amount)
-        return bool(amounts)
-
-    def _near(self, number: int) -> bool:
-        """N: what moving the inputs by rounding error does."""
-        return self._raise("N", self._distances(self._shaken(self._delta)))
-
-    def _far(self, number: int) -> bool:
-        """F: the slope a little way off, for points where f is flat but its intermediates are not."""
-        step = 2.0 ** -_FAR_SCALES[number % len(_FAR_SCALES)]
-        distances = self._distances(self._shaken(step))
-        return self._raise(
-            "F", [np.minimum(d, cap) / step for d, cap in zip(distances, self._caps, strict=False)]
-        )
+        return any(self.amplification(index) * self.delta > 1 / 64 for index in range(len(self.expected)))
 
     @functools.cached_property
-    def _caps(self) -> list[float]:
+    def caps(self) -> list[float]:
         """Moves beyond the size of the inputs, or of the output itself, say nothing about rounding."""
         sizes = (float(np.abs(r).max(initial=1, where=np.isfinite(r))) for r in self.expected)
-        return [min(max(self._problem.magnitudes.values()), 2 * size) for size in sizes]
+        return [min(max(self.problem.magnitudes.values()), 2 * size) for size in sizes]
 
-    def _typical(self, number: int) -> bool:
-        """Z: the size of f's results on ordinary inputs, for cancellations such as exp(x) − 1."""
-        problem = self._problem
-        curved = [index for index in problem.floats if not self._is_affine(index)]
-        if not curved:
-            return False
-        inputs = list(problem.wide)
-        for index in curved:
-            noise = self._noise(inputs[index].shape)
-            inputs[index] = noise if number % 2 else np.asarray(np.abs(noise))
-        # A pole near a random point must not count, but a large factor such as a weight must.
-        cap = math.prod(problem.magnitudes[index] for index in problem.floats if index not in curved)
-        sizes = [np.where(np.isfinite(r), np.minimum(np.abs(r), cap), 0) for r in problem.probe(inputs)]
-        return self._raise("Z", sizes)
+    def _delta(self, unit: float, summed: int) -> float:
+        return 2 * unit + self._precision.summing * (32 + summed * self._precision.drift)
 
-    def _plateau(self, number: int) -> bool:
-        """P: the level at which f saturates. c·tanh(x/c) is often c·(2·sigmoid(2x/c) − 1), which cancels."""
-        problem = self._problem
-        if number not in _PLATEAU_ROUNDS or all(map(self._is_affine, problem.floats)):
-            return False
-        noise = {i: self._noise(problem.wide[i].shape) for i in problem.floats if not self._is_affine(i)}
-        high, higher = (
-            problem.probe([scale * noise[i] if i in noise else x for i, x in enumerate(problem.wide)])
-            for scale in (2.0**16, 2.0**24)
-        )
-        levels = [
-            np.where(np.abs(one - other) < np.abs(one) / 64, np.abs(one), 0)
-            for one, other in zip(high, higher, strict=False)
-        ]
-        # Z covers levels up to 1. Far above that, a level is a guard against overflow.
-        levels = [np.where((level > 1) & (level <= _HIGHEST_PLATEAU), level, 0) for level in levels]
-        # A loss is often logsumexp(x) less some of x, which cancels at the level of x.
-        widest = max(noise, key=lambda index: noise[index].size)
-        logits = min(problem.magnitudes[widest], _HIGHEST_PLATEAU)
-        reduced = [level.size < noise[widest].size and not problem.gradient_of for level in levels]
-        return self._raise(
-            "P", [np.maximum(level, logits * is_) for level, is_ in zip(levels, reduced, strict=True)]
-        )
+    def _step_error(self, unit: float) -> float:
+        return _JITTER * unit + 8 * self._precision.summing
 
-    def _jittered(self, number: int) -> bool:
-        """M: what rounding each of the reference's own steps does. It alone can excuse an integer."""
-        return self._raise("N", self._distances(self._problem.wide, self.jitter()), integers_too=True)
+    def _rounding(self, index: int, expected: np.ndarray, delta: float) -> np.ndarray:
+        if not self._is_float[index]:
+            return np.zeros(expected.shape)
+        dtype = self._dtypes[index]
+        output_unit = dtypes.unit(dtype) if self._precision.rounds_output else 0.0
+        return np.asarray((output_unit + delta) * np.abs(expected) + max(dtypes.smallest(dtype), _UNDERFLOW))
+
+    def _total(self, base: np.ndarray, terms: Mapping[str, np.ndarray], delta: float) -> np.ndarray:
+        near, far = _near(terms), terms[far_slope.name]
+        # F is for flat points. Where N found a slope, all of it would hide a one-pass variance.
+        far = np.maximum(far - near * (16 / delta), far / 8)
+        steps = self._precision.summing * (2**9 * far + _PLATEAU_STEPS * terms[plateau.name])
+        return np.asarray(base + near + (steps + delta * terms[ordinary_size.name]))
 
     def jitter(self, times: float = 1.0) -> Arithmetic:
         """Arithmetic in which every step errs as much as the kernel's may."""
         unit = self._unit if all(self._is_float) or self._precision.known else self._precision.summing
-        scale = times * (_JITTER * unit + 8 * self._precision.summing)
+        scale = times * self._step_error(unit)
         in_float16 = unit == dtypes.unit("float16") and any(
-            x.dtype == np.float16 for x in self._problem.inputs
+            x.dtype == np.float16 for x in self.problem.inputs
         )
         underflow = dtypes.smallest("float16") if in_float16 else _FLOAT32_NORMAL
-        return Arithmetic(jitter=lambda shape: 1 + scale * self._noise(shape), underflow=underflow)
+        return Arithmetic(jitter=lambda shape: 1 + scale * self.noise(shape), underflow=underflow)
 
-    def _distances(
+    def distances(
         self, inputs: Sequence[np.ndarray], arithmetic: Arithmetic | None = None
     ) -> list[np.ndarray]:
-        results = self._problem.probe(inputs, arithmetic)
+        results = self.problem.probe(inputs, arithmetic)
         # A probe that overflowed or left f's domain says nothing about this point.
         return [
-            np.where(np.isfinite(result), np.abs(self.clip(index, result) - self.expected[index]), 0)
-            for index, result in enumerate(results)
+            np.where(np.isfinite(result), np.abs(clip(result, dtype) - expected), 0)
+            for result, dtype, expected in zip(results, self._dtypes, self.expected, strict=False)
         ]
 
-    def _shaken(self, scale: float) -> list[np.ndarray]:
+    def shaken(self, scale: float) -> list[np.ndarray]:
         def shake(values: np.ndarray) -> np.ndarray:
-            noise = self._noise(values.shape)
+            noise = self.noise(values.shape)
             moved = values * (1 + scale * noise)
-            if self._problem.gradient_of:
+            if self.problem.gradient_of:
                 # Scaling leaves a zero on its corner; the gradient must be seen from both sides.
-                moved = np.where(values == 0, _NUDGE * noise, moved)
+                moved = np.where(values == 0, NUDGE * noise, moved)
             return np.where(np.isinf(values), values, moved) if scale > 0.1 else moved
 
-        return self._problem.map_floats(shake)
+        return self.problem.map_floats(shake)
 
-    def _both_ways(self, scale: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        there = self._shaken(scale)
-        pairs = zip(self._problem.wide, there, strict=True)
+    def both_ways(self, scale: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        there = self.shaken(scale)
+        pairs = zip(self.problem.wide, there, strict=True)
         return there, [x if moved is x else np.where(np.isfinite(x), 2 * x - moved, x) for x, moved in pairs]
 
-    def _noise(self, shape: tuple[int, ...]) -> np.ndarray:
+    def noise(self, shape: tuple[int, ...]) -> np.ndarray:
         count, pool = math.prod(shape), _noise_pool()
         start = self._rng.below(_NOISE_POOL)
         drawn = (
@@ -250,26 +270,9 @@ class Budget:
         )
         return drawn.reshape(shape)
 
-    def _is_affine(self, index: int) -> bool:
-        problem = self._problem
-        if index not in problem.affine:
-            rng = Rng(0, "affine")
-            others = problem.map_floats(lambda values: rng.gaussian(values.shape))
-            along = [
-                problem.probe([*others[:index], others[index] * k, *others[index + 1 :]]) for k in (0, 1, 2)
-            ]
-            problem.affine[index] = all(along) and all(
-                bool(np.all(np.abs(zero + two - 2 * one) <= 1e-9 * (1 + np.abs(two))))
-                for zero, one, two in zip(*along, strict=True)
-            )
-        return problem.affine[index]
 
-
-def _longest_sum(problem: Problem) -> int:
-    """How many terms one result can have: the longest axis, or all that a reduction folds into it."""
-    longest = max((size for array in problem.inputs for size in array.shape), default=1)
-    largest = max((array.size for array in problem.inputs), default=1)
-    return max(longest, largest // max(1, min(expected.size for expected in problem.expected)))
+def _near(terms: Mapping[str, np.ndarray]) -> np.ndarray:
+    return np.asarray(np.fmax(terms[input_rounding.name], terms[step_rounding.name]))
 
 
 @functools.cache

@@ -1,63 +1,105 @@
-"""Reasons why an error beyond the budget may still be a correct kernel's, and so proves nothing."""
+"""Rules by which a case proves nothing. Each gives its reason, or None."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
-from gpuemu_core.oracle.budget import Budget
-from gpuemu_core.oracle.precision import Precision
-from gpuemu_core.oracle.problem import Problem
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.oracle.evidence import Evidence
+from gpuemu_core.oracle.excuses import NATIVE_MARGIN, reference_breaks
+from gpuemu_core.oracle.rule import rule
 
 # A gradient that magnifies rounding error k times this much may be k times over its budget.
 _SENSITIVE = 32
 _FLOAT16_NORMAL = 2.0**-14
 
 
-@dataclass(frozen=True)
-class Measured:
-    """One output beside its budget."""
-
-    dtype: str
-    actual: np.ndarray
-    error: np.ndarray
-    limit: np.ndarray
-
-
-def doubt(problem: Problem, precision: Precision, budget: Budget, outputs: Sequence[Measured]) -> str | None:
-    if precision.replay:
-        return None
-    # A backward pass recomputes what the forward one rounded, and the mismatch is magnified again.
-    if problem.gradient_of and all(
-        np.all(each.error <= each.limit * max(1, budget.amplification(index) / _SENSITIVE))
-        for index, each in enumerate(outputs)
+@rule("A backward pass recomputes what the forward pass rounded, and magnifies the difference again.")
+def sensitive_gradient(seen: Evidence) -> str | None:
+    if seen.problem.gradient_of and all(
+        np.all(error <= limit * max(1, seen.budget.amplification(index) / _SENSITIVE))
+        for index, (error, limit) in enumerate(zip(seen.errors, seen.limits, strict=True))
     ):
         return "the gradient is too sensitive to rounding here"
-    in_half = precision.unit >= dtypes.unit("float16")
-    pairs = list(zip(outputs, problem.expected, strict=True))
-    if any(_overflows(each, right, in_half) for each, right in pairs) and all(
-        np.all((each.error <= each.limit) | ~np.isfinite(each.actual)) for each in outputs
+    return None
+
+
+@rule("Once a right result overflows the format that the kernel computes in, later steps give NaN.")
+def nan_after_overflow(seen: Evidence) -> str | None:
+    def overflows(expected: np.ndarray, dtype: str) -> bool:
+        largest = dtypes.largest(dtype if seen.precision.in_half else "float32")
+        return bool((np.abs(expected[np.isfinite(expected)]) > largest).any())
+
+    results = zip(seen.problem.expected, seen.dtypes, strict=True)
+    if any(dtype in dtypes.DEFAULTS and overflows(expected, dtype) for expected, dtype in results) and all(
+        np.all((error <= limit) | ~np.isfinite(output))
+        for error, limit, output in zip(seen.errors, seen.limits, seen.outputs, strict=True)
     ):
         return "the result overflows its dtype, and steps on infinities give NaN"
-    if in_half and all(
-        np.all(each.error <= np.maximum(each.limit, _underflow(each, r))) for each, r in pairs
+    return None
+
+
+@rule("Where most of a result is below float16's normal range, any float16 step may lose that much.")
+def float16_underflow(seen: Evidence) -> str | None:
+    def lost(expected: np.ndarray, dtype: str) -> float:
+        tiny = dtype == "float16" and 2 * np.sum(np.abs(expected) < _FLOAT16_NORMAL) > expected.size
+        return _FLOAT16_NORMAL if tiny else 0.0
+
+    losses = map(lost, seen.problem.expected, seen.dtypes)
+    if seen.precision.in_half and all(
+        np.all(error <= np.maximum(limit, loss))
+        for error, limit, loss in zip(seen.errors, seen.limits, losses, strict=True)
     ):
         return "the errors are below float16's normal range, where its steps underflow"
     return None
 
 
-def _overflows(output: Measured, expected: np.ndarray, in_half: bool) -> bool:
-    """Whether a right result is beyond the format in which the kernel computes it."""
-    if output.dtype not in dtypes.DEFAULTS:
-        return False
-    largest = dtypes.largest(output.dtype if in_half else "float32")
-    return bool((np.abs(expected[np.isfinite(expected)]) > largest).any())
+OF_A_FAILURE = (sensitive_gradient, nan_after_overflow, float16_underflow)
 
 
-def _underflow(output: Measured, expected: np.ndarray) -> float:
-    """What any float16 step may lose, if most of the result is that small."""
-    tiny = output.dtype == "float16" and 2 * np.sum(np.abs(expected) < _FLOAT16_NORMAL) > expected.size
-    return _FLOAT16_NORMAL if tiny else 0.0
+@rule("The reference's own code misses the budget too, and the kernel is at most four times worse.")
+def reference_misses(seen: Evidence) -> str | None:
+    if not seen.native:
+        return None
+    score, own_score = seen.score(), seen.score(seen.native_errors(), floats=True)
+    margin = 1 if seen.precision.is_float32 and own_score <= 1 else NATIVE_MARGIN
+    misses = reference_breaks.name in seen.excused or min(score, own_score) > 1
+    # An integer earns no margin.
+    if misses and score <= max(1, margin * own_score) and seen.score(floats=False) <= 1:
+        return "the reference itself misses the budget at the kernel's precision"
+    return None
+
+
+@rule("A backward pass that starts from a result that overflowed float16 gives NaN.")
+def overflowed_forward(
+    verdict: Verdict, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray]
+) -> str | None:
+    if (
+        verdict.kind == "non_finite"
+        and verdict.cause != "logic"
+        and any(output.dtype == np.float16 and np.isinf(output).any() for output in outputs)
+        and all(np.isfinite(value).all() for value in inputs.values() if isinstance(value, np.ndarray))
+    ):
+        return "the result that the backward pass starts from overflows float16"
+    return None
+
+
+@rule("A case that an output of zeros would pass too shows nothing of the kernel.")
+def zeros_would_pass(seen: Evidence) -> str | None:
+    if seen.score(seen.errors_of([np.zeros_like(expected) for expected in seen.budget.expected])) <= 1:
+        return "an output of all zeros would have passed too"
+    return None
+
+
+@rule("The probes would take a reference's randomness for rounding error.")
+def random_reference(seen: Evidence) -> str | None:
+    if seen.budget.is_wide() and seen.problem.is_random:
+        return "the reference gives other results on a second call"
+    return None
+
+
+OF_A_PASS = (zeros_would_pass, random_reference)

@@ -56,25 +56,25 @@ class Problem:
         return {index: float(size.max(initial=1, where=size <= _HUGE)) for index, size in sizes.items()}
 
     @functools.cached_property
-    def judgeable(self) -> list[np.ndarray]:
-        """Elements that have one right answer, however a kernel treats extreme inputs."""
+    def moved_by_clamping(self) -> list[np.ndarray]:
+        """Elements that depend on how a kernel treats extreme inputs. Empty if there is no such input."""
         if not any(_extreme(self.wide[index]).any() for index in self.floats):
-            masks = [~np.isnan(expected) for expected in self.expected]
-            if any(np.isinf(expected).any() for expected in self.expected):
-                # A textbook log(1 + exp(x)) overflows even float64. A mask or a log(0) is infinite at any scale.
-                smaller = self.probe(self.map_floats(lambda values: values * _SHRINK))
-                for position, result in enumerate(smaller):
-                    masks[position] = masks[position] & ~(
-                        np.isinf(self.expected[position]) & np.isfinite(result)
-                    )
-            return masks
-        masks = [np.isfinite(expected) for expected in self.expected]
+            return []
+        masks = [~np.isfinite(expected) for expected in self.expected]
         for variant in (_tamed, _saturated):
             others = self.probe(self.map_floats(variant))
             for position, expected in enumerate(self.expected):
                 gap = np.abs(others[position] - expected.astype(np.float64)) if others else np.inf
-                masks[position] = masks[position] & (gap <= 2.0**-30 * np.abs(expected) + 2.0**-50)
+                masks[position] = masks[position] | ~(gap <= 2.0**-30 * np.abs(expected) + 2.0**-50)
         return masks
+
+    @functools.cached_property
+    def overflowed(self) -> list[np.ndarray]:
+        """Infinite results that are finite on smaller inputs. A mask or a log(0) is infinite at any scale."""
+        if self.moved_by_clamping or not any(np.isinf(expected).any() for expected in self.expected):
+            return []
+        smaller = self.probe(self.map_floats(lambda values: values * _SHRINK))
+        return [np.isinf(r) & np.isfinite(result) for r, result in zip(self.expected, smaller, strict=False)]
 
     @property
     def is_elementwise(self) -> bool:
@@ -94,6 +94,21 @@ class Problem:
                 for one, other in zip(before, after, strict=True)
             )
         return self.affine[_ELEMENTWISE]
+
+    @functools.cached_property
+    def curved(self) -> list[int]:
+        """The float inputs in which f is not affine."""
+        rng, unknown = Rng(0, "affine"), set(self.floats) - self.affine.keys()
+        others = self.map_floats(lambda values: rng.gaussian(values.shape)) if unknown else []
+        for index in unknown:
+            along = [
+                self.probe([*others[:index], others[index] * k, *others[index + 1 :]]) for k in (0, 1, 2)
+            ]
+            self.affine[index] = all(along) and all(
+                bool(np.all(np.abs(zero + two - 2 * one) <= 1e-9 * (1 + np.abs(two))))
+                for zero, one, two in zip(*along, strict=True)
+            )
+        return [index for index in self.floats if not self.affine[index]]
 
     @functools.cached_property
     def is_random(self) -> bool:

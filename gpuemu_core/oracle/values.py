@@ -17,10 +17,17 @@ from gpuemu_core.model.op import Op
 from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.model.verdict import Verdict, failed, inconclusive
 from gpuemu_core.oracle.compare import Tolerance, compare, scores_of
+from gpuemu_core.oracle.doubts import overflowed_forward
 from gpuemu_core.oracle.form import wrong_shape
 from gpuemu_core.oracle.invariants import canonical_outputs, canonical_problem, check_invariants
 from gpuemu_core.oracle.location import locate
-from gpuemu_core.oracle.precision import Precision, coarsest, replay_precision, suspects, working_precision
+from gpuemu_core.oracle.precision import (
+    Precision,
+    promoted_output,
+    replay_precision,
+    suspects,
+    working_precision,
+)
 from gpuemu_core.oracle.problem import Problem
 from gpuemu_core.oracle.references import forward_problem, gradient_problem
 from gpuemu_core.plugin.adapter import Adapter
@@ -57,7 +64,7 @@ def _both(forward: Verdict, backward: Verdict) -> Verdict:
         return forward if backward.ok else backward
     measured = {name: max(size, forward.details.get(name, 0)) for name, size in backward.details.items()}
     score = max(forward.score or 0, backward.score or 0)
-    return replace(forward, score=score, details={**forward.details, **measured})
+    return replace(forward, score=score, details={**forward.details, **measured}).needing(*backward.rules)
 
 
 def _forward(
@@ -119,16 +126,11 @@ def _backward(
         gradients.append(np.zeros_like(inputs[name]) if gradient is None else gradient)
     replayed = _Replayed.of(observation, lambda run: [run.gradients.get(name) for name in wrt])
     verdict = _values(op, problem, gradients, replayed, observation, tolerance)
-    overflowed = any(output.dtype == np.float16 and np.isinf(output).any() for output in observation.outputs)
-    if verdict.kind == "non_finite" and verdict.cause != "logic" and overflowed and _all_finite(inputs):
-        verdict = inconclusive("the result that the backward pass starts from overflows float16")
+    if reason := overflowed_forward.apply(verdict, inputs, observation.outputs):
+        verdict = inconclusive(reason, rules=(overflowed_forward.name,))
     if verdict.status == "fail":
         return replace(_located(verdict, op, sizes, observation.device.launches), kind="gradient")
     return verdict if verdict.ok else replace(verdict, message=f"gradients: {verdict.message}")
-
-
-def _all_finite(inputs: Mapping[str, Any]) -> bool:
-    return all(np.isfinite(value).all() for value in inputs.values() if isinstance(value, np.ndarray))
 
 
 def _values(
@@ -145,15 +147,13 @@ def _values(
     # A framework that multiplies matrices in tf32 still computes elementwise ops in float32.
     lowered = observation.framework_precision is not None and not problem.is_elementwise
     promised = [*produced, *(array.dtype.name for array in observation.outputs)]
-    # A float32 weight makes the result float32 by promotion, which promises nothing of the steps before it.
-    if coarsest(given) > coarsest(promised) > 0 and ("float32" in given or problem.rounds_as_written):
-        promised += given
     precision = working_precision(
         given,
         promised,
         declared=op.precision,
         narrowings=observation.device.narrowings,
         framework_default=observation.framework_precision if lowered else None,
+        promoted=promoted_output.apply(problem, given, promised),
     )
     usable = [wide is not None for wide in replayed.exact]
     if tolerance.is_explicit or not any(usable) or not all(map(dtypes.is_differentiable, produced)):

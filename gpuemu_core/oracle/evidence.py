@@ -1,0 +1,108 @@
+"""Outputs beside their reference and budget: what the rules look at, and which of them were needed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpuemu_core.base import dtypes
+from gpuemu_core.oracle.budget import Budget, clip
+from gpuemu_core.oracle.precision import Precision
+from gpuemu_core.oracle.problem import Problem
+from gpuemu_core.oracle.rule import rule
+
+Masks = Sequence[np.ndarray]  # one for each output, or none at all
+
+
+@rule("A result beyond its dtype's range may be infinite or saturated.")
+def overflow(actual: np.ndarray, expected: np.ndarray, dtype: str) -> np.ndarray:
+    actual = clip(actual, dtype)
+    if dtype != "float8_e4m3fn":
+        return actual
+    # The format has no infinity: a cast that does not saturate overflows to NaN.
+    return np.where(np.isnan(actual) & (np.abs(expected) >= dtypes.largest(dtype)), expected, actual)
+
+
+class Evidence:
+    """Each list has one entry for each output. An excused element has no error."""
+
+    def __init__(
+        self, problem: Problem, outputs: Sequence[np.ndarray], names: Sequence[str], precision: Precision
+    ) -> None:
+        self.problem, self.outputs, self.dtypes, self.precision = problem, outputs, names, precision
+        self.budget = Budget(problem, names, precision)
+        self.judged = [np.ones(expected.shape, bool) for expected in problem.expected]
+        self.errors = self.errors_of(outputs)
+        self.limits: Sequence[np.ndarray] = self.budget.values
+        self.excused: dict[str, Masks] = {}
+
+    def errors_of(self, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [
+            error_of(overflow.apply(output, expected, dtype), expected, judged)
+            for output, expected, dtype, judged in zip(
+                outputs, self.budget.expected, self.dtypes, self.judged, strict=False
+            )
+        ]
+
+    def score(self, errors: Sequence[np.ndarray] | None = None, *, floats: bool | None = None) -> float:
+        """The largest error as a multiple of its limit; with `floats`, in that sort of output alone."""
+        triples = zip(errors or self.errors, self.limits, self.dtypes, strict=True)
+        return max(
+            (
+                float(scores(error, limit).max(initial=0))
+                for error, limit, dtype in triples
+                if floats in (None, dtypes.is_float(dtype))
+            ),
+            default=0.0,
+        )
+
+    def excuse(self, name: str, masks: Masks) -> None:
+        if any(mask.any() for mask in masks):
+            self.excused[name] = masks
+            self.judged = [judged & ~mask for judged, mask in zip(self.judged, masks, strict=True)]
+            self.errors = [np.where(mask, 0.0, error) for error, mask in zip(self.errors, masks, strict=True)]
+
+    @functools.cached_property
+    def native(self) -> list[np.ndarray]:
+        """What the reference's own code gives at the kernel's precision; empty if that is not known."""
+        if self.precision.replay:
+            return []
+        return self.problem.at_working_precision(in_float32=self.precision.is_float32)
+
+    def native_errors(self) -> list[np.ndarray]:
+        return self.errors_of(
+            [
+                values.astype(dtypes.to_numpy(name)) if dtypes.is_differentiable(name) else values
+                for values, name in zip(self.native, self.dtypes, strict=False)
+            ]
+        )
+
+    def needed_excuses(self) -> Iterator[str]:
+        """For each element that is beyond its limit as it stands, the first rule that excused it."""
+        for index, (output, expected) in enumerate(zip(self.outputs, self.problem.expected, strict=True)):
+            if not self.excused and np.abs(expected).max(initial=0) < _half_range(self.dtypes[index]):
+                continue
+            beyond = (output != expected) & ~(error_of(output, expected, True) <= self.limits[index])
+            for name, masks in self.excused.items():
+                if (beyond & masks[index]).any():
+                    yield name
+                beyond &= ~masks[index]
+            if (beyond & (self.errors[index] <= self.limits[index])).any():
+                yield overflow.name
+
+
+def error_of(actual: np.ndarray, expected: np.ndarray, judged: np.ndarray | bool) -> np.ndarray:
+    error = np.abs(actual.astype(np.float64, copy=False) - expected)
+    if not dtypes.is_float(actual.dtype) and not dtypes.is_float(expected.dtype):
+        error = np.maximum(error, actual != expected)  # Past 2^53, float64 cannot tell integers apart.
+    return np.where(judged, np.where(np.isnan(error), np.inf, error), 0.0)
+
+
+def scores(error: np.ndarray, limit: np.ndarray) -> np.ndarray:
+    return np.asarray(np.fmax(error / limit, 0.0))  # fmax turns the NaN of 0/0 into 0
+
+
+def _half_range(dtype: str) -> float:
+    return dtypes.largest(dtype) / 2 if dtypes.is_float(dtype) else np.inf
