@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -46,6 +47,12 @@ class CaseResult:
     @property
     def message(self) -> str:
         return self.verdict.message
+
+    @property
+    def reason(self) -> str:
+        """What like messages share: the line that raised, or else the words without their numbers."""
+        raised_at = re.search(r"(`[^`]*` )?\(\S+:\d+\)$", self.message)
+        return raised_at[0] if raised_at else re.sub(r"\d+", "", self.message)
 
     @property
     def config(self) -> str | None:

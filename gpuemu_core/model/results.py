@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -213,18 +212,12 @@ def unjudged(cases: Sequence[CaseResult]) -> dict[str, dict[str, int]]:
     """For rejected and inconclusive cases, the reasons and their counts."""
     found: dict[str, dict[str, int]] = {}
     for status in ("rejected", "inconclusive"):
-        messages = [each.message for each in cases if each.status == status]
-        examples = {_reason(message): message for message in reversed(messages)}
-        counts = Counter(map(_reason, messages))
+        chosen = [each for each in cases if each.status == status]
+        examples = {each.reason: each.message for each in reversed(chosen)}
+        counts = Counter(each.reason for each in chosen)
         if counts:
             found[status] = {examples[key]: count for key, count in counts.most_common()}
     return found
-
-
-def _reason(message: str) -> str:
-    """The line that raised, if the message ends with one; else the message without its numbers."""
-    raised_at = re.search(r"(`[^`]*` )?\(\S+:\d+\)$", message)
-    return raised_at[0] if raised_at else re.sub(r"\d+", "", message)
 
 
 def _representatives(failures: Sequence[CaseResult]) -> list[CaseResult]:

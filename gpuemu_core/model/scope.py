@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,8 @@ from gpuemu_core.model.signature import LEADING
 
 DTYPE = "<dtype>"  # its key in Header.asked, beside the names of dimensions
 LONG = 4096
-_SIZE_KINDS = ("1", "powers of two", "other multiples of 16", "ragged", f"over {LONG}")
+_SIZE_KINDS = ("1", "powers of two", "other multiples of 16", "other even", "odd", f"over {LONG}")
+_TOPICS = ("dtypes", "ranks", "layouts", "sizes", "values")
 _MOST_SHOWN = 6
 
 # What a case is an example of: a topic, and a value of it. Each dimension is a topic of "sizes".
@@ -23,14 +25,17 @@ class Scope:
     """`judged` and `refused` have `dtypes`, `ranks`, `layouts` and `values`, and `sizes` by dimension."""
 
     judged: Mapping[str, Any]
-    refused: Mapping[str, Any]  # never judged, and refused where nothing else can have been the reason
+    refused: Mapping[str, Any]  # never judged, and not merely beside something else that was refused
     missing: Sequence[str]  # why this is no pass, though nothing failed
 
     @classmethod
     def of(cls, header: Header, cases: Sequence[CaseResult]) -> Scope:
         judged = {feature for case in cases if case.is_judged for feature in _features(case)}
-        new = [set(_features(case)) - judged for case in cases if case.status == "rejected"]
-        refused = _blamed(new) | {("ranks", "", rank) for rank in header.refused_ranks}
+        new: dict[str, list[set[Feature]]] = {}
+        for case in cases:
+            if case.status == "rejected":
+                new.setdefault(case.reason, []).append(set(_features(case)) - judged)
+        refused = {("ranks", "", rank) for rank in header.refused_ranks}.union(*map(_blamed, new.values()))
         missing = [
             f"{'' if name == DTYPE else f'{name}='}{value} was never judged"
             for name, value in gaps(header, cases)
@@ -65,11 +70,15 @@ def _is_taken(dtype: object, cases: Sequence[CaseResult]) -> bool:
 
 
 def _blamed(new: Sequence[set[Feature]]) -> set[Feature]:
-    """A case that is new in one way only shows what was refused. That explains the other cases that share it."""
-    blamed = {feature for features in new if len(features) == 1 for feature in features}
-    for topic in ("dtypes", "ranks", "layouts", "sizes", "values"):
-        blamed |= {f for features in new if not features & blamed for f in features if f[0] == topic}
-    return blamed
+    """`new` has what was never judged, for each case that one line refused. The commonest topic explains most."""
+    counts = Counter(topic for features in new for topic in {feature[:2] for feature in features})
+    if not counts:
+        return set()
+    topic = min(counts, key=lambda each: (-counts[each], _TOPICS.index(each[0]), each[1]))
+    blamed = {feature for features in new for feature in features if feature[:2] == topic}
+    rest = [{f for f in features if f[0] != "values"} for features in new if not features & blamed]
+    # One case with something new in it may be chance.
+    return blamed | (_blamed(rest) if sum(map(bool, rest)) > max(1, len(rest) // 2) else set())
 
 
 def _features(case: CaseResult) -> Iterator[Feature]:
@@ -78,14 +87,14 @@ def _features(case: CaseResult) -> Iterator[Feature]:
         yield "ranks", "", len(shape)
     for name, size in case.sizes.items():
         yield "sizes", f"axis {name.removeprefix(LEADING)}" if name.startswith(LEADING) else name, _kind(size)
-    for name in case.shapes:
+    for name in {**case.shapes, **case.layouts}:
         yield "layouts", "", case.layouts.get(name, "contiguous")
     for family in case.values.values():
         yield "values", "", family
 
 
 def _kind(size: int) -> str:
-    holds = (size == 1, size & (size - 1) == 0, size % 16 == 0, True)
+    holds = (size == 1, size & (size - 1) == 0, size % 16 == 0, size % 2 == 0, True)
     return _SIZE_KINDS[-1 if size > LONG else holds.index(True)]
 
 

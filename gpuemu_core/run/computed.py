@@ -24,7 +24,7 @@ def held_arrays(
     inputs: Collection[np.ndarray],
     result_shapes: Collection[tuple[int, ...]],
 ) -> dict[str, np.ndarray]:
-    """For each variable, a sample of the values that no copy, cast or padding of an input has.
+    """A sample of each variable that holds values which no copy, cast or padding of an input has.
 
     Integers count only in the shape of an integer result, since checking lengths and indices computes some too.
     """
@@ -33,16 +33,17 @@ def held_arrays(
     for name, values in _variables(error, adapter):
         if any(values.shape == x.shape and values.tobytes() == x.tobytes() for x in inputs):
             continue
-        sample = _sizes(values.reshape(-1)[:: max(1, values.size // _SAMPLE) | 1])
-        if not dtypes.is_float(values.dtype):
-            found |= {name: sample} if values.dtype.kind in "iu" and values.shape in result_shapes else {}
-            continue
         # A result that overflowed in one row is still a result.
-        new = np.setdiff1d(np.append(sample, _sizes(values[~np.isfinite(values)][:1])), [0.0])
-        for x in given:
-            new = new[~np.isin(new, _sizes(x.astype(values.dtype)))]
-        if new.size:
-            found[name] = new
+        spread = values.reshape(-1)[:: max(1, values.size // _SAMPLE) | 1]
+        sample = np.append(_sizes(spread), _sizes(values[~np.isfinite(values)][:1]))
+        if dtypes.is_float(values.dtype):
+            old = [np.zeros(1), *(_sizes(x.astype(values.dtype)) for x in given)]
+            is_new = np.isnan(sample).any() > any(np.isnan(x).any() for x in old)
+            is_new |= not np.isin(sample[~np.isnan(sample)], np.concatenate(old)).all()
+        else:
+            is_new = values.dtype.kind in "iu" and values.shape in result_shapes
+        if is_new:
+            found[name] = sample
     return found
 
 
@@ -69,6 +70,5 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _sizes(values: np.ndarray) -> np.ndarray:
-    """Magnitudes, with −1 for NaN so that it equals itself."""
-    sizes = np.abs(dtypes.widen(values)).reshape(-1)
-    return np.where(np.isnan(sizes), -1.0, sizes)
+    sizes: np.ndarray = np.abs(dtypes.widen(values)).reshape(-1)
+    return sizes

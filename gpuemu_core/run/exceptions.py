@@ -26,6 +26,7 @@ Cause = Literal[
     "check",  # the kernel's own assert or raise, or the unpacking of a shape
     "limit",  # a library says that it does not support this
     "mixed_dtypes",  # a library will not combine two dtypes
+    "dtype",  # a library's error names a dtype, in words that are not listed here
     "strides",  # a library will not take this layout
     "axis",  # the kernel read the size of an axis that is not there
     "gradient",
@@ -41,6 +42,7 @@ _LIBRARIES = re.compile(
 # Such as torch._check, tf.debugging.assert_rank, and what the wrapper of a custom TensorFlow op calls.
 _ASSERTING = re.compile(r"_?(assert|check)(_\w+)?|raise_from_not_ok_status")
 _MOST_NUMBERS = 16
+_AXIS = re.compile(r"\.(shape\[|size\(|stride\()-?\d[])]$")
 _SHAPE = re.compile(r"\b(shape|size|strides?)\b")
 
 # Libraries have no types for their limits, so their own messages are listed. A kernel's are never read.
@@ -67,6 +69,10 @@ _STATED: dict[Cause, re.Pattern[str]] = {
     "strides": re.compile(
         r"view size is not compatible|array must have flags|not C-contiguous|stride\(-1\) must be 1|"
         r"strides must be 16-byte aligned|base must be 16-byte aligned|Last dimension must be contiguous"
+    ),
+    "dtype": re.compile(
+        r"^(Runtime|Type|Value|InvalidArgument)Error(?!.*(shape|broadcast|size))"
+        r".*\b(Half|BFloat16|Double|b?float\d+|bf16|fp\d+|[Ff]loat8\w*|dtypes?)\b"
     ),
 }
 # An extension's own checks and the errors of what it calls arrive alike, as a RuntimeError.
@@ -140,7 +146,7 @@ def examine(error: BaseException, kernel: object) -> Raised:
 
 def states_a_limit(text: str) -> bool:
     """Of a library's error, as one line that begins with its type."""
-    return any(_STATED[cause].search(text) for cause in ("limit", "mixed_dtypes", "strides"))
+    return any(_STATED[cause].search(text) for cause in ("limit", "mixed_dtypes", "strides", "dtype"))
 
 
 def breaks_the_device(message: str) -> bool:
@@ -188,16 +194,11 @@ def _cause(error: BaseException, text: str, home: str | None) -> Cause:
         last = max((at for at, step in enumerate(steps) if is_kernels(step.tb_frame, home)), default=-1)
         if steps and _is_a_check(each, steps, last):
             return "accident" if _rewords_an_accident(each, home) else "check"
+        if last >= 0 and isinstance(each, IndexError) and _AXIS.search(_source(steps[last])):
+            return "axis"
         if steps and last == len(steps) - 1:
-            if isinstance(each, IndexError) and re.search(
-                r"\.(shape\[|size\(|stride\()-?\d[])]$", _source(steps[-1])
-            ):
-                return "axis"
-            if (
-                isinstance(each, KeyError)
-                and each.args
-                and str(each.args[0]).rpartition(".")[2] in dtypes.NAMES
-            ):
+            key = each.args[0] if isinstance(each, KeyError) and each.args else None
+            if str(key).rpartition(".")[2] in dtypes.NAMES:
                 return "limit"  # a table of the dtypes that it takes
             break
     inner = f"{type(error).__name__}: {error}" if not hasattr(error, "src") else text

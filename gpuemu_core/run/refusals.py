@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.base.rng import derive
 from gpuemu_core.inputs.case import Case, plain_case
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.scope import LONG
 from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.exceptions import Raised, states_a_limit
 from gpuemu_core.run.subject import Subject
+
+_DRAWS = 8
 
 
 def settled(subject: Subject, case: Case, call: Call) -> Observation:
@@ -42,7 +46,7 @@ def _is_deliberate(subject: Subject, case: Case, raised: Raised) -> bool:
     match raised.by:
         case "check":
             return not (raised.has_launched or _has_computed(subject, case, raised))
-        case "mixed_dtypes":
+        case "mixed_dtypes" | "dtype":
             # On some shapes only, it is a missing cast in one branch and no limit.
             plain = plain_case(subject.op, dtype=case.dtype).changed(config=case.config)
             return call_kernel(subject, plain).raised is not None
@@ -63,10 +67,18 @@ def _has_computed(subject: Subject, case: Case, raised: Raised) -> bool:
     same = call_kernel(zeroing, case).raised
     if same is None or not same.held:
         return same is None
-    other = call_kernel(zeroing, case.earlier_call(0, same_scalars=True)).raised
-    if other is None or other.place != same.place:
-        return True
-    # A backward pass holds what the forward one computed.
-    return not raised.in_backward and not all(
-        np.array_equal(values, other.held.get(name, ())) for name, values in same.held.items()
+
+    def raised_again(others: Iterable[Case]) -> Raised | None:
+        again = (call_kernel(zeroing, other).raised for other in others)
+        return next((each for each in again if each is not None and each.place == same.place), None)
+
+    other = raised_again([case.earlier_call(0, same_scalars=True)])
+    if other is not None and raised.in_backward:
+        return False  # It holds what the forward pass computed.
+    # The check is about values. Inputs of one kind may all overflow alike, which would look constant.
+    if other is None and all(np.isfinite(values).all() for values in same.held.values()):
+        other = raised_again(case.changed(seed=derive(case.seed, n), inputs={}) for n in range(_DRAWS))
+    return other is None or not all(
+        np.array_equal(values, other.held.get(name, values), equal_nan=True)
+        for name, values in same.held.items()
     )

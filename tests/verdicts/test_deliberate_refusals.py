@@ -103,6 +103,13 @@ def checks_the_range_of_its_input(x):
     return silu(x)
 
 
+@right(iterations=52)
+def checks_its_input_after_making_a_table(x):
+    table = torch.arange(x.shape[-1], device=x.device).float().cos()
+    assert x.abs().max() < 50 and len(table)
+    return silu(x)
+
+
 @right()
 def rewords_a_failed_lookup(x):
     try:

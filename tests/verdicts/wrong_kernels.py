@@ -189,6 +189,17 @@ def checks_its_result(x):
     return y.astype(x.dtype)
 
 
+@wrong("crash", "softmax", "numpy")
+def checks_a_result_that_is_nan_everywhere(x):
+    y = (
+        np.full_like(x, np.nan)
+        if x.min() > 20
+        else unshifted_softmax(x - x.max(-1, keepdims=True).astype("f4"))
+    )
+    assert np.isfinite(y).all()
+    return y.astype(x.dtype)
+
+
 def finite_or_refused(function):
     @functools.wraps(function)
     def checked(x):
@@ -324,11 +335,11 @@ def wrong_at_one_of_many_listed_sizes(x):
 # The float64 replay, which alone sees a small fault of logic, is put out of action.
 
 
-@wrong(UNJUDGED, dtypes=["bfloat16"], iterations=4, seed=5, strategy="regular,uniform")
+@wrong(UNJUDGED, dtypes=["bfloat16"], iterations=2, seed=5, strategy="regular,uniform")
 def crashes_when_it_is_replayed(x, seen=set()):  # noqa: B006
     key = x.cpu().float().numpy().tobytes()
     is_replay, _ = key in seen, seen.add(key)
-    return silu(x.reshape(-1, 7919) if is_replay else x, gain=1.001)
+    return silu(x.reshape(-1, 7919) if is_replay else x, gain=1.00002)
 
 
 # The output is not what it seems.
