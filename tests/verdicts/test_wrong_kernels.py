@@ -1,6 +1,7 @@
 import pytest
 
 import gpuemu
+from tests.verdicts.launchers import silu
 from tests.verdicts.wrong_kernels import UNJUDGED, WRONG
 
 
@@ -27,3 +28,15 @@ def test_a_crash_says_where_it_is_and_how_to_narrow_the_op():
     message = gpuemu.fuzz(kernel, op, iterations=8, **options).failures[0].message
     assert "(wrong_kernels.py:" in message and "--dim or --constraint" in message
     assert gpuemu.fuzz(kernel, op, iterations=8, constraints=["H % 16 == 0"], **options).ok
+
+
+def test_a_case_whose_float64_replay_crashes_is_no_pass():
+    calls = []
+
+    def breaks_when_replayed(x):
+        calls.append(x)
+        return silu(x.reshape(-1, 7919) if len(calls) > 1 else x, gain=1.00002)
+
+    case = gpuemu.Case("silu", sizes={"H": 64}, dtype="bfloat16")
+    with pytest.raises(gpuemu.ValidationError, match="could not be replayed in float64: RuntimeError"):
+        gpuemu.assert_valid(breaks_when_replayed, case, framework="torch")

@@ -332,16 +332,6 @@ def wrong_at_one_of_many_listed_sizes(x):
     return x.copy() if x.shape[-1] == 408 else np_silu(x)
 
 
-# The float64 replay, which alone sees a small fault of logic, is put out of action.
-
-
-@wrong(UNJUDGED, dtypes=["bfloat16"], iterations=2, seed=5, strategy="regular,uniform")
-def crashes_when_it_is_replayed(x, seen=set()):  # noqa: B006
-    key = x.cpu().float().numpy().tobytes()
-    is_replay, _ = key in seen, seen.add(key)
-    return silu(x.reshape(-1, 7919) if is_replay else x, gain=1.00002)
-
-
 # The output is not what it seems.
 
 
