@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.base.errors import one_line
+from gpuemu_core.infer.signatures import identifier
 from gpuemu_core.live import frameworks
-from gpuemu_core.live.checks import Check, Copier, Finding, noting
+from gpuemu_core.live.checks import Check, Copier, Finding
 from gpuemu_core.live.config import LOG
 from gpuemu_core.live.contracts import Request, contract_for
-from gpuemu_core.live.free_calls import FreeCheck, FreeContract, identifier
+from gpuemu_core.live.observer import Observer
+from gpuemu_core.live.privacy import described
+from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_torch.arrays import from_numpy
 
@@ -29,11 +31,11 @@ def explain(
     """Searching compiles and runs wrong code several times over, which is not for a server to do."""
     verdict = finding.verdict
     if search and (node := _first_divergent(graph, options, finding, check)) is not None:
-        return noting(verdict, operation=f"the first operation to diverge is {_describe(node)}")
+        return verdict.noting(operation=f"the first operation to diverge is {_describe(node)}")
     if (node := _source(graph, verdict.output or "")) is None:
         return verdict
     advice = "" if search else " (GPUEMU_MODE=raise looks for the first operation to diverge)"
-    return noting(verdict, operation=f"that value comes from {_describe(node)}{advice}")
+    return verdict.noting(operation=f"that value comes from {_describe(node)}{advice}")
 
 
 def _first_divergent(graph: Any, options: Mapping[str, Any] | None, finding: Finding, check: Check) -> Any:
@@ -50,7 +52,7 @@ def _first_divergent(graph: Any, options: Mapping[str, Any] | None, finding: Fin
             right, wrong = (right, middle) if is_wrong(middle) else (middle, wrong)
         return steps[wrong - 1] if steps and (wrong < len(steps) or is_wrong(wrong)) else None
     except Exception as error:  # noqa: BLE001 - the failure stands; it is only told with less detail
-        LOG.debug("gpuemu: the search for the first wrong operation stopped: %s", one_line(error))
+        LOG.debug("gpuemu: the search for the first wrong operation stopped: %s", described(error))
         return None
 
 
@@ -92,9 +94,9 @@ def _arguments(graph: Any, finding: Finding, check: Check) -> list[Any]:
 def _is_wrong(graph: Any, options: Mapping[str, Any] | None, arguments: Sequence[Any]) -> bool:
     twin = (graph.forward, frameworks.adapter_named("torch"))
     contract, copier = contract_for(graph, Request(twin=twin), "the graph"), Copier(math.inf)
-    assert isinstance(contract, FreeContract)
+    assert isinstance(contract, ReferenceContract)
     try:
-        check = FreeCheck(contract, arguments, {}, copier, None)
+        check = ReferenceCheck(contract, arguments, {}, Observer(copier))
         with torch.no_grad():
             compiled = torch.compile(graph.forward, dynamic=False, options=options and dict(options))
             check.finish(compiled(*arguments), lambda tensor: tensor)

@@ -6,17 +6,18 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
+from gpuemu_core.infer.calls import BUFFERS
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.parameters import parameters_of
-from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Fetch, Form, Function, LiveAdapter, Selection, Unchecked
 
 # The oracle holds a dozen float64 copies of what it judges.
@@ -27,7 +28,6 @@ _BOOKKEEPING_BYTES = 16 << 10
 _Parameter = inspect.Parameter
 _ANYTHING = [_Parameter("args", _Parameter.VAR_POSITIONAL), _Parameter("kwargs", _Parameter.VAR_KEYWORD)]
 RECEIVERS = ("self", "cls", "ctx")
-BUFFERS = ("out", "output", "dst", "result")
 # Parameters that change how a kernel runs, not what it computes.
 _TUNING = re.compile(r"(?i).*(block|tile|warp|stage|chunk|split|stream|workspace|inplace|in_place|unroll).*")
 
@@ -51,6 +51,7 @@ class Finding:
     framework: str = "numpy"
     inputs: Mapping[str, Any] = field(default_factory=dict)  # as they were judged
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    example: str | None = None  # the whole call as a signature, if its op was inferred from it
 
 
 class Check(Protocol):
@@ -72,15 +73,15 @@ class Copier:
     """Copies one call's arrays, and holds their room in the queue."""
 
     def __init__(self, limit: float) -> None:
-        self._limit = limit
+        self.limit = limit
         self.held = self.wanted = 0
 
     def reserve(self, nbytes: int) -> None:
         nbytes += 0 if self.held else _BOOKKEEPING_BYTES
-        if self.held + nbytes > self._limit:
+        if self.held + nbytes > self.limit:
             raise Unchecked(TOO_LARGE)
         self.wanted = self.held + nbytes
-        if not WORKER.reserve(nbytes, self._limit):
+        if not WORKER.reserve(nbytes, self.limit):
             raise Retry(QUEUE_FULL)
         self.held += nbytes
 
@@ -178,27 +179,9 @@ def cancellable(reference: Function) -> Function:
     return call
 
 
-def doubted(verdict: Verdict, reason: str | None) -> Verdict:
-    """A failure that a correct kernel could show too is no finding."""
-    if verdict.status != "fail" or not reason:
-        return verdict
-    return inconclusive(f"the output differs from the reference, but {reason}")
-
-
-def not_seen(names: Sequence[str]) -> str | None:
-    return f"the reference does not take {', '.join(names)}" if names else None
-
-
-def allowing_tf32(judge: Callable[[Op], Verdict], op: Op, forms: Mapping[str, Form]) -> Verdict:
-    """`tl.dot` multiplies float32 in tf32 by default, and a live call does not show whether it did."""
-    verdict = judge(op)
-    on_gpu = any(form.dtype == "float32" and form.device != "cpu" for form in forms.values())
-    may_multiply = op.cost is not None or not op.builtin
-    if verdict.kind != "mismatch" or op.precision or op.atol or op.rtol or not (on_gpu and may_multiply):
-        return verdict
-    if judge(op.changed(precision="tf32")).ok:
-        return doubted(verdict, "only as much as tf32 would; pass precision='tf32' or 'float32'")
-    return verdict
+def doubt_of(guarded: object) -> Callable[[], str | None]:
+    """See `LiveAdapter.guarded`."""
+    return lambda: getattr(guarded, "doubt", None)
 
 
 def with_number_dtype(value: Any, forms: Mapping[str, Form]) -> Any:
@@ -207,14 +190,6 @@ def with_number_dtype(value: Any, forms: Mapping[str, Form]) -> Any:
     if type(value) is float and floats:
         return dtypes.round_to(np.array(value), max(floats, key=dtypes.unit))
     return value
-
-
-def same_bits(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.dtype == other.dtype and np.array_equal(dtypes.bits(one), dtypes.bits(other))
-
-
-def noting(verdict: Verdict, **details: Any) -> Verdict:
-    return replace(verdict, details={**verdict.details, **details})
 
 
 def _owned(value: Any) -> tuple[Any, LiveAdapter]:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated
 
 from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.settings import from_environment
 from gpuemu_core.plugin.live import Mode
 
 LOG = logging.getLogger("gpuemu")
@@ -30,12 +30,12 @@ _ADDRESS = re.compile(r"(?:\[?([^\s\[\]]*?)\]?:)?(\d{1,5})")
 
 @dataclass(frozen=True)
 class Config:
-    mode: Mode | None = None
-    sample_rate: float | None = None
-    time_budget: float = 0.005
-    queue_size: int = _DEFAULT_BYTES
-    snapshots: int = 0  # the bytes that they may take on disk
-    metrics_address: tuple[str, int] | None = None
+    mode: Annotated[Mode | None, parse_mode] = None
+    sample_rate: Annotated[float | None, parse_share] = None
+    time_budget: Annotated[float, parse_share] = 0.005
+    queue_size: Annotated[int, _room] = _DEFAULT_BYTES
+    snapshots: Annotated[int, _size] = 0  # the bytes that they may take on disk
+    metrics_address: Annotated[tuple[str, int] | None, _address] = None
 
 
 def current() -> Config:
@@ -84,32 +84,10 @@ def _address(text: str) -> tuple[str, int] | None:
     return match[1] or "127.0.0.1", int(match[2])
 
 
-_PARSERS: Mapping[str, Callable[[str], Any]] = {
-    "GPUEMU_MODE": parse_mode,
-    "GPUEMU_SAMPLE_RATE": parse_share,
-    "GPUEMU_TIME_BUDGET": parse_share,
-    "GPUEMU_QUEUE_SIZE": _room,
-    "GPUEMU_SNAPSHOTS": _size,
-    "GPUEMU_METRICS_ADDRESS": _address,
-}
-
-
 @functools.lru_cache(maxsize=16)
 def _parse(variables: tuple[tuple[str, str], ...]) -> Config:
-    values = {}
-    for name, given in variables:
-        # Quotes survive an env file that Docker reads.
-        text = given.strip().strip("'\"").strip().lower()
-        if name not in _PARSERS:
-            near = difflib.get_close_matches(name.upper(), [*_PARSERS, "GPUEMU_WATCH"], n=1, cutoff=0.88)
-            if near and near[0] != name:
-                _complain(f"{name} is not a setting; did you mean {near[0]}?")
-        elif text:
-            try:
-                values[name.removeprefix("GPUEMU_").lower()] = _PARSERS[name](text)
-            except UsageError as error:
-                _complain(f"{name}={given!r} is ignored: {error}")
-    return Config(**values)
+    lowered = {name: text.lower() for name, text in variables}
+    return from_environment(Config, lowered, _complain, others=["GPUEMU_WATCH"])
 
 
 @functools.cache

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.errors import NO_SCHEMA, UsageError
+from gpuemu_core.infer.signatures import infer_op
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import Entry
-from gpuemu_core.live.free_calls import FreeContract
 from gpuemu_core.live.op_calls import OpContract, attribute_names
-from gpuemu_core.live.references import match_parameters
+from gpuemu_core.live.passing import match_parameters
+from gpuemu_core.live.reference_calls import ReferenceContract
 from gpuemu_core.model.op import Op, PerDtype
+from gpuemu_core.model.signature import parse_signature
 from gpuemu_core.ops import find_op
 from gpuemu_core.plugin.live import Function, LiveAdapter, Mode
 from gpuemu_core.run.subject import kernel_name
 from gpuemu_core.run.tolerances import with_tolerances
+from gpuemu_core.store.failures import Store
 
 _ENTRY_POINTS = ("forward", "call", "__call__")
 
@@ -42,15 +46,15 @@ class Request:
         return with_tolerances(op, atol=self.atol, rtol=self.rtol, precision=self.precision)
 
 
-def contract_for(kernel: Any, request: Request, name: str) -> OpContract | FreeContract:
+def contract_for(kernel: Any, request: Request, name: str) -> OpContract | ReferenceContract:
     """Raises UsageError, saying what is needed, if there is nothing to check against."""
     twin = request.twin or frameworks.eager_twin(kernel)
     entry = Entry.of(twin[0] if twin else kernel)
     if request.reference is not None and request.op is None:
         passing = match_parameters(entry, request.reference, name)
-        return FreeContract(request.reference, entry, name, request.adjust, passing)
+        return ReferenceContract(request.reference, entry, name, request.adjust, passing)
     if twin is not None and request.op is None:
-        return FreeContract(twin[0], entry, name, request.adjust, twin_of=twin[1])
+        return ReferenceContract(twin[0], entry, name, request.adjust, twin_of=twin[1])
     op = request.op or builtin_named_like(name)
     if op is None:
         raise UsageError(
@@ -64,7 +68,38 @@ def contract_for(kernel: Any, request: Request, name: str) -> OpContract | FreeC
     return contract
 
 
-def receiver_names(contract: OpContract | FreeContract) -> tuple[str, ...] | None:
+def op_from_calls(contract: ReferenceContract, signatures: Collection[str]) -> Op:
+    """An op to fuzz, from this process's calls or else from stored live failures."""
+    calls = []
+    for text in list(signatures) or [
+        record.header.signature
+        for record in Store().listing().records
+        if record.origin == "live" and record.header.kernel == contract.name
+    ]:
+        with contextlib.suppress(UsageError):
+            calls.append(parse_signature(text))
+    parameters = contract.entry.signature.parameters
+    required = {name for name, parameter in parameters.items() if parameter.default is parameter.empty}
+    # Nested arguments, and state that a module keeps, cannot be written in a signature.
+    calls = [call for call in calls if required <= {p.name for p in call.inputs} <= parameters.keys()]
+    if not calls:
+        raise UsageError(
+            f"{contract.name} has {NO_SCHEMA}: give it one, as in "
+            '@gpuemu.validate("x[B, H], w[H] -> [B, H]", reference=...), or call it once first'
+        )
+
+    def reference(*positional: Any, **keywords: Any) -> Any:
+        bound = contract.entry.signature.bind_partial()
+        bound.arguments.update(zip((p.name for p in calls[0].inputs), positional, strict=False), **keywords)
+        bound.apply_defaults()
+        args, kwargs = contract.passing.arguments(bound) if contract.passing else (bound.args, bound.kwargs)
+        return contract.reference(*args, **kwargs)
+
+    reference.__wrapped__ = contract.reference  # type: ignore[attr-defined]
+    return contract.adjust(infer_op(calls, reference, contract.name))
+
+
+def receiver_names(contract: OpContract | ReferenceContract) -> tuple[str, ...] | None:
     """The attributes of `self` that a check may read; None if the first argument is no receiver."""
     if not contract.entry.takes_receiver:
         return None

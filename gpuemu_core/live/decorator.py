@@ -7,15 +7,22 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 from gpuemu_core.base.errors import NO_SCHEMA, UsageError
 from gpuemu_core.base.imports import when_imported
-from gpuemu_core.live import config, frameworks, metrics, schemas
+from gpuemu_core.live import config, frameworks, metrics
 from gpuemu_core.live.checks import entry_point
-from gpuemu_core.live.contracts import Request, builtin_named_like, contract_for, name_of, receiver_names
+from gpuemu_core.live.contracts import (
+    Request,
+    builtin_named_like,
+    contract_for,
+    name_of,
+    op_from_calls,
+    receiver_names,
+)
 from gpuemu_core.live.op_calls import OpContract
 from gpuemu_core.live.proxy import proxy_for
 from gpuemu_core.live.site import LiveSite
@@ -97,7 +104,7 @@ def decorate(kernel: Any, request: Request, op: Op | str | None = None) -> Any:
     if settings.mode == "off" or (settings.mode is None and request.mode == "off"):
         if settings.mode is None:  # A library's author should hear of a slip before its users do.
             _with_op(kernel, request, op)
-        return _register(kernel, lambda: _op_to_fuzz(kernel, _with_op(kernel, request, op), None))
+        return _register(kernel, lambda: _op_to_fuzz(kernel, _with_op(kernel, request, op), ()))
     request = _with_op(kernel, request, op)
     _wait_for_compilers()
     is_module = inspect.ismethod(getattr(kernel, "forward", None)) and not isinstance(kernel, type)
@@ -117,7 +124,7 @@ def decorate(kernel: Any, request: Request, op: Op | str | None = None) -> Any:
     wrapped = (adapter.wrap(kernel, site) for adapter in frameworks.adapters())
     site.public = next((each for each in wrapped if each is not None), None)
     site.public = _wrap(kernel, site) if site.public is None else site.public
-    return _register(site.public, lambda: _op_to_fuzz(kernel, request, site.observed))
+    return _register(site.public, lambda: _op_to_fuzz(kernel, request, site.signatures))
 
 
 def _is_launched(kernel: Any) -> bool:
@@ -139,7 +146,7 @@ def _with_op(kernel: Any, request: Request, op: Op | str | None) -> Request:
     return replace(request, op=request.adjust(resolve_op(op)), reference=None)
 
 
-def _op_to_fuzz(kernel: Any, request: Request, observed: schemas.Observations | None) -> Op:
+def _op_to_fuzz(kernel: Any, request: Request, signatures: Collection[str]) -> Op:
     name = request.name or name_of(kernel)
     if _is_launched(kernel):
         raise UsageError(f"{name} has {NO_SCHEMA}: decorate the Python function that launches it")
@@ -150,7 +157,7 @@ def _op_to_fuzz(kernel: Any, request: Request, observed: schemas.Observations | 
         return contract.op
     WORKER.flush()
     try:
-        return schemas.infer_op(contract, observed or schemas.Observations())
+        return op_from_calls(contract, signatures)
     except UsageError:
         if contract.twin_of is None or (op := builtin_named_like(name)) is None:
             raise

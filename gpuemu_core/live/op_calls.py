@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.infer.calls import BUFFERS
 from gpuemu_core.live import checks, frameworks
-from gpuemu_core.live.checks import Copier, Entry, Finding, Misfit, form_of, is_array
+from gpuemu_core.live.checks import Entry, Finding, Misfit, form_of, is_array
+from gpuemu_core.live.observer import Observer
 from gpuemu_core.live.pages import Paging, find_paging
 from gpuemu_core.live.rows import Axis, Rows
-from gpuemu_core.live.surroundings import Surroundings
+from gpuemu_core.live.state_changes import StateWatch
 from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.calling import collect_outputs, fit
-from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.observation import Effects, Observation
 from gpuemu_core.model.op import MAX_RANK, Op
 from gpuemu_core.model.signature import LEADING, Param, is_of_type, leading_names, leading_rank
-from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.plugin.live import Fetch, Selection, Unchecked
+from gpuemu_core.plugin.adapter import Adapter
+from gpuemu_core.plugin.live import Fetch, Selection
 
 _Parameter = inspect.Parameter
 # What layers call the inputs that they keep for themselves.
@@ -94,53 +100,50 @@ class OpContract:
 
 class OpCheck:
     def __init__(
-        self,
-        contract: OpContract,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        copier: Copier,
-        precision: str | None,
-        framework: str | None = None,
+        self, contract: OpContract, args: Sequence[Any], kwargs: Mapping[str, Any], observer: Observer
     ) -> None:
         op, values, self._unexplained = contract.bind(args, kwargs)
-        self._op, self._copier, self._precision = op, copier, precision
-        self._framework = framework or checks.framework_of(values.values()).framework
-        self._buffer = next((kwargs[name] for name in checks.BUFFERS if is_array(kwargs.get(name))), None)
-        if self._buffer is None:
-            named = contract.entry.bind(args, kwargs)[1].arguments
-            self._buffer = next((named[name] for name in checks.BUFFERS if is_array(named.get(name))), None)
+        self._op, self._observer = op, observer
+        self._framework = observer.framework or checks.framework_of(values.values()).framework
+        named = {**contract.entry.bind(args, kwargs)[1].arguments, **kwargs}
+        self._buffer = next((named[name] for name in BUFFERS if is_array(named.get(name))), None)
         params = {param.name: param for param in op.inputs}
         arrays = {n: v for n, v in values.items() if is_array(v) or (params[n].is_array and v is not None)}
         self.forms = {name: form_of(array) for name, array in arrays.items() if params[name].is_array}
         self._values = {
             n: v.item() if isinstance(v, np.generic) else v for n, v in values.items() if n not in arrays
         }
+        # A numpy scalar may well be an element of some array.
         self.scalars = {
-            n: v for n, v in self._values.items() if not params[n].is_array and n not in op.omitted
+            name: value
+            for name, value in self._values.items()
+            if not (params[name].is_array or name in op.omitted or isinstance(values[name], np.generic))
         }
-        self._written = {name: arrays[name] for name in op.written if name in arrays}
         try:
             sizes = bind_sizes(op, dict.fromkeys(values) | self._values | self.forms)
         except UsageError as error:
             raise Misfit(str(error)) from None
         shapes = {name: form.shape for name, form in self.forms.items()}
         paging = find_paging(op, shapes, sizes)
-        axes = _axes(op, sizes, self._values.get("axis", -1), shapes, paging)
-        self._rows = Rows(
-            axes, lambda shorter: _work(op, {**sizes, **shorter}, shapes, paging), contract.dependent
-        )
+        self._rows = rows_of(op, sizes, self._values.get("axis", -1), shapes, contract.dependent, paging)
         self._selections = {name: self._rows.of_input(name) for name in arrays}
+        observer.begin([array for name, array in arrays.items() if name not in op.out])
         if paging is not None:
             self._keep_named_pages(paging, arrays.pop(paging.index))
-        self._inputs = copier.copy(
+        self._inputs = observer.copier.copy(
             {n: (a, self._selections[n]) for n, a in arrays.items() if n not in op.out}
         )
-        self._surroundings = Surroundings([] if op.builtin else [op.reference], copier, is_twin=False)
-        self._outputs: Mapping[str, Fetch] = {}
+        self._written = {name: arrays[name] for name in op.written if name in arrays}
+        # Looking at these again costs a copy, which a request in production is spared.
+        looks_again = (observer.witness or observer.caller_waits) and observer.is_direct
+        self._read = _only_read(arrays, [*self._written.values(), self._buffer], named) if looks_again else {}
+        self._state = StateWatch([] if op.builtin else [op.reference], observer.copier, is_twin=False)
+        self._after: Mapping[str, Fetch] = {}
+        self._aliased: list[tuple[str, str]] = []
 
     def _keep_named_pages(self, paging: Paging, indices: Any) -> None:
         # The one place where a sampled call waits for the device.
-        fetch = self._copier.copy({paging.index: (indices, self._selections[paging.index])})[paging.index]
+        fetch = self._observer.copier.copy({"": (indices, self._selections[paging.index])})[""]
         pages, self._values[paging.index] = paging.compact(fetch())
         self._selections |= {name: {**self._selections[name], 0: pages} for name in paging.arrays}
 
@@ -158,49 +161,85 @@ class OpCheck:
             else:
                 value = checks.with_number_dtype(value, self.forms)
                 outputs[param.name] = value, self._rows.of_output(param.name, form_of(value).shape)
-        if (
-            sum(checks.elements(form_of(v).shape, rows) for v, rows in outputs.values())
-            > checks.MOST_ELEMENTS
-        ):
-            raise Unchecked(checks.TOO_LARGE)
+                self._aliased += [
+                    (param.name, n) for n, x in self._read.items() if _memory(x) == _memory(value)
+                ]
         if self._framework == "numpy":
             self._framework = checks.framework_of(value for value, _ in outputs.values()).framework
-        self._outputs, self._written, self._buffer = self._copier.copy(outputs), {}, None
+        read = {name: (array, self._selections[name]) for name, array in self._read.items()}
+        self._after = self._observer.copy_results(outputs, read)
+        self._written, self._read, self._buffer = {}, {}, None
 
     def judge(self) -> Finding:
-        return self._surroundings.judged(self._judge)
+        return self._judge() if self._observer.is_stopped else self._state.judged(self._judge)
 
     def _judge(self) -> Finding:
-        op, adapter = self._op, adapter_for(self._framework)
-        outputs = {name: fetch() for name, fetch in self._outputs.items()}
-        fetched = {name: fetch() for name, fetch in self._inputs.items()}
-        known = self._values | fetched | {name: np.zeros_like(outputs[name]) for name in op.out}
+        op, adapter, observer = self._op, adapter_for(self._framework), self._observer
+        after = {name: fetch() for name, fetch in self._after.items()}
+        before = {name: fetch() for name, fetch in self._inputs.items()}
+        outputs = {param.name: after.pop(param.name) for param in op.outputs if param.name in after}
+        known = (
+            self._values | before | {name: np.zeros_like(outputs[name]) for name in op.out & outputs.keys()}
+        )
         values = {
-            p.name: known[p.name].item() if p.name in fetched and not p.is_array else known[p.name]
+            p.name: known[p.name].item() if p.name in before and not p.is_array else known.get(p.name)
             for p in op.inputs
         }
-        guarded = None
+        if observer.is_stopped:
+            verdict = judge(op, values, Observation(device=observer.record), adapter)
+            return Finding(verdict, op, self._framework, values)
         if op.reference is not None:
             live = frameworks.NUMPY if op.builtin else frameworks.adapter_named(self._framework)
-            guarded = live.guarded(checks.cancellable(op.reference))
-            op = op.changed(reference=guarded)
-        observation = Observation(list(outputs.values()), framework_precision=self._precision)
-
-        def judge_as(op: Op, values: Mapping[str, Any] = values) -> Verdict:
-            # Autocast chooses the output's dtype.
-            return judge(op, values, observation, adapter, check_dtypes=self._precision in (None, "tf32"))
-
-        def evaluate(inputs: Mapping[str, Any]) -> Mapping[str, np.ndarray]:
-            if op.reference is None:
-                raise UsageError("invariants alone cannot show that rows are independent")
-            problem = forward_problem(op, inputs, adapter)
-            return dict(zip(problem.names, problem.expected, strict=False))
-
-        verdict = self._rows.judged(lambda: checks.allowing_tf32(judge_as, op, self.forms), evaluate, values)
-        verdict = checks.doubted(
-            verdict, checks.not_seen(self._unexplained) or getattr(guarded, "doubt", None)
+            op = op.changed(reference=live.guarded(checks.cancellable(op.reference)))
+        effects = Effects(changed=_changes(before, after), aliased=self._aliased)
+        seen = replace(observer.observation(op, list(outputs), outputs), effects=effects)
+        caveats = Caveats(observer.on_gpu(self.forms), self._unexplained, checks.doubt_of(op.reference))
+        # Autocast chooses the output's dtype.
+        check_dtypes = observer.precision in (None, "tf32")
+        verdict = self._rows.judged(
+            lambda: judge(op, values, seen, adapter, check_dtypes=check_dtypes, caveats=caveats),
+            functools.partial(expected, op, adapter),
+            values,
         )
         return Finding(verdict, self._op, self._framework, values, outputs)
+
+
+def rows_of(
+    op: Op,
+    sizes: Mapping[str, int],
+    along: Any,
+    shapes: Mapping[str, Sequence[int]],
+    dependent: set[str],
+    paging: Paging | None = None,
+) -> Rows:
+    axes = _axes(op, sizes, along, shapes, paging)
+    return Rows(axes, lambda shorter: _work(op, {**sizes, **shorter}, shapes, paging), dependent)
+
+
+def expected(op: Op, adapter: Adapter, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if op.reference is None:
+        raise UsageError("invariants alone cannot show that rows are independent")
+    problem = forward_problem(op, inputs, adapter)
+    return dict(zip(problem.names, problem.expected, strict=False))
+
+
+def _memory(value: Any) -> Hashable | None:
+    adapter = frameworks.owner(type(value))
+    return adapter and adapter.memory_of(value)
+
+
+def _only_read(arrays: Mapping[str, Any], targets: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs that could be written to, though the caller has not asked for that."""
+    if named.get("inplace") is True or named.get("in_place") is True:
+        return {}
+    taken = {None, *map(_memory, targets)}
+    return {name: array for name, array in arrays.items() if _memory(array) not in taken}
+
+
+def _changes(before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]) -> dict[str, tuple[int, int]]:
+    pairs = {name: (before[name], now) for name, now in after.items() if now.shape == before[name].shape}
+    masks = {name: dtypes.bits(then) != dtypes.bits(now) for name, (then, now) in pairs.items()}
+    return {name: (int(mask.sum()), mask.size) for name, mask in masks.items() if mask.any()}
 
 
 def attribute_names(op: Op, param: Param) -> tuple[str, ...]:

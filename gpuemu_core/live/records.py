@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import platform
-import re
 import shlex
 import sys
 from collections.abc import Mapping
@@ -20,13 +19,13 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.live.checks import Finding
+from gpuemu_core.live.privacy import without_values
 from gpuemu_core.model.binding import bind_sizes, case_dtypes
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.layouts import Layout
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.model.signature import LEADING, leading_rank
-from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Form
 from gpuemu_core.project import targets
 from gpuemu_core.store import failures
@@ -35,15 +34,6 @@ from gpuemu_core.store.failures import Record, Store
 MOST_PER_KERNEL = 16  # in one process
 _MOST_FILES = 2000  # in the store, whoever wrote them
 _MOST_SHOWN = 8
-_VALUES = re.compile(r": (\w+\[[\d, ]*\]) is .*", re.DOTALL)
-
-
-def without_values(verdict: Verdict) -> Verdict:
-    """Counts, positions and scores stay."""
-    message = _VALUES.sub(r", at \1", verdict.message)
-    if verdict.kind == "invariant":
-        message = message.partition(":")[0]
-    return replace(verdict, message=message, worst=None, comparison=None)
 
 
 def describe_call(forms: Mapping[str, Form], scalars: Mapping[str, Any]) -> str:
@@ -89,11 +79,13 @@ def store_failure(
     replay = f"gpuemu reproduce {format_seed(seed)}"
     if set(store.paths(seed)) - {store.path_for(header, seed)}:
         replay += f" --kernel {shlex.quote(target or name)}"
-    sizes, dtype = _sizes_and_dtype(finding, forms)
+    sizes, dtype = _sizes_and_dtype(finding, forms, scalars)
     case = CaseResult(
         seed=seed,
         status="fail",
-        verdict=replace(finding.verdict, comparison=None) if arrays else without_values(finding.verdict),
+        verdict=replace(finding.verdict, comparison=None)
+        if arrays
+        else without_values(finding.verdict, forms),
         dtype=dtype,
         shapes={name: form.shape for name, form in forms.items()},
         sizes=sizes,
@@ -136,12 +128,15 @@ def _header(
     )
 
 
-def _sizes_and_dtype(finding: Finding, forms: Mapping[str, Form]) -> tuple[dict[str, int], str]:
+def _sizes_and_dtype(
+    finding: Finding, forms: Mapping[str, Form], scalars: Mapping[str, Any]
+) -> tuple[dict[str, int], str]:
     names = [form.dtype for form in forms.values()]
     op, dtype = finding.op, next(filter(dtypes.is_float, names), next(iter(names), "float32"))
     if op is None or not op.smallest:
         return {}, dtype
-    return bind_sizes(op, {**finding.inputs, **forms}), next(iter(case_dtypes(op, finding.inputs)), dtype)
+    values = {**dict.fromkeys(param.name for param in op.inputs), **scalars, **forms}
+    return bind_sizes(op, values), next(iter(case_dtypes(op, finding.inputs)), dtype)
 
 
 def _snapshot(finding: Finding) -> dict[str, np.ndarray]:

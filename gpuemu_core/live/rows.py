@@ -7,14 +7,14 @@ stands only once the reference has shown that it treats those rows alone.
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpuemu_core.base.errors import BrokenReference, Undefined, UsageError
-from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Retry, noting
+from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Retry, elements
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Selection, Unchecked
 
@@ -71,7 +71,8 @@ class Rows:
         except UsageError:
             self._confirm(evaluate, inputs)
             raise
-        if not verdict.ok:
+        # A side effect, or an element that was never written, owes nothing to the reference.
+        if not verdict.ok and verdict.kind not in ("input_mutated", "alias", "unwritten"):
             self._confirm(evaluate, inputs)
         return self._in_whole(verdict) if self.kept and verdict.status == "fail" else verdict
 
@@ -98,7 +99,36 @@ class Rows:
         index = tuple(rows[axis][at] if axis in rows else at for axis, at in enumerate(verdict.worst.index))
         message = verdict.message.replace(str(list(verdict.worst.index)), str(list(index)), 1)
         moved = replace(verdict, worst=replace(verdict.worst, index=index), where=None)
-        return noting(replace(moved, message=f"in the sampled rows, {message}"), sampled=True)
+        return replace(moved, message=f"in the sampled rows, {message}").noting(sampled=True)
+
+
+def guessed_rows(shapes: Mapping[str, tuple[int, ...]], dependent: set[str], *, whole: bool = False) -> Rows:
+    """For a call that has no op."""
+    axes = [] if whole else list(_axes(shapes, dependent))
+    return Rows(axes, lambda shorter: _work(shapes, axes, shorter), dependent)
+
+
+def _axes(shapes: Mapping[str, tuple[int, ...]], dependent: set[str]) -> Iterator[Axis]:
+    """Guesses at which inputs share an axis of the first large one, from the likeliest down."""
+    largest = max(map(elements, shapes.values()), default=0)
+    lead = next((name for name, shape in shapes.items() if 4 * elements(shape) >= largest), None)
+    shape = shapes[lead] if lead else ()
+    for at, size in enumerate(shape[:-1] or shape):
+        alike = [name for name, other in shapes.items() if other[: at + 1] == shape[: at + 1]]
+        for names in ([name for name in alike if len(shapes[name]) == len(shape)], alike, [str(lead)]):
+            if (label := f"axis {at} of {', '.join(names)}") not in dependent:
+                yield Axis(label, size, dict.fromkeys(names, at), lambda _, at=at: at)  # type: ignore[misc]
+                break
+
+
+def _work(shapes: Mapping[str, tuple[int, ...]], axes: Sequence[Axis], shorter: Mapping[str, int]) -> int:
+    return sum(
+        elements(
+            shape,
+            {a.inputs[name]: range(shorter[a.name]) for a in axes if a.name in shorter and name in a.inputs},
+        )
+        for name, shape in shapes.items()
+    )
 
 
 def _shorten(sizes: dict[str, int], axes: Sequence[Axis], work: Callable[[Mapping[str, int]], float]) -> None:

@@ -10,44 +10,36 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from gpuemu_core.live import checks, config, frameworks, metrics, schemas, trees
+from gpuemu_core.live import checks, frameworks, made_up_inputs, metrics, trees
 from gpuemu_core.live.attempt import NO_KEY, Attempt
-from gpuemu_core.live.checks import Check, Copier, Finding, Retry
-from gpuemu_core.live.contracts import Request, contract_for, definition_of, name_of
-from gpuemu_core.live.free_calls import FreeCheck, FreeContract
+from gpuemu_core.live.checks import Check, Finding, Retry
+from gpuemu_core.live.contracts import Request, contract_for
 from gpuemu_core.live.op_calls import OpCheck, OpContract
-from gpuemu_core.live.sampler import BUDGET, Sampler
-from gpuemu_core.live.tallies import TALLIES, tally_for
+from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
+from gpuemu_core.live.reporter import Reporter
+from gpuemu_core.live.sampler import BUDGET
+from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import KeyOf, write_wrapper
 from gpuemu_core.model.registration import SUSPENDED
 from gpuemu_core.model.verdict import Verdict
-from gpuemu_core.plugin.live import Form, Function, LiveAdapter, Mode, NotNow, Unchecked
+from gpuemu_core.plugin.live import Form, Function, LiveAdapter, NotNow, Unchecked
 
 SITES: weakref.WeakValueDictionary[str, LiveSite] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-class LiveSite:
-    """Implements `protocol.Site`."""
+class LiveSite(Reporter):
+    """Implements `plugin.live.Site`."""
 
     def __init__(self, kernel: Any, request: Request) -> None:
-        self.kernel, self.request, self.config = kernel, request, config.current()
-        self.public: Any = kernel  # what the decorator returned
-        self.mode: Mode = self.config.mode or request.mode
+        super().__init__(kernel, request)
+        self.kernel, self.op, self.reference = kernel, request.op, request.reference
         self.mode_is_set = self.config.mode is not None or self.config.sample_rate is not None
-        self.op, self.reference = request.op, request.reference
         self.has_reference = True
-        self.explain: Callable[[Finding, Check], Verdict] | None = None  # adds to a failure
         self.receiver_names: tuple[str, ...] | None = None
-        self.observed = schemas.Observations()
         self.token = f"kernel {next(_numbers)}"
-        rate = request.sample_rate if self.config.sample_rate is None else self.config.sample_rate
-        self.sampler = Sampler(rate, self.config.time_budget)
-        self.name, self.module = request.name or name_of(kernel), str(getattr(kernel, "__module__", ""))
-        self.tally = tally_for(self.name, self.module, definition_of(kernel))
         self.tally.samplers.add(self.sampler)
-        self.last_bytes = 0
         self._due = threading.local()
         weakref.finalize(self, self.tally.retire, self.sampler).atexit = False
         SITES[self.token] = self
@@ -57,7 +49,7 @@ class LiveSite:
         return LiveSite, (self.kernel, self.request), {"receiver_names": self.receiver_names}
 
     @functools.cached_property
-    def contract(self) -> OpContract | FreeContract:
+    def contract(self) -> OpContract | ReferenceContract:
         return contract_for(self.kernel, self.request, self.name)
 
     def start(self) -> None:
@@ -71,7 +63,7 @@ class LiveSite:
         """Where a wrapper sends a call that it cannot wave through. `key` is None if it could not make one."""
         if key is None and not SUSPENDED.get() and (tracer := self._tracer_among(args, kwargs)) is not None:
             return tracer.call_traced(self, function, args, kwargs)
-        attempt = self.begin(key, lambda: (args, kwargs))
+        attempt = self.begin(key, lambda: (args, kwargs), is_direct=True)
         if attempt is None:
             return function(*args, **kwargs)
         with attempt:
@@ -91,20 +83,26 @@ class LiveSite:
         return result
 
     def begin(
-        self, key: Hashable, arguments: Callable[[], Any], precision: str | None = None
+        self,
+        key: Hashable,
+        arguments: Callable[[], Any],
+        precision: str | None = None,
+        *,
+        is_direct: bool = False,
     ) -> Attempt | None:
         """If the call just counted is due, copy its inputs. `arguments` gives them as (args, kwargs)."""
         if (attempt := self._attempt(key)) is None:
             return None
 
         def check() -> Check:
-            if WORKER.held + self.last_bytes > attempt.limit:
+            if WORKER.held + self.last_bytes > attempt.copier.limit:
                 raise Retry(checks.QUEUE_FULL)
             args, kwargs = arguments()
             arrays = _arrays_in(args, kwargs)
             adapter = checks.framework_of(arrays)
             asked = adapter.narrow_precision(adapter.prepare(arrays), self.kernel, args, kwargs)
-            return self._open(args, kwargs, attempt.copier, precision or asked)
+            attempt.observer.precision, attempt.observer.is_direct = precision or asked, is_direct
+            return self._open(attempt, args, kwargs)
 
         return attempt if attempt.open(check) else None
 
@@ -128,7 +126,8 @@ class LiveSite:
     ) -> None:
         attempt = self._claim()
         attempt.is_private = not generated
-        if attempt.open(lambda: self._open(args, kwargs, attempt.copier, precision, framework, reference)):
+        attempt.observer.precision, attempt.observer.framework = precision, framework
+        if attempt.open(lambda: self._open(attempt, args, kwargs, reference)):
             attempt.finish(result)
 
     def submit_task(self, task: Callable[[], Verdict], forms: Mapping[str, Form], nbytes: int) -> None:
@@ -142,7 +141,7 @@ class LiveSite:
             attempt.finish(None)
 
     def generate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        return schemas.generate(self.contract, args, kwargs)
+        return made_up_inputs.generate(self.contract, args, kwargs)
 
     def skip(self, reason: str) -> None:
         self._claim().refuse(NotNow(reason) if reason == "capturing a CUDA graph" else Unchecked(reason))
@@ -162,16 +161,15 @@ class LiveSite:
 
     def _open(
         self,
+        attempt: Attempt,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        copier: Copier,
-        precision: str | None,
-        framework: str | None = None,
         bound_twin: Function | None = None,
     ) -> Check:
         if isinstance(contract := self.contract, OpContract):
-            return OpCheck(contract, args, kwargs, copier, precision, framework)
-        return FreeCheck(contract, args, kwargs, copier, precision, framework, bound_twin)
+            return OpCheck(contract, args, kwargs, attempt.observer)
+        attempt.is_twin = contract.twin_of is not None
+        return ReferenceCheck(contract, args, kwargs, attempt.observer, bound_twin)
 
     def _tracer_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiveAdapter | None:
         try:

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from gpuemu_core.live.config import LOG
+from gpuemu_core.live.privacy import places
 from gpuemu_core.live.sampler import Sampler
 from gpuemu_core.model.verdict import Verdict
 
@@ -82,7 +83,7 @@ class Tally:
         if self._count(topic)[0] == 1:
             LOG.log(level, "gpuemu: %s", message, extra={"kernel": self.name})
             if error is not None:
-                LOG.debug("gpuemu: where that came from", exc_info=error)
+                LOG.debug("gpuemu: where that came from:\n%s", places(error))
 
     def log_folded(self, kind: str, message: str) -> None:
         count, quiet_for = self._count(kind)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from gpuemu_core.base.errors import one_line
 from gpuemu_core.live.config import LOG
+from gpuemu_core.live.privacy import described
 from gpuemu_core.model.registration import SUSPENDED
 from gpuemu_core.plugin.hooks import hook
 
@@ -113,7 +114,7 @@ class Worker:
             try:
                 self._step()
             except Exception as error:  # noqa: BLE001 - without this thread, `raise` mode would wait for ever
-                LOG.error("gpuemu: a check was lost: %s", one_line(error))
+                LOG.error("gpuemu: a check was lost: %s", described(error))
 
     def _step(self) -> None:
         with self._changed:

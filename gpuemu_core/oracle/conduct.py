@@ -9,7 +9,7 @@ from gpuemu_core.model.verdict import Verdict, failed, inconclusive
 
 def misconduct(op: Op, seen: Observation) -> Verdict | None:
     """The record comes first: the kernel may have caught an exception, or raised another in its place."""
-    verdict = _recorded(seen)
+    verdict = recorded(seen)
     if verdict is None and seen.refusal is not None:
         return inconclusive(seen.refusal).noting(refused=True)
     if verdict is None:
@@ -23,12 +23,13 @@ def misconduct(op: Op, seen: Observation) -> Verdict | None:
 def unfinished_replay(seen: Observation) -> Verdict | None:
     """A fault of logic that is smaller than rounding error shows in the float64 replay alone."""
     for replay in (seen.replay, seen.loop_sums):
-        if replay is not None and (ended := _recorded(replay)) is not None:
+        if replay is not None and (ended := recorded(replay)) is not None:
             return inconclusive(f"the kernel could not be replayed in float64: {ended.message}")
     return None
 
 
-def _recorded(seen: Observation) -> Verdict | None:
+def recorded(seen: Observation) -> Verdict | None:
+    """What the device saw, or what ended the call. No reference has a say in this."""
     fault = next(iter(seen.device.findings), None)
     if fault is None and seen.device.unchecked:
         return inconclusive(seen.device.unchecked[0]).noting(unchecked=True)

@@ -13,13 +13,16 @@ from gpuemu_core.model.binding import bind_sizes, case_dtypes
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.verdict import Verdict, failed, inconclusive
+from gpuemu_core.oracle.agreement import Emulation, agreement
+from gpuemu_core.oracle.caveats import Caveats, Judged, reviewed
 from gpuemu_core.oracle.compare import Tolerance
-from gpuemu_core.oracle.conduct import misconduct, unfinished_replay
+from gpuemu_core.oracle.conduct import misconduct, recorded, unfinished_replay
 from gpuemu_core.oracle.form import wrong_dtype
 from gpuemu_core.oracle.values import judge_values
 from gpuemu_core.plugin.adapter import Adapter
 
 VALUE_KINDS = ("mismatch", "non_finite", "gradient")
+_NO_CAVEATS = Caveats()
 
 
 def judge(
@@ -30,17 +33,24 @@ def judge(
     tolerance: Tolerance | None = None,
     *,
     check_dtypes: bool = True,
+    caveats: Caveats = _NO_CAVEATS,
 ) -> Verdict:
     """`inputs` are the arguments before the call, by name. `adapter` runs the reference."""
-    verdict = misconduct(op, observation)
-    if verdict is None:
-        tolerance = tolerance or tolerance_for(op, inputs)
-        verdict = _results(op, inputs, observation, adapter, tolerance, check_dtypes)
+    if (verdict := recorded(observation)) is not None:
+        return verdict.warning(*op.notes, *observation.device.warnings)
+
+    def results(op: Op, seen: Observation, check_dtypes: bool = False) -> Verdict:
+        allowed = tolerance or tolerance_for(op, inputs)
+        return _results(op, inputs, seen, adapter, allowed, check_dtypes, caveats.emulation)
+
+    if (verdict := misconduct(op, observation)) is None:
+        verdict = results(op, observation, check_dtypes)
+    verdict = reviewed(Judged(op, inputs, observation, adapter, caveats, verdict, results))
     if verdict.ok and (unfinished := unfinished_replay(observation)) is not None:
         verdict = unfinished
     if verdict.ok:
         verdict = _with_narrow_sums(verdict, observation)
-    elif verdict.kind in (*VALUE_KINDS, "shape", "invariant") and observation.error is None:
+    elif verdict.kind in (*VALUE_KINDS, "shape", "invariant"):
         verdict = _with_convention(op, inputs, observation, adapter, verdict)
     return verdict.warning(*op.notes, *observation.device.warnings)
 
@@ -57,11 +67,16 @@ def _results(
     adapter: Adapter,
     tolerance: Tolerance,
     check_dtypes: bool,
+    emulation: Emulation | None = None,
 ) -> Verdict:
     bind_sizes(op, inputs)  # Inputs that do not fit are the caller's fault, and come first.
     if len(observation.outputs) < len(op.outputs):
         return failed("shape", f"the kernel returned {len(observation.outputs)} of {len(op.outputs)} outputs")
     try:
+        if emulation is not None:
+            return agreement(
+                [param.name for param in op.outputs], list(inputs.values()), observation, emulation
+            )
         if check_dtypes and (verdict := wrong_dtype(op, inputs, observation.outputs, adapter)) is not None:
             return verdict
         return judge_values(op, inputs, observation, adapter, tolerance)

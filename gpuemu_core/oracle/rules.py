@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuemu_core.oracle import budget, doubts, evidence, excuses, precision
+from gpuemu_core.oracle import agreement, budget, caveats, doubts, evidence, excuses, precision
 from gpuemu_core.oracle.rule import Rule
 
 _TABLE: tuple[Rule[Any], ...] = (
@@ -21,6 +21,7 @@ _TABLE: tuple[Rule[Any], ...] = (
     excuses.calibrated,
     excuses.near_miss,
     excuses.like_the_reference,
+    agreement.like_the_emulator,
     # Elements that have no one right value.
     *excuses.UNJUDGEABLE,
     excuses.ties,
@@ -31,5 +32,6 @@ _TABLE: tuple[Rule[Any], ...] = (
     doubts.reference_misses,
     doubts.overflowed_forward,
     *doubts.OF_A_PASS,
+    *caveats.OF_A_FAILURE,
 )
 RULES = {each.name: each for each in _TABLE}

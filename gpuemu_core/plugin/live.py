@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import numpy as np
 
 if TYPE_CHECKING:
+    from gpuemu_core.base.errors import KernelFault
+    from gpuemu_core.model.observation import DeviceRecord, Observation
     from gpuemu_core.model.op import Op
     from gpuemu_core.model.verdict import Verdict
 
@@ -36,6 +38,22 @@ class Form:
     dtype: str
     strides: tuple[int, ...] | None = None  # in elements; None where the framework has none
     device: str = "cpu"
+
+
+class Witness(Protocol):
+    """An emulated device's view of one call, whose kernel runs inside this context."""
+
+    def __enter__(self) -> object: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def record(self) -> DeviceRecord: ...
+
+    def collect(self, results: Mapping[str, Any]) -> Mapping[str, KernelFault]:
+        """Notes the arrays that a replay must give. Returns a fault for each that has undefined elements."""
+
+    def replay(self, names: Sequence[str], rounds_loop_sums: bool) -> Observation:
+        """What the device did, again in float64, on private memory and without the kernel's Python."""
 
 
 class Site(Protocol):
@@ -150,6 +168,10 @@ class LiveAdapter:
     ) -> str | None:
         """What `prepare` returned, or None where the kernel is seen to have no use for it."""
         return allowed
+
+    def witness(self, inputs: Sequence[Any], limit: float) -> Witness | None:
+        """None unless this thread emulates a device. The witness may copy `limit` bytes."""
+        return None
 
     def snapshot(self, array: Any, selection: Selection) -> Fetch:
         """Start a private copy without waiting for the device. The array may be overwritten next."""

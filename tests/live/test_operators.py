@@ -182,7 +182,7 @@ def test_a_bad_variable_gives_one_message_and_checks_go_on(monkeypatch, caplog, 
     | st.from_regex(r"[\d.:%e\[\]gb-]{1,400}", fullmatch=True)
 )
 def test_no_text_makes_a_variable_raise(text):
-    parsed = config._parse(tuple((name, text) for name in config._PARSERS))
+    parsed = config._parse(tuple((f"GPUEMU_{name.upper()}", text) for name in vars(config.Config())))
     assert 0 <= parsed.time_budget <= 1 and parsed.queue_size > 0
 
 

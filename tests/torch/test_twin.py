@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 import gpuemu
-from gpuemu_core.live.free_calls import FreeCheck
+from gpuemu_core.live.reference_calls import ReferenceCheck
 from tests.live.conftest import fresh_counts  # noqa: F401
 from tests.live.support import counts, outcome
 from tests.live.test_torch import FAILED, PASSED, randn
@@ -83,7 +83,7 @@ def test_state_that_changes_after_the_call_is_no_false_alarm(engine, later, monk
 
 def test_a_flag_that_is_set_back_during_the_check_is_no_false_alarm(engine, later, monkeypatch):  # noqa: F811
     checked(engine.Layer())(randn(3, 4))
-    judge = FreeCheck._judge
+    judge = ReferenceCheck._judge
 
     def between_requests(check):
         engine.GAIN = 5.0
@@ -92,7 +92,7 @@ def test_a_flag_that_is_set_back_during_the_check_is_no_false_alarm(engine, late
         finally:
             engine.GAIN = 2.0
 
-    monkeypatch.setattr(FreeCheck, "_judge", between_requests)
+    monkeypatch.setattr(ReferenceCheck, "_judge", between_requests)
     later()
     assert outcome() == CHANGED
 

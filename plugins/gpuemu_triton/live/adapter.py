@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -9,10 +10,15 @@ from typing import Any, cast
 
 from triton.runtime.jit import KernelInterface
 
+from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base.errors import KernelFault, ValidationError
+from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.live.checks import Retry
 from gpuemu_core.live.keys import KEYS
 from gpuemu_core.live.site import LiveSite
+from gpuemu_core.model.observation import DeviceRecord, Observation
 from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.plugin.live import LiveAdapter, Site, Unchecked
 from gpuemu_triton.live.capture import Capture, Launched
 
@@ -38,7 +44,7 @@ class TritonLive(LiveAdapter):
         return kernel
 
 
-def _sampling(function: Any, site: Site, judge: Judge) -> Callable[..., Any]:
+def _sampling(function: Any, site: Site, judge_launch: Judge) -> Callable[..., Any]:
     kind = type(function)  # Its method is looked up at each launch, since sessions replace it.
     sampler = cast(LiveSite, site).sampler
 
@@ -54,7 +60,7 @@ def _sampling(function: Any, site: Site, judge: Judge) -> Callable[..., Any]:
         if not is_quiet:
             sampler.uncount()  # `due` counts it again
             if not _is_trial() and site.due(key):
-                return _checked_launch(function, site, judge, args, kwargs)
+                return _checked_launch(function, site, judge_launch, args, kwargs)
         return kind.run(function, *args, **kwargs)
 
     return run
@@ -78,7 +84,7 @@ def _is_trial() -> bool:
 
 
 def _checked_launch(
-    function: Any, site: Site, judge: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Any, site: Site, judge_launch: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     grid: Any = kwargs.get("grid")
     begun: Capture | Exception = Unchecked("not launched by Triton's compiler")
@@ -95,8 +101,13 @@ def _checked_launch(
 
     try:
         compiled = type(function).run(function, *args, **{**kwargs, "grid": capturing})
-    except BaseException:
-        site.error(Retry("the kernel raised"))
+    except BaseException as error:
+        if isinstance(error, KernelFault) and isinstance(begun, Capture):
+            # The caller gets the device's own error, and may well catch it.
+            with contextlib.suppress(ValidationError):
+                site.submit_task(functools.partial(_judge_stopped, error), begun.finish(None).forms, 0)
+        else:
+            site.error(Retry("the kernel raised"))
         raise
     try:
         if isinstance(begun, Exception):
@@ -107,19 +118,21 @@ def _checked_launch(
     except Exception as error:  # noqa: BLE001 - counted and logged once
         site.error(error)
     else:
-        site.submit_task(functools.partial(judge, launched), launched.forms, launched.nbytes)
+        site.submit_task(functools.partial(judge_launch, launched), launched.forms, launched.nbytes)
     return compiled
+
+
+def _judge_stopped(fault: KernelFault) -> Verdict:
+    op = op_for(example({}, {}), tuple, "the launch")
+    return judge(op, {}, Observation(device=DeviceRecord(findings=[fault])), adapter_for("numpy"))
 
 
 def _judge(site: Site, dependent: set[str], launched: Launched) -> Verdict:
     """On the worker, which also pays for these imports."""
-    from gpuemu_triton.live import roles
+    from gpuemu_triton.live import replay, roles, written
 
     analysis = roles.analyse(launched)
+    seen = roles.observation(launched, analysis)
     if site.has_reference:
-        from gpuemu_triton.live.written import judge_written
-
-        return judge_written(launched, analysis, site, dependent)
-    from gpuemu_triton.live.agreement import judge_replay
-
-    return judge_replay(launched, analysis)
+        return written.judge_written(launched, analysis, seen, cast(LiveSite, site), dependent)
+    return replay.judge_replay(launched, analysis, seen)

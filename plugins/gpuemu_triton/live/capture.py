@@ -75,9 +75,13 @@ class Launched:
         return {memory: fetch() for memory, fetch in self.fetch_after.items()}
 
     @property
+    def is_emulated(self) -> bool:
+        # The emulator's own kernels have no machine code, and one that it stopped was never returned.
+        return self.compiled is None or self.compiled.function is None
+
+    @property
     def forms(self) -> dict[str, Form]:
-        # The emulator's own kernels have no machine code.
-        device = "emulated" if self.compiled.function is None else "cuda"
+        device = "emulated" if self.is_emulated else "cuda"
         return {at.name: Form(at.shape, at.dtype, at.strides, device) for at in self.places.values()}
 
 

@@ -2,29 +2,92 @@
 
 from __future__ import annotations
 
+import importlib.util
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import KernelFault, Unsupported
+from gpuemu_core.base.errors import KernelFault, Undefined, Unsupported, missing_extra
+from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.live.worker import WORKER
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.oracle.agreement import Emulation
+from gpuemu_core.oracle.caveats import Caveats
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.plugin.live import Unchecked
 from gpuemu_device.buffers import Buffer, View
-from gpuemu_triton.engine.launch import Descriptor, launch
+from gpuemu_triton.ir.flow import acquires
+from gpuemu_triton.ir.program import Program
 from gpuemu_triton.live.capture import Described, Launched, Path, Place
 from gpuemu_triton.live.roles import Analysis
 
 # Seconds for one run, which an exiting program may have to wait out, and for all the runs of one check.
 _ONE_RUN, _ALL_RUNS = 10.0, 60.0
 _TOO_SLOW = "too slow to emulate"
+_ORDERED = "its atomics let the order of programs change its results"
+_ATOMIC_EXCHANGE = 10
+
+
+def judge_replay(launched: Launched, analysis: Analysis, seen: Observation) -> Verdict:
+    """For a launch that has no reference, the emulator stands in for one."""
+    replayer, program = Replayer(launched, analysis), analysis.program
+    floats = [place for place in analysis.read if dtypes.is_float(place.dtype)]
+    emulated, record = [], seen.device
+    try:
+        emulated = replayer.run()
+    except KernelFault as fault:
+        cut = [place.name for place in launched.places.values() if place.memory in launched.cut]
+        argument = (
+            str(fault.details.get("argument")).replace("[", "_").replace("]", "")
+        )  # as a Place spells it
+        if fault.kind == "out_of_bounds" and argument in cut:
+            record = replace(
+                record,
+                unchecked=[f"it reaches into a part of a large allocation that was not copied: {fault}"],
+            )
+        else:
+            record = replace(record, findings=[fault])
+
+    def rerun(exact: bool, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+        try:
+            return replayer.run(exact=exact, changed=dict(zip(floats, values, strict=False)))
+        except KernelFault as fault:  # Changed values can steer a kernel anywhere.
+            raise Undefined(
+                "no fault was found, but it cannot be run in float64 to compare values"
+            ) from fault
+
+    inputs = {place.name: place.over(launched.before) for place in floats}
+    outputs = {place.name: place for place in analysis.written}
+    caveats = Caveats(
+        doubt=lambda: _ORDERED if _depends_on_order(program) else None,
+        emulation=Emulation(emulated, rerun, quantises=program.precision.no_twin is not None),
+    )
+    op = op_for(example(inputs, outputs), rerun, program.name)
+    seen = replace(seen, device=replace(record, warnings=replayer.warnings))
+    return judge(op, inputs, seen, adapter_for("numpy"), caveats=caveats)
+
+
+def exact_replay(launched: Launched, analysis: Analysis, rounds_loop_sums: bool) -> Observation:
+    """It has no outputs if float64 would change what the kernel means, or it would print a second time."""
+    program = analysis.program
+    if program.precision.no_twin is not None or _prints(program):
+        return Observation()
+    chosen = replace(analysis, program=program.with_rounded_loop_sums) if rounds_loop_sums else analysis
+    try:
+        return Observation(Replayer(launched, chosen).run(exact=True))
+    except KernelFault as fault:
+        return Observation(error=fault)
 
 
 class Replayer:
     def __init__(self, launched: Launched, analysis: Analysis) -> None:
-        if any(op.name == "tt.print" for op in analysis.program.flow.ops):
+        if _prints(analysis.program):
             raise Unchecked("the kernel prints")
         self._launched, self._analysis = launched, analysis
         self._deadline = time.monotonic() + _ALL_RUNS
@@ -35,6 +98,10 @@ class Replayer:
         self, *, exact: bool = False, changed: Mapping[Place, np.ndarray] | None = None
     ) -> list[np.ndarray]:
         """The written arguments; in float64 if `exact`. `changed` replaces the values of some arguments."""
+        if importlib.util.find_spec("llvmlite") is None:
+            raise missing_extra("llvmlite, which replaying a launch needs,", "triton")
+        from gpuemu_triton.engine.launch import Descriptor, launch
+
         WORKER.stop_if_closed()
         if time.monotonic() > self._deadline:
             raise Unchecked(_TOO_SLOW)
@@ -77,6 +144,19 @@ class Replayer:
         return [
             _exact(views[place]) if exact and dtypes.is_float(place.dtype) else got for place, got in held
         ]
+
+
+def _prints(program: Program) -> bool:
+    return any(op.name == "tt.print" for op in program.flow.ops)
+
+
+def _depends_on_order(program: Program) -> bool:
+    return any(
+        acquires(op)
+        or op.name in ("tt.atomic_cas", "tt.atomic_store")
+        or op.attributes.get("atomic_rmw_op") == _ATOMIC_EXCHANGE
+        for op in program.flow.ops
+    )
 
 
 def _exact(view: View) -> np.ndarray:

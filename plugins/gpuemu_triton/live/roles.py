@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
+from gpuemu_core.model.observation import DeviceRecord, Launch, Observation
 from gpuemu_core.plugin.live import Unchecked
 from gpuemu_triton.ir.flow import ACCESSES, ATOMIC_WRITES, LOADS
 from gpuemu_triton.ir.program import Program
 from gpuemu_triton.live.capture import WRITES, Launched, Path, Place
-from gpuemu_triton.runtime.specialisations import analysed
+from gpuemu_triton.runtime.specialisations import analysed, integer_constants
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,10 @@ def analyse(launched: Launched) -> Analysis:
     written = through(ACCESSES - LOADS)
     setattr(launched.compiled, WRITES, written)
     return Analysis(program, places(through(LOADS | ATOMIC_WRITES)), places(written), places(through(LOADS)))
+
+
+def observation(launched: Launched, analysis: Analysis) -> Observation:
+    """Its outputs are the written arguments."""
+    launch = Launch(analysis.program.name, launched.grid, integer_constants(launched.compiled.src))
+    outputs = [place.over(launched.after) for place in analysis.written]
+    return Observation(outputs, device=DeviceRecord([launch], analysis.program.narrowings))

@@ -6,35 +6,41 @@ Where that would be a guess, the launch is not judged and the log says what to r
 
 from __future__ import annotations
 
-import inspect
+import functools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.adapters.detect import detect_framework
-from gpuemu_core.base.errors import BrokenReference, UsageError, one_line
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.infer.calls import Reference
+from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import Misfit
+from gpuemu_core.live.observer import select
+from gpuemu_core.live.op_calls import expected, rows_of
+from gpuemu_core.live.rows import guessed_rows
 from gpuemu_core.live.site import LiveSite
 from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.calling import flatten
-from gpuemu_core.model.observation import DeviceRecord, Launch, Observation
+from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
-from gpuemu_core.model.parameters import parameters_of
+from gpuemu_core.model.parameters import VARIADIC, parameters_of
 from gpuemu_core.model.signature import Param, is_of_type
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.plugin.adapter import Adapter, Arithmetic
-from gpuemu_core.plugin.live import Function, Site
+from gpuemu_core.plugin.adapter import Adapter
+from gpuemu_core.plugin.live import Function
+from gpuemu_core.run.trial import with_replays
 from gpuemu_triton.live.capture import Launched, Place
+from gpuemu_triton.live.replay import exact_replay
 from gpuemu_triton.live.roles import Analysis
-from gpuemu_triton.live.rows import rows_of, select
-from gpuemu_triton.runtime.specialisations import integer_constants
 
 _POINTER = re.compile(r"^(ptr|p)_|_(ptr|pointer|desc)$")
 _USUAL_NAMES = {
@@ -46,35 +52,42 @@ _USUAL_NAMES = {
 Shape = tuple[int, ...]
 
 
-def judge_written(launched: Launched, analysis: Analysis, site: Site, dependent: set[str]) -> Verdict:
+def judge_written(
+    launched: Launched, analysis: Analysis, seen: Observation, site: LiveSite, dependent: set[str]
+) -> Verdict:
     """`dependent` names the axes along which this kernel's rows were found not to stand alone."""
     if site.op is not None:
         op, adapter = site.op, _adapter(None if site.op.builtin else site.op.reference)
         inputs, targets = _bind_op(op, launched, analysis, adapter)
+        shapes = {name: x.shape for name, x in inputs.items() if isinstance(x, np.ndarray)}
+        rows = rows_of(op, bind_sizes(op, inputs), inputs.get("axis", -1), shapes, dependent)
+        names = [param.name for param in op.outputs]
     else:
         assert site.reference is not None
         adapter = _adapter(site.reference)
-        op, inputs, targets = _bind_reference(site.reference, launched, analysis, adapter)
-        op = cast(LiveSite, site).request.adjust(op)
-    outputs = {
-        param.name: place.over(launched.after).reshape(shape)
-        for param, (place, shape) in zip(op.outputs, targets, strict=False)
-    }
-    rows = rows_of(op, inputs, outputs, dependent, by_name=site.op is not None)
-    inputs = {name: select(value, rows.of_input(name)) for name, value in inputs.items()}
-    observation = Observation(
-        [select(values, rows.of_output(name, values.shape)) for name, values in outputs.items()],
-        device=DeviceRecord(
-            [Launch(analysis.program.name, launched.grid, integer_constants(launched.compiled.src))],
-            analysis.program.narrowings,
-        ),
-    )
+        reference, inputs, targets = _bind_reference(site.reference, launched, analysis, adapter)
+        rows = guessed_rows({name: x.shape for name, x in inputs.items()}, dependent)
+        names = [place.name for place, _ in targets]
+    inputs = {n: select(x, rows.of_input(n)) if isinstance(x, np.ndarray) else x for n, x in inputs.items()}
 
-    def evaluate(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        return dict(zip(outputs, forward_problem(op, values, adapter).expected, strict=False))
+    def sampled(written: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [
+            select(written[analysis.written.index(place)].reshape(shape), rows.of_output(name, shape))
+            for name, (place, shape) in zip(names, targets if written else (), strict=False)
+        ]
 
+    def replay(rounds_loop_sums: bool) -> Observation:
+        again = exact_replay(launched, analysis, rounds_loop_sums)
+        return replace(again, outputs=sampled(again.outputs))
+
+    seen = replace(seen, outputs=sampled(seen.outputs))
+    if site.op is None:
+        call = example(inputs, dict(zip(names, seen.outputs, strict=True)))
+        op = site.request.adjust(op_for(call, reference, analysis.program.name))
+    seen = with_replays(op, seen, replay) if launched.is_emulated else seen
     # The caller chose the outputs' dtypes, not the kernel.
-    return rows.judged(lambda: judge(op, inputs, observation, adapter, check_dtypes=False), evaluate, inputs)
+    judging = functools.partial(judge, op, inputs, seen, adapter, check_dtypes=False)
+    return rows.judged(judging, functools.partial(expected, op, adapter), inputs)
 
 
 def _adapter(reference: Function | None) -> Adapter:
@@ -115,11 +128,9 @@ def _bind_op(
 
 def _bind_reference(
     reference: Function, launched: Launched, analysis: Analysis, adapter: Adapter
-) -> tuple[Op, dict[str, Any], list[tuple[Place, Shape]]]:
-    """The reference as an op of this launch's ranks. It may name any of the kernel's arguments."""
-    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-    declared = parameters_of(reference)
-    parameters = [p for p in declared or () if p.kind not in variadic]
+) -> tuple[Function, dict[str, Any], list[tuple[Place, Shape]]]:
+    """The reference as a function of arrays alone. It may name any of the kernel's arguments."""
+    parameters = [p for p in parameters_of(reference) or () if p.kind not in VARIADIC]
     values = _plain_arguments(launched)
     # By a single letter in another case, `b` would be the batch size as often as not.
     found = {p.name: _spelled(p.name, values) if len(p.name) > 1 else p.name for p in parameters}
@@ -139,12 +150,13 @@ def _bind_reference(
         keys[:] = result if isinstance(result, Mapping) else ()
         return flatten(result)
 
-    arrays = [place.over(launched.before) for place in chosen.values()]
-    try:
-        wide = [np.array(a, dtype=np.float64 if "float" in a.dtype.name else None) for a in arrays]
-        shapes = [np.shape(result) for result in adapter.evaluate(call, wide, Arithmetic())]  # type: ignore[arg-type]
-    except Exception as error:
-        raise BrokenReference(f"the reference failed, not the kernel: {one_line(error)}") from error
+    inputs = {f"argument_{at}": place.over(launched.before) for at, place in enumerate(chosen.values())}
+    whole = Reference(
+        lambda arrays: {f"result {at}": y for at, y in enumerate(call(*arrays.values()))},
+        adapter,
+        analysis.program.name,
+    )
+    shapes = [result.shape for result in whole.run(inputs)[0].values()]
     if not shapes or not chosen:
         raise Misfit(
             "the reference must take a tensor, and return the values of the arguments that are written"
@@ -154,14 +166,7 @@ def _bind_reference(
         if place is None:
             raise Misfit(f"the reference returns {key!r}, but the kernel writes {_listed(analysis.written)}")
     targets = _match_outputs(named or dict.fromkeys(map(str, range(len(shapes)))), shapes, analysis)
-    inputs = {f"argument_{at}": array for at, array in enumerate(arrays)}
-    left = ", ".join(_any_size(name, array.ndim) for name, array in inputs.items())
-    right = ", ".join(_any_size(place.name, len(shape)) for place, shape in targets)
-    return Op(f"{left} -> {right}", call, name=analysis.program.name), inputs, targets
-
-
-def _any_size(name: str, rank: int) -> str:
-    return f"{name}[{', '.join(f'{name}_axis{axis}' for axis in range(rank))}]"
+    return call, inputs, targets
 
 
 def _match_inputs(

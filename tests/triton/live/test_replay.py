@@ -10,7 +10,7 @@ import torch
 import gpuemu
 from gpuemu_core.base import dtypes
 from gpuemu_core.store import tensors
-from gpuemu_triton.live.agreement import judge_replay
+from gpuemu_triton.live import replay, roles
 from tests.triton.live import kernels, recorded
 from tests.triton.live.kernels import randn
 
@@ -22,6 +22,10 @@ def emulated():
 
 
 small_launch = functools.cache(recorded.small_launch)
+
+
+def judge_replay(launched, analysis):
+    return replay.judge_replay(launched, analysis, roles.observation(launched, analysis))
 
 
 def from_the_gpu(name):

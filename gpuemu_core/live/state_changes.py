@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.infer.calls import same_bits
 from gpuemu_core.live import trees
-from gpuemu_core.live.checks import Copier, Finding, Retry, elements, same_bits
-from gpuemu_core.live.reach import SCALARS, Place, Reach, mentioned_in
+from gpuemu_core.live.checks import Copier, Finding, Retry, elements
+from gpuemu_core.live.readable_state import SCALARS, Place, ReadableState, mentioned_in
 from gpuemu_core.plugin.live import Fetch, Function, LiveAdapter, Selection, Unchecked
 
 _MOST_SAMPLED, _WHOLE_ARRAY = 64, 4096
@@ -24,16 +25,16 @@ _MOST_GLANCES = 4  # The first few runs give the expected values; the rest are p
 _ANY_NAME = ""
 
 
-class Surroundings:
+class StateWatch:
     def __init__(self, roots: Iterable[Any], copier: Copier, *, is_twin: bool) -> None:
         """`roots` are what the reference shares with the program, and the code of any functions copied for it."""
-        reach = Reach(roots, logs=is_twin)
-        self._is_twin, self._arrays = is_twin, reach.arrays
-        self._noted = [(place, place.read()) for place in reach.places]
+        state = ReadableState(roots, logs=is_twin)
+        self._is_twin, self._arrays = is_twin, state.arrays
+        self._noted = [(place, place.read()) for place in state.places]
         self._seen_changed: list[set[str]] = []
         self._revisions = self._current_revisions()
         self._samples: list[tuple[Any, LiveAdapter, Selection, Fetch]] = []
-        for array, adapter in reach.arrays[:_MOST_SAMPLED]:
+        for array, adapter in state.arrays[:_MOST_SAMPLED]:
             with contextlib.suppress(Unchecked):
                 sample = _sample_of(adapter.form(array).shape)
                 self._samples.append((array, adapter, sample, copier.copy({"": (array, sample)})[""]))

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base import dtypes
+from gpuemu_core.infer.calls import Call, Reference, infer_call, same_bits
+from gpuemu_core.infer.signatures import example, identifiers, op_for
 from gpuemu_core.live import checks, frameworks, trees
-from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Copier, Entry, Finding, Retry, elements
-from gpuemu_core.live.free_judging import Observed, Reference, judge_observed
-from gpuemu_core.live.references import Passing
-from gpuemu_core.live.rows import Axis, Rows
-from gpuemu_core.live.surroundings import Surroundings
+from gpuemu_core.live.checks import TOO_LARGE, Entry, Finding, Retry, elements
+from gpuemu_core.live.observer import Observer
+from gpuemu_core.live.passing import Passing
+from gpuemu_core.live.rows import guessed_rows
+from gpuemu_core.live.state_changes import StateWatch
+from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
+from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.oracle.caveats import Caveats
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.plugin.live import Fetch, Function, LiveAdapter, Selection, Unchecked
 
 # Weights beyond the first figure are not copied during the call. The second is what a judge can hold.
@@ -26,7 +32,7 @@ _SMALL_WEIGHT = 2**14
 
 
 @dataclass(frozen=True, eq=False)
-class FreeContract:
+class ReferenceContract:
     reference: Function
     entry: Entry
     name: str
@@ -36,21 +42,20 @@ class FreeContract:
     dependent: set[str] = field(default_factory=set)
 
 
-class FreeCheck:
+class ReferenceCheck:
     def __init__(
         self,
-        contract: FreeContract,
+        contract: ReferenceContract,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        copier: Copier,
-        precision: str | None,
-        framework: str | None = None,
+        observer: Observer,
         bound_twin: Function | None = None,
     ) -> None:
-        self._contract, self._copier, self._precision = contract, copier, precision
+        self._contract, self._observer = contract, observer
+        copier, framework = observer.copier, observer.framework
         self._read_arguments(args, kwargs, bound_twin)
         leaves = dict(
-            zip(_identifiers(leaf.path for leaf in self._tree.leaves), self._tree.leaves, strict=True)
+            zip(identifiers(leaf.path for leaf in self._tree.leaves), self._tree.leaves, strict=True)
         )
         shared = list(self._tree.shared)
         self._tree.let_go()
@@ -72,8 +77,8 @@ class FreeCheck:
         if (weight := sum(sizes[name] for name in self._weights)) > _MOST_WEIGHTS:
             raise Unchecked(TOO_LARGE)
         shapes = {name: form.shape for name, form in self.forms.items() if name not in self._weights}
-        axes = [] if contract.twin_of else list(_axes(shapes, contract.dependent))
-        self._rows = Rows(axes, lambda shorter: _work(shapes, axes, shorter), contract.dependent)
+        self._rows = guessed_rows(shapes, contract.dependent, whole=bool(contract.twin_of))
+        observer.begin(list(arrays.values()))
         later = {n for n in self._weights if weight > _COPIED_WEIGHTS and sizes[n] > _SMALL_WEIGHT}
         wanted = {n: (a, _ends(a.shape) if n in later else self._rows.of_input(n)) for n, a in arrays.items()}
         self._before = copier.copy(wanted)
@@ -83,16 +88,15 @@ class FreeCheck:
         self._writable = (
             {name: array for name, array in arrays.items() if name not in later} if can_write else {}
         )
-        self._surroundings = Surroundings(
+        self._state = StateWatch(
             [] if self._is_bound else [*shared, self._call[1]], copier, is_twin=bool(contract.twin_of)
         )
         self._run: Function = functools.partial(_run, *self._call, list(self._before))
         if contract.twin_of:
             self._run = contract.twin_of.as_called(self._run, arrays)
             self._shared -= getattr(self._run, "sharing", set())
-            self._run = self._surroundings.watching(self._run)
-        self._after: Mapping[str, Fetch] = {}
-        self._returned: Mapping[str, Fetch] = {}
+            self._run = self._state.watching(self._run)
+        self._results: Mapping[str, Fetch] = {}
 
     def _read_arguments(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], bound_twin: Function | None
@@ -104,7 +108,7 @@ class FreeCheck:
             reference = contract.twin_of.bind_reference(reference, args, kwargs)
         is_bound = self._is_bound = reference is not contract.reference
         if is_bound:
-            self._precision = getattr(reference, "precision", self._precision)
+            self._observer.precision = getattr(reference, "precision", self._observer.precision)
         if contract.passing is not None:
             args, kwargs = contract.passing.arguments(bound)
             args = [receiver] * contract.passing.receiver + args
@@ -138,48 +142,89 @@ class FreeCheck:
         return adapter_for(self._live.framework).strided
 
     def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
-        self._surroundings.after_the_kernel()
+        self._state.after_the_kernel()
         found = list(trees.results(result))
         self._numbers = {path for path, value in found if not checks.is_array(value)}
-        returned: dict[str, tuple[Any, Selection]] = {}
-        for path, value in found:
-            value = checks.with_number_dtype(value, self.forms)
-            returned[path] = value, self._rows.of_output(path, checks.form_of(value).shape)
-        if sum(elements(checks.form_of(v).shape, rows) for v, rows in returned.values()) > MOST_ELEMENTS:
-            raise Unchecked(TOO_LARGE)
+        values = {path: checks.with_number_dtype(value, self.forms) for path, value in found}
+        self._result_forms = {path: checks.form_of(value) for path, value in values.items()}
         if self._live is frameworks.NUMPY:
             self._live = checks.framework_of(value for _, value in found)
-        self._returned = self._copier.copy(returned)
         now = {name: current(array) for name, array in self._writable.items()}
         if any(checks.form_of(array).shape != self.forms[name].shape for name, array in now.items()):
             raise Unchecked("an input was resized")
-        self._after = self._copier.copy({name: (now[name], self._rows.of_input(name)) for name in now})
+        self._results = self._observer.copy_results(
+            {n: (values[n], self._rows.of_output(n, form.shape)) for n, form in self._result_forms.items()},
+            {name: (array, self._rows.of_input(name)) for name, array in now.items()},
+        )
         self._writable = {}
 
     def judge(self) -> Finding:
-        return self._surroundings.judged(self._judge)
+        if self._observer.is_stopped:
+            op = op_for(example(self.forms, {}), self._contract.reference, self._contract.name)
+            verdict = judge(op, {}, Observation(device=self._observer.record), adapter_for("numpy"))
+            return Finding(verdict, framework=self._live.framework)
+        return self._state.judged(self._judge)
 
     def _judge(self) -> Finding:
+        contract, observer, is_twin = self._contract, self._observer, bool(self._contract.twin_of)
         before = {name: fetch() for name, fetch in self._before.items()}
-        after = {name: fetch() for name, fetch in self._after.items()}
-        contract, guarded = self._contract, self._live.guarded(checks.cancellable(self._run))
-        reference = Reference(guarded, adapter_for(self._live.framework), contract.name, self._plain)
-        observed = Observed(
+        if len(before) == len(self._plain) and (before or not is_twin):
+            raise Unchecked("no arrays")
+        results = {name: fetch() for name, fetch in self._results.items()}
+        call = Call(
             before,
-            after,
-            {name: fetch() for name, fetch in self._returned.items()},
-            self.forms,
-            self.scalars,
-            self._order,
+            after={name: values for name, values in results.items() if name in before},
+            returned={name: values for name, values in results.items() if name not in before},
             constant=self._weights | self._unused,
             shared=self._shared,
-            precision=self._precision,
-            unexplained=self._unexplained,
-            numbers=self._numbers,
         )
-        return judge_observed(
-            reference, observed, self._rows, contract.adjust, is_twin=bool(contract.twin_of)
+        guarded = self._live.guarded(checks.cancellable(self._run))
+        reference = Reference(
+            lambda arrays: dict(trees.results(guarded(arrays))),
+            adapter_for(self._live.framework),
+            contract.name,
+            self._plain,
+            is_twin,
         )
+        finding = Finding(inconclusive(""), framework=self._live.framework, inputs=before)
+
+        def verdict() -> Verdict:
+            nonlocal finding
+            # First, so that any cache which the code fills gets what the program would have put there.
+            eager = reference.as_written(before) if is_twin and hasattr(guarded, "is_strict") else {}
+            is_strict = bool(eager) and vars(guarded)["is_strict"] and observer.precision in (None, "tf32")
+            promised = {n: x.dtype.name for n, x in eager.items() if is_strict and n not in self._numbers}
+            found = infer_call(reference, call, promised)
+            outputs = {name: results[source] for name, source in found.sources.items()}
+            formats = [x.dtype.name for x in (*before.values(), *outputs.values())]
+            precision = _narrowest(formats, observer.precision, getattr(guarded, "precision", None))
+            op = contract.adjust(found.op.changed(precision=precision if is_twin else None))
+            text = self._signature(found.sources)
+            finding = replace(finding, op=op.changed(signature=text, reference=None), outputs=outputs)
+            finding = finding if self._rows.kept else replace(finding, example=text)
+            # What a twin never writes is never judged.
+            seen = observer.observation(op, list(found.sources.values()), results, whole=not is_twin)
+            on_gpu, doubt = not is_twin and observer.on_gpu(self.forms), checks.doubt_of(guarded)
+            caveats = Caveats(on_gpu, self._unexplained, doubt, is_inferred=True, keeps_nans=is_strict)
+            return judge(op, found.inputs, seen, found.adapter, caveats=caveats)
+
+        judged = self._rows.judged(verdict, lambda inputs: reference.run(inputs)[0], before)
+        return replace(finding, verdict=judged)
+
+    def _signature(self, sources: Mapping[str, str]) -> str:
+        """With the call's real shapes, and the kernel's parameters first."""
+        given = {**self.forms, **self.scalars}
+        inputs = {name: given[name] for name in (*self._order, *given) if name in given}
+        forms = {**self.forms, **self._result_forms}
+        return example(inputs, {name: forms[source] for name, source in sources.items()}).text
+
+
+def _narrowest(names: Sequence[str], *asked: str | None) -> str | None:
+    """Compiled code may round every step to any dtype that its source uses."""
+    narrowest = max(
+        [*filter(dtypes.is_differentiable, names), *filter(None, asked), "float32"], key=dtypes.unit
+    )
+    return None if narrowest == "float32" else narrowest
 
 
 def _run(arguments: Any, callee: Any, names: Sequence[str], arrays: Mapping[str, Any]) -> Any:
@@ -189,54 +234,16 @@ def _run(arguments: Any, callee: Any, names: Sequence[str], arrays: Mapping[str,
     return trees.build(callee, values, made)(*args, **kwargs)
 
 
-def identifier(path: str) -> str:
-    """An input's name, which no output has."""
-    name = re.sub(r"\W", "_", path, flags=re.ASCII)
-    return name if name.isidentifier() and not name.startswith("output") else f"_{name}"
-
-
-def _identifiers(paths: Iterable[str]) -> list[str]:
-    names: dict[str, None] = {}
-    for name in map(identifier, paths):
-        names[f"{name}_{len(names)}" if name in names else name] = None
-    return list(names)
-
-
 def _numbers(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Text may be a user's data, so is never kept."""
+    """Text may be a user's data, and a numpy scalar an element of some array, so neither is kept."""
     for name, value in arguments.items():
-        if isinstance(value, np.bool_ | np.number):
-            yield name, value.item()
-        elif type(value) in (int, float, bool):
+        if type(value) in (int, float, bool):
             yield name, value
         elif name in ("args", "kwargs") and isinstance(value, tuple | dict):
             parts = (
                 value if isinstance(value, dict) else {f"args_{at}": part for at, part in enumerate(value)}
             )
             yield from _numbers({key: part for key, part in parts.items() if key not in ("args", "kwargs")})
-
-
-def _axes(shapes: Mapping[str, tuple[int, ...]], dependent: set[str]) -> Iterator[Axis]:
-    """Guesses at which inputs share an axis of the first large one, from the likeliest down."""
-    largest = max(map(elements, shapes.values()), default=0)
-    lead = next((name for name, shape in shapes.items() if 4 * elements(shape) >= largest), None)
-    shape = shapes[lead] if lead else ()
-    for at, size in enumerate(shape[:-1] or shape):
-        alike = [name for name, other in shapes.items() if other[: at + 1] == shape[: at + 1]]
-        for names in ([name for name in alike if len(shapes[name]) == len(shape)], alike, [str(lead)]):
-            if (label := f"axis {at} of {', '.join(names)}") not in dependent:
-                yield Axis(label, size, dict.fromkeys(names, at), lambda _, at=at: at)  # type: ignore[misc]
-                break
-
-
-def _work(shapes: Mapping[str, tuple[int, ...]], axes: Sequence[Axis], shorter: Mapping[str, int]) -> int:
-    return sum(
-        elements(
-            shape,
-            {a.inputs[name]: range(shorter[a.name]) for a in axes if a.name in shorter and name in a.inputs},
-        )
-        for name, shape in shapes.items()
-    )
 
 
 def _ends(shape: Sequence[int]) -> Selection:
@@ -249,7 +256,7 @@ def _borrowed(array: Any, adapter: LiveAdapter, sample: Fetch) -> Fetch:
     def fetch() -> np.ndarray:
         then = sample()
         now = adapter.snapshot(array, {})()
-        if not checks.same_bits(now[_ends(now.shape)[0]], then):
+        if not same_bits(now[_ends(now.shape)[0]], then):
             raise Retry("weights changed")
         return now
 

@@ -46,7 +46,7 @@ class Place:
     names: set[str] | None = None
 
 
-class Reach:
+class ReadableState:
     """Follows only the names that the code mentions, and never looks into a framework or the standard library."""
 
     def __init__(self, roots: Iterable[Any], *, logs: bool) -> None:

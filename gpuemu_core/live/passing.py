@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.live.checks import BUFFERS, RECEIVERS, Entry, is_incidental
-from gpuemu_core.model.parameters import parameters_of
+from gpuemu_core.infer.calls import BUFFERS
+from gpuemu_core.live.checks import RECEIVERS, Entry, is_incidental
+from gpuemu_core.model.parameters import VARIADIC, parameters_of
 from gpuemu_core.plugin.live import Function
 
 _Parameter = inspect.Parameter
-_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,15 @@ def match_parameters(entry: Entry, reference: Function, kernel_name: str) -> Pas
     theirs = parameters_of(reference)
     if theirs is None or getattr(reference, "nin", None):  # A ufunc's signature lists its options too.
         required = [p.name for p in ours if p.default is p.empty and p.name not in BUFFERS]
-        if theirs is None or any(p.kind in _VARIADIC for p in ours):
+        if theirs is None or any(p.kind in VARIADIC for p in ours):
             return Passing()
         return Passing(False, {name: name for name in required}, required)
     has_receiver = entry.takes_receiver or entry.receiver is not None
     receiver = has_receiver and _wants_receiver(ours, theirs)
     theirs = theirs[receiver:]
-    if any(p.kind in _VARIADIC for p in ours) or any(p.kind is p.VAR_POSITIONAL for p in theirs):
+    if any(p.kind in VARIADIC for p in ours) or any(p.kind is p.VAR_POSITIONAL for p in theirs):
         return Passing(receiver)
-    named = {p.name: p for p in theirs if p.kind not in _VARIADIC}
+    named = {p.name: p for p in theirs if p.kind not in VARIADIC}
     names = {p.name: p.name for p in ours if p.name in named}
     slots = [p for p in named.values() if p.name not in names and p.kind is not p.KEYWORD_ONLY]
     for mine in (p for p in ours if p.name not in names):
@@ -95,8 +95,8 @@ def _same_number(mine: inspect.Parameter, theirs: inspect.Parameter) -> bool:
 
 
 def _wants_receiver(ours: Sequence[inspect.Parameter], theirs: Sequence[inspect.Parameter]) -> bool:
-    if not theirs or theirs[0].kind in _VARIADIC or theirs[0].name in {p.name for p in ours}:
+    if not theirs or theirs[0].kind in VARIADIC or theirs[0].name in {p.name for p in ours}:
         return False
-    required = [p for p in theirs if p.default is p.empty and p.kind not in _VARIADIC]
+    required = [p for p in theirs if p.default is p.empty and p.kind not in VARIADIC]
     named_alike = len(theirs) > 1 and bool(ours) and theirs[1].name == ours[0].name
     return theirs[0].name in (*RECEIVERS, "module", "layer") or named_alike or len(required) > len(ours)

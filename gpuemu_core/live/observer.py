@@ -1,0 +1,76 @@
+"""Making the Observation of one live call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.live import frameworks
+from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Copier, elements, form_of
+from gpuemu_core.model.observation import DeviceRecord, Observation
+from gpuemu_core.model.op import Op
+from gpuemu_core.plugin.live import Fetch, Form, Selection, Unchecked, Witness
+from gpuemu_core.run.trial import with_replays
+
+Selected = Mapping[str, tuple[Any, Selection]]
+
+
+@dataclass
+class Observer:
+    copier: Copier
+    precision: str | None = None  # in which the framework's settings let float32 be computed
+    framework: str | None = None  # Only a call that is over has this, and it wrote to no argument.
+    is_direct: bool = False  # The kernel runs inside `witness`, and nothing else does.
+    caller_waits: bool = False  # for the verdict, so one more copy costs it next to nothing
+    witness: Witness | None = None
+    record: DeviceRecord = field(default_factory=DeviceRecord)
+    _undefined: Mapping[str, KernelFault] = field(default_factory=dict)
+    _selections: Mapping[str, Selection] = field(default_factory=dict)
+
+    def begin(self, inputs: Sequence[Any]) -> None:
+        for adapter in frameworks.adapters() if self.is_direct else ():
+            self.witness = self.witness or adapter.witness(inputs, self.copier.limit)
+
+    @property
+    def is_stopped(self) -> bool:
+        """The device stopped the kernel, so whatever came back is not the kernel's."""
+        return bool(self.record.findings or self.record.unchecked)
+
+    def on_gpu(self, forms: Mapping[str, Form]) -> bool:
+        """An emulated one that nobody watched hides as much as a real one."""
+        return self.witness is None and any(form.device != "cpu" for form in forms.values())
+
+    def copy_results(self, results: Selected, arguments: Selected) -> dict[str, Fetch]:
+        """`arguments` are inputs as they are now."""
+        if sum(elements(form_of(value).shape, rows) for value, rows in results.values()) > MOST_ELEMENTS:
+            raise Unchecked(TOO_LARGE)
+        both = {**results, **arguments}
+        if self.witness is not None:
+            self._undefined = self.witness.collect({name: value for name, (value, _) in both.items()})
+            self._selections = {name: rows for name, (_, rows) in both.items()}
+        return self.copier.copy(both)
+
+    def observation(
+        self, op: Op, names: Sequence[str], values: Mapping[str, np.ndarray], *, whole: bool = True
+    ) -> Observation:
+        """`names` are the results that stand for the op's outputs. With `whole`, all their elements count."""
+        findings = [self._undefined[name] for name in names if whole and name in self._undefined]
+        outputs, record = [values[name] for name in names], replace(self.record, findings=findings)
+        seen, witness = Observation(outputs, device=record, framework_precision=self.precision), self.witness
+        if witness is None or findings:
+            return seen
+
+        def replay(rounds_loop_sums: bool) -> Observation:
+            again = witness.replay(names, rounds_loop_sums)
+            rows = (self._selections[name] for name in names)
+            return replace(again, outputs=list(map(select, again.outputs, rows)))
+
+        return with_replays(op, seen, replay)
+
+
+def select(array: np.ndarray, selection: Selection) -> np.ndarray:
+    return frameworks.NUMPY.snapshot(array, selection)()

@@ -1,0 +1,93 @@
+"""What may be said of a live call. Its tensors are users' data, and so is anything worked out from one element.
+
+Text is rebuilt from what is known to be safe. Nothing is let through because it looks harmless.
+"""
+
+from __future__ import annotations
+
+import re
+import traceback
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePath
+
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.errors import BrokenReference
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.live import Form
+
+# Details that come from source code alone.
+_STATIC = (
+    "kernel",
+    "file",
+    "line",
+    "argument",
+    "assertion",
+    "operation",
+    "passes_as",
+    "sampled",
+    "unchecked",
+    "narrow_steps",
+    "narrow_sums",
+)
+# Kinds whose message the judge makes from names, shapes, dtypes and counts.
+_ABOUT_FORM = ("shape", "dtype", "input_mutated", "alias")
+_COUNT = re.compile(r"[a-zA-Z ,']*(float64, )?\d+ of \d+ elements[\w ]*")
+_NUMBER = re.compile(r"(?<!\w)(?<!\.py:)[-+]?(\d[\w.]*([-+]\d+)?|nan\b|inf\b)")
+
+
+def without_values(verdict: Verdict, forms: Mapping[str, Form]) -> Verdict:
+    """A score is an element divided by its budget. Where the inputs hold indices, a position may be one too."""
+    has_indices = any(not dtypes.is_float(form.dtype) and form.dtype != "bool" for form in forms.values())
+    message = _message(verdict)
+    if verdict.worst is not None and not has_indices:
+        message += f", at {verdict.output}{list(verdict.worst.index)}"
+    return replace(
+        verdict,
+        message=message,
+        score=None,
+        worst=None,
+        comparison=None,
+        where=None if has_indices else verdict.where,
+        warnings=tuple(map(without_numbers, verdict.warnings)),
+        details={name: verdict.details[name] for name in _STATIC if name in verdict.details},
+    )
+
+
+def without_numbers(text: str) -> str:
+    return _NUMBER.sub("…", text)
+
+
+def described(error: BaseException) -> str:
+    """An exception's type and place, and those of its words that stand in the source that raised it."""
+    if isinstance(error, BrokenReference):
+        if error.__cause__ is None:
+            return str(error)  # about shapes
+        return f"{re.split(':| raised ', str(error))[0]}: {described(error.__cause__)}"
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if not frames:
+        return type(error).__name__
+    code, line, text = frames[-1][0].f_code, frames[-1][1], str(error)
+    constants = [each for each in code.co_consts if isinstance(each, str) and len(each) > 3 and each in text]
+    words = " … ".join(" ".join(each.split()) for each in sorted(constants, key=text.index))
+    return f"{type(error).__name__} at {PurePath(code.co_filename).name}:{line}" + f": {words}" * bool(words)
+
+
+def places(error: BaseException) -> str:
+    """A traceback without any exception's text."""
+    return "".join(traceback.format_tb(error.__traceback__)) + (
+        places(error.__cause__) if error.__cause__ else ""
+    )
+
+
+def _message(verdict: Verdict) -> str:
+    details = verdict.details
+    if verdict.kind == "invariant":
+        return verdict.message.partition(":")[0]
+    if counted := _COUNT.match(verdict.message):
+        return verdict.message if verdict.kind in _ABOUT_FORM else counted[0]
+    if "line" in details:  # The device found it.
+        place = f"{details.get('kernel', 'the kernel')} at {details.get('file')}:{details['line']}"
+        place += f", through {details['argument']}" if "argument" in details else ""
+        return place + (f": device_assert failed: {details['assertion']}" if "assertion" in details else "")
+    return verdict.message if verdict.kind in _ABOUT_FORM else without_numbers(verdict.message)

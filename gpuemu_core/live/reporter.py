@@ -1,0 +1,85 @@
+"""Telling what became of one kernel's checks: in its counts, the log and the store."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from gpuemu_core.base.errors import BrokenReference, UsageError, one_line
+from gpuemu_core.live import config, records
+from gpuemu_core.live.checks import QUEUE_FULL, Check, Finding, Misfit
+from gpuemu_core.live.contracts import Request, definition_of, name_of
+from gpuemu_core.live.privacy import described, without_values
+from gpuemu_core.live.sampler import Sampler
+from gpuemu_core.live.tallies import tally_for
+from gpuemu_core.live.worker import Cancelled
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.hooks import hook
+from gpuemu_core.plugin.live import Mode, Unchecked
+
+
+class Reporter:
+    def __init__(self, kernel: Any, request: Request) -> None:
+        self.request, self.config = request, config.current()
+        self.public: Any = kernel  # what the decorator returned
+        self.mode: Mode = self.config.mode or request.mode
+        self.name, self.module = request.name or name_of(kernel), str(getattr(kernel, "__module__", ""))
+        self.tally = tally_for(self.name, self.module, definition_of(kernel))
+        rate = request.sample_rate if self.config.sample_rate is None else self.config.sample_rate
+        self.sampler = Sampler(rate, self.config.time_budget)
+        self.explain: Callable[[Finding, Check], Verdict] | None = None  # adds to a failure
+        self.signatures: dict[str, None] = {}  # of the calls that were judged without an op
+        self.last_bytes = 0
+
+    def report(self, finding: Finding, check: Check, *, is_private: bool) -> tuple[Verdict, list[str]]:
+        """Stores a failure. Returns it as it may be kept and logged, and the lines that follow its message."""
+        shown = without_values(finding.verdict, check.forms) if is_private else finding.verdict
+        notes = [*shown.diagnosis, f"called with {records.describe_call(check.forms, check.scalars)}"]
+        notes += filter(None, [shown.details.get("operation")])
+        notes += [f"it would pass as {other}" for other in filter(None, [shown.details.get("passes_as")])]
+        return replace(shown, comparison=None), notes + self._store(finding, check)
+
+    def skip_reason(self, error: BaseException) -> str:
+        """Logs it too."""
+        if isinstance(error, Cancelled):
+            return "exiting"
+        if isinstance(error, Unchecked):
+            detail = f": {error.detail}" if isinstance(error, Misfit) else ""
+            level = logging.WARNING if detail or str(error) == QUEUE_FULL else logging.INFO
+            self.tally.log_once(level, str(error), f"calls of {self.name} go unchecked: {error}{detail}")
+            return str(error)
+        is_reference = isinstance(error, BrokenReference)
+        reason = "reference failed" if is_reference else "error in gpuemu"
+        text = f"{self.name} could not be checked: " * (not is_reference) + described(error)
+        self.tally.log_once(logging.WARNING, reason, text, error)
+        return reason
+
+    def _store(self, finding: Finding, check: Check) -> list[str]:
+        stored, identity = self.tally.records, records.identity_of(finding, check.forms, check.scalars)
+        if identity in stored or len(stored) >= records.MOST_PER_KERNEL:
+            return stored.get(identity, [])
+        stored[identity] = []
+        try:
+            path, replay = records.store_failure(
+                finding,
+                check.forms,
+                check.scalars,
+                name=self.name,
+                target=self.request.target or records.spell_kernel(self.public, self.module, self.name),
+                op_target=self.request.op_target,
+                snapshot_bytes=self.config.snapshots,
+            )
+        except Exception as error:  # noqa: BLE001 - the failure itself is still reported
+            text = one_line(error) if isinstance(error, OSError | UsageError) else described(error)
+            self.tally.log_once(logging.WARNING, "store", f"failures cannot be stored: {text}", error)
+            return []
+        try:
+            hook().gpuemu_live_failure(path=path)
+        except Exception as error:  # noqa: BLE001 - likewise
+            self.tally.log_once(
+                logging.WARNING, "hook", f"a plugin could not take a failure: {one_line(error)}"
+            )
+        stored[identity].append(f"replay with: {replay}")
+        return stored[identity]
