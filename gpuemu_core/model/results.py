@@ -92,6 +92,12 @@ class Result:
                 judged.setdefault(kernel, set()).update([text] if case.is_judged else [])
         return {kernel: (min(len(judged[kernel]), total), total) for kernel, total in totals.items()}
 
+    @property
+    def rules(self) -> dict[str, int]:
+        """The oracle's rules that passing cases needed, and how many needed each."""
+        needed = Counter(rule for case in self.cases if case.status == "pass" for rule in case.verdict.rules)
+        return dict(needed.most_common())
+
     @functools.cached_property
     def pattern(self) -> str | None:
         """What every failing case has in common, where chance does not explain it."""
@@ -122,24 +128,15 @@ class Result:
     __repr__ = __str__
 
     def to_json(self, *, every_case: bool = False) -> dict[str, Any]:
-        names = (
-            "ok",
-            "passed",
-            "failed",
-            "inconclusive",
-            "rejected",
-            "pattern",
-            "launched",
-            "configs",
-            "warnings",
-        )
+        counts = ("ok", "passed", "failed", "inconclusive", "rejected")
+        names = (*counts, "pattern", "launched", "configs", "rules", "warnings", "stopped")
         listed = {"failures": self.failures, **({"cases": self.cases} if every_case else {})}
         return {
             "format": JSON_FORMAT,
             **self.header.to_json(),
             "seed": self.header.options["seed"],
             "iterations": len(self.cases),
-            **jsonable({name: getattr(self, name) for name in (*names, "stopped")}),
+            **jsonable({name: getattr(self, name) for name in names}),
             "scope": vars(self.scope),
             "unjudged": unjudged(self.cases),
             **{name: [case.to_json() for case in cases] for name, cases in listed.items()},
@@ -181,7 +178,9 @@ def _described(found: Result) -> str:
     lines += [f"warning: {warning}" for warning in found.warnings[-_SHOWN_WARNINGS:]]
     for status, reasons in unjudged(found.cases).items():
         lines += [f"{count} {status}: {reason}" for reason, count in list(reasons.items())[:_SHOWN_REASONS]]
-    lines += [str(found.scope)] if found.passed and not failures else []
+    if found.passed and not failures:
+        needed = ", ".join(f"{rule} ({count})" for rule, count in found.rules.items())
+        lines += [str(found.scope), *[f"Rules needed: {needed}"] * bool(needed)]
     return "\n".join([*lines, summary(found)])
 
 

@@ -92,6 +92,15 @@ def test_sizes_survive_being_stored(allowed):
     assert list(parse_dims(Options.parse(stored).dims)["H"]) == list(allowed)
 
 
+def test_a_result_counts_the_rules_that_its_passes_needed():
+    def rough(x):
+        return np.maximum(x, x.dtype.type(0)) + x.dtype.type(0.01)
+
+    result = gpuemu.fuzz(rough, "relu", iterations=5, dtypes=["float32"], strategy="uniform", atol=0.02)
+    assert result.rules == result.to_json()["rules"] == {"given_tolerance": 5}
+    assert "Rules needed: given_tolerance (5)" in str(result)
+
+
 def test_an_op_cannot_be_changed():
     op = gpuemu.Op("x[N] -> [N]", np.negative, dims={"N": [4, 8]})
     with pytest.raises(AttributeError):
