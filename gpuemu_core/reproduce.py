@@ -128,23 +128,42 @@ def reproduce(
     if case.stored is None:
         case = replace(case, stored=str(record.path), replay=record.case.replay)
     where = f"{header.kernel}, {header.place}"
-    unchanged = header.source_hash is not None and (header.target, header.source_hash) == (
-        record.header.target,
-        record.header.source_hash,
-    )
     if not with_prefix(arrays, INPUT):
-        return _searched(header, case, where, unchanged)
-    if case.status == "fail":
-        same = case.kind == record.case.kind
-        return Replay(
-            header, case, True, f"Reproduced ({where})" if same else f"Still fails, differently ({where})"
-        )
-    if unchanged and header.device != record.header.device and device is None:
+        advice = "the record holds no values, which GPUEMU_SNAPSHOTS would keep"
+        note = f"Not reproduced on generated values ({where}); {advice}"
+        if case.status == "fail":
+            note = f"Reproduced on generated values, stored under this seed ({where})"
+    elif case.status == "fail":
+        note = f"{'Reproduced' if case.kind == record.case.kind else 'Still fails, differently'} ({where})"
+    elif _is_unchanged(record, header) and header.device != record.header.device and device is None:
         return _from_store(record, arrays, f"it does not fail {header.place}, and its file is unchanged")
-    if case.status == "pass":
-        caveat = "; its file is unchanged, so the fault lay elsewhere or needs earlier calls" * unchanged
-        return Replay(header, case, True, f"This case now passes ({where}){caveat}")
-    return Replay(header, case, True, f"This case is now {case.status}, so nothing was checked ({where})")
+    elif (case := doubted(record, header, case)).status == "pass":
+        caveat = "; its file is unchanged, so the fault lay elsewhere or needs earlier calls"
+        note = f"This case now passes ({where}){caveat * _is_unchanged(record, header)}"
+    else:
+        note = f"This case is now {case.status}, so it is not known to be fixed ({where})"
+    return Replay(header, doubted(record, header, case), True, note)
+
+
+def doubted(record: Record, header: Header, case: CaseResult) -> CaseResult:
+    """A replay's result. With the kernel unchanged, a pass is no fix if it lacks what the failure had."""
+    if case.status != "pass" or not _is_unchanged(record, header):
+        return case
+    if record.header.device not in (header.device, EXTERNAL):
+        why = f"it failed on {record.header.place}, and passes on {header.place}"
+    elif record.origin == "live" or not with_prefix(read_snapshot(record), INPUT):
+        why = "it failed in a live call, and passes here"
+    else:
+        return case
+    return unjudged(case, f"{why}, though the kernel's file is unchanged")
+
+
+def unjudged(case: CaseResult, reason: str) -> CaseResult:
+    return replace(case, status="inconclusive", verdict=inconclusive(reason))
+
+
+def _is_unchanged(record: Record, header: Header) -> bool:
+    return (header.kernel, header.source_hash) == (record.header.kernel, record.header.source_hash)
 
 
 def search_live_shapes(worker: Worker, store: Store) -> list[CaseResult]:
@@ -160,28 +179,14 @@ def search_live_shapes(worker: Worker, store: Store) -> list[CaseResult]:
     return [case for case in found if case.status == "fail"]
 
 
-def _searched(header: Header, case: CaseResult, where: str, unchanged: bool) -> Replay:
-    """The outcome for a record that holds no values."""
-    if case.status == "fail":
-        return Replay(header, case, True, f"Reproduced on generated values, stored under this seed ({where})")
-    if case.status == "pass" and unchanged:
-        reason = "generated values of the recorded shapes pass, and the kernel's file is unchanged"
-        case = replace(case, status="inconclusive", verdict=inconclusive(reason))
-    advice = "the record holds no values, which GPUEMU_SNAPSHOTS would keep"
-    return Replay(header, case, True, f"Not reproduced on generated values ({where}); {advice}")
-
-
 def _from_store(record: Record, arrays: dict[str, Any], reason: str) -> Replay:
+    """A stored output can show that a failure stands. It cannot show a fix, since the kernel did not run."""
     stored = record.case.verdict
     comparison = stored_comparison(record, arrays)
-    if comparison is None:
-        verdict = inconclusive(f"it failed with {stored.kind}: {stored.message}")
-        case = replace(record.case, status="inconclusive", verdict=verdict)
-        return Replay(
-            record.header, case, False, f"The kernel was not run ({reason}), and no output can be judged"
-        )
-    verdict = rejudge(comparison)
-    if verdict.status == "fail":
-        verdict = replace(stored, score=verdict.score, wrong=verdict.wrong, worst=verdict.worst)
+    if comparison is None or (again := rejudge(comparison)).status != "fail":
+        case = unjudged(record.case, f"it failed with {stored.kind}: {stored.message}")
+        note = f"The kernel was not run ({reason}), and no stored output shows the failure"
+        return Replay(record.header, case, False, note)
+    verdict = replace(stored, score=again.score, wrong=again.wrong, worst=again.worst)
     note = f"The kernel was not run ({reason}); this is its stored output from {record.header.place}"
-    return Replay(record.header, replace(record.case, status=verdict.status, verdict=verdict), False, note)
+    return Replay(record.header, replace(record.case, verdict=verdict), False, note)

@@ -27,7 +27,8 @@ def ci(
     arch: Annotated[str | None, typer.Option(metavar="A", help="The GPU to emulate. Default sm_90.")] = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 90s, 10m or 1h.")] = None,
     strict: Annotated[
-        bool | None, typer.Option("--strict/--no-strict", help="Exit 3 if any kernel is not covered.")
+        bool | None,
+        typer.Option("--strict/--no-strict", help="Exit 3 even for what is skipped or undeclared."),
     ] = None,
     jobs: Annotated[
         str | None, typer.Option("--jobs", "-j", metavar="N", help="Kernels at a time, or auto.")

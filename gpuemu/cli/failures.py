@@ -68,6 +68,7 @@ def minimize(
         shrunk = shrink(worker.ask, record.path)
     data = {"format": JSON_FORMAT, **header.to_json(), "seed": format_seed(record.case.seed)}
     if isinstance(shrunk, CaseResult):
+        shrunk = replaying.doubted(record, header, shrunk)
         passes = shrunk.status == "pass"
         text = "This case now passes" if passes else f"This case is {shrunk.status} ({shrunk.message})"
         emit(

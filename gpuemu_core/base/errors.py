@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 Kind = Literal[
@@ -86,6 +87,15 @@ def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
         return UsageError(f"unknown {what} {given!r}; did you mean {lowered[near[0]]!r}?")
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
     return UsageError(f"unknown {what} {given!r}" + (f"; choose from {listed}" if names else ""))
+
+
+@contextlib.contextmanager
+def located(where: object) -> Iterator[None]:
+    """Puts a file, a key or the like before the message of a `UsageError`."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}" if where else str(error)) from None
 
 
 def missing_extra(need: str, extra: str) -> UsageError:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import itertools
 import os
 import secrets
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,31 @@ from gpuemu_core.base.errors import UsageError
 MAX_TEXT_BYTES = 16 << 20
 
 
-def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """The file's text with plain newlines, whatever its byte order mark or line endings."""
+@contextlib.contextmanager
+def os_errors(what: str) -> Iterator[None]:
+    """An `OSError` becomes a `UsageError` that begins with `what`, such as "cannot read x"."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(limit + 1)
+        yield
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > limit:
-        raise UsageError(f"{path} is larger than the limit of {limit >> 20} MiB")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        raise UsageError(f"{what}: {error.strerror}") from None
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    with os_errors(f"cannot read {path}"), path.open("rb") as file:
+        wanted = -1 if path.is_file() else limit + 1  # A pipe or a device states no size.
+        if os.fstat(file.fileno()).st_size <= limit and len(data := file.read(wanted)) <= limit:
+            return data
+    raise UsageError(f"{path} is larger than the limit of {limit >> 20:,} MiB")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """The file's text from UTF-8, without a byte order mark and with plain newlines."""
     try:
-        text = raw.decode(encoding)
+        text = read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    if "\0" in text.rstrip("\0"):  # So UTF-16 without its mark decodes; a C string only ends with one.
+        raise UsageError(f"{path} is not UTF-8 text (it has zero bytes); save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -63,15 +74,13 @@ def write_atomically(path: Path, data: bytes | str) -> None:
 
 def write_new(path: Path, text: str) -> Path:
     """Write a file for the user without touching one of theirs: a taken name gets a number."""
-    try:
+    with os_errors(f"cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         for number in itertools.count(1):
             candidate = path if number == 1 else path.with_stem(f"{path.stem}_{number}")
             with contextlib.suppress(FileExistsError), candidate.open("x", encoding="utf-8") as file:
                 file.write(text)
                 break
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
     return candidate
 
 

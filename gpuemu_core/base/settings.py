@@ -12,6 +12,7 @@ import dataclasses
 import difflib
 import functools
 import json
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -21,11 +22,12 @@ from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_
 import msgspec
 from msgspec import Meta
 
-from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, located, unknown
 from gpuemu_core.base.files import MAX_TEXT_BYTES, read_text
 
 T = TypeVar("T")
 
+_MISSING = re.compile(r"Object missing required field `(.*)`")
 _WORDS = {bool: "true or false", str: "text", int: "a whole number", float: "a number", tuple: "a list"}
 
 
@@ -46,22 +48,24 @@ Names = Annotated[tuple[Name, ...], listed, Meta(description="a list of strings"
 
 def parse(kind: type[T], data: object, source: object) -> T:
     """`data`, from TOML or JSON, as a `kind`. An error names `source`, the key and the cause."""
-    try:
+    with located(source):
         return cast(T, _convert(data, kind, ""))
-    except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
 
 
-def parse_document(kind: type[T], data: object, source: object, version: int) -> T:
-    """The same for a stored file, whose `format` must be one that we read before anything else can be."""
+def parse_document(kind: type[T], data: Any, source: object, version: int) -> T:
+    """The same for a stored file, whose `format` is looked at before anything else."""
+    require_format(data, source, version)
+    return parse(kind, {key: value for key, value in data.items() if key != "format"}, source)
+
+
+def require_format(data: object, source: object, version: int) -> None:
     found = data.get("format") if isinstance(data, dict) else None
-    if not isinstance(data, dict) or type(found) is not int or found < 1:
+    if type(found) is not int or found < 1:
         raise UsageError(f"{source}: its format must be a whole number, such as {version}, not {found!r}")
     if found > version:
         raise UsageError(
             f"{source} has format {found}, and this gpuemu reads up to {version}; upgrade gpuemu"
         )
-    return parse(kind, {key: value for key, value in data.items() if key != "format"}, source)
 
 
 def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
@@ -71,7 +75,7 @@ def read_json(path: Path, limit: int = MAX_TEXT_BYTES) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON, or is truncated: {error}") from None
+        raise UsageError(f"{path} is not valid JSON, so it is truncated or damaged: {error}") from None
 
 
 def from_environment(
@@ -113,11 +117,9 @@ def _is_table(kind: Any) -> bool:
 def _convert(value: Any, hint: Any, key: str, strict: bool = True) -> Any:
     """Part by part, because msgspec's own errors name neither a table's key nor the value that was given."""
     kind, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
-    try:
+    with located(key):
         for parser in filter(callable, notes):
             value = parser(value)
-    except UsageError as error:
-        raise _at(key, error) from None
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if origin in (Union, types.UnionType) and arguments[1:] == (types.NoneType,):
         return None if value is None else _convert(value, arguments[0], key, strict)
@@ -130,7 +132,7 @@ def _convert(value: Any, hint: Any, key: str, strict: bool = True) -> Any:
         described = [note.description for note in notes if isinstance(note, Meta) and note.description]
         is_table = origin in (dict, Mapping) or _is_table(kind)
         if isinstance(value, dict) and is_table:
-            raise _at(key, str(error).replace("Object missing required field", "it lacks")) from None
+            raise _at(key, _MISSING.sub(r"\1 is missing", str(error))) from None
         wanted = described[-1] if described else "a table" if is_table else _WORDS.get(origin)
         if wanted is None:
             raise _at(key, error) from None

@@ -18,6 +18,7 @@ from gpuemu_core.model.options import Job
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.plugin.ci import LaneFactory
+from gpuemu_core.reproduce import doubted, unjudged
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -50,8 +51,8 @@ class Progress:
     """How far a kernel has got. A later turn, or a resumed run, carries on from here."""
 
     header: Header | None = None
-    cases: list[CaseResult] = field(default_factory=list)  # in the order in which `drive` asks for them
-    replays: dict[str, CaseResult | str] = field(default_factory=dict)  # or why that one could not run
+    cases: dict[int, CaseResult] = field(default_factory=dict)  # those that `drive` counts, by its numbers
+    replays: dict[str, CaseResult | str] = field(default_factory=dict)  # or why it is not this op's
     warnings: list[str] = field(default_factory=list)
     stopped: str | None = None
     stuck_for: float = 0.0  # how long a case that was abandoned had been running, if that was unusual
@@ -64,15 +65,23 @@ class Progress:
 
     @property
     def has_failed(self) -> bool:
-        return any(case.status == "fail" for case in (*self.replayed, *self.cases))
+        return any(case.status == "fail" for case in (*self.replayed, *self.cases.values()))
+
+    def result(self, header: Header) -> Result:
+        return Result(header, list(self.cases.values()), self.stopped)
+
+    def if_mended(self, header: Header) -> Result:
+        """The campaign with every failure taken for a pass, which shows whether enough of it was checked."""
+        cases = [replace(case, status="pass") if case.is_judged else case for case in self.cases.values()]
+        return Result(header, cases, self.stopped)
 
     def to_json(self) -> dict[str, Any]:
-        cases = [case.to_json() for case in self.cases]
+        cases = {number: case.to_json() for number, case in self.cases.items()}
         return {"header": self.header and self.header.to_json(), "cases": cases, "seconds": self.seconds}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Progress:
-        cases = [CaseResult.from_json(case) for case in data["cases"]]
+        cases = {int(number): CaseResult.from_json(case) for number, case in data["cases"].items()}
         return cls(data["header"] and Header.from_json(data["header"]), cases, seconds=float(data["seconds"]))
 
 
@@ -114,11 +123,11 @@ class Checker:
         progress.seconds += time.monotonic() - started
 
     def _attempt_twice(self, task: Task, progress: Progress, turn_is_over: Callable[[], bool]) -> None:
-        kept, doubt = len(progress.cases), None
+        kept, doubt = dict(progress.cases), None
         try:
             return self._attempt(task, progress, turn_is_over)
         except _FailedInCompany as failure:
-            del progress.cases[kept:]
+            progress.cases = kept
             doubt = str(failure)
         except UsageError as error:
             may_be_others_doing = self._earlier_kernels or _KILLED.search(str(error))
@@ -140,7 +149,7 @@ class Checker:
                 progress.replays[stored.path] = self._replay(stored, progress)
         if task.job is not None:
             self._open(task.job)
-            self._fuzz(progress, turn_is_over)
+            self._fuzz(task, progress, turn_is_over)
 
     def _open(self, job: Job) -> Header:
         if job != self._job:
@@ -150,47 +159,40 @@ class Checker:
         return self._lane.header
 
     def _replay(self, stored: Stored, progress: Progress) -> CaseResult | str:
+        record = stored.record
+        # Live checking used the kernel's own op, whatever it called it.
+        is_own_op = record.origin == "live" and not record.header.op_target
         try:
             header = self._open(stored.job)
-            if stored.op not in (None, header.op):
-                return f"it was judged as {stored.op}, and the kernel's op is {header.op}"
-            case = self._case(self._lane.replay, stored.path, progress)
+            if not is_own_op and record.header.op != header.op:
+                return f"it was judged as {record.header.op}, and the kernel's op is {header.op}"
+            case = doubted(record, header, self._case(self._lane.replay, stored.path, progress))
         except UsageError as error:
             if self._earlier_kernels or _KILLED.search(str(error)) or isinstance(error, _Stalled):
                 raise
-            return str(error)
+            return unjudged(record.case, str(error))
         progress.header = progress.header or header
-        if case.status == "pass" and stored.source_hash == header.source_hash:
-            # With the file unchanged, this may be no fix but a replay that lacks what the failure needed.
-            if stored.device == "cuda" != header.device:
-                return "it happened on a GPU, and does not happen here"
-            if stored.origin == "live":
-                return "it happened in a live call, and does not happen here"
         return replace(case, stored=case.stored or stored.path)
 
-    def _fuzz(self, progress: Progress, turn_is_over: Callable[[], bool]) -> None:
-        header, position = self._lane.header, -1
+    def _fuzz(self, task: Task, progress: Progress, turn_is_over: Callable[[], bool]) -> None:
+        header, at_first, latest = self._lane.header, len(progress.cases), -1
 
-        def run(index: int) -> CaseResult:
-            nonlocal position
-            position += 1
-            if position == len(progress.cases):
-                progress.cases.append(self._case(self._lane.run, index, progress))
-            return progress.cases[position]
+        def run(number: int) -> CaseResult:
+            nonlocal latest
+            latest = number
+            return progress.cases.get(number) or self._case(self._lane.run, number, progress)
+
+        def count(case: CaseResult) -> None:
+            progress.cases[latest] = case
 
         def give_way() -> str | None:
-            is_new_ground = position + 1 == len(progress.cases) > at_first
-            if (
-                is_new_ground
-                and turn_is_over()
-                and (progress.has_failed or Result(header, progress.cases).ok)
-            ):
-                return OUT_OF_TIME
-            return None
+            if len(progress.cases) == at_first or not turn_is_over():
+                return None
+            has_verdict = (progress.has_failed and not task.known) or progress.if_mended(header).ok
+            return OUT_OF_TIME if has_verdict else None
 
-        at_first = len(progress.cases)
         runner = types.SimpleNamespace(header=header, survives_crashes=True, run=run)
-        progress.stopped = drive(runner, stop=give_way).stopped
+        progress.stopped = drive(runner, count, give_way).stopped
 
     def _case(self, action: Callable[[T], CaseResult], argument: T, progress: Progress) -> CaseResult:
         try:

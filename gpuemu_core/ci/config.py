@@ -5,48 +5,20 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Annotated, Any
 
-from gpuemu_core.base.errors import Kind, UsageError, unknown
-from gpuemu_core.model.options import Options
-from gpuemu_core.project.settings import Settings
+from msgspec import Meta
+
+from gpuemu_core.base.errors import Kind, UsageError
+from gpuemu_core.base.settings import listed
+from gpuemu_core.project.settings import Settings, campaign_table
 
 MAX_JOBS = 1024
 MAX_SHARDS = 4096
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
-
-
-@dataclass(frozen=True)
-class Known:
-    reason: str
-    kinds: tuple[str, ...] = ()  # empty: any kind
-
-
-@dataclass(frozen=True)
-class Config:
-    """Each mapping is keyed by a kernel's name or target, or a gate's name."""
-
-    budget: float | None = None
-    jobs: int | None = None
-    strict: bool = False
-    known_failures: Mapping[str, Known] = field(default_factory=dict)
-    skip: Mapping[str, str] = field(default_factory=dict)
-    kernels: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-
-
-def load_config(settings: Settings) -> Config:
-    values = {}
-    try:
-        for key, value in settings.tables.get("ci", {}).items():
-            if (name := key.replace("-", "_")) not in _PARSERS:
-                raise unknown("setting", key, _PARSERS)
-            values[name] = _PARSERS[name](value)
-    except UsageError as error:
-        raise UsageError(f"{settings.root / 'pyproject.toml'}, [tool.gpuemu.ci]: {error}") from None
-    return Config(**values)
 
 
 def parse_budget(given: object) -> float:
@@ -86,58 +58,38 @@ def _reason(value: object) -> str:
     return value.strip()
 
 
-def _known(value: object) -> Known:
-    if not isinstance(value, dict):
-        return Known(_reason(value))
-    for key in value.keys() - {"reason", "kinds"}:
-        raise unknown("key", key, ["reason", "kinds"])
-    kinds = value.get("kinds", [])
-    kinds = kinds if isinstance(kinds, list) else [kinds]
-    for kind in kinds:
-        if kind not in get_args(Kind):
-            raise unknown("kind", kind, get_args(Kind))
-    return Known(_reason(value.get("reason")), tuple(kinds))
+def _known(value: object) -> object:
+    return {"reason": None, **value} if isinstance(value, dict) else {"reason": value}
 
 
 def _kernel(value: object) -> dict[str, Any]:
-    if isinstance(value, str):
-        return {"op": value}
-    if not isinstance(value, dict) or not isinstance(value.get("op", ""), str):
+    table = {"op": value} if isinstance(value, str) else value
+    if not isinstance(table, dict) or not isinstance(table.get("op", ""), str):
         raise UsageError('give an op\'s name, or a table such as { op = "rmsnorm", grad = true }')
-    table: dict[str, Any] = {
-        {"dtype": "dtypes", "layout": "layouts"}.get(key, str(key)): item for key, item in value.items()
-    }
-    Options.parse({key: item for key, item in table.items() if key != "op"})
-    return table
+    return {"op": table.get("op"), **campaign_table({k: v for k, v in table.items() if k != "op"})}
 
 
-def _by_name(setting: str, parse: Callable[[object], Any]) -> Callable[[object], dict[str, Any]]:
-    def parse_table(table: object) -> dict[str, Any]:
-        if not isinstance(table, dict):
-            example = "{ grad = true }" if setting == "kernels" else '"the reason"'
-            raise UsageError(f"{setting} must be a table, with lines such as my_kernel = {example}")
-        parsed = {}
-        for name, value in table.items():
-            try:
-                parsed[name] = parse(value)
-            except UsageError as error:
-                raise UsageError(f"{setting}, {name!r}: {error}") from None
-        return parsed
-
-    return parse_table
+@dataclass(frozen=True)
+class Known:
+    reason: Annotated[str, _reason]
+    kinds: Annotated[tuple[Kind, ...], listed] = ()  # empty: any kind
 
 
-def _strict(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise UsageError(f"strict must be true or false, not {value!r}")
-    return value
+_REASONS = Meta(description='a table, with lines such as my_kernel = "the reason"')
+_OPTIONS = Meta(description="a table, with lines such as my_kernel = { grad = true }")
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "budget": parse_budget,
-    "jobs": parse_jobs,
-    "strict": _strict,
-    "known_failures": _by_name("known_failures", _known),
-    "skip": _by_name("skip", _reason),
-    "kernels": _by_name("kernels", _kernel),
-}
+@dataclass(frozen=True)
+class Config:
+    """Each mapping is keyed by a kernel's name or target, or a gate's name."""
+
+    budget: Annotated[float | None, parse_budget] = None
+    jobs: Annotated[int | None, parse_jobs] = None
+    strict: bool = False
+    known_failures: Annotated[Mapping[str, Annotated[Known, _known]], _REASONS] = field(default_factory=dict)
+    skip: Annotated[Mapping[str, Annotated[str, _reason]], _REASONS] = field(default_factory=dict)
+    kernels: Annotated[Mapping[str, Annotated[Any, _kernel]], _OPTIONS] = field(default_factory=dict)
+
+
+def load_config(settings: Settings) -> Config:
+    return settings.table("ci", Config)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.ci.model import ErrorMap
 from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.model.verdict import Comparison
@@ -21,7 +22,7 @@ _MAX_ELEMENTS = 1 << 23
 STEPS = (1.0, 10.0, 1000.0, float(np.finfo(np.float64).max))
 
 
-def first_error_map(failures: Sequence[CaseResult]) -> dict[str, Any] | None:
+def first_error_map(failures: Sequence[CaseResult]) -> ErrorMap | None:
     for case in failures:
         if case.stored and case.verdict.wrong and case.verdict.total <= _MAX_ELEMENTS:
             try:
@@ -33,7 +34,8 @@ def first_error_map(failures: Sequence[CaseResult]) -> dict[str, Any] | None:
             except UsageError:
                 continue
             if comparison is not None:
-                return {"seed": format_seed(case.seed), "where": case.verdict.where, **error_map(comparison)}
+                origin = {"seed": format_seed(case.seed), "where": case.verdict.where}
+                return cast(ErrorMap, origin | error_map(comparison))
     return None
 
 

@@ -17,22 +17,26 @@ from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import Task, digest
 from gpuemu_core.plugin.hooks import PROJECT
 
-FORMAT = 1
+FORMAT = 2
+_CHANGED = "the sources, options or installed packages have changed"
+_OTHER_RELEASE = "the unfinished run is from another release of gpuemu, whose verdicts may differ"
 
 
 class Journal:
-    """Anything that is stale, damaged or from another release is simply not there, and is done again."""
+    """Anything that is stale, damaged or from another release is done again. `refusal` then says why."""
 
     def __init__(self, store: Path, shard: tuple[int, int], identity: Mapping[str, str]) -> None:
         self._folder = store / "ci" / f"{shard[0]}-of-{shard[1]}"
         installed = sorted(each.name for folder in sys.path for each in Path(folder).glob("*.dist-info"))
         self._identity = digest([FORMAT, identity, sys.version, sorted(set(installed))])
         self._has_warned = False
+        self.refusal = ""
 
     def read(self, task: Task) -> Entry | Progress | None:
         try:
             data = json.loads(self._path(task).read_bytes())
             if data["identity"] != self._identity:
+                self.refusal = _CHANGED if data["format"] == FORMAT else _OTHER_RELEASE
                 return None
             if "progress" in data:
                 return Progress.from_json(data["progress"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
@@ -16,26 +15,9 @@ from gpuemu_core.plugin.ci import ExecutorRequest, LaneFactory
 from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.store.failures import Store
 
-HEARTBEAT = 0.2
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 Executor = Callable[[ExecutorRequest], AbstractContextManager[Sequence[LaneFactory]]]
-
-
-class LocalLane(Worker):
-    """A worker whose waits can be abandoned, even for an import or a reference, which have no timeout."""
-
-    def __init__(self, store: Store, heartbeat: Callable[[], None]) -> None:
-        super().__init__(store)
-        self._heartbeat = heartbeat
-
-    def _read_line(self, deadline: float | None) -> bytes | None:
-        while True:
-            soon = time.monotonic() + HEARTBEAT
-            line = super()._read_line(soon if deadline is None else min(deadline, soon))
-            if line is not None or (deadline is not None and time.monotonic() >= deadline):
-                return line
-            self._heartbeat()
 
 
 def find_executor(name: str) -> Executor:
@@ -70,4 +52,4 @@ def _local(request: ExecutorRequest) -> Iterator[Sequence[LaneFactory]]:
     # Every worker's BLAS would otherwise start a thread for each core.
     limited = jobs > 1 and not any(name in os.environ for name in _THREAD_LIMITS)
     with environment(dict.fromkeys(_THREAD_LIMITS if limited else (), str(max(1, cores() // jobs)))):
-        yield [functools.partial(LocalLane, Store(request.store))] * jobs
+        yield [functools.partial(Worker, Store(request.store))] * jobs

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.ci.model import STATUSES, Entry, Run, read_run
+from gpuemu_core.ci.model import Entry, Run, read_run
 
 _DIFFERENCES = {"gpuemu": "another gpuemu", "sources": "other sources", "options": "other kernels or options"}
 _LISTED = 10
@@ -42,9 +42,7 @@ def merge(paths: Sequence[Path]) -> Run:
 
     # Where two files hold one kernel, as after a retried job, the worse result stands.
     found: dict[str, Entry] = {}
-    for entry in sorted(
-        (entry for run in parts for entry in run.entries), key=lambda e: STATUSES.index(e.status)
-    ):
+    for entry in sorted((entry for run in parts for entry in run.entries), key=lambda entry: entry.urgency):
         found.setdefault(entry.id, entry)
     entries = [
         found.pop(name)

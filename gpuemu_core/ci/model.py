@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypedDict, get_args
+
+import msgspec
+from msgspec import Meta
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError, one_line
-from gpuemu_core.base.files import read_text
-from gpuemu_core.ci.layout import check_run
+from gpuemu_core.base.settings import Amount, Count, read_json, require_format
 from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.scope import Scope
 from gpuemu_core.model.verdict import jsonable
 from gpuemu_core.plugin.ci import GateFinding
 
@@ -23,9 +25,51 @@ MAX_FILE_BYTES = 256 << 20
 # In the order in which a reader should meet them.
 Status = Literal["fail", "error", "not_run", "inconclusive", "known_failure", "not_covered", "pass"]
 STATUSES: tuple[Status, ...] = get_args(Status)
-UNJUDGED: tuple[Status, ...] = ("error", "not_run", "inconclusive")
+_UNJUDGED: tuple[Status, ...] = ("error", "not_run", "inconclusive")
 LABELS: Mapping[str, str] = {status: status.replace("_", " ").upper() for status in STATUSES}
 _COUNTED = {"fail": "failed", "error": "could not run", "pass": "passed", "known_failure": "known to fail"}
+SKIPPED = "skipped: "  # begins the message of what the settings skip
+
+
+class Span(TypedDict):
+    least: Count
+    most: Count
+    distinct: Count
+
+
+class Coverage(TypedDict):
+    """How many judged cases had each dtype, layout and so on."""
+
+    dtypes: dict[str, Count]
+    layouts: dict[str, Count]
+    values: dict[str, Count]
+    configs: dict[str, Count]
+    launched: dict[str, Count]
+    sizes: dict[str, Span]
+    distinct_shapes: Count
+    shapes: list[str]
+
+
+class Scores(TypedDict):
+    """For each case, its size, and its largest error over its budget."""
+
+    elements: list[Count]
+    scores: list[Amount | Literal["inf"]]
+
+
+class ErrorMap(TypedDict):
+    seed: str
+    where: str | None
+    output: str
+    shape: list[Count]
+    rows: list[Annotated[str, Meta(pattern=r"\A[0-5]+\Z")]]
+
+
+class _ShownOptions(TypedDict):
+    seed: str
+    iterations: Count
+    strategy: str
+    grad: bool
 
 
 @dataclass(frozen=True)
@@ -38,28 +82,38 @@ class Entry:
     message: str = ""
     is_gate: bool = False
     file: str = ""
-    line: int = 0
+    line: Count = 0
     reason: str = ""  # why it is marked as a known failure
     command: str = ""  # runs it alone
-    seconds: float = 0.0
+    seconds: Amount = 0.0
     header: Header | None = None
-    passed: int = 0
-    failed: int = 0
-    inconclusive: int = 0
-    rejected: int = 0
-    replayed: int = 0  # stored failures that were run again
-    still_failing: int = 0
+    passed: Count = 0
+    failed: Count = 0
+    inconclusive: Count = 0
+    rejected: Count = 0
+    replayed: Count = 0  # stored failures that were run again
+    still_failing: Count = 0
     stopped: str | None = None
     pattern: str | None = None
-    kinds: Mapping[str, int] = field(default_factory=dict)
+    kinds: Mapping[str, Count] = field(default_factory=dict)
     failures: Sequence[CaseResult] = ()  # the plainest first
     findings: Sequence[GateFinding] = ()
     warnings: Sequence[str] = ()
     gaps: Sequence[str] = ()  # what was not covered
-    coverage: Mapping[str, Any] = field(default_factory=dict)
-    # For each dtype, `elements` and `scores`: a case's size, and its largest error over its budget.
-    scores: Mapping[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
-    error_map: Mapping[str, Any] | None = None
+    coverage: Coverage | None = None
+    scores: Mapping[str, Scores] = field(default_factory=dict)  # by dtype
+    error_map: ErrorMap | None = None
+    scope: Scope | None = None
+    required: bool = True  # False if the settings skip it by name, or the project does not declare it
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether it keeps the run from passing, though it did not fail."""
+        return self.status in _UNJUDGED or (self.status == "not_covered" and self.required)
+
+    @property
+    def urgency(self) -> tuple[bool, int]:
+        return self.status != "fail" and not self.is_unchecked, STATUSES.index(self.status)
 
     @property
     def ok(self) -> bool:
@@ -74,18 +128,23 @@ class Entry:
             "header": self.header and self.header.to_json(),
             "failures": [case.to_json() for case in self.failures],
             "findings": [vars(finding) for finding in self.findings],
+            "coverage": self.coverage or {},
+            "scope": self.scope and vars(self.scope),
         }
         return dict(jsonable({**vars(self), **nested, "ok": self.ok, "now_passes": self.now_passes}))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Entry:
+        """Raises ValueError and the like for damaged data, so that nothing is made from it."""
+        data = {"scope": None, **data}
         known = {f.name: data[f.name] for f in fields(cls)}
-        if data["status"] not in STATUSES:
-            raise ValueError(f"unknown status {data['status']!r}")
-        known["header"] = data["header"] and Header.from_json(data["header"])
         known["failures"] = [CaseResult.from_json(case) for case in data["failures"]]
-        known["findings"] = [GateFinding(**finding) for finding in data["findings"]]
-        return cls(**known)
+        known["coverage"] = data["coverage"] or None
+        entry = msgspec.convert(msgspec.to_builtins(known), cls)
+        if entry.header:
+            msgspec.convert(entry.header.options, _ShownOptions)
+        str(entry.scope)  # Its parts have no types of their own.
+        return entry
 
 
 @dataclass(frozen=True)
@@ -94,13 +153,13 @@ class Run:
     entries: Sequence[Entry] = ()
     problems: Sequence[str] = ()  # each keeps the run from being a pass
     planned: Sequence[str] = ()  # the ids that the shards share between them
-    shard: Sequence[int] = (1, 1)
+    shard: Sequence[Annotated[int, Meta(lt=10_000)]] = (1, 1)
     identity: Mapping[str, str] = field(default_factory=dict)  # equal between the parts of one run
     seed: str = ""
     strict: bool = False
     commit: str = ""
     created: str = ""
-    seconds: float = 0.0
+    seconds: Amount = 0.0
     versions: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -116,6 +175,11 @@ class Run:
         counted = [entry for entry in self.entries if not entry.is_gate or self.shard[1] > 1]
         if not found and all(entry.status == "not_covered" for entry in counted):
             found.append("no kernel was checked" + "; use fewer shards" * (not self.entries))
+        elif bare := [e.id for e in self.entries if e.status == "not_covered" and e.is_unchecked]:
+            more = f" and {len(bare) - 1} more" * bool(bare[1:])
+            found.append(
+                f"{bare[0]}{more} could not be checked; mend that, or list it in [tool.gpuemu.ci.skip]"
+            )
         if self.strict and self.counts["not_covered"]:
             found.append("something is not covered, which strict does not allow")
         return found
@@ -126,7 +190,7 @@ class Run:
         if counts["fail"]:
             return "fail"
         checked = counts["pass"] + counts["known_failure"]
-        doubtful = self.objections or not checked or any(counts[status] for status in UNJUDGED)
+        doubtful = self.objections or not checked or any(entry.is_unchecked for entry in self.entries)
         return "inconclusive" if doubtful else "pass"
 
     @property
@@ -145,7 +209,7 @@ class Run:
 
     @property
     def by_urgency(self) -> list[Entry]:
-        return sorted(self.entries, key=lambda entry: STATUSES.index(entry.status))
+        return sorted(self.entries, key=lambda entry: entry.urgency)
 
     def to_json(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "entries"}
@@ -164,26 +228,24 @@ class Run:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Run:
         known = {f.name: data[f.name] for f in fields(cls) if f.name != "entries"}
-        known["entries"] = [Entry.from_json(entry) for entry in (*data["kernels"], *data["gates"])]
-        index, total = known["shard"]
+        run = msgspec.convert(known, cls)
+        index, total = run.shard
         if not 1 <= index <= total:
             raise ValueError(f"there is no shard {index}/{total}")
-        return cls(**known)
+        entries = []
+        for entry in (*data["kernels"], *data["gates"]):
+            # For a file that does not say.
+            required = entry["id"] in run.planned and not entry["message"].startswith(SKIPPED)
+            entries.append(Entry.from_json({"required": required, **entry}))
+        return replace(run, entries=entries)
 
 
 def read_run(path: Path) -> Run:
-    text = read_text(path, MAX_FILE_BYTES)
+    data = read_json(path, MAX_FILE_BYTES)
+    if not isinstance(data, dict) or data.get("kind") != KIND:
+        raise UsageError(f"{path} is not the JSON of `gpuemu ci`")
+    require_format(data, path, FORMAT)
     try:
-        data = json.loads(text)
-        if not isinstance(data, dict) or data.get("kind") != KIND:
-            raise UsageError(f"{path} is not the JSON of `gpuemu ci`")
-        if data["format"] != FORMAT:
-            raise UsageError(
-                f"{path} has format {data['format']!r}; this gpuemu reads {FORMAT}, so upgrade it"
-            )
-        check_run(data)
         return Run.from_json(data)
-    except UsageError as error:
-        raise (error if str(path) in str(error) else UsageError(f"{path} is damaged: {error}")) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"{path} is truncated or damaged: {one_line(error)}") from None
+        raise UsageError(f"{path} is damaged: {one_line(error)}") from None

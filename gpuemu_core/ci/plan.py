@@ -14,19 +14,20 @@ from typing import Any, TypeVar
 
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.ci.config import Config, Known
-from gpuemu_core.ci.model import Entry
+from gpuemu_core.ci.model import SKIPPED, Entry
 from gpuemu_core.model.options import Job
 from gpuemu_core.plugin.ci import Gate
 from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.project.discovery import Found, discover, source_files
-from gpuemu_core.project.settings import Settings
+from gpuemu_core.project.settings import SINGULARS, Settings
 from gpuemu_core.project.targets import is_file_target, portable
 from gpuemu_core.reproduce import job_for
-from gpuemu_core.store.failures import Record, Store, read_record
+from gpuemu_core.store.failures import Record, Store
 
 T = TypeVar("T")
 
-_JUDGING_OPTIONS = ("grad", "atol", "rtol", "precision", "arch", "device", "framework", "timeout", "layouts")
+# A case is the same, and is judged in the same way, whatever these are.
+_DRAWING_OPTIONS = ("iterations", "seed", "dtypes", "strategy")
 NO_KERNELS = (
     'found no kernel: decorate one with @gpuemu.validate("OP"), or list it in [tool.gpuemu.ci.kernels]'
 )
@@ -34,14 +35,9 @@ NO_KERNELS = (
 
 @dataclass(frozen=True)
 class Stored:
-    """The little of a stored failure that is needed to replay it."""
-
     path: str
-    job: Job
-    op: str | None  # None: live checking used the kernel's own op, whatever it called it
-    device: str
-    source_hash: str | None
-    origin: str
+    record: Record
+    job: Job  # replays it
 
 
 @dataclass(frozen=True)
@@ -49,6 +45,7 @@ class Task:
     entry: Entry  # as it is reported if it never runs
     job: Job | None = None  # None: a gate, or a kernel of which only stored failures are known
     stored: Sequence[Stored] = ()
+    damaged: Mapping[Path, str] = field(default_factory=dict)  # of the whole store; some may be this kernel's
     known: Known | None = None
     has_usual_options: bool = True  # `gpuemu reproduce` would judge a seed of it in the same way
 
@@ -145,13 +142,17 @@ def _with_job(task: Task, settings: Settings, config: Config, given: Mapping[str
     options = replace(settings, options={**settings.options, **own}).campaign_options(**given)
     words = ["gpuemu", "fuzz", task.entry.id, *(["--op", op] if op else [])]
     for name, value in {**own, **{name: value for name, value in given.items() if value}}.items():
-        flag = {"dtypes": "dtype", "layouts": "layout"}.get(name, name)
+        flag = SINGULARS.get(name, name)
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif name == "dims":
+            words += [f"--dim={dimension}={sizes}" for dimension, sizes in (options.dims or {}).items()]
+        elif name == "constraints":
+            words += [f"--constraint={text}" for text in options.constraints or ()]
         elif not isinstance(value, dict):
             words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list) else str(value)]
     usual = settings.campaign_options()
-    is_usual = all(getattr(options, name) == getattr(usual, name) for name in _JUDGING_OPTIONS)
+    is_usual = usual == replace(options, **{name: getattr(usual, name) for name in _DRAWING_OPTIONS})
     entry = replace(task.entry, command=shlex.join(words))
     return Task(entry, Job(task.entry.id, op, options), has_usual_options=is_usual)
 
@@ -180,7 +181,7 @@ def _refuse_unknown_names(tasks: Sequence[Task], config: Config) -> None:
 
 def _marked(task: Task, config: Config) -> Task:
     if reason := _lookup(config.skip, task.entry):
-        return Task(replace(task.entry, status="not_covered", message=f"skipped: {reason}"))
+        return Task(replace(task.entry, status="not_covered", message=f"{SKIPPED}{reason}", required=False))
     known = _lookup(config.known_failures, task.entry)
     return replace(task, known=known, entry=replace(task.entry, reason=known.reason if known else ""))
 
@@ -192,33 +193,37 @@ def _with_stored(
     planned = {_canonical(task.entry.id): task for task in tasks}
     stored: dict[str, list[Stored]] = defaultdict(list)
     refused: dict[str, list[str]] = defaultdict(list)
-    for path in store.paths():
-        key = path.name
+    listing = store.listing()
+    for path, problem in listing.damaged.items():
+        refused[path.name].append(problem)
+    for record in sorted(listing.records, key=lambda record: str(record.path)):
+        # Without a target, the name may have come in a request: it is only ever text.
+        target = record.header.target
+        key = _canonical(target) if target else f"{record.header.kernel} ({record.origin})"
         try:
-            record = read_record(path)
-            # Without a target, the name may have come in a request: it is only ever text.
-            target = record.header.target
-            key = _canonical(target) if target else f"{record.header.kernel} ({record.origin})"
             job = _replay_job(record, planned.get(key), given, scope)
-            header = record.header
-            op = None if record.origin == "live" and not header.op_target else header.op
-            stored[key].append(Stored(str(path), job, op, header.device, header.source_hash, record.origin))
         except UsageError as error:
             refused[key].append(str(error))
+        else:
+            stored[key].append(Stored(str(record.path), record, job))
 
     def attach(key: str, task: Task) -> Task:
-        gaps = (
-            [f"{len(refused[key])} stored failures were not replayed: {refused[key][0]}"]
-            if key in refused
-            else []
-        )
-        return replace(task, stored=stored.get(key, ()), entry=replace(task.entry, gaps=gaps))
+        gaps = [
+            f"{len(refused[key])} stored failures were not replayed: {why}"
+            for why in refused.get(key, [])[:1]
+        ]
+        entry = replace(task.entry, gaps=gaps)
+        return replace(task, stored=stored.get(key, ()), damaged=listing.damaged, entry=entry)
 
     strays = []
     for key in sorted({*stored, *refused} - planned.keys()):
         source, _, name = key.rpartition(":")
-        task = attach(key, Task(Entry(key, name, file=source if is_file_target(source) else "")))
-        strays.append(task if task.stored else Task(Entry(key, key, "not_covered", task.entry.gaps[0])))
+        task = attach(
+            key, Task(Entry(key, name, file=source if is_file_target(source) else "", required=False))
+        )
+        strays.append(
+            task if task.stored else Task(Entry(key, key, "not_covered", task.entry.gaps[0], required=False))
+        )
     return [attach(_canonical(task.entry.id), task) for task in tasks], strays
 
 

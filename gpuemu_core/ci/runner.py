@@ -74,12 +74,12 @@ def run_project(request: Request) -> Run:
 
         schedule = Schedule(plan.tasks, journal, budget, announce)
         total = len(schedule.waiting)
-        if request.resume:
-            log(
-                f"Resuming {schedule.resumed} kernels"
-                if schedule.resumed
-                else "Nothing to resume; starting afresh"
-            )
+        if schedule.resumed:
+            log(f"Resuming {schedule.resumed} kernels")
+        elif request.resume and journal.refusal:
+            log(f"Cannot resume: {journal.refusal}. Starting afresh; stored failures are kept and replayed")
+        elif request.resume:
+            log("Nothing to resume; starting afresh")
         if total:
             wanted = ExecutorRequest(
                 request.executor,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import importlib.metadata
 import json
 import re
@@ -147,13 +146,13 @@ def _create(path: Path, text: str) -> bool:
 
 
 def _add_settings(path: Path) -> bool:
-    """Appended in the file's own encoding and line endings, so that every byte of the user's stays."""
+    """Appended with the file's own line endings, so that every byte of the user's stays."""
     if _create(path, _SETTINGS):
         return True
     tools = read_toml(path).get("tool")
     if isinstance(tools, dict) and "gpuemu" in tools:
         return False
-    text, raw = read_text(path), path.read_bytes()
+    text = read_text(path)
     addition = "\n" * (bool(text) + (bool(text) and not text.endswith("\n"))) + _SETTINGS
     try:
         tomllib.loads(text + addition)
@@ -161,9 +160,7 @@ def _add_settings(path: Path) -> bool:
         raise UsageError(
             f"`tool` in {path} is not a table that can be added to; write [tool.gpuemu] there"
         ) from None
-    encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(raw[:2], "utf-8")
-    newline = "\r\n" if "\r\n".encode(encoding) in raw else "\n"
-    with path.open("a", encoding=encoding, newline=newline) as file:
+    with path.open("a", encoding="utf-8", newline="\r\n" if b"\r\n" in path.read_bytes() else "\n") as file:
         file.write(addition)
     return True
 

@@ -10,13 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.checking import OUT_OF_TIME, Checker, Progress, Stopped
 from gpuemu_core.ci.gating import run_gate
 from gpuemu_core.ci.journal import Journal
 from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import Task
-from gpuemu_core.ci.summary import excused, summarise
+from gpuemu_core.ci.summary import summarise
 from gpuemu_core.plugin.ci import LaneFactory
 
 
@@ -124,9 +123,7 @@ class Schedule:
 
         started = time.monotonic()
         try:
-            entry = excused(run_gate(task.entry, heartbeat), task.known)
+            entry = run_gate(task, heartbeat)
         except Stopped:
             return None
-        except UsageError as error:
-            entry = replace(task.entry, status="error", message=str(error))
         return replace(entry, seconds=round(time.monotonic() - started, 3))

@@ -8,20 +8,20 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import NO_SCHEMA
 from gpuemu_core.ci.checking import Progress
 from gpuemu_core.ci.config import Known
 from gpuemu_core.ci.error_map import first_error_map
-from gpuemu_core.ci.model import Entry, Status
+from gpuemu_core.ci.model import Coverage, Entry, Scores, Status
 from gpuemu_core.ci.plan import Task
 from gpuemu_core.model import results
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.project.targets import portable
+from gpuemu_core.store.failures import is_named_for
 
 MAX_FAILURES = 100
 _MAX_SHAPES = 40
@@ -35,14 +35,25 @@ def summarise(task: Task, progress: Progress) -> Entry:
     entry = replace(task.entry, seconds=round(progress.seconds, 3), stopped=progress.stopped)
     gaps = [*entry.gaps, *_replay_gaps(task, progress)]
     if progress.header is None:
-        status, message = _without_cases(progress, gaps)
+        status, message = _without_cases(task, progress, gaps)
         return replace(entry, status=status, message=message, gaps=[gap for gap in gaps if gap != message])
     header = progress.header
-    result = Result(header, progress.cases, progress.stopped)
+    result = progress.result(header)
     again = [case for case in progress.replayed if case.status == "fail"]
     failures = _ordered({case.seed: case for case in (*again, *result.failures)}.values())
     seeds = {case.seed for case in result.failures if task.has_usual_options}
-    status, message = _verdict(task, progress, result, again)
+    message = results.summary(result) if task.job else f"Stored failures only ({header.place})"
+    if replayed := len(progress.replayed):
+        message += f"; {len(again)} of {replayed} stored failures still fail"
+    doubt = _doubt(task, progress)
+    status: Status = "pass" if result.ok else "inconclusive"
+    if failures:
+        status = "fail"
+    elif doubt:
+        status, message = doubt
+    elif task.job is None:
+        # A few old cases that pass say little about a kernel.
+        status, message = "not_covered", f"{message}; it has no decorator, so it was not fuzzed"
     entry = replace(
         entry,
         status=status,
@@ -52,59 +63,76 @@ def summarise(task: Task, progress: Progress) -> Entry:
         failed=result.failed,
         inconclusive=result.inconclusive,
         rejected=result.rejected,
-        replayed=len(progress.replayed),
+        replayed=replayed,
         still_failing=len(again),
         pattern=result.pattern,
         kinds=dict(Counter(str(case.kind) for case in failures).most_common()),
         failures=[_with_command(case, header, task, seeds) for case in failures[:MAX_FAILURES]],
         warnings=[*result.warnings, *progress.warnings],
         gaps=[*_gaps(task, progress, result), *gaps],
+        scope=result.scope if task.job else None,
         coverage=_coverage(result),
-        scores=_scores([*progress.cases, *([] if task.job else progress.replayed)]),
+        scores=_scores([*result.cases, *([] if task.job else progress.replayed)]),
         error_map=first_error_map(failures),
     )
-    return excused(entry, task.known)
+    return excused(entry, task.known, doubt[1] if doubt else _shortfall(task, progress, header))
 
 
-def excused(entry: Entry, known: Known | None) -> Entry:
-    """A mark excuses failures of the kinds that it names, and never a kernel that was not judged."""
+def excused(entry: Entry, known: Known | None, unchecked: str) -> Entry:
+    """A mark excuses failures of the kinds that it names, and never what is `unchecked` besides."""
     if known is None or entry.status != "fail":
         return entry
     if others := [kind for kind in entry.kinds if known.kinds and kind not in known.kinds]:
         why = f"it is known to fail with {', '.join(known.kinds)}, but not with {', '.join(others)}"
         return replace(entry, message=f"{entry.message}; {why}")
+    if unchecked:
+        message = f"{entry.message}; it is known to fail, but was not checked in full: {unchecked}"
+        return replace(entry, status="inconclusive", message=message)
     return replace(entry, status="known_failure")
 
 
-def _without_cases(progress: Progress, gaps: Sequence[str]) -> tuple[Status, str]:
-    if progress.error:
-        return "not_covered" if NO_SCHEMA in progress.error else "error", progress.error
-    if progress.stopped:
-        return "not_run", f"not reached: {progress.stopped}"
-    return "not_covered", gaps[-1]
+def _shortfall(task: Task, progress: Progress, header: Header) -> str:
+    """Why a campaign would be no pass even without its failures."""
+    mended = progress.if_mended(header)
+    if task.known is None or task.job is None:
+        return ""
+    if not mended.ok:
+        return mended.scope.shortfall or f"at least {mended.needed} cases must be judged"
+    if not task.known.kinds and all(case.kind == "crash" for case in _judged(progress.result(header))):
+        return 'no call returned; if that is what is known, give it kinds = ["crash"]'
+    return ""
 
 
-def _verdict(
-    task: Task, progress: Progress, result: Result, again: Sequence[CaseResult]
-) -> tuple[Status, str]:
-    parts = [results.summary(result)] if task.job else [f"Stored failures only ({result.header.place})"]
-    if replayed := len(progress.replayed):
-        parts.append(f"{len(again)} of {replayed} stored failures still fail")
-    text = "; ".join(parts)
-    if result.failed or again:
-        return "fail", text
+def _without_cases(task: Task, progress: Progress, gaps: Sequence[str]) -> tuple[Status, str]:
+    if progress.error and NO_SCHEMA in progress.error and task.job:
+        return "not_covered", progress.error
+    return _doubt(task, progress) or ("not_covered", gaps[-1])
+
+
+def _doubt(task: Task, progress: Progress) -> tuple[Status, str] | None:
+    """What keeps a kernel from passing, besides its campaign's own result."""
     if progress.error:
         return "error", progress.error
     if progress.stuck_for:
         return "inconclusive", f"a case had run for {progress.stuck_for:.0f} s when {progress.stopped}"
+    if progress.stopped and (progress.header is None or (task.job and not progress.cases)):
+        return "not_run", f"not reached: {progress.stopped}"
     if left := len(task.stored) - len(progress.replays):
         return "not_run", f"{left} stored failures were not reached: {progress.stopped}"
-    if task.job is None:
-        # A few old cases that pass say little about a kernel.
-        return "not_covered", f"{text}; it has no decorator, so it was not fuzzed"
-    if not progress.cases:
-        return "not_run", f"not reached: {progress.stopped}"
-    return "pass" if result.ok else "inconclusive", text
+    unsettled = [
+        f"{portable(Path(path))} is {case.status}: {case.message}"
+        for path, case in progress.replays.items()
+        if isinstance(case, CaseResult) and not case.is_judged
+    ]
+    if header := progress.header:
+        unsettled += [problem for path, problem in task.damaged.items() if is_named_for(header, path)]
+    if unsettled:
+        advice = "delete the files of those that no longer apply"
+        return (
+            "inconclusive",
+            f"{len(unsettled)} stored failures are not known to be fixed ({advice}): {unsettled[0]}",
+        )
+    return None
 
 
 def _ordered(failures: Iterable[CaseResult]) -> list[CaseResult]:
@@ -133,14 +161,14 @@ def _with_command(case: CaseResult, header: Header, task: Task, seeds: set[int])
 
 
 def _judged(result: Result) -> list[CaseResult]:
-    return [case for case in result.cases if case.status in ("pass", "fail")]
+    return [case for case in result.cases if case.is_judged]
 
 
 def _layouts(case: CaseResult) -> set[str]:
     return set(case.layouts.values()) or {"contiguous"}
 
 
-def _coverage(result: Result) -> dict[str, Any]:
+def _coverage(result: Result) -> Coverage:
     """Of the cases that were judged: one that was rejected covers nothing."""
     cases = _judged(result)
     sizes = defaultdict(set)
@@ -167,14 +195,14 @@ def _coverage(result: Result) -> dict[str, Any]:
     }
 
 
-def _scores(cases: Sequence[CaseResult]) -> dict[str, dict[str, list[Any]]]:
+def _scores(cases: Sequence[CaseResult]) -> dict[str, Scores]:
     points = defaultdict(list)
     for case in cases:
         score = case.verdict.score
         # A failure whose values are within budget, such as a changed input, would be drawn as a pass.
         if score is not None and case.status == ("fail" if score > 1 else "pass"):
             points[case.dtype].append((score, case.verdict.total))
-    found: dict[str, dict[str, list[Any]]] = {}
+    found: dict[str, Scores] = {}
     for dtype, pairs in sorted(points.items()):
         worst = sorted(pairs, reverse=True)[:_MAX_SCORES]
         found[dtype] = {"elements": [total for _, total in worst], "scores": [_short(s) for s, _ in worst]}
@@ -211,12 +239,8 @@ def _gaps(task: Task, progress: Progress, result: Result) -> Iterator[str]:
 
 
 def _replay_gaps(task: Task, progress: Progress) -> Iterator[str]:
-    reasons = [
-        case if isinstance(case, str) else f"it is now {case.status}: {case.message}"
-        for case in progress.replays.values()
-        if isinstance(case, str) or case.status not in ("pass", "fail")
-    ]
+    reasons = [why for why in progress.replays.values() if isinstance(why, str)]
     if progress.error and (left := len(task.stored) - len(progress.replays)):
         yield f"{left} stored failures were not replayed"
     if reasons:
-        yield f"{len(reasons)} of {len(task.stored)} stored failures could not be judged again: {reasons[0]}"
+        yield f"{len(reasons)} of {len(task.stored)} stored failures are of another op: {reasons[0]}"

@@ -1,30 +1,25 @@
-"""The process in which the command line runs kernels. It speaks JSON lines with isolation.py."""
+"""The process in which the command line runs kernels. isolation.py starts it and sends the requests."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
-import os
-import resource
-import signal
 import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.children import serve
 from gpuemu_core.fuzz import shrinking
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store.failures import Store
 
-_PR_SET_PDEATHSIG = 1
 _MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
 _COMPILER_POLL, _LONGEST_COMPILE = 0.25, 900.0
 _COMPILERS = (
@@ -42,18 +37,16 @@ _COMPILERS = (
 )
 
 
-class _Server:
-    def __init__(self, replies: IO[str]) -> None:
-        self._replies = replies
+class _Handler:
+    _note: Callable[[bool], None]  # tells the parent whether the kernel is running
+
+    def __init__(self) -> None:
         self._campaign: Campaign | None = None
         self._lock = threading.Lock()
         self._calling_since: float | None = None
 
-    def send(self, **message: Any) -> None:
-        self._replies.write(json.dumps(message) + "\n")
-        self._replies.flush()
-
-    def handle(self, request: Mapping[str, Any]) -> Any:
+    def handle(self, request: Mapping[str, Any], note: Callable[[bool], None]) -> Any:
+        self._note = note
         action, argument = request["do"], request["argument"]
         ended = request["ended"] and Verdict.from_json(request["ended"])
         if action == "open":
@@ -83,7 +76,7 @@ class _Server:
     def _set_calling(self, since: float | None) -> None:
         with self._lock:
             self._calling_since = since
-            self.send(calling=since is not None)
+            self._note(since is not None)
 
     def excuse_compiling(self) -> None:
         """Restarts the parent's clock while the kernel waits for a compiler, which is slow but no hang."""
@@ -92,7 +85,7 @@ class _Server:
             with self._lock:
                 since = self._calling_since
                 if since is not None and time.monotonic() - since < _LONGEST_COMPILE and _is_compiling():
-                    self.send(calling=True)
+                    self._note(True)
 
 
 def _is_compiling() -> bool:
@@ -100,35 +93,17 @@ def _is_compiling() -> bool:
     return any(each.f_code.co_filename.endswith(_COMPILERS) for each, _ in traceback.walk_stack(frame))
 
 
-def main(requests_fd: int, replies_fd: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if sys.platform == "linux":
-        # A kernel that hangs in native code would otherwise outlive a killed parent.
-        libc = ctypes.CDLL(None)
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # The oracle frees and takes the same few megabytes over and over; fresh pages cost more than its sums.
-        for setting, size in _MALLOC_SETTINGS.items() if hasattr(libc, "mallopt") else ():
+def main() -> None:
+    # The oracle frees and takes the same few megabytes over and over; fresh pages cost more than its sums.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        for setting, size in _MALLOC_SETTINGS.items():
             libc.mallopt(setting, size)
-    warnings.filterwarnings(
-        "ignore", "TRITON_DEFAULT_FP_FUSION"
-    )  # Advice on a default that emulation follows.
-    del sys.argv[1:]  # The user's module may parse arguments as it is imported.
-    for descriptor in (requests_fd, replies_fd):
-        os.set_inheritable(descriptor, False)
-    with open(requests_fd) as requests, open(replies_fd, "w") as replies:
-        server = _Server(replies)
-        threading.Thread(target=server.excuse_compiling, daemon=True).start()
-        for line in requests:
-            try:
-                reply = {"result": server.handle(json.loads(line))}
-            except UsageError as error:
-                reply = {"refused": str(error)}
-            except Exception:  # noqa: BLE001 - handed to the parent, which raises it
-                reply = {"error": traceback.format_exc()}
-            sys.stdout.flush()
-            server.send(**reply)
+    # Advice on a default that emulation follows.
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+    handler = _Handler()
+    threading.Thread(target=handler.excuse_compiling, daemon=True).start()
+    serve(handler.handle)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:3]))
+    main()

@@ -24,6 +24,7 @@ class GateResult:
     status: Literal["pass", "fail", "inconclusive"]
     summary: str
     findings: Sequence[GateFinding] = ()
+    unchecked: str = ""  # what a gate that fails could not check besides, which no known failure excuses
 
 
 @dataclass(frozen=True)

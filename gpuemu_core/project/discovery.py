@@ -109,9 +109,11 @@ def _walk(start: Path) -> Iterator[Path]:
 
 def _definitions(path: Path, needle: bytes, *, strict: bool = False) -> list[Found]:
     try:
-        source = path.read_bytes() if path.stat().st_size <= _MAX_FILE_BYTES else b""
+        source = path.read_bytes() if strict or path.stat().st_size <= _MAX_FILE_BYTES else b""
     except OSError:
         return []
+    if strict and b"\0" in source and b"gpuemu" in source.replace(b"\0", b""):
+        raise UsageError(f"cannot read {path}: it has zero bytes; save it as UTF-8")
     if needle not in source:
         return []
     try:

@@ -6,23 +6,37 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError, located, unknown
 from gpuemu_core.base.files import project_root, read_toml
+from gpuemu_core.base.settings import Names, parse
 from gpuemu_core.model.options import Options
 
 _OPTIONS = tuple(option.name for option in fields(Options))
 # Our own plugins' tables. Any other table is left to an outside plugin, unless it looks like a slip.
 _TABLES = ("lint", "ci")
+SINGULARS = {"dtypes": "dtype", "layouts": "layout", "dims": "dim", "constraints": "constraint"}
+_PLURALS = {singular: plural for plural, singular in SINGULARS.items()}
+T = TypeVar("T")
+
+
+def campaign_table(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked options, which may be spelt as the command line's flags are."""
+    options = {_PLURALS.get(key, key): value for key, value in table.items()}
+    Options.parse(options)
+    return options
 
 
 @dataclass(frozen=True)
 class Settings:
     root: Path
-    kernels: tuple[str, ...] = ()
+    kernels: Names = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def table(self, name: str, kind: type[T]) -> T:
+        return parse(kind, self.tables.get(name, {}), f"{self.root / 'pyproject.toml'}, [tool.gpuemu.{name}]")
 
     def campaign_options(self, **given: Any) -> Options:
         """What is given wins over the settings, which win over the defaults."""
@@ -35,32 +49,23 @@ def load_settings(start: Path | None = None) -> Settings:
     root = project_root(start)
     path = root / "pyproject.toml"
     tools = read_toml(path).get("tool", {}) if path.is_file() else {}
-    try:
-        return _parse(root, tools.get("gpuemu", {}) if isinstance(tools, dict) else {})
-    except UsageError as error:
-        raise UsageError(f"{path}, [tool.gpuemu]: {error}") from None
+    with located(source := f"{path}, [tool.gpuemu]"):
+        parts = _sorted(tools.get("gpuemu", {}) if isinstance(tools, dict) else {})
+    return parse(Settings, {"root": root, **parts}, source)
 
 
-def _parse(root: Path, table: Any) -> Settings:
+def _sorted(table: object) -> dict[str, Any]:
+    """The file has options and plugins' tables side by side."""
     if not isinstance(table, dict):
         raise UsageError("it must be a table")
     options, tables = {}, {}
-    kernels: Any = []
     for key, value in table.items():
-        name = {"dtype": "dtypes", "layout": "layouts", "dim": "dims", "constraint": "constraints"}.get(
-            key, str(key)
-        )
-        if name == "kernels":
-            kernels = [value] if isinstance(value, str) else value
-            if not isinstance(kernels, list) or not all(
-                isinstance(entry, str) and entry for entry in kernels
+        if _PLURALS.get(key, key) in _OPTIONS:
+            options[key] = value
+        elif key != "kernels":
+            if not isinstance(value, dict) or (
+                key not in _TABLES and difflib.get_close_matches(key, _TABLES)
             ):
-                raise UsageError('kernels must be a list of paths or modules, such as ["src/kernels"]')
-        elif name in _OPTIONS:
-            options[name] = value
-        elif isinstance(value, dict) and (name in _TABLES or not difflib.get_close_matches(name, _TABLES)):
-            tables[name] = value
-        else:
-            raise unknown("setting", key, ["kernels", *_OPTIONS, *_TABLES])
-    Options.parse(options)
-    return Settings(root, tuple(entry.strip() for entry in kernels), options, tables)
+                raise unknown("setting", key, ["kernels", *_OPTIONS, *_TABLES])
+            tables[key] = value
+    return {"kernels": table.get("kernels", []), "options": campaign_table(options), "tables": tables}

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from gpuemu_core.base.errors import UsageError, one_line
 from gpuemu_core.base.files import project_root, write_atomically
+from gpuemu_core.base.settings import require_format
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.layouts import Layout
 from gpuemu_core.model.seeds import MAPPING_VERSION, format_seed
@@ -56,11 +58,7 @@ class Store:
         self.folder = self.root / "failures"
 
     def path_for(self, header: Header, seed: int) -> Path:
-        """Named by hash, so that no kernel's name ever becomes a path."""
-        identity = json.dumps([header.target or header.kernel, header.op, bool(header.options.get("grad"))])
-        return (
-            self.folder / f"{format_seed(seed)}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}{SUFFIX}"
-        )
+        return self.folder / f"{format_seed(seed)}{_name_ending(header, bool(header.options.get('grad')))}"
 
     def save(self, record: Record, arrays: Mapping[str, np.ndarray]) -> Path:
         """Raises OSError, leaving the store as it was, if the file cannot be written."""
@@ -92,6 +90,17 @@ class Store:
         return Listing(sorted(records, key=lambda record: record.created, reverse=True), damaged)
 
 
+def is_named_for(header: Header, path: Path) -> bool:
+    """Whether the file is a failure of this kernel, which its name tells even if it cannot be read."""
+    return any(path.name.endswith(_name_ending(header, grad)) for grad in (False, True))
+
+
+def _name_ending(header: Header, grad: bool) -> str:
+    """A hash, so that no kernel's name ever becomes a path."""
+    identity = json.dumps([header.target or header.kernel, header.op, grad])
+    return f"-{hashlib.sha256(identity.encode()).hexdigest()[:10]}{SUFFIX}"
+
+
 def read_record(path: Path) -> Record:
     text = tensors.read_metadata(path).get(_KEY)
     if text is None:
@@ -102,19 +111,8 @@ def read_record(path: Path) -> Record:
 def parse_record(text: str, path: Path) -> Record:
     try:
         document = json.loads(text)
-        if document["format"] != FORMAT:
-            raise UsageError(
-                f"{path} has format {document['format']!r}; this gpuemu reads {FORMAT}, so upgrade it"
-            )
-        placements = {
-            name: Layout(
-                tuple(map(int, at["shape"])),
-                tuple(map(int, at["strides"])),
-                int(at["offset"]),
-                int(at["tail"]),
-            )
-            for name, at in document["placements"].items()
-        }
+        require_format(document, path, FORMAT)
+        placements = msgspec.convert(document["placements"], dict[str, Layout])
         if any(min((0, *at.strides, at.offset, at.tail)) < 0 for at in placements.values()):
             raise ValueError("a stride or offset is negative")
         case = CaseResult.from_json({**document["case"], "stored": str(path)})

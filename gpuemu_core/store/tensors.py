@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import read_bytes
 
 MAX_FILE_BYTES = 4 << 30
 
@@ -46,12 +47,7 @@ def decode(data: bytes, source: object) -> dict[str, np.ndarray]:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB")
-        return decode(path.read_bytes(), path)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return decode(read_bytes(path, MAX_FILE_BYTES), path)
 
 
 def read_metadata(path: Path) -> dict[str, str]:

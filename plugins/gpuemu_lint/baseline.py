@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
-import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from gpuemu_core.base.errors import UsageError, unknown
-from gpuemu_core.base.files import read_text
+from msgspec import Meta
+
+from gpuemu_core.base.errors import UsageError, located, unknown
+from gpuemu_core.base.settings import parse_document, read_json
 from gpuemu_lint.architectures import chip, parse_arch
-from gpuemu_lint.documents import require_format, write_json
+from gpuemu_lint.documents import write_json
 from gpuemu_lint.kernels import COUNTS, METRICS, Kernel, Metrics
 from gpuemu_lint.recipe import Recipe
 
 FORMAT = 1
 KIND = "gpuemu lint baseline"
 MAX_BYTES = 64 << 20
+_RANGE = Meta(ge=0, le=2**53)
+_Figure = Annotated[Annotated[int, _RANGE] | Annotated[float, _RANGE], Meta(description="a count")]
+
+
+def _metrics(stored: object) -> object:
+    if not isinstance(stored, dict):
+        return stored
+    for name in stored.keys() - set(METRICS):
+        raise unknown("metric", name, METRICS)
+    for name in {"registers", "sass.instructions"} - stored.keys():
+        raise UsageError(f"{name} is missing")
+    zeros = {name for name in COUNTS if f"{name.partition('.')[0]}.instructions" in stored}
+    return {name: stored.get(name, 0) for name in METRICS if name in stored or name in zeros}
 
 
 @dataclass(frozen=True)
@@ -27,7 +40,15 @@ class Figures:
     """One architecture's part of a baseline."""
 
     toolchain: Mapping[str, str]
-    kernels: Mapping[str, Metrics]
+    kernels: Mapping[str, Annotated[Mapping[str, _Figure], _metrics]]
+
+
+@dataclass(frozen=True)
+class _Document:
+    kind: str
+    root: Annotated[str, Meta(pattern=r"\A[^\0]*\Z", description="a path")]
+    recipe: Recipe
+    architectures: Mapping[str, Figures]
 
 
 @dataclass(frozen=True)
@@ -72,26 +93,13 @@ def save(path: Path, root: Path, recipe: Recipe, kernels: Sequence[Kernel]) -> N
 def load(path: Path) -> Baseline:
     if not path.exists():
         raise UsageError(f"there is no baseline {path}; make it with --save-baseline")
-    text = read_text(path, MAX_BYTES)
-    if "\n<<<<<<< " in f"\n{text}":
-        raise UsageError(f"{path} has an unresolved merge conflict; keep either side, then use --update")
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not a lint baseline, or is truncated: {error}") from None
-    if not isinstance(document, dict) or document.get("kind") != KIND:
+    data = read_json(path, MAX_BYTES)
+    if not isinstance(data, dict) or data.get("kind") != KIND:
         raise UsageError(f"{path} is not a lint baseline; make one with --save-baseline")
-    try:
-        require_format(document.get("format"), FORMAT)
-        architectures = _field(document, "architectures", dict)
-        return Baseline(
-            path,
-            (path.resolve().parent / _field(document, "root", str)).resolve(),
-            Recipe.from_json(_field(document, "recipe", dict)),
-            {chip(parse_arch(arch)): _figures(_field(architectures, arch, dict)) for arch in architectures},
-        )
-    except ValueError as error:
-        raise UsageError(f"cannot use {path}: {error}") from None
+    document = parse_document(_Document, data, path, FORMAT)
+    with located(path):
+        architectures = {chip(parse_arch(arch)): part for arch, part in document.architectures.items()}
+    return Baseline(path, (path.resolve().parent / document.root).resolve(), document.recipe, architectures)
 
 
 def _portable(target: str, root: Path) -> str:
@@ -100,30 +108,3 @@ def _portable(target: str, root: Path) -> str:
 
 def _without_zero_counts(metrics: Metrics) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if value or name not in COUNTS}
-
-
-def _field(table: Mapping[str, Any], name: str, kind: type) -> Any:
-    if not isinstance(table.get(name), kind):
-        raise UsageError(f"{name!r} is missing or is not {'an object' if kind is dict else 'text'}")
-    return table[name]
-
-
-def _figures(section: Mapping[str, Any]) -> Figures:
-    toolchain, kernels = _field(section, "toolchain", dict), _field(section, "kernels", dict)
-    return Figures(
-        {tool: _field(toolchain, tool, str) for tool in toolchain},
-        {key: _metrics(key, _field(kernels, key, dict)) for key in kernels},
-    )
-
-
-def _metrics(key: str, stored: Mapping[str, Any]) -> Metrics:
-    for name, value in stored.items():
-        if name not in METRICS:
-            raise unknown("metric", name, METRICS)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or value > 2**53:
-            raise UsageError(f"{name} of {key} is {value!r}, which is not a count")
-    for name in ("registers", "sass.instructions"):
-        if name not in stored:
-            raise UsageError(f"{key} has no {name}")
-    zeros = {name: 0 for name in COUNTS if f"{name.partition('.')[0]}.instructions" in stored}
-    return {name: stored.get(name, 0) for name in METRICS if name in stored or name in zeros}

@@ -9,12 +9,13 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from gpuemu_core.base.files import write_atomically
-from gpuemu_lint.kernels import Kernel, Place, Use
+from gpuemu_lint.kernels import Kernel
 from gpuemu_lint.measure import readers
 
 
@@ -62,25 +63,15 @@ def _own_code() -> str:
 def _store(path: Path, built: Built) -> None:
     try:
         reads = {str(file): digest([file.read_bytes()]) for file in built.reads}
-        write_atomically(path, json.dumps({"reads": reads, "kernels": [asdict(k) for k in built.kernels]}))
+        write_atomically(path, json.dumps(msgspec.to_builtins([reads, built.kernels])))
     except OSError as error:
         logging.getLogger("gpuemu").warning("lint results were not cached: %s", error)
 
 
 def _load(path: Path) -> list[Kernel] | None:
     # A missing or damaged entry is measured again.
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        entry = json.loads(path.read_bytes())
-        if all(digest([Path(file).read_bytes()]) == seen for file, seen in entry["reads"].items()):
-            return [_kernel(fields) for fields in entry["kernels"]]
+    with contextlib.suppress(OSError, ValueError):
+        reads, kernels = msgspec.convert(json.loads(path.read_bytes()), tuple[dict[str, str], list[Kernel]])
+        if all(digest([Path(file).read_bytes()]) == seen for file, seen in reads.items()):
+            return kernels
     return None
-
-
-def _kernel(fields: dict[str, Any]) -> Kernel:
-    fields["place"] = Place(**fields["place"])
-    for language in ("sass", "ptx"):
-        if uses := fields[language]:
-            fields[language] = {op: Use(use["count"], Place(**use["place"])) for op, use in uses.items()}
-    if (sums := fields["half_accumulators"]) is not None:
-        fields["half_accumulators"] = tuple((dtype, Place(**place)) for dtype, place in sums)
-    return Kernel(**fields)

@@ -39,4 +39,4 @@ def _check(root: Path, name: str) -> GateResult:
         for finding in result.findings
     ]
     findings += [GateFinding("warning", line) for line in roll_call(result)]
-    return GateResult(result.status, summary(result), findings)
+    return GateResult(result.status, summary(result), findings, result.unjudged or "")

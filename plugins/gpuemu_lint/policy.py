@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.settings import Amount, Name, Names, listed, parse, parse_document
 from gpuemu_lint.architectures import chip, parse_arch
-from gpuemu_lint.documents import require_format
 from gpuemu_lint.instructions import ptx_classes, sass_classes
 from gpuemu_lint.kernels import METRICS, Kernel, Metrics, is_named, language_of
-from gpuemu_lint.rule import SEVERITIES, Problem, Rule, Severity
+from gpuemu_lint.rule import Problem, Rule, Severity
 
 FORMAT = 1
-_DEMAND_KEYS = ("max", "min", "require", "forbid")
-_RULE_KEYS = ("id", "message", "severity", "kernels", "arch", *_DEMAND_KEYS)
-POLICY_KEYS = ("format", "drift", "severity", "rule", *_DEMAND_KEYS)
 _MORE_IS_BETTER = re.compile(r"occupancy|blocks_per_sm|\w+\.(\w*tensor_core|bulk_\w+|\w+_(128|256))")
 _ALLOWANCE = re.compile(r"(?:(\d+(?:\.\d+)?) ?%)? ?\+? ?(\d+(?:\.\d+)?)?")
 
@@ -46,19 +44,76 @@ DEFAULT_DRIFT: Mapping[str, Allowance | None] = {
 }
 
 
-@dataclass(frozen=True)
-class Demands:
+def _by_metric(table: object) -> object:
+    if not isinstance(table, dict):
+        return table
+    values: dict[str, Any] = {}
+    for name, value in table.items():
+        # Without quotes, TOML reads `sass.fp64 = 0` as a nested table.
+        values |= {f"{name}.{n}": v for n, v in value.items()} if isinstance(value, dict) else {name: value}
+    for name in values.keys() - set(METRICS):
+        raise unknown("metric", name, METRICS)
+    return values
+
+
+def _allowance(value: object) -> Allowance | None:
+    if value == "off":
+        return None
+    if not isinstance(value, str):
+        return Allowance(amount=parse(Amount, value, ""))
+    match = _ALLOWANCE.fullmatch(value.strip())
+    if match is None or not any(match.groups()):
+        raise UsageError(f'it must be like 8, "10%", "10% + 8" or "off", not {value!r}')
+    return Allowance(float(match[1] or 0), float(match[2] or 0))
+
+
+def _pattern(given: object) -> str:
+    """An opcode in the wrong case would never match, and a rule that forbids it would always pass."""
+    pattern = parse(Name, given, "")
+    root = re.split(r"[.*]", pattern)[0]
+    is_sass, is_ptx = len(sass_classes(root.upper())) > 1, len(ptx_classes(root.lower())) > 1
+    is_ptx = is_ptx or root.lower() in ("wgmma", "wmma")
+    if root.islower() and is_sass and not is_ptx:
+        raise UsageError(f"{pattern!r} is SASS, which is written in upper case: {pattern.upper()!r}")
+    if root.isupper() and (root in ("MMA", "WGMMA", "WMMA") or (is_ptx and not is_sass)):
+        raise UsageError(f"{pattern!r} is PTX, which is written in lower case: {pattern.lower()!r}")
+    return pattern
+
+
+def _chip(given: object) -> str:
+    return chip(parse_arch(parse(Name, given, "")))
+
+
+_Limits = Annotated[Mapping[str, Amount], _by_metric]
+_Patterns = Annotated[tuple[Annotated[str, _pattern], ...], listed]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Checks:
+    max: _Limits = field(default_factory=dict)
+    min: _Limits = field(default_factory=dict)
+    require: _Patterns = ()
+    forbid: _Patterns = ()
+
+    def given(self) -> dict[str, Any]:
+        return {each.name: value for each in fields(_Checks) if (value := getattr(self, each.name))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demands(_Checks):
     """What some kernels must satisfy, whatever the baseline says."""
 
-    id: str
+    id: Name = ""
     message: str = ""
     severity: Severity = "error"
-    kernels: tuple[str, ...] = ()
-    arch: tuple[str, ...] = ()
-    max: Metrics = field(default_factory=dict)
-    min: Metrics = field(default_factory=dict)
-    require: tuple[str, ...] = ()
-    forbid: tuple[str, ...] = ()
+    kernels: Names = ()
+    arch: Annotated[tuple[Annotated[str, _chip], ...], listed] = ()
+
+    def __post_init__(self) -> None:
+        if not self.id:
+            raise UsageError('every [[rule]] needs an id, such as id = "gemm-uses-tensor-cores"')
+        if not self.given():
+            raise UsageError(f"rule {self.id!r} checks nothing; give it max, min, require or forbid")
 
     def applies_to(self, kernel: Kernel) -> bool:
         return (not self.arch or kernel.arch in self.arch) and is_named(kernel.key, self.kernels or ["*"])
@@ -123,22 +178,21 @@ class Policy:
                 yield Problem(message, kernel.place_of(name) if name != "sass.instructions" else None)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PolicyTable(_Checks):
+    """A policy as it is written. Its own checks apply to every kernel."""
+
+    rule: Annotated[tuple[Demands, ...], Meta(description="[[rule]] tables, with double brackets")] = ()
+    drift: Annotated[Mapping[str, Annotated[Any, _allowance]], _by_metric] = field(default_factory=dict)
+    severity: Mapping[str, Severity] = field(default_factory=dict)
+
+    def policy(self) -> Policy:
+        shared = [Demands(id="limit", **self.given())] if self.given() else []
+        return Policy((*shared, *self.rule), self.drift, self.severity)
+
+
 def parse_policy(table: Mapping[str, Any], source: str) -> Policy:
-    try:
-        require_format(table.get("format", FORMAT), FORMAT)
-        _require_known(table, POLICY_KEYS)
-        entries = table.get("rule", [])
-        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-            raise UsageError("write each rule as a [[rule]] table, with double brackets")
-        if shared := {key: table[key] for key in _DEMAND_KEYS if table.get(key)}:
-            entries = [{"id": "limit", **shared}, *entries]
-        return Policy(
-            tuple(map(_demands, entries)),
-            {name: _allowance(name, value) for name, value in _by_metric(table, "drift").items()},
-            {name: _severity(value) for name, value in _table(table, "severity").items()},
-        )
-    except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
+    return parse_document(PolicyTable, {"format": FORMAT, **table}, source, FORMAT).policy()
 
 
 def parse_assignments(options: Mapping[str, Iterable[str]]) -> Policy:
@@ -151,87 +205,3 @@ def parse_assignments(options: Mapping[str, Iterable[str]]) -> Policy:
                 raise UsageError(f"--{option} takes METRIC=VALUE, such as registers=128, not {text!r}")
             tables[option][name] = float(value) if re.fullmatch(r"\d+(\.\d+)?", value) else value
     return parse_policy(tables, "the command line")
-
-
-def texts(table: Mapping[str, Any], key: str) -> tuple[str, ...]:
-    value = table.get(key, [])
-    values = [value] if isinstance(value, str) else value
-    if not isinstance(values, list) or not all(isinstance(item, str) and item.strip() for item in values):
-        raise UsageError(f"{key} must be a list of strings, not {value!r}")
-    return tuple(item.strip() for item in values)
-
-
-def _demands(entry: Mapping[str, Any]) -> Demands:
-    _require_known(entry, _RULE_KEYS)
-    if not isinstance(entry.get("id"), str) or not entry["id"]:
-        raise UsageError('every [[rule]] needs an id, such as id = "gemm-uses-tensor-cores"')
-    if not any(entry.get(key) for key in _DEMAND_KEYS):
-        raise UsageError(f"rule {entry['id']!r} checks nothing; give it max, min, require or forbid")
-    return Demands(
-        entry["id"],
-        str(entry.get("message", "")),
-        _severity(entry.get("severity", "error")),
-        texts(entry, "kernels"),
-        tuple(chip(parse_arch(arch)) for arch in texts(entry, "arch")),
-        {name: _number(name, value) for name, value in _by_metric(entry, "max").items()},
-        {name: _number(name, value) for name, value in _by_metric(entry, "min").items()},
-        tuple(map(_pattern, texts(entry, "require"))),
-        tuple(map(_pattern, texts(entry, "forbid"))),
-    )
-
-
-def _require_known(table: Mapping[str, Any], keys: Iterable[str]) -> None:
-    for key in table.keys() - set(keys):
-        raise unknown("setting", key, keys)
-
-
-def _table(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    table = parent.get(key, {})
-    if not isinstance(table, dict):
-        raise UsageError(f"{key} must be a table, not {table!r}")
-    return table
-
-
-def _by_metric(parent: Mapping[str, Any], key: str) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in _table(parent, key).items():
-        # Without quotes, TOML reads `sass.fp64 = 0` as a nested table.
-        values |= {f"{name}.{n}": v for n, v in value.items()} if isinstance(value, dict) else {name: value}
-    for name in values.keys() - set(METRICS):
-        raise unknown("metric", name, METRICS)
-    return values
-
-
-def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise UsageError(f"{name} needs a number that is 0 or more, not {value!r}")
-    return value
-
-
-def _allowance(name: str, value: object) -> Allowance | None:
-    if value == "off":
-        return None
-    if not isinstance(value, str):
-        return Allowance(amount=_number(name, value))
-    match = _ALLOWANCE.fullmatch(value.strip())
-    if match is None or not any(match.groups()):
-        raise UsageError(f'the drift of {name} must be like 8, "10%", "10% + 8" or "off", not {value!r}')
-    return Allowance(float(match[1] or 0), float(match[2] or 0))
-
-
-def _severity(value: Any) -> Severity:
-    if value not in SEVERITIES:
-        raise unknown("severity", value, SEVERITIES)
-    return SEVERITIES[SEVERITIES.index(value)]
-
-
-def _pattern(pattern: str) -> str:
-    """An opcode in the wrong case would never match, and a rule that forbids it would always pass."""
-    root = re.split(r"[.*]", pattern)[0]
-    is_sass, is_ptx = len(sass_classes(root.upper())) > 1, len(ptx_classes(root.lower())) > 1
-    is_ptx = is_ptx or root.lower() in ("wgmma", "wmma")
-    if root.islower() and is_sass and not is_ptx:
-        raise UsageError(f"{pattern!r} is SASS, which is written in upper case: {pattern.upper()!r}")
-    if root.isupper() and (root in ("MMA", "WGMMA", "WMMA") or (is_ptx and not is_sass)):
-        raise UsageError(f"{pattern!r} is PTX, which is written in lower case: {pattern.lower()!r}")
-    return pattern

@@ -7,12 +7,18 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.settings import Names, parse_document
 from gpuemu_core.project.settings import load_settings
-from gpuemu_lint.policy import POLICY_KEYS, Policy, parse_policy, texts
+from gpuemu_lint.policy import FORMAT, Policy, PolicyTable
 
 BASELINES_FOLDER = "lint-baselines"
-_FILE_KEYS = ("baselines", "rules")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Table(PolicyTable):
+    rules: Names = ()
+    baselines: Names = ()
 
 
 @dataclass(frozen=True)
@@ -34,16 +40,6 @@ class Project:
 
 def find_project(start: Path) -> Project:
     settings = load_settings(start)
-    root, table = settings.root, settings.tables.get("lint", {})
-    source = f"{root / 'pyproject.toml'}, [tool.gpuemu.lint]"
-    try:
-        for key in table.keys() - {*POLICY_KEYS, *_FILE_KEYS}:
-            raise unknown("setting", key, (*POLICY_KEYS, *_FILE_KEYS))
-        rule_files, baseline_globs = (
-            tuple(root / name for name in texts(table, "rules")),
-            texts(table, "baselines"),
-        )
-    except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
-    policy = parse_policy({key: value for key, value in table.items() if key not in _FILE_KEYS}, source)
-    return Project(root, policy, rule_files, baseline_globs)
+    root, given = settings.root, {"format": FORMAT, **settings.tables.get("lint", {})}
+    table = parse_document(_Table, given, f"{root / 'pyproject.toml'}, [tool.gpuemu.lint]", FORMAT)
+    return Project(root, table.policy(), tuple(root / name for name in table.rules), table.baselines)

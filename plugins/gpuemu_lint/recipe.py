@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.errors import UsageError
 from gpuemu_lint.architectures import parse_arch
 
 MAX_THREADS = 1024
@@ -35,16 +34,3 @@ class Recipe:
     def over(self, recorded: Recipe) -> Recipe:
         """This recipe, with whatever it leaves out taken from a baseline's."""
         return replace(recorded, **self.given())
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Recipe:
-        defaults = {field.name: field.default for field in fields(cls)}
-        values: dict[str, Any] = {}
-        for name, value in data.items():
-            if name not in defaults:
-                raise unknown("recipe field", name, defaults)
-            is_names = isinstance(value, list) and all(isinstance(item, str) for item in value)
-            values[name] = tuple(value) if is_names else value
-            if type(values[name]) is not type(defaults[name]):
-                raise UsageError(f"the recipe's {name} cannot be {value!r}")
-        return cls(**values)

@@ -6,13 +6,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpuemu_numa.host import topology
+    from gpuemu_numa.machine import topology
     from gpuemu_numa.policy import memory_policy, pinned
     from gpuemu_numa.pool import NodePool
 
 __all__ = ["NodePool", "memory_policy", "pinned", "topology"]
 
-_HOMES = {"NodePool": "pool", "memory_policy": "policy", "pinned": "policy", "topology": "host"}
+_HOMES = {"NodePool": "pool", "memory_policy": "policy", "pinned": "policy", "topology": "machine"}
 
 
 def __getattr__(name: str) -> Any:

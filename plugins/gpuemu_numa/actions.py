@@ -10,12 +10,12 @@ from pathlib import Path
 
 from gpuemu_core.base.errors import EXIT_PASSED, EXIT_UNJUDGED, UsageError
 from gpuemu_core.base.files import write_atomically
-from gpuemu_numa import advice, host, plan, plot, process, records, render, runner
+from gpuemu_numa import advice, machine, plan, plot, process, records, render, runner
 from gpuemu_numa.latencies import read_latencies
 
 
 def topology(pid: int | None, as_json: bool) -> int:
-    here = host.topology()
+    here = machine.topology()
     seen = None if pid is None else process.inspect(pid, here)
     if as_json:
         sys.stdout.write(records.to_json(here, **({"process": asdict(seen)} if seen else {})))
@@ -31,7 +31,7 @@ def latencies(path: Path, unit: str | None, column: str | None, as_json: bool) -
 
 
 def experiment(settings: plan.Settings, out: Path | None, as_json: bool) -> int:
-    here = host.topology()
+    here = machine.topology()
     if answer := advice.without_running(here):
         return _present(answer, as_json)
     planned = plan.Experiment(settings, here, plan.placements(here, settings.node))

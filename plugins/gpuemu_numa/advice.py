@@ -9,8 +9,8 @@ from typing import Literal
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
 from gpuemu_numa.analysis import PAIRS, Comparison, Summary, compare, summarise
-from gpuemu_numa.host import Topology
 from gpuemu_numa.latencies import samples_needed
+from gpuemu_numa.machine import Topology
 from gpuemu_numa.plan import AS_IS, INTERLEAVED, LOCAL, NAMES, REMOTE, Experiment
 from gpuemu_numa.ranges import format_list
 from gpuemu_numa.records import Run

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from gpuemu_numa import host
+from gpuemu_numa import machine
 
 # perf's generic names for loads served by memory, and for those served by another node's.
 EVENTS = ("node-loads", "node-load-misses")
@@ -27,9 +27,9 @@ class Reading:
 def numastat() -> Counter[str]:
     """Page allocations summed over the nodes, and the work of automatic balancing."""
     totals: Counter[str] = Counter()
-    for path in (host.ROOT / host.NODES).glob("node*/numastat"):
-        totals.update({name: int(count) for name, count in map(str.split, host.read(path).splitlines())})
-    for name, count in map(str.split, host.read(host.ROOT / "proc/vmstat").splitlines()):
+    for path in (machine.ROOT / machine.NODES).glob("node*/numastat"):
+        totals.update({name: int(count) for name, count in map(str.split, machine.read(path).splitlines())})
+    for name, count in map(str.split, machine.read(machine.ROOT / "proc/vmstat").splitlines()):
         if name in _BALANCING:
             totals[name] = int(count)
     return totals

@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.errors import UsageError, located
 from gpuemu_core.base.files import read_text
+from gpuemu_core.base.settings import Amount
 from gpuemu_numa import hdr, tables
 from gpuemu_numa.units import MILLISECONDS, UNITS, unit_in, unit_named
 
@@ -30,8 +31,8 @@ _SPACING = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d
 
 @dataclass(frozen=True)
 class Percentile:
-    ms: float
-    step_ms: float  # the finest difference that the file shows near this value
+    ms: Amount
+    step_ms: Amount  # the finest difference that the file shows near this value
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def read_counts(path: Path, unit: str | None = None, column: str | None = None) 
     """How often each latency occurs, in milliseconds."""
     unit = None if unit is None else unit_named(unit)
     text = unicodedata.normalize("NFKC", _DECORATION.sub("", read_text(path, MAX_BYTES)))
-    try:
+    with located(path):
         if hdr.is_log(text):
             if unit is None:
                 raise UsageError("an HdrHistogram log does not state its unit; pass --unit ns, us, ms or s")
@@ -61,8 +62,6 @@ def read_counts(path: Path, unit: str | None = None, column: str | None = None) 
             counts = _milliseconds(tables.read_column(text, column), unit)
         if not counts:
             raise UsageError("it holds no latencies")
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
     return counts
 
 

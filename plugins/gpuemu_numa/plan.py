@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_numa.host import Topology
+from gpuemu_numa.machine import Topology
 from gpuemu_numa.policy import memory_policy, pinned
 from gpuemu_numa.ranges import format_list
 from gpuemu_numa.units import unit_named
@@ -51,6 +51,8 @@ class Settings:
         for name, (least, most) in limits.items():
             if not least <= (value := getattr(self, name)) <= most:
                 raise UsageError(f"--{name} must be from {least} to {most}, not {value}")
+        if "\0" in "".join(text for text in (*self.command, *vars(self).values()) if isinstance(text, str)):
+            raise UsageError("a command or a path cannot hold a zero byte")
         if self.unit is not None:
             unit_named(self.unit)
         if self.load is None and (self.ready or self.load_cpus):

@@ -49,7 +49,7 @@ def _pin_worker() -> str | None:
 def _capabilities() -> Iterator[Capability]:
     from concurrent.futures import ThreadPoolExecutor
 
-    from gpuemu_numa.host import topology
+    from gpuemu_numa.machine import topology
     from gpuemu_numa.policy import memory_policy
 
     try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_numa.host import Topology, fields, read
+from gpuemu_numa.machine import Topology, fields, read
 from gpuemu_numa.ranges import parse_list
 
 _LIBRARY = re.compile(r"\.so(\.\d+)*(\\040\(deleted\))?$")

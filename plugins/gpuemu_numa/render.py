@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpuemu_numa.advice import Report, percent
-from gpuemu_numa.host import Topology
 from gpuemu_numa.latencies import PER_MILLE, Latencies, samples_needed
+from gpuemu_numa.machine import Topology
 from gpuemu_numa.process import Process
 from gpuemu_numa.ranges import format_list
 from gpuemu_numa.stats import Change, Interval

@@ -9,12 +9,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import os_errors
 from gpuemu_numa import counters, records
-from gpuemu_numa.children import Child
 from gpuemu_numa.latencies import read_latencies
 from gpuemu_numa.plan import Experiment, Placement, Settings
 from gpuemu_numa.policy import pinned
 from gpuemu_numa.records import Evidence, Run
+from gpuemu_numa.supervised import Supervised
 from gpuemu_numa.watch import Watch
 
 _UNTIL = 'until /bin/sh -c "$0"; do sleep 0.2; done'
@@ -55,11 +56,11 @@ def run_all(experiment: Experiment, folder: Path, say: Callable[[str], None]) ->
 def _with_load(experiment: Experiment, placement: Placement, here: Path) -> Evidence:
     settings = experiment.settings
     with placement.applied():
-        service = Child(settings.command, settings.directory, here / "service.log", may_daemonise=True)
+        service = Supervised(settings.command, settings.directory, here / "service.log", may_daemonise=True)
     with service:
         service.start()
         if settings.ready:
-            with Child(
+            with Supervised(
                 ["/bin/sh", "-c", _UNTIL, settings.ready], settings.directory, here / "ready.log"
             ) as c:
                 _finish(c, "the --ready command", settings.timeout, service)
@@ -80,7 +81,7 @@ def _alone(experiment: Experiment, placement: Placement, here: Path) -> Evidence
     """The command is its own load."""
     settings = experiment.settings
     with placement.applied():
-        command = Child(
+        command = Supervised(
             settings.command, settings.directory, here / "service.log", output=_output(settings, here)
         )
     with command, counters.hardware([command.pid]) as reading:
@@ -101,23 +102,25 @@ def _alone(experiment: Experiment, placement: Placement, here: Path) -> Evidence
 
 
 def _apply_load(
-    settings: Settings, here: Path, service: Child, sample: Callable[[], None] | None = None
+    settings: Settings, here: Path, service: Supervised, sample: Callable[[], None] | None = None
 ) -> None:
     assert settings.load
     _check_alive(service)
     output = _output(settings, here)
     with nullcontext() if settings.load_cpus is None else pinned(settings.load_cpus):
-        load = Child(["/bin/sh", "-c", settings.load], settings.directory, here / "load.log", output=output)
+        load = Supervised(
+            ["/bin/sh", "-c", settings.load], settings.directory, here / "load.log", output=output
+        )
     with load:
         _finish(load, "the load command", settings.timeout, service, sample)
     _collect(settings, here)
 
 
 def _finish(
-    child: Child,
+    child: Supervised,
     what: str,
     timeout: float,
-    service: Child | None = None,
+    service: Supervised | None = None,
     sample: Callable[[], None] | None = None,
 ) -> None:
     child.start()
@@ -137,7 +140,7 @@ def _finish(
         raise RunFailed(f"{what} {child.ending()}")
 
 
-def _check_alive(service: Child, wait: float = 0.0) -> None:
+def _check_alive(service: Supervised, wait: float = 0.0) -> None:
     if service.status(wait) is not None:
         raise RunFailed(f"the service ended before its load did: it {service.ending()}")
 
@@ -155,8 +158,6 @@ def _collect(settings: Settings, here: Path) -> None:
 def _take_latencies(settings: Settings, destination: Path) -> bool:
     if settings.latencies is None or not (source := Path(settings.directory, settings.latencies)).is_file():
         return False
-    try:
+    with os_errors(f"cannot move {source} to {destination}"):
         shutil.move(source, destination)
-    except OSError as error:
-        raise UsageError(f"cannot move {source} to {destination}: {error.strerror}") from None
     return True

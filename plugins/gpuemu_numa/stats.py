@@ -7,7 +7,6 @@ change is a ratio, and placements are compared within rounds, which cancels drif
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,32 +36,23 @@ class Change:
     resolution: float  # the file's finest step, as a share of the latency
 
 
-def two_sided_p(t: float, freedom: int) -> float:
-    """Student's t, by the finite series of Abramowitz and Stegun 26.7.3 and 26.7.4."""
-    angle = math.atan(abs(t) / math.sqrt(freedom))
-    odd = freedom % 2
-    term, total = math.cos(angle) if odd else 1.0, 0.0
-    for k in range(odd, freedom - 1, 2):
-        total += term
-        term *= math.cos(angle) ** 2 * (k + 1) / (k + 2)
-    inside = math.sin(angle) * total
-    return min(1.0, max(0.0, 1 - (2 / math.pi * (angle + inside) if odd else inside)))
+def _p_value(t: float, freedom: int) -> float:
+    from scipy.special import stdtr  # slow to import
+
+    return 2 * float(stdtr(freedom, -t))
 
 
-@functools.cache
-def critical_t(freedom: int) -> float:
-    low, high = 1.9, 13.0  # the 97.5th percentiles at infinite freedom and at 1 lie between
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (middle, high) if two_sided_p(middle, freedom) > 0.05 else (low, middle)
-    return high
+def _half_width(error: float, freedom: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975)) * error
 
 
 def estimate(runs: Sequence[Percentile]) -> Interval | None:
     if len(runs) < MIN_ROUNDS or not all(run.ms > 0 for run in runs):
         return None
     mean, error = _mean_and_error([math.log(run.ms) for run in runs])
-    return _interval(mean, critical_t(len(runs) - 1) * error)
+    return _interval(mean, _half_width(error, len(runs) - 1))
 
 
 def compare(pairs: Sequence[tuple[Percentile, Percentile]], alpha: float, margin: float) -> Change | None:
@@ -75,8 +65,8 @@ def compare(pairs: Sequence[tuple[Percentile, Percentile]], alpha: float, margin
     resolution = sum(min(run.step_ms / run.ms for run in pair) for pair in pairs) / len(pairs)
     doubt = math.log1p(resolution)
     beyond = abs(mean) - doubt
-    p_value = 1.0 if beyond < 1e-12 else two_sided_p(beyond / error, len(pairs) - 1) if error else 0.0
-    ratio = _interval(mean, critical_t(len(pairs) - 1) * error + doubt)
+    p_value = 1.0 if beyond < 1e-12 else _p_value(beyond / error, len(pairs) - 1) if error else 0.0
+    ratio = _interval(mean, _half_width(error, len(pairs) - 1) + doubt)
     finding: Finding = "unclear"
     if 1 - margin < ratio.low and ratio.high < 1 + margin:
         finding = "same"

@@ -6,13 +6,13 @@ import time
 from collections import Counter
 
 from gpuemu_numa import counters, process
-from gpuemu_numa.children import Child
-from gpuemu_numa.host import Topology
+from gpuemu_numa.machine import Topology
 from gpuemu_numa.records import Evidence
+from gpuemu_numa.supervised import Supervised
 
 
 class Watch:
-    def __init__(self, service: Child, host: Topology) -> None:
+    def __init__(self, service: Supervised, host: Topology) -> None:
         self._service, self._host = service, host
         self._used: dict[int, float] = {}  # by thread, when last seen
         self._work: dict[int, dict[int, float]] = {}  # by process, then by node

@@ -12,14 +12,15 @@ from typing import Any
 
 import ray
 
+from gpuemu_core.base.children import HEARTBEAT
 from gpuemu_core.base.errors import UsageError, one_line
-from gpuemu_core.base.files import write_atomically
-from gpuemu_core.ci.lanes import HEARTBEAT
+from gpuemu_core.base.files import read_bytes, write_atomically
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job
 from gpuemu_core.plugin.ci import ExecutorRequest
 from gpuemu_core.store.failures import Store
-from gpuemu_ray.host import Host
+from gpuemu_core.store.tensors import MAX_FILE_BYTES
+from gpuemu_ray.actor import NodeActor
 
 MAX_PROJECT_BYTES = 200 << 20
 _ATTEMPTS = 4
@@ -36,7 +37,7 @@ class Seat:
 
     def occupy(self) -> Any:
         if self.actor is None:
-            self.actor = ray.remote(Host).options(num_cpus=1, num_gpus=self.request.gpus).remote()
+            self.actor = ray.remote(NodeActor).options(num_cpus=1, num_gpus=self.request.gpus).remote()
         return self.actor
 
     def vacate(self) -> None:
@@ -71,7 +72,7 @@ class RayLane:
         return self._kept(*self._ask("run", index))
 
     def replay(self, path: str) -> CaseResult:
-        return self._kept(*self._ask("replay", _read(Path(path))))
+        return self._kept(*self._ask("replay", read_bytes(Path(path), MAX_FILE_BYTES)))
 
     def close(self) -> None:
         if self._seat.is_prepared:
@@ -108,7 +109,7 @@ class RayLane:
         if theirs != ours:
             raise UsageError(f"a Ray node has gpuemu {theirs}, and this machine {ours}")
         if not self._wait(actor.enter.remote(str(request.root), dict(request.sources))):
-            files = {name: _read(request.root / name) for name in request.sources}
+            files = {name: read_bytes(request.root / name, MAX_FILE_BYTES) for name in request.sources}
             if sum(map(len, files.values())) > MAX_PROJECT_BYTES:
                 limit = f"{MAX_PROJECT_BYTES >> 20} MiB"
                 raise UsageError(f"the project is over {limit}; check it out at {request.root} on every node")
@@ -131,10 +132,3 @@ class RayLane:
             except Exception:
                 self._seat.vacate()  # It is busy with what nobody waits for now.
                 raise
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -9,10 +9,12 @@ from typing import Annotated
 import typer
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, missing_extra
+from gpuemu_core.base.files import read_bytes
 from gpuemu_core.base.terminal import Json, emit
 
 _FORMAT = 1
 _LISTED = 20
+_MAX_REPORT_BYTES = 512 << 20
 
 
 def require(*modules: str) -> None:
@@ -51,7 +53,7 @@ def verify(
     public = keys.load_public(key)
     data = {"format": _FORMAT, "key": keys.fingerprint(public)}
     try:
-        found = signatures.verify(signatures.read_report(file), public)
+        found = signatures.verify(read_bytes(file, _MAX_REPORT_BYTES), public)
     except signatures.NotAuthentic as error:
         text = f"Signature: INVALID: {error}\nVerdict:   none; nothing in this file can be trusted"
         emit(text, {**data, "valid": False, "ok": False, "status": None, "message": str(error)}, as_json)

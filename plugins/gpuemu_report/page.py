@@ -27,7 +27,12 @@ def render(run: Run, fingerprint: str | None = None) -> bytes:
         keep_trailing_newline=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters |= {"seed": format_seed, "where": where, "dimension": _dimension}
+    environment.filters |= {
+        "seed": format_seed,
+        "where": where,
+        "dimension": _dimension,
+        "lines": str.splitlines,
+    }
     headers = [entry.header for entry in run.entries if entry.header]
     page = environment.get_template("report.html").render(
         run=run,

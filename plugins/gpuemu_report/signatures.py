@@ -9,7 +9,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from cryptography.exceptions import InvalidSignature
@@ -19,7 +18,6 @@ from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.model import Run
 from gpuemu_report.keys import fingerprint
 
-MAX_REPORT_BYTES = 512 << 20
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:gpuemu:kernel-correctness:v1"
@@ -70,16 +68,6 @@ def verify(report: bytes, key: Ed25519PublicKey) -> dict[str, Any]:
     if opening + rest != _last_line(payload, signature, key):
         raise NotAuthentic("its signature line was changed, or something follows it")
     return dict(statement["predicate"])
-
-
-def read_report(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_REPORT_BYTES:
-            raise UsageError(f"{path} is larger than the limit of {MAX_REPORT_BYTES >> 20} MiB")
-        with path.open("rb") as file:
-            return file.read(MAX_REPORT_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def encode_for_signing(payload_type: str, payload: bytes) -> bytes:

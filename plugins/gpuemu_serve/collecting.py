@@ -6,21 +6,17 @@ because `gpuemu reproduce` and `gpuemu ci` act on the store.
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
-import functools
 import tempfile
-import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import msgspec
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.settings import parse
 from gpuemu_core.exchange.external_op import MAX_NAME
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Options
@@ -34,7 +30,6 @@ _MAX_HEADER = 256 << 10
 _SOURCE = "the record"
 # Options that say what was checked. The rest, such as a calibration file, could name a path.
 _KEPT_OPTIONS = ("grad", "precision", "atol", "rtol")
-_hints: Callable[[Any], Mapping[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def receive(body: bytes) -> tuple[Record, dict[str, np.ndarray]]:
@@ -48,8 +43,9 @@ def receive(body: bytes) -> tuple[Record, dict[str, np.ndarray]]:
             arrays = failures.read_snapshot(record)
         except (ValueError, OverflowError) as error:
             raise UsageError(str(error).replace(str(path), _SOURCE)) from None
-    for part, kind in ((record.header, Header), (record.case, CaseResult)):
-        _require(part, kind, kind.__name__)
+    # A wrong type in the store would break `gpuemu failures` for every record beside it.
+    parse(Header, msgspec.to_builtins(record.header), f"{_SOURCE} is damaged")
+    parse(CaseResult, msgspec.to_builtins(record.case), f"{_SOURCE} is damaged")
     if record.case.status != "fail" or record.case.verdict.status != "fail":
         raise UsageError(f"{_SOURCE} is not of a failure")
     if not 0 < len(record.header.kernel) <= MAX_NAME:
@@ -61,8 +57,9 @@ def _disarmed(record: Record) -> Record:
     header, case = record.header, record.case
     options = Options.parse({name: header.options.get(name) for name in _KEPT_OPTIONS})
     header = replace(header, target=None, op_target=_known_op(header), options=options.to_json())
-    sizes = record.recipe.get("sizes", case.sizes)
-    _require(sizes, Mapping[str, int | Sequence[int]], "recipe.sizes")
+    sizes = parse(
+        dict[str, int | list[int]], record.recipe.get("sizes", case.sizes), f"{_SOURCE} is damaged: its sizes"
+    )
     recipe = {
         "sizes": sizes,
         "dtype": dtypes.canonical(case.dtype),
@@ -86,30 +83,3 @@ def _known_op(header: Header) -> str | None:
         return resolve_op(header.op_target).spelling
     except UsageError:
         return None
-
-
-def _require(value: Any, kind: Any, where: str) -> None:
-    """A wrong type in the store would break `gpuemu failures` for every record beside it."""
-    if dataclasses.is_dataclass(kind) and isinstance(value, kind):  # type: ignore[arg-type]
-        for name, hint in _hints(kind).items():
-            _require(getattr(value, name), hint, name)
-    elif not _conforms(value, kind):
-        raise UsageError(f"{_SOURCE} is damaged: its {where} has the wrong type")
-
-
-def _conforms(value: Any, kind: Any) -> bool:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return any(_conforms(value, choice) for choice in arguments)
-    if origin is typing.Literal:
-        return value in arguments
-    if origin is Mapping:
-        return isinstance(value, Mapping) and all(_conforms(each, arguments[1]) for each in value.values())
-    if origin in (tuple, Sequence):
-        if not isinstance(value, tuple | list):
-            return False
-        kinds = arguments if origin is tuple and ... not in arguments else arguments[:1] * len(value)
-        return len(kinds) == len(value) and all(map(_conforms, value, kinds))
-    if dataclasses.is_dataclass(kind) and isinstance(value, kind):  # type: ignore[arg-type]
-        return all(_conforms(getattr(value, name), hint) for name, hint in _hints(kind).items())
-    return kind is Any or isinstance(value, int | float if kind is float else kind)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import ipaddress
-import math
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import urlsplit
+
+from msgspec import Meta
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import read_text
+from gpuemu_core.base.settings import Count, parse
 
 SERVER, TOKEN = "GPUEMU_SERVER", "GPUEMU_TOKEN"
 DEFAULT_PORT = 8377
 _TOKEN = re.compile(r"[!-~]{16,512}")
+_Positive = Annotated[float, Meta(gt=0, le=2**60, description="a positive number")]
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,8 @@ class Limits:
     ) -> Limits:
         given = {"max-body": body_mib, "max-store": store_mib, "max-elements": elements, "jobs": jobs}
         for name, value in {**given, "patience": patience}.items():
-            if not 0 < value < math.inf:
-                raise UsageError(f"--{name} must be a positive number, not {value}")
-        if queue < 0:
-            raise UsageError(f"--queue must be 0 or more, not {queue}")
+            parse(_Positive, value, f"--{name}")
+        parse(Count, queue, "--queue")
         return cls(int(body_mib * 2**20), int(store_mib * 2**20), elements, jobs, queue, patience)
 
 

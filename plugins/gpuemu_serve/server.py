@@ -14,6 +14,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import os_errors
 from gpuemu_core.store.failures import Store
 from gpuemu_serve.app import build_app
 from gpuemu_serve.config import Config, is_loopback
@@ -41,10 +42,8 @@ def run(config: Config, ops: Sequence[str]) -> None:
 
 def build_server(config: Config, ops: Sequence[str], store: Store) -> uvicorn.Server:
     limits = config.limits
-    try:
+    with os_errors(f"cannot store failures in {store.folder}"):
         store.folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot store failures in {store.folder}: {error.strerror}") from None
     service = Service(load_ops(ops), Vault(store, limits.store), limits, Metrics())
     settings = uvicorn.Config(
         build_app(service, config.token),

@@ -5,7 +5,9 @@ They are real processes that run the real worker. Tests that start `gpuemu` as a
 
 import json
 import os
+import select
 import socket
+import subprocess
 import sys
 import traceback
 
@@ -13,20 +15,26 @@ import traceback
 class Forked:
     """As much of Popen as a Worker uses."""
 
-    def __init__(self, server, command, pass_fds, **ignored):
-        assert "gpuemu_core.fuzz.worker" in command
+    def __init__(self, server, pass_fds, **ignored):
         ours, theirs = os.pipe()
         request = json.dumps([os.getcwd(), dict(os.environ)]).encode()
         socket.send_fds(server, [request], [*pass_fds, 2, theirs])
         os.close(theirs)
-        self._news = os.fdopen(ours)
+        self._news = os.fdopen(ours, "rb", buffering=0)
         self.pid, self.returncode = int(self._news.readline()), None
 
-    def wait(self):
+    def wait(self, timeout=None):
         if self.returncode is None:
+            if not select.select([self._news], [], [], timeout)[0]:
+                raise subprocess.TimeoutExpired("worker", timeout)
             with self._news:
                 self.returncode = int(self._news.readline())
         return self.returncode
+
+
+def popen(server, command, **options):
+    is_worker = "gpuemu_core.fuzz.worker" in command
+    return Forked(server, **options) if is_worker else subprocess.Popen(command, **options)
 
 
 def serve(requests):
@@ -51,8 +59,9 @@ def supervise(main, folder, variables, requests, replies, log, news):
         os.environ.update(variables)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        sys.argv[1:] = map(str, (requests, replies))
         try:
-            main(requests, replies)
+            main()
         except BaseException:  # noqa: BLE001 - a forked child must never return to the server's loop
             traceback.print_exc()
         os._exit(1)

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
+from gpuemu_core.base import children
 from gpuemu_core.ci.model import Entry, read_run
-from gpuemu_core.fuzz import isolation
 from gpuemu_core.plugin.ci import GateFinding
 from tests.ci import forking
 
@@ -99,9 +99,9 @@ def project(tmp_path, tmp_path_factory, monkeypatch, cli):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
     forks = types.SimpleNamespace(
-        **{**vars(subprocess), "Popen": functools.partial(forking.Forked, fork_server())}
+        **{**vars(subprocess), "Popen": functools.partial(forking.popen, fork_server())}
     )
-    monkeypatch.setattr(isolation, "subprocess", forks)
+    monkeypatch.setattr(children, "subprocess", forks)
     for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "GITHUB_WORKSPACE"):
         monkeypatch.delenv(name, raising=False)
     for name in ("project", "calls"):

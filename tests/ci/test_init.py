@@ -42,7 +42,7 @@ def test_nothing_is_overwritten(project, cli):
     assert {name: Path(name).read_text() for name in mine} == mine
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_settings_are_appended_as_the_file_was_saved(project, cli, encoding, newline):
     path = Path("pyproject.toml")

@@ -127,7 +127,7 @@ def test_a_hostile_kernel_commands_nothing_and_names_no_path(on_github, project,
     name = "-a b,'\"<i>$(touch x)\n##[error]name.py"
     said = HOSTILE.replace("\ud800", "")
     project.kernels(
-        name, noisy=f"print('\\n::error::printed', flush=True); raise OSError({said!r})", tail=TAIL
+        name, noisy=f"print('\\n::error::printed', flush=True); y = x + x; raise OSError({said!r})", tail=TAIL
     )
     project.write(name, Path(name).read_text().replace('name="twice"', 'name="../../op"'))
     status, out, err = cli("ci", "--junit", "j.xml", "--report", "r.html")
@@ -147,9 +147,17 @@ def test_earlier_outputs_are_replaced(project, cli):
     assert read_run(Path("o/r.json")).entries == read_run(SAMPLE).entries
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_as_a_shell_on_windows_saves_it(tmp_path, encoding):
-    (tmp_path / "r.json").write_text(SAMPLE.read_text(), encoding, newline="\r\n")
+def test_a_run_of_the_first_release_keeps_all_that_it_held():
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+    assert holds(read_run(SAMPLE).to_json(), json.loads(SAMPLE.read_text()))
+
+
+def test_json_as_a_shell_on_windows_saves_it(tmp_path):
+    (tmp_path / "r.json").write_text(SAMPLE.read_text(), "utf-8-sig", newline="\r\n")
     assert read_run(tmp_path / "r.json") == read_run(SAMPLE)
 
 

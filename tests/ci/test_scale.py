@@ -1,5 +1,6 @@
 """Jobs, shards, budgets, killed workers and resuming."""
 
+import hashlib
 import json
 import shutil
 import signal
@@ -13,13 +14,13 @@ from hypothesis import strategies as st
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.checking import OUT_OF_TIME, Checker, Progress
 from gpuemu_core.ci.config import parse_budget
-from gpuemu_core.ci.lanes import LocalLane
 from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import Task
 from gpuemu_core.ci.summary import summarise
+from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.model.options import Job, Options
 from gpuemu_core.store.failures import Store
-from tests.ci.support import GOOD, PRELUDE, TAIL, by_name, findings, start, statuses, wait_until
+from tests.ci.support import GOOD, PRELUDE, SAMPLE, TAIL, by_name, findings, start, statuses, wait_until
 
 
 def afresh(project, *arguments):
@@ -128,6 +129,16 @@ def test_nothing_is_resumed_after_a_change_to_the_sources(project):
     assert statuses(project.ci("--resume")[1]) == {"done": "fail", "stops": "pass"}
 
 
+def test_a_journal_of_the_first_format_is_not_trusted_and_says_so(project, cli):
+    project.kernels(tail=TAIL)
+    entry = json.loads(SAMPLE.read_text())["kernels"][0] | {"id": "k.py:tail", "status": "pass"}
+    name = hashlib.sha256(b"'k.py:tail'").hexdigest()[:20]
+    earlier = {"format": 1, "identity": "0" * 64, "entry": entry, "stored": []}
+    project.write(Store().root / f"ci/1-of-1/{name}.json", json.dumps(earlier))
+    status, _, err = cli("ci", "--resume")
+    assert status == 1 and "Cannot resume: the unfinished run is from another release" in err
+
+
 def test_a_kernel_that_the_budget_never_reached_is_not_a_pass(project, cli):
     project.write("k.py", PRELUDE + "time.sleep(600)\n@gpuemu.validate(OP)\ndef slow(x): ...")
     project.kernels("later.py", later=GOOD)
@@ -159,7 +170,7 @@ def test_a_hang_is_not_a_pass_when_the_budget_ends_before_the_timeout(project, m
 
     task = Task(Entry("k.py:hangs", "hangs"), Job("k.py:hangs", None, Options(iterations=20, timeout=1000)))
     progress = Progress()
-    Checker(lambda heartbeat: LocalLane(Store(), heartbeat), stop).check(task, progress, lambda: False)
+    Checker(lambda heartbeat: Worker(Store(), heartbeat), stop).check(task, progress, lambda: False)
     entry = summarise(task, progress)
     assert entry.passed >= 3 and entry.status == "inconclusive" and "had run for" in entry.message
 

@@ -1,16 +1,18 @@
 """What the gate says of a project, and that nothing unchecked passes."""
 
 import json
+import re
 import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 from gpuemu_core.ci import checking
 from gpuemu_core.store.failures import Store, read_snapshot
-from tests.ci.support import GOOD, HOSTILE, PRELUDE, TAIL, by_name, run_shell, start, statuses
+from tests.ci.support import GOOD, HOSTILE, PRELUDE, TAIL, by_name, run_shell, source, start, statuses
 
 
 def test_a_right_project_passes_from_any_of_its_folders(project, monkeypatch):
@@ -79,19 +81,101 @@ def test_known_failures(project, cli):
     assert status == 1 and "but not with mismatch" in entries["tail"]["message"]
 
 
-def test_what_cannot_be_fuzzed_is_listed_as_not_covered(project):
+def test_a_declared_kernel_that_is_not_checked_is_no_pass_unless_it_is_skipped(project, cli, monkeypatch):
     project.kernels(good=GOOD, slow=GOOD)
     project.write("bare.py", "import gpuemu\n@gpuemu.validate('relu')\n@triton.jit\ndef bare(x_ptr): ...")
     project.write("live.py", "import gpuemu\n@gpuemu.validate(reference=abs)\ndef live(x): return abs(x)")
-    project.settings('[tool.gpuemu.ci.skip]\nslow = "needs an H100"')
-    status, entries = project.ci()
-    assert status == 0
+    skip = '[tool.gpuemu.ci.skip]\nslow = "needs an H100"\n'
+    project.settings(skip + '[tool.gpuemu.ci.known_failures]\nbare = "wrong"')
+    status, entries = project.ci("--output", "run.json")
+    assert status == 3 and "[tool.gpuemu.ci.skip]" in project.run["objections"][0]
     assert statuses(entries) == {"good": "pass", **dict.fromkeys(("bare", "live", "slow"), "not_covered")}
     assert entries["slow"]["message"] == "skipped: needs an H100"
-    (project.root / "live.py").unlink()
-    assert project.ci("--strict")[0] == 3
-    project.settings('[tool.gpuemu.ci.skip]\nslow = "needs an H100"\ngood = "so does this"')
+
+    # A file without the key `required` says the same.
+    Path("old.json").write_text(re.sub(r'"required": \w+, ', "", Path("run.json").read_text()))
+    with monkeypatch.context() as github:
+        github.setenv("GITHUB_ACTIONS", "true")
+        for name in ("run.json", "old.json"):
+            status, out, _ = cli("merge", name, "--junit", "j.xml", "--report", "r.html")
+            tags = {case.get("name"): case[0].tag for case in ElementTree.parse("j.xml").iter("testcase")}
+            assert (status, tags["bare"], tags["live"], tags["slow"]) == (3, "error", "error", "skipped")
+            assert "::error file=bare.py" in out and "::warning file=k.py" in out
+            assert "<strong>NOT A PASS" in Path("r.html").read_text()
+
+    project.settings(skip + 'bare = "checked live"\nlive = "so is this"')
+    assert project.ci()[0] == 0 and project.ci("--strict")[0] == 3
+    project.settings(skip + 'good = "so does this"')
     assert project.ci()[0] == 3 and project.run["objections"] == ["no kernel was checked"]
+
+
+def test_a_kernel_that_needs_what_is_not_here_is_no_pass(project):
+    project.kernels(
+        good=GOOD, gpu="raise RuntimeError('Found no NVIDIA driver')", lazy="import no_such_module"
+    )
+    (project.root / "wide.py").write_text(source(wide=GOOD), "utf-16")
+    project.settings('[tool.gpuemu.ci.known_failures]\ngpu = "wrong"')
+    status, entries = project.ci()
+    assert (status, statuses(entries)) == (
+        3,
+        {"good": "pass", **dict.fromkeys(("gpu", "lazy", "wide.py"), "error")},
+    )
+    assert "save it as UTF-8" in entries["wide.py"]["message"]
+
+
+def test_a_known_failure_does_not_hide_what_was_not_checked(project):
+    project.kernels(picky="assert x.shape[1] != 64\n" + TAIL, broken="return x.reshape(7, 7)")
+    project.settings('[tool.gpuemu.ci.known_failures]\npicky = "no mask"\nbroken = "no mask"')
+    status, entries = project.ci()
+    assert (status, set(statuses(entries).values())) == (3, {"inconclusive"})
+    assert "H=64 was never judged" in entries["picky"]["message"] and entries["picky"]["failed"]
+    assert "no call returned" in entries["broken"]["message"]
+
+
+def test_the_gate_runs_the_cases_of_fuzz_and_states_their_scope(project, cli):
+    project.kernels(good=GOOD, picky="assert x.shape[1] != 64\n" + GOOD)
+    status, entries = project.ci("-n", 3, "--report", "r.html")
+    assert (status, statuses(entries)) == (3, {"good": "pass", "picky": "inconclusive"})
+    for name, entry in entries.items():
+        alone = json.loads(cli("fuzz", name, "-n", 3, "--json")[1])
+        assert all(entry[key] == alone[key] for key in ("ok", "passed", "rejected", "scope"))
+    page = Path("r.html").read_text()
+    assert '<p class="scope">Judged: float32; rank 2' in page and "<li>H=64 was never judged" in page
+
+
+def test_a_stored_failure_that_cannot_be_judged_is_not_fixed(project, cli):
+    op = 'gpuemu.Op("x[B, H] -> [B, H]", lambda x: 2 * x, name="twice", dims={"H": range(1, 80)}, dtypes=["float32"])'
+
+    def write(body):
+        project.write(
+            "k.py", source(k=body).replace("@gpuemu.validate(OP)", f"OP = {op}\n@gpuemu.validate(OP)")
+        )
+
+    write("return x + x + 1e3 * (1 + np.abs(x).max()) * (x.shape[1] == 70)")
+    assert cli("fuzz", "k", "--dim", "H=70", "-n", 2)[0] == 1
+    stored = Store().paths()
+    for body, expected in [("assert x.shape[1] != 70\n" + GOOD, 3), (GOOD, 0)]:
+        write(body)
+        assert (project.ci()[0], cli("reproduce", stored[0])[0]) == (expected, expected)
+    assert Store().paths() == stored
+    stored[0].write_bytes(stored[0].read_bytes()[:50])
+    status, entries = project.ci()
+    assert status == 3 and "not known to be fixed" in entries["k"]["message"]
+
+
+def test_a_failure_from_a_gpu_is_not_fixed_by_passing_here(project, cli):
+    project.kernels(k="return x + x + 1e3 * (1 + np.abs(x).max()) * os.path.exists('gpu')")
+    project.write("gpu", "")
+    assert cli("fuzz", "k", "-n", 1)[0] == 1
+    Path("gpu").unlink()
+    store = Store()
+    for record in store.listing().records:
+        store.save(replace(record, header=replace(record.header, device="cuda")), read_snapshot(record))
+    assert project.ci()[0] == 3
+    assert [cli(command, record.path, "--device", "cpu")[0] for command in ("reproduce", "minimize")] == [
+        3,
+        3,
+    ]
 
 
 def test_settings_name_undecorated_kernels_and_options_for_one(project):
@@ -125,6 +209,7 @@ def test_stored_failures_are_replayed_first(project, cli):
     assert cli("fuzz", "z.py:rare", "-n", 20, "--seed", 5)[0] == 1
     stored = len(Store().paths())
     Path(project.root, "../calls/order").unlink()
+    project.settings('dim = "H=32"')
     status, entries = project.ci("-n", 1)
     assert (status, statuses(entries)) == (1, {"first": "pass", "rare": "fail"})
     assert (entries["rare"]["failed"], entries["rare"]["still_failing"]) == (0, stored)
@@ -140,6 +225,9 @@ def test_stored_failures_of_other_kernels(project, cli):
     assert cli("fuzz", "plain.py:plain", "--op", "OP")[0] == 1
     status, entries = project.ci()
     assert (status, entries["plain"]["status"]) == (1, "fail")
+    project.write("plain.py", "1 / 0")
+    status, entries = project.ci()
+    assert (status, entries["plain"]["status"]) == (3, "inconclusive")
 
     store = Store()
     record = store.listing().records[0]

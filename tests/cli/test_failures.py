@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuemu_core.store import tensors
-from gpuemu_core.store.failures import Store
+from gpuemu_core.store.failures import Store, read_snapshot
 
 SAMPLES = Path(__file__).with_name("format1")
 
@@ -107,10 +107,28 @@ def test_minimize_writes_a_test_that_fails_until_the_fix(cli, project, found):
     assert "test_tail" in runpy.run_path(shrunk["test_file"])
 
 
-@pytest.mark.parametrize(("change", "status"), [("pass", 0), ("raise ValueError('unsupported')", 3)])
-def test_minimize_exits_0_only_if_the_case_now_passes(cli, project, found, change, status):
-    project.write_text(project.read_text().replace("y[:, 64:] = 0", change))
-    assert cli("minimize", found[0]["seed"])[0] == status
+@pytest.mark.parametrize(
+    ("before", "after", "status"),
+    [
+        ("pass", "pass", 0),
+        ("raise ValueError('unsupported')", "pass", 3),
+        ("pass", "raise ValueError('no')", 1),
+    ],
+)
+def test_only_a_case_that_now_passes_is_fixed(cli, project, found, before, after, status):
+    """A kernel may refuse its inputs before it computes; raising afterwards is a crash."""
+    mended = project.read_text().replace("y[:, 64:] = 0", after)
+    project.write_text(mended.replace("def tail(x, w):", f"def tail(x, w):\n    {before}"))
+    assert [cli(command, found[0]["seed"])[0] for command in ("reproduce", "minimize")] == [status, status]
+
+
+def test_a_stored_output_that_is_right_shows_no_fix(cli, project, found):
+    store = Store()
+    record = store.listing().records[0]
+    arrays = read_snapshot(record)
+    store.save(record, {**arrays, "compared.actual": arrays["compared.expected"]})
+    project.write_text("1 / 0")
+    assert cli("reproduce", record.path)[0] == 3
 
 
 def test_minimize_overwrites_nothing(cli, project, found):

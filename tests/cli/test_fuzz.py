@@ -102,7 +102,7 @@ def test_a_file_that_cannot_load_is_bad_input(cli, project, source, message):
     assert (status, err.count("\n")) == (2, 1) and message in err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8"])
 def test_settings_as_windows_saves_them(cli, project, encoding):
     text = '[tool.gpuemu]\r\nkernels = ["kernels"]\r\niterations = 4\r\ndtypes = ["FP16"]\r\nseed = 0x10\r\n'
     project.with_name("pyproject.toml").write_bytes(text.encode(encoding))

@@ -134,7 +134,6 @@ def test_cubins_that_do_not_mark_spills_say_so(lint, built, monkeypatch):
     "save",
     [
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
-        lambda text: text.encode("utf-16"),
         lambda text: text.encode() + b"\0",
         lambda text: text.replace("ret;", "ret; /* größer; { .entry */").encode(),
     ],

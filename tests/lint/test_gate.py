@@ -129,10 +129,10 @@ def test_format_1_opens():
         ("gpuemu lint baseline", "shopping list", "not a lint baseline"),
         ("}\n}", "", "truncated"),
         ('"registers"', '"regsters"', "did you mean 'registers'"),
-        ('"stack_bytes": 0', '"stack_bytes": NaN', "not a count"),
-        ('"target": "roomy.ptx"', '"target": 7', "target cannot be 7"),
+        ('"stack_bytes": 0', '"stack_bytes": NaN', "stack_bytes must be a count"),
+        ('"target": "roomy.ptx"', '"target": 7', "recipe.target must be text, not 7"),
         ('"target": "roomy.ptx",', "", "name the target"),
-        ('"toolchain"', '"tools"', "'toolchain' is missing"),
+        ('"toolchain"', '"tools"', "did you mean 'toolchain'"),
     ],
 )
 def test_a_damaged_baseline_is_refused(refusal, baseline, old, new, cause):
@@ -201,7 +201,7 @@ def test_the_example_python_pack_as_an_installed_plugin(tmp_path):
     [
         ("r.toml", "format = 2", "upgrade"),
         ("r.toml", "[maxx]\nregisters = 1", "did you mean 'max'"),
-        ("r.toml", "max.registers = 'few'", "needs a number"),
+        ("r.toml", "max.registers = 'few'", "max.registers must be a finite number"),
         ("r.toml", "drift.registers = 'a bit'", "must be like"),
         ("r.toml", "severity.spils = 'off'", "did you mean 'spills'"),
         ("r.toml", "forbid = ['dfma']", "upper case"),

@@ -1,5 +1,7 @@
 """The rules and the pairing of kernels, on synthetic figures."""
 
+import dataclasses
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from gpuemu_core.base.errors import UsageError
 from gpuemu_lint import baseline, gate
 from gpuemu_lint.matching import match
-from gpuemu_lint.policy import POLICY_KEYS, Allowance, parse_policy
+from gpuemu_lint.policy import Allowance, PolicyTable, parse_policy
 from gpuemu_lint.recipe import Recipe
 from gpuemu_lint.rules import BUILT_IN
 from tests.lint.support import synthetic
@@ -128,6 +130,7 @@ def test_an_allowance_reads_back_as_it_is_shown(percent, amount):
     assert parse_policy({"drift": {"registers": str(allowance)}}, "test").drift == {"registers": allowance}
 
 
+POLICY_KEYS = ["format", *(field.name for field in dataclasses.fields(PolicyTable))]
 words = st.sampled_from([*POLICY_KEYS, "id", "arch", "kernels", "registers", "sass", "fp64", "off", "9%", ""])
 values = st.recursive(
     words | st.floats() | st.booleans(), lambda v: st.lists(v) | st.dictionaries(words, v), max_leaves=5

@@ -177,6 +177,8 @@ def main():
 
 
 def list_imports():
+    import scipy.special  # noqa: F401 - the statistics load it when they are first used
+
     topology()
     for encoding in ("ascii", "utf-8-sig"):
         codecs.lookup(encoding)

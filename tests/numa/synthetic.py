@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuemu_numa.host import Node, Topology
 from gpuemu_numa.latencies import PER_MILLE, Latencies, Percentile, samples_needed
+from gpuemu_numa.machine import Node, Topology
 from gpuemu_numa.plan import NAMES, Experiment, Settings, placements
 from gpuemu_numa.records import Evidence, Run
 

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gpuemu_numa import advice, counters, host, plan, process, records, supervisor
+from gpuemu_numa import advice, counters, machine, plan, process, records, supervisor
 from tests.numa import synthetic
 
 SAVED = Path(__file__).with_name("data") / "format-1"
@@ -22,7 +22,7 @@ UP = "until rm up 2>/dev/null; do sleep 0.01; done"
 
 
 def stand_in(monkeypatch):
-    here = host.topology()
+    here = machine.topology()
     node = here.usable_memory()[0]
     bound = [plan.Placement(name, here.usable_cpus(node)[-1:], "bind", (node,)) for name in plan.NAMES[1:]]
     monkeypatch.setattr(advice, "without_running", lambda _: None)
@@ -203,8 +203,8 @@ def test_format_1_still_opens():
     ("old", "new", "message"),
     [
         ('"format": 1', '"format": 2', "upgrade gpuemu"),
-        ('"rounds": 1', '"rounds": "1"', "'rounds' cannot be '1'"),
-        ('"rounds": 1', '"round": 1', "unknown field 'round'"),
+        ('"rounds": 1', '"rounds": "1"', "rounds must be a whole number, not '1'"),
+        ('"rounds": 1', '"round": 1', "did you mean 'rounds'"),
         ('"name": "local"', '"name": "../x"', "placements must be"),
         ("{", "", "not valid JSON"),
     ],

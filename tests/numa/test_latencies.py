@@ -35,7 +35,7 @@ def read(tmp_path_factory):
         "1.5\n20.25\n1300\n1.5\n",
         "latency\r\n1.5\r\n\r\n20.25\r\n1300\r\n1.5",
         "\ufeff1.5\r20.25\r1.3e3\r1.5\r",
-        "latency_ms\n1.5\n20.25\n1300\n1.5\n".encode("utf-16"),
+        "latency_ms\n1.5\n20.25\n1300\n1.5\n".encode("utf-8-sig"),
         "# run 7\n\n  1.5 \n\t20.25\n# later\n1300\n+1.5\n\n\n",
         "Load test 2024, 8 clients\n\nLatency (ms)\n1.5\n20.25\n1300\n1.5\n",
         '"ms"\n"1.5"\n"20.25"\n"1,300"\n"1.5"\n',

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import pytest
 import scipy.stats
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gpuemu_numa import stats
 from gpuemu_numa.advice import analyse
@@ -20,17 +18,14 @@ def advise(*arguments, **options):
     return analyse(EXPERIMENT, runs(0, *arguments, **options)).recommendation
 
 
-@given(st.floats(0.01, 50), st.integers(1, 999))
-def test_students_t_agrees_with_scipy(t, freedom):
-    assert stats.two_sided_p(t, freedom) == pytest.approx(2 * scipy.stats.t.sf(t, freedom), abs=1e-10)
-
-
 @pytest.mark.parametrize("count", [3, 4, 10, 200])
 def test_intervals_agree_with_scipy(count):
     logs = [math.sin(n) for n in range(count)]
     expected = scipy.stats.ttest_1samp(logs, 0).confidence_interval()
     found = stats.estimate([Percentile(math.exp(log), 0) for log in logs])
     assert (math.log(found.low), math.log(found.high)) == pytest.approx(tuple(expected))
+    change = stats.compare([(Percentile(1, 0), Percentile(math.exp(log), 0)) for log in logs], 0.05, 0.1)
+    assert change.p_value == pytest.approx(scipy.stats.ttest_1samp(logs, 0).pvalue)
 
 
 def test_a_20_percent_shift_of_p99_is_found():

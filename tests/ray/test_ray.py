@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from gpuemu_core.store.failures import Store, read_snapshot
-from gpuemu_ray.host import Host
+from gpuemu_ray.actor import NodeActor
 from tests.ci.support import GOOD, TAIL, by_name, findings, start, statuses
 
 # A worker's parent is the actor that supervises it.
@@ -85,14 +85,16 @@ def test_a_node_without_the_same_sources_gets_a_copy(project, monkeypatch):
     project.kernels(tail=TAIL)
     source = (project.root / "k.py").read_bytes()
     sources = {"k.py": hashlib.sha256(source).hexdigest()}
-    host = Host()
-    assert host.enter(str(project.root), sources)
+    actor = NodeActor()
+    assert actor.enter(str(project.root), sources)
     project.kernels(tail=GOOD)
-    assert not host.enter(str(project.root), sources) and not host.enter(str(project.root / "gone"), sources)
-    host.unpack({"k.py": source})
-    reply, _ = host.ask("open", json.dumps({"target": "k.py:tail", "op": None, "options": {}}))
-    snapshots = [host.ask("run", index)[1] for index in range(8)]
-    host.finish()
+    assert not actor.enter(str(project.root), sources) and not actor.enter(
+        str(project.root / "gone"), sources
+    )
+    actor.unpack({"k.py": source})
+    reply, _ = actor.ask("open", json.dumps({"target": "k.py:tail", "op": None, "options": {}}))
+    snapshots = [actor.ask("run", index)[1] for index in range(8)]
+    actor.finish()
     header = json.loads(reply)["result"]
     assert (header["target"], header["source_hash"]) == ("k.py:tail", sources["k.py"]) and any(snapshots)
 

@@ -60,7 +60,7 @@ def test_verdicts_coverage_and_provenance(show):
     assert "bfloat16, float16" in tail.locator(".gaps").inner_text()
     assert "reason: no mask yet" in section(page, "known").inner_text()
     assert f"numpy {run.versions['numpy']}" in page.inner_text("main")
-    assert json.loads(page.text_content("#gpuemu-data")) == json.loads(SAMPLE.read_text())
+    assert json.loads(page.text_content("#gpuemu-data")) == read_run(SAMPLE).to_json()
 
     assert not tail.locator("details pre").first.is_visible()
     tail.locator("summary").first.click()

@@ -148,7 +148,7 @@ def test_keygen_keeps_the_key_private_and_overwrites_nothing(project, cli):
 
 def test_keys_from_other_tools_and_as_people_paste_them(report, verify, cli):
     pasted = "\n" + "".join(f"  {line} \n" for line in Path("vendor.key.pub").read_text().splitlines())
-    Path("pasted").write_text(pasted, "utf-16", newline="\r\n")
+    Path("pasted").write_text(pasted, "utf-8-sig", newline="\r\n")
     assert verify(key="pasted")[0] == 0
     run_shell("openssl genpkey -algorithm ed25519 -out ssl; openssl pkey -in ssl -pubout -out ssl.pub")
     key = Ed25519PrivateKey.generate()

@@ -107,7 +107,7 @@ def test_names_stay_text_and_ids_are_not_paths(cli, server, tmp_path):
         (lambda path: tensors.encode({"x": np.ones(1)}), "not a gpuemu failure"),
         (lambda path: edited(path, "format", to=2), "upgrade"),
         (lambda path: edited(path, "case", "status", to="pass"), "not of a failure"),
-        (lambda path: edited(path, "case", "values", to={"x": []}), "values has the wrong type"),
+        (lambda path: edited(path, "case", "values", to={"x": []}), "values.x must be text"),
     ],
 )
 def test_a_bad_record_is_refused(spoil, problem):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError, missing_extra
-from gpuemu_core.base.files import project_root, write_atomically
+from gpuemu_core.base.files import os_errors, project_root, write_atomically
 from gpuemu_core.base.terminal import emit
 from gpuemu_core.ci.model import KIND, Run
 from gpuemu_core.ci.outputs import github, junit, text
@@ -64,15 +64,13 @@ class Delivery:
             raise UsageError("; ".join(problems))
 
     def _add(self, option: str, given: Path, render: Callable[[Run], bytes]) -> None:
-        try:
+        with os_errors(f"{option}: cannot write {given}"):
             path = given.resolve()
             if path in self._files:
                 raise UsageError(f"{given} is named for two outputs")
             if path.exists() and not _is_replaceable(path, _OURS[option]):
                 raise UsageError(f"{option}: {given} exists, and is not an earlier output; name another file")
             folder = next(folder for folder in path.parents if folder.exists())
-        except OSError as error:
-            raise UsageError(f"{option}: cannot write {given}: {error.strerror}") from None
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise UsageError(f"{option}: cannot write {given}: {folder} is not a writable folder")
         self._files[path] = render

@@ -16,7 +16,7 @@ from gpuemu_core.ci.outputs.text import details, log, now_passes, visible
 # GitHub drops a step's whole summary past 1 MiB.
 MAX_SUMMARY_BYTES = 900_000
 _MAX_TEXT = 2000
-_LEVELS = {"known_failure": "notice", "not_covered": "warning", "pass": None}
+_LEVELS = {"fail": "error", "known_failure": "notice", "not_covered": "warning", "pass": None}
 
 
 def is_active() -> bool:
@@ -62,7 +62,7 @@ def _annotations(run: Run, root: Path) -> Iterator[str]:
     for objection in run.objections:
         yield _command("error", [objection], title="gpuemu ci")
     for entry in run.by_urgency:
-        level = "warning" if entry.now_passes else _LEVELS.get(entry.status, "error")
+        level = "warning" if entry.now_passes else "error" if entry.is_unchecked else _LEVELS[entry.status]
         title = f"{LABELS[entry.status]} {entry.name}"
         if level:
             lines = [entry.message, *details(entry)]

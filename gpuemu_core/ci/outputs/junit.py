@@ -32,7 +32,7 @@ def _add_case(suite: ElementTree.Element, entry: Entry) -> None:
     group = "gates" if entry.is_gate else entry.id.rpartition(":")[0] or entry.id
     case = _add(suite, "testcase", classname=group, name=entry.name, time=f"{entry.seconds:.3f}", **place)
     lines = [entry.message, *details(entry, MAX_FAILURES)]
-    if (tag := _TAGS.get(entry.status, "error")) is None:
+    if (tag := "error" if entry.is_unchecked else _TAGS[entry.status]) is None:
         _add(case, "system-out").text = _text(lines)
         return
     message = f"known failure: {entry.reason}" if entry.status == "known_failure" else entry.message

@@ -57,6 +57,8 @@ def details(entry: Entry, most: int = SHOWN_FAILURES) -> Iterator[str]:
         yield ": ".join(filter(None, [place, finding.level, finding.message]))
     if (more := len(entry.findings) - _SHOWN_FINDINGS) > 0:
         yield f"... and {more} more"
+    if entry.scope and not entry.failures:
+        yield from str(entry.scope).splitlines()
     yield from (f"warning: {warning}" for warning in entry.warnings)
     # The usual limits of a campaign are for the report; these explain a missing verdict or replay.
     yield from (

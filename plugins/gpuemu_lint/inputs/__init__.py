@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.files import os_errors
 from gpuemu_lint.inputs import binaries, sources, triton_builds
 from gpuemu_lint.inputs.job import Job
 from gpuemu_lint.kernels import Kernel, is_named, split_key
@@ -80,11 +81,8 @@ def _read(path: Path, job: Job) -> list[Kernel]:
 def _reader(path: Path) -> Reader:
     if not path.is_file():
         raise UsageError("it is not a regular file")
-    try:
-        with path.open("rb") as file:
-            head = file.read(_SNIFFED_BYTES)
-    except OSError as error:
-        raise UsageError(f"cannot read it: {error.strerror}") from None
+    with os_errors("cannot read it"), path.open("rb") as file:
+        head = file.read(_SNIFFED_BYTES)
     if not head:
         raise UsageError("it is empty")
     if kind := containers.identify(head):

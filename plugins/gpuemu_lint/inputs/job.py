@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.files import read_bytes
 from gpuemu_lint.architectures import chip
 from gpuemu_lint.cache import Cache
 from gpuemu_lint.kernels import Kernel
@@ -38,16 +39,6 @@ class Job:
         self.skipped.append(part_of_key)
         self.notes.append(reason)
 
-    def fresh(self) -> Job:
-        """The same work with nothing noted yet, which another process can do and send back."""
-        return Job(self.recipe, Cache(self.cache.folder))
-
-    def absorb(self, done: Job) -> None:
-        self.notes.extend(done.notes)
-        self.skipped.extend(done.skipped)
-        self.cache.hits += done.cache.hits
-        self.cache.misses += done.cache.misses
-
     def wants(self, arch: str) -> bool:
         return not self.recipe.arch or chip(arch) in map(chip, self.recipe.arch)
 
@@ -69,9 +60,4 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[R
 
 
 def read_binary(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_BINARY_BYTES:
-            raise UsageError(f"it is larger than the limit of {MAX_BINARY_BYTES >> 30} GiB")
-        return path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
+    return read_bytes(path, MAX_BINARY_BYTES)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.errors import UsageError, located
 from gpuemu_core.base.files import read_text
 from gpuemu_lint.cache import Built
 from gpuemu_lint.inputs import triton_ir
@@ -76,10 +76,8 @@ def read_cache_folder(folder: Path, job: Job) -> list[Kernel]:
         raise UsageError(f"{broken.with_suffix('.json').relative_to(folder)} is missing or damaged")
 
     def read(cubin: Path) -> Kernel:
-        try:
+        with located(f"{cubin.parent.relative_to(folder) / cubin.stem}"):
             return _read_entry(cubin, entries[cubin] or {}, job)
-        except UsageError as error:
-            raise UsageError(f"{cubin.parent.relative_to(folder) / cubin.stem}: {error}") from None
 
     kernels = in_parallel(read, entries)
     job.require_architectures(kernels, (kernel.arch for kernel in kernels))

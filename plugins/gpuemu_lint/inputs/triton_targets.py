@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from gpuemu_core.base.children import Ended, Server, serve
 from gpuemu_core.base.errors import UsageError, one_line
 from gpuemu_core.model.options import DEFAULT_ARCH
 from gpuemu_core.model.registration import suspended
 from gpuemu_core.plugin.emulation import emulate
 from gpuemu_lint.architectures import chip
+from gpuemu_lint.cache import Cache
 from gpuemu_lint.inputs.calls import Call, calls_of
 from gpuemu_lint.inputs.job import Job, in_parallel
 from gpuemu_lint.kernels import Kernel, is_named
+from gpuemu_lint.recipe import Recipe
 
 if TYPE_CHECKING:
     from gpuemu_lint.inputs.triton_compiler import Recorder, Specialisation
@@ -32,16 +36,36 @@ def read_target(job: Job) -> list[Kernel]:
     kernels = []
     for arch in dict.fromkeys(map(chip, job.recipe.arch or [DEFAULT_ARCH])):
         if _ARCH_OF_THIS_PROCESS in ([], [arch]):
-            found, done = _read(arch, job.fresh())
+            kernels += _read(arch, job)
         else:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-                found, done = child.submit(_read, arch, job.fresh()).result()
-        job.absorb(done)
-        kernels += found
+            kernels += _read_apart(arch, job)
     return kernels
 
 
-def _read(arch: str, job: Job) -> tuple[list[Kernel], Job]:
+def _logs(job: Job) -> tuple[list[str], ...]:
+    return job.notes, job.skipped, job.cache.hits, job.cache.misses
+
+
+def _read_apart(arch: str, job: Job) -> list[Kernel]:
+    try:
+        with Server(__name__) as server:
+            kernels, logs = server.ask(
+                msgspec.to_builtins([arch, job.recipe, job.cache.folder], enc_hook=str)
+            )
+    except Ended as ended:
+        raise UsageError(f"the process that ran {job.recipe.target} for {arch} {ended}") from None
+    for ours, theirs in zip(_logs(job), logs, strict=True):
+        ours += theirs
+    return msgspec.convert(kernels, list[Kernel])
+
+
+def _answer(request: Any, note: object) -> Any:
+    arch, recipe, folder = request
+    job = Job(msgspec.convert(recipe, Recipe), Cache(folder and Path(folder)))
+    return msgspec.to_builtins([_read(arch, job), _logs(job)])
+
+
+def _read(arch: str, job: Job) -> list[Kernel]:
     emulation = emulate(arch)  # first, since it says what to install if Triton is missing
     from gpuemu_lint.inputs.triton_compiler import Recorder, private_builds
 
@@ -55,7 +79,7 @@ def _read(arch: str, job: Job) -> tuple[list[Kernel], Job]:
         found = list(recorder.found.values())
         wanted = [each for each in found if is_named(each.key, job.recipe.kernels or ["*"])]
         # If none is wanted, the caller needs the others' names to suggest one.
-        return _compile(wanted or found, arch, job), job
+        return _compile(wanted or found, arch, job)
 
 
 def _make_calls(calls: list[Call], job: Job, recorder: Recorder) -> None:
@@ -112,3 +136,7 @@ def _prints_to_stderr() -> Iterator[None]:
     finally:
         os.dup2(saved, 1)
         os.close(saved)
+
+
+if __name__ == "__main__":
+    serve(_answer)

@@ -55,7 +55,7 @@ def test_data_becomes_a_typed_value():
         ({"time_limit": "5m", "time-limit": "6m"}, "time_limit is given twice"),
         ({"files": ["a", " "]}, "files[1] must be text that is not empty, not ''"),
         ({"steps": []}, "steps must be a table, not []"),
-        ({"steps": {"x": {}}}, "steps.x: it lacks `mode`"),
+        ({"steps": {"x": {}}}, "steps.x: mode is missing"),
         ({"steps": {"x": {"mode": "rais"}}}, "steps.x.mode: unknown value 'rais'; did you mean 'raise'?"),
         ({"first": {"mode": "warn", "scale": float("nan")}}, "first.scale must be a finite number"),
         ({"first": {"mode": "warn", "scale": 10**400}}, "first.scale must be a finite number"),

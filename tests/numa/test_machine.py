@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.plugin.hooks import hook
-from gpuemu_numa import NodePool, counters, host, memory_policy, pinned, plan, plugin, process
+from gpuemu_numa import NodePool, counters, memory_policy, pinned, plan, plugin, process
+from gpuemu_numa.machine import NODES, topology
 from gpuemu_numa.ranges import format_list, parse_list
 
 CPU = max(os.sched_getaffinity(0))
@@ -26,7 +27,7 @@ def machine(tmp_path, monkeypatch):
     def build(nodes, devices=(), allowed=("", "")):
         files = {"proc/self/status": "Cpus_allowed_list:\t{}\nMems_allowed_list:\t{}".format(*allowed)}
         for number, (cpus, memory, distances) in nodes.items():
-            node = f"{host.NODES}/node{number}"
+            node = f"{NODES}/node{number}"
             files |= {f"{node}/cpulist": cpus, f"{node}/distance": distances}
             files[f"{node}/meminfo"] = f"Node {number} MemTotal:  {memory << 10} kB"
             for cpu in parse_list(cpus):
@@ -38,8 +39,8 @@ def machine(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        monkeypatch.setattr(host, "ROOT", tmp_path)
-        return host.topology()
+        monkeypatch.setattr("gpuemu_numa.machine.ROOT", tmp_path)
+        return topology()
 
     return build
 

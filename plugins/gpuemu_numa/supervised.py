@@ -9,12 +9,12 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
+from gpuemu_core.base.children import Child, ending
 from gpuemu_numa import supervisor
 
 
-class Child:
+class Supervised(Child):
     """A command that inherits the calling thread's placement. Leaving the block ends all that it started."""
 
     def __init__(
@@ -29,27 +29,19 @@ class Child:
         self._log = log
         options = [str(supervisor.GRACE_SECONDS), "daemon" if may_daemonise else "once"]
         with log.open("ab") as errors, (output or log).open("ab") as out:
-            self._process = subprocess.Popen(
+            super().__init__(
                 [sys.executable, "-I", "-S", supervisor.__file__, *options, *command],
                 cwd=directory,
                 stdin=subprocess.PIPE,
                 stdout=out,
                 stderr=errors,
                 bufsize=0,
-                start_new_session=True,
             )
-        self.pid = self._process.pid
 
     def start(self) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):  # then `status` tells how it ended
             self._process.stdin.write(b"!")
-
-    def status(self, wait: float = 0.0) -> int | None:
-        try:
-            return self._process.wait(wait)
-        except subprocess.TimeoutExpired:
-            return None
 
     def pids(self) -> list[int]:
         return supervisor.descendants(self.pid)
@@ -62,18 +54,13 @@ class Child:
 
     def ending(self) -> str:
         status = self._process.returncode
-        if status - 128 == signal.SIGKILL:
-            how = "was killed by SIGKILL, as happens when its memory runs out"
-        elif status - 128 in list(signal.Signals):
-            how = f"was killed by {signal.Signals(status - 128).name}"
-        else:
-            how = f"exited with status {status}"
-        return how + self.last_words()
+        if status - 128 in list(signal.Signals):  # as the supervisor, or a shell, passes on a signal
+            status = 128 - status
+        hint = ", as happens when its memory runs out" * (status == -signal.SIGKILL)
+        return ending(status) + hint + self.last_words()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """The supervisor ends the command, which it gives time to shut down, and then itself."""
         assert self._process.stdin
         self._process.stdin.close()
         self._process.wait()

@@ -16,7 +16,7 @@ from gpuemu_core.model.options import Job
 from gpuemu_core.store.failures import SUFFIX, Store
 
 
-class Host:
+class NodeActor:
     """It needs no shared disk: snapshots travel in its replies, and the project's files in `unpack`."""
 
     def __init__(self) -> None:
