@@ -45,9 +45,7 @@ class JaxAdapter:
         return precision.products_of(call, backend) if call else precision.matmul_precision(backend)
 
     def to_numpy(self, array: Any) -> np.ndarray:
-        values = np.array(array, order="C")
-        pallas.raise_fault()
-        return values
+        return np.array(array, order="C")
 
     def place(self, values: np.ndarray, layout: Layout, device: str, session: Session | None) -> Placed:
         return ImmutableArgument(values, functools.partial(_to_device, _device(device)))
@@ -58,7 +56,7 @@ class JaxAdapter:
         only_integers = not any("float" in name for name in dtypes)
         wide = "float64" in dtypes or (only_integers and any(name.endswith("64") for name in dtypes))
         with (
-            pallas.sanitizing(),
+            pallas.sanitizing(report),
             jax.default_device(_device(device)),
             jax.enable_x64(wide or jax.config.jax_enable_x64),
         ):

@@ -12,12 +12,12 @@ import numpy as np
 from jax._src.interpreters import mlir
 from jax._src.pallas import pallas_call
 
-from gpuemu_core.base.errors import KernelFault
-from gpuemu_core.plugin.adapter import Arithmetic
+from gpuemu_core.base.errors import KernelFault, Undefined, Unsupported, one_line
+from gpuemu_core.plugin.adapter import Arithmetic, Report
 from gpuemu_jax.interpreter import grid
 
-# The faults of each call that is being fuzzed. Not per thread: kernels run on XLA's threads.
-_watchers: list[list[KernelFault]] = []
+# One for each call that is being fuzzed. Not per thread: kernels run on XLA's threads.
+_reports: list[Report] = []
 
 
 @functools.cache
@@ -27,29 +27,29 @@ def allow_on_cpu() -> None:
 
 
 @contextlib.contextmanager
-def sanitizing() -> Iterator[None]:
-    """Faults are kept for `raise_fault`, since XLA would turn them into text."""
+def sanitizing(report: Report) -> Iterator[None]:
+    """Faults go to `report` alone, since XLA would turn them into text."""
     allow_on_cpu()
-    _watchers.append([])
+    _reports.append(report)
     try:
         yield
     finally:
-        _watchers.pop()
-
-
-def raise_fault() -> None:
-    if _watchers and _watchers[-1]:
-        raise _watchers[-1][0]
+        _reports.pop()
 
 
 def _lower(context: Any, *operands: Any, interpret: Any, **params: Any) -> Any:
     # JAX's plain interpreter moves a window that is out of bounds back inside, which can hide the fault.
-    if (not interpret or (interpret is True and _watchers)) and not grid.unsupported(params):
-        return mlir.lower_fun(functools.partial(_on_host, params), multiple_results=True)(context, *operands)
-    return pallas_call._pallas_call_lowering(context, *operands, interpret=interpret or True, **params)
+    if (not interpret or (interpret is True and _reports)) and not grid.unsupported(params):
+        return mlir.lower_fun(functools.partial(_in_numpy, params), multiple_results=True)(context, *operands)
+    try:
+        return pallas_call._pallas_call_lowering(context, *operands, interpret=interpret or True, **params)
+    except NotImplementedError as error:
+        if _reports and not interpret:
+            _reports[-1](Unsupported(f"this Pallas kernel cannot run on a CPU: {one_line(error)}"))
+        raise
 
 
-def _on_host(params: dict[str, Any], *operands: Any) -> Any:
+def _in_numpy(params: dict[str, Any], *operands: Any) -> Any:
     results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in params["out_avals"]]
 
     # In pairs of words: on XLA's threads x64 is off, and JAX would narrow 64-bit values on their way in and out.
@@ -60,10 +60,10 @@ def _on_host(params: dict[str, Any], *operands: Any) -> Any:
         try:
             with np.errstate(all="ignore"):
                 found = grid.launch(Arithmetic(widened=False), params, typed)
-        except KernelFault as fault:
-            if not _watchers:
+        except (KernelFault, Undefined, NotImplementedError) as error:
+            if not _reports:
                 raise
-            _watchers[-1].append(fault)
+            _reports[-1](error if isinstance(error, KernelFault) else Unsupported(str(error)))
             found = [np.zeros(result.shape) for result in results]
         pairs = zip(found, results, strict=True)
         return [

@@ -17,7 +17,9 @@ from gpuemu_core.base.errors import UsageError, missing_extra
 from gpuemu_core.model.layouts import Layout
 from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction, Placed, Pullback, Report
 from gpuemu_core.plugin.device import Session
+from gpuemu_core.plugin.emulation import find_engines
 from gpuemu_torch import arrays
+from gpuemu_torch.recompiles import always_compiling
 from gpuemu_torch.widening import computing
 
 
@@ -35,7 +37,8 @@ class TorchAdapter:
         return found
 
     def choose_device(self, requested: str) -> str:
-        can_emulate = importlib.util.find_spec("triton") is not None
+        # With Triton but not all that its engine needs, emulation says what is missing. The CPU would not.
+        can_emulate = find_engines("emulated") or importlib.util.find_spec("triton")
         if requested == "auto":
             return "cuda" if _has_gpu() else "emulated" if can_emulate else "cpu"
         if requested == "cuda" and not _has_gpu():
@@ -59,7 +62,7 @@ class TorchAdapter:
         return arrays.HostTensor(values, layout, session)
 
     def calling(self, device: str, dtypes: Sequence[str], report: Report) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()
+        return always_compiling(report)
 
     def zeroing_allocations(self) -> AbstractContextManager[object]:
         return _Zeroing()

@@ -13,6 +13,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from gpuemu_core.base.errors import KernelFault, Unsupported
 from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.options import DEFAULT_ARCH
 
@@ -21,6 +22,9 @@ from gpuemu_core.model.options import DEFAULT_ARCH
 class SessionRequest:
     device: Literal["emulated", "cuda"] = "emulated"
     arch: str = DEFAULT_ARCH
+    # A `case` and a `program` take in the threads that they start; an `emulate()` block is one thread's.
+    # A case has a verdict of its own. What the other two see also counts in the session around them.
+    spans: Literal["case", "block", "program"] = "case"
     # Each autotuner takes this entry of its pruned configs, modulo their number, and caches nothing.
     # None behaves as a script would see it: trials on the first call with a key, then a cached choice.
     config: int | None = None
@@ -35,6 +39,8 @@ class SessionRequest:
 
 
 class Session(Protocol):
+    raised: list[KernelFault | Unsupported]  # by the device, in order, whatever then became of them
+
     def record(self) -> DeviceRecord:
         """All that has happened so far."""
 

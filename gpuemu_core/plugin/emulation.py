@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from types import CodeType
 
 from gpuemu_core.base.errors import missing_extra
 from gpuemu_core.model.options import DEFAULT_ARCH
@@ -19,12 +20,27 @@ def find_session(request: SessionRequest) -> AbstractContextManager[Session] | N
     return found
 
 
+def require_session(request: SessionRequest) -> AbstractContextManager[Session]:
+    session = find_session(request)
+    if session is None:
+        raise missing_extra("Triton, PyTorch or llvmlite, which emulation needs,", "triton")
+    return session
+
+
 def emulate(arch: str = DEFAULT_ARCH, *, timeout: float = 60.0) -> AbstractContextManager[Session]:
     """A context in which "cuda" tensors and Triton kernels work without a GPU.
 
     A defect that the sanitizer finds raises KernelFault, as does a launch longer than `timeout` seconds.
+    Leaving the block warns of a finding that was caught by code that does not name KernelFault.
     """
-    session = find_session(SessionRequest(arch=arch, timeout=timeout))
-    if session is None:
-        raise missing_extra("Triton or PyTorch, which emulation needs,", "triton")
-    return session
+    return require_session(SessionRequest(arch=arch, timeout=timeout, spans="block"))
+
+
+def caught_by_name(error: BaseException) -> CodeType | None:
+    """The code that caught this error, if it names the error's class: it knows that it is being emulated."""
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    while frame and str(frame.f_globals.get("__name__")).startswith(
+        "_pytest."
+    ):  # pytest.raises(kind, function)
+        frame = frame.f_back
+    return frame.f_code if frame and type(error).__name__ in frame.f_code.co_names else None

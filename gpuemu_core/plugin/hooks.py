@@ -107,6 +107,7 @@ def manager() -> pluggy.PluginManager:
             continue
         try:
             plugins.register(entry.load(), entry.name)
+            plugins.check_pending()  # a misspelt hook would never be called
         except Exception as error:  # noqa: BLE001 - one broken plugin must not take the others down
             if plugins.has_plugin(entry.name):
                 plugins.unregister(name=entry.name)

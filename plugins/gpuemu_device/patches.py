@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gpuemu_core.base.imports import when_imported
 from gpuemu_device.recording import emulating
 
 ABSENT: Any = object()
@@ -47,7 +48,11 @@ class PatchSet:
         self._users = 0
         self._lock = threading.RLock()
 
-    def extend(self, patches: Iterable[Patch]) -> None:
+    def on_import(self, name: str, build: Callable[[Any], Iterable[Patch]]) -> None:
+        """For a module that takes seconds to load, and is patched only once somebody else has imported it."""
+        when_imported(name, lambda module: self._extend(build(module)))
+
+    def _extend(self, patches: Iterable[Patch]) -> None:
         with self._lock:
             for patch in patches:
                 self._patches.append(patch)

@@ -1,6 +1,7 @@
 """Entry point. Imports no framework."""
 
 import importlib.util
+import sys
 from contextlib import AbstractContextManager
 from typing import Annotated, Any
 
@@ -13,7 +14,7 @@ from gpuemu_device.archs import find_arch
 
 
 def _is_usable(device: str) -> bool:
-    return bool(find_engines(device) and importlib.util.find_spec("torch"))
+    return bool(find_engines(device) and ("torch" in sys.modules or importlib.util.find_spec("torch")))
 
 
 def _check(request: SessionRequest) -> None:
@@ -26,6 +27,8 @@ def _check(request: SessionRequest) -> None:
 def gpuemu_session(request: SessionRequest) -> AbstractContextManager[Session] | None:
     if not _is_usable(request.device):
         return None
+    # First, and whole: in a child of `gpuemu run`, this import starts the emulation, which imports ours.
+    importlib.import_module("torch")
     if request.device == "cuda":
         from gpuemu_device.sessions.real_gpu import gpu_session
 
@@ -51,7 +54,7 @@ def gpuemu_commands(app: Any) -> None:
         timeout: Annotated[float, typer.Option(help="Seconds that one launch may take.")] = 60.0,
     ) -> None:
         """Run a CUDA-targeted Python script or module without a GPU."""
-        request = SessionRequest(arch=arch, timeout=timeout)
+        request = SessionRequest(arch=arch, timeout=timeout, spans="program")
         _check(request)
         if not _is_usable("emulated"):
             raise missing_extra("Triton, PyTorch or llvmlite, which emulation needs,", "triton")

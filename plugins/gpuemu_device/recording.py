@@ -5,17 +5,28 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, Literal, TypeVar
 
-from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.base.errors import KernelFault, Unsupported, one_line
 from gpuemu_core.model.observation import DeviceRecord, Launch, Narrowing
 from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_device.archs import Arch
 
+Event = Literal["launch", "warning", "finding", "not checked"]
+_Raised = TypeVar("_Raised", bound=KernelFault | Unsupported)
 NOT_THE_USER = {"torch", "gpuemu_device", "contextlib"}  # engines add their own packages
+
+
+class Tuning(threading.local):
+    """What this thread's autotuner is doing."""
+
+    config: str | None = None
+    configs = 1  # how many it could choose from
+    in_trial = False
 
 
 class Recording:
@@ -24,13 +35,15 @@ class Recording:
     def __init__(self, request: SessionRequest, arch: Arch | None) -> None:
         self.request = request
         self.arch = arch  # None on a real GPU
+        self.outer = current()
         self.launches: list[Launch] = []
-        self.faults: list[KernelFault] = []  # kept even if the user's code swallows them
-        self.in_trial = False
-        self.tuning: tuple[str | None, int] = (None, 1)  # the config being launched, and out of how many
+        self.raised: list[KernelFault | Unsupported] = []
+        self.tell: Callable[[Event, str], None] = lambda event, text: None  # is told as things happen
+        self.tuning = Tuning()
         self.unseen = False  # something computed where neither an engine nor torch's dispatcher shows it
         self.results: list[Any] = []  # allocations that the caller collects, which no kernel gets back
         self.computed = False  # a torch op did arithmetic on the device
+        self._failed_launches: dict[str, str] = {}
         self._narrowings: dict[Narrowing, None] = {}
         self._warnings: dict[str, None] = {}
 
@@ -45,14 +58,25 @@ class Recording:
         return tuple(self._warnings)
 
     def record(self) -> DeviceRecord:
-        return DeviceRecord(tuple(self.launches), self.narrowings, tuple(self.faults), warnings=self.warnings)
+        return DeviceRecord(
+            launches=tuple(self.launches),
+            narrowings=self.narrowings,
+            findings=tuple(each for each in self.raised if isinstance(each, KernelFault)),
+            unchecked=tuple(
+                f"it was not checked: {each}" for each in self.raised if isinstance(each, Unsupported)
+            ),
+            failed_launches=dict(self._failed_launches),
+            warnings=self.warnings,
+        )
 
     def narrow(self, narrowings: Iterable[Narrowing]) -> None:
-        if not self.in_trial:
+        if not self.tuning.in_trial:
             self._narrowings.update(dict.fromkeys(narrowings))
 
     def note(self, message: str) -> None:
-        self._warnings[message] = None
+        if message not in self._warnings:
+            self._warnings[message] = None
+            self.tell("warning", message)
 
     def warn(self, message: str) -> None:
         """A note that also reaches those who never look at the session."""
@@ -60,39 +84,100 @@ class Recording:
             self.note(message)
             warnings.warn(f"gpuemu: {message}", RuntimeWarning, stacklevel=_user_depth())
 
-    def found(self, fault: KernelFault) -> KernelFault:
-        self.faults.append(fault)
-        return fault
+    def found(self, error: _Raised) -> _Raised:
+        """Keep what is about to be raised, since the user's code may swallow it."""
+        if error in self.raised:  # on its way up, through nested attempts
+            return error
+        event: Event = "not checked"
+        text = str(error)
+        if isinstance(error, KernelFault):
+            event, text = "finding", f"{error.kind}: {error}"
+            if config := self.tuning.config:
+                error.details["config"] = config
+                error.add_note(f"autotune config: {config}")
+                text += f" (autotune config: {config})"
+        for session in self._concerned():
+            session.raised.append(error)
+            session.tell(event, text)
+        return error
 
-    def launched(self, kernel: str, grid: tuple[int, ...], constants: Mapping[str, int]) -> None:
-        if not self.in_trial:
-            self.launches.append(Launch(kernel, grid, constants, *self.tuning))
+    @contextmanager
+    def attempting(self, kernel: str, *, launches: bool = True) -> Iterator[None]:
+        """Goes around anything that an engine does to launch a kernel, or only to prepare for that."""
+        try:
+            yield
+        except (KernelFault, Unsupported) as error:
+            self.found(error)
+            raise
+        except Exception as error:
+            for session in self._concerned():
+                session._failed_launches[kernel] = one_line(error)
+            raise
+        if launches and not self.tuning.in_trial:
+            for session in self._concerned():
+                session._failed_launches.pop(kernel, None)
+
+    def launched(self, kernel: str, grid: Sequence[int], constants: Mapping[str, int]) -> None:
+        if not self.tuning.in_trial:
+            while len(grid) > 1 and grid[-1] == 1:
+                grid = grid[:-1]
+            self.launches.append(
+                Launch(kernel, tuple(grid), constants, self.tuning.config, self.tuning.configs)
+            )
+            self.tell("launch", kernel)
+
+    def _concerned(self) -> list[Recording]:
+        """This session, and those around it in which its faults count too."""
+        return [self, *(self.outer._concerned() if self.outer and self.request.spans != "case" else ())]
+
+
+@dataclass
+class Seat:
+    """A thread's innermost session. Without one, it is in whichever the thread that started it shares."""
+
+    session: Recording | None = None
+    parent: Seat | None = None
+
+    def shared(self) -> Recording | None:
+        session = self.session
+        while session and session.request.spans == "block":
+            session = session.outer
+        return session or (self.parent.shared() if self.parent else None)
 
 
 class _Thread(threading.local):
-    session: Recording | None = None
+    def __init__(self) -> None:
+        self.seat = Seat()
 
 
-_thread = _Thread()
+this_thread = _Thread()
 
 
 def current() -> Recording | None:
-    return _thread.session
+    seat = this_thread.seat
+    return seat.session or seat.shared()
 
 
 def emulating() -> Recording | None:
     """This thread's innermost session, if that is an emulated one."""
-    session = _thread.session
+    session = current()
     return session if session is not None and session.arch is not None else None
 
 
+def unsupported(message: str) -> Unsupported:
+    """An error to raise, which is on record by then."""
+    session, error = current(), Unsupported(message)
+    return session.found(error) if session else error
+
+
 @contextmanager
-def inside(session: Recording | None) -> Iterator[None]:
-    outer, _thread.session = _thread.session, session
+def inside(session: Recording) -> Iterator[None]:
+    seat = this_thread.seat
+    outer, seat.session = seat.session, session
     try:
         yield
     finally:
-        _thread.session = outer
+        seat.session = outer
 
 
 def user_frame() -> FrameType:

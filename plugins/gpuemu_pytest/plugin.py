@@ -25,7 +25,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if not (overrides or given.gpuemu_emulate or given.gpuemu_kernels):
         return
     from gpuemu_core.fuzz.api import OVERRIDES, campaign_options
-    from gpuemu_core.plugin.emulation import emulate
+    from gpuemu_core.plugin.device import SessionRequest
+    from gpuemu_core.plugin.emulation import require_session
+    from gpuemu_pytest.findings import SwallowedFindings
     from gpuemu_pytest.kernels import KernelTests
 
     stack = contextlib.ExitStack()
@@ -35,7 +37,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     with as_usage_error():
         options = campaign_options({})
         if given.gpuemu_emulate:
-            stack.enter_context(emulate(options.arch))
+            session = stack.enter_context(require_session(SessionRequest(arch=options.arch, spans="program")))
+            early_config.pluginmanager.register(SwallowedFindings(session))
     if given.gpuemu_kernels:
         early_config.pluginmanager.register(stack.enter_context(contextlib.closing(KernelTests())))
 

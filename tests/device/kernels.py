@@ -1,5 +1,7 @@
 """Small kernels, and a way to open the sessions that the core opens."""
 
+import contextlib
+
 import torch
 import triton
 import triton.language as tl
@@ -36,3 +38,22 @@ class Scale(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return scale(gradient)
+
+
+@triton.jit
+def unsupported_kernel(out):
+    tl.store(out, tl.inline_asm_elementwise("frobnicate.b32 $0;", "=r", [], tl.int32, True, 1))
+
+
+def overrun(x):
+    x = x.clone()
+    scale_kernel[(1,)](x[-1:], x[-1:], 9, 2.0, BLOCK=16)
+
+
+def unsupported(x):
+    unsupported_kernel[(1,)](torch.empty_like(x))
+
+
+def swallow(function, *arguments):
+    with contextlib.suppress(BaseException):
+        function(*arguments)

@@ -1,13 +1,15 @@
 """`gpuemu run`."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 HEADER = """
 import sys, torch
-from tests.device.kernels import scale, scale_kernel
+from tests.device.kernels import overrun, scale, scale_kernel, swallow, unsupported
 x = torch.ones(4, device="cuda")
 """
 OVERRUN = "scale_kernel[(1,)](x, x, 9, 2.0, BLOCK=16)"
@@ -50,6 +52,10 @@ def test_a_script_saved_on_windows(cli, script):
         ("torch.cuda.CUDAGraph()", 3, "CUDA graphs cannot be emulated"),
         (OVERRUN, 1, "finding: out_of_bounds"),
         (f"try: {OVERRUN}\nexcept Exception: pass", 1, "finding: out_of_bounds"),
+        ("swallow(overrun, x); sys.exit(256)", 1, "finding: out_of_bounds"),
+        ("swallow(unsupported, x)", 3, "not checked: the emulator does not support"),
+        ("swallow(overrun, x); unsupported(x)", 1, "finding: out_of_bounds"),
+        ("import gpuemu\nwith gpuemu.emulate(): swallow(overrun, x)", 1, "finding: out_of_bounds"),
         ("print(scale(x, skip=1).sum().item())", 1, "finding: uninitialised_read"),
     ],
 )
@@ -107,3 +113,67 @@ def test_in_a_child():
     command = [sys.executable, "-m", "gpuemu", "run", "--arch", "sm_86", "-m", "pytest", "-q"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout + done.stderr
+
+
+CHILDREN = """
+import multiprocessing, os, subprocess, sys, time
+from concurrent.futures import ThreadPoolExecutor
+
+def work(number, wait=0):
+    import torch
+    from tests.device.kernels import scale_kernel, swallow
+    time.sleep(wait)
+    x = torch.ones(number, device="cuda")
+    swallow(lambda: scale_kernel[(1,)](x, x, 16, 2.0, BLOCK=16))
+
+def in_a_block(number):
+    import gpuemu
+    with gpuemu.emulate():
+        work(number)
+"""
+
+
+def run_program(tmp_path, *arguments):
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "TMPDIR": str(tmp_path)}
+    command = [sys.executable, "-m", "gpuemu", "run", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert not list(tmp_path.glob("gpuemu-run-*"))
+    return done
+
+
+def test_a_finding_in_any_child_is_counted(tmp_path):
+    main = """
+if __name__ == "__main__":
+    for number, method in ((1, "fork"), (2, "spawn")):
+        child = multiprocessing.get_context(method).Process(target=work, args=(number,))
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+    subprocess.run([sys.executable, "-c", "import main, os; main.in_a_block(3); os._exit(0)"], check=True)
+    if not os.fork():
+        work(4)
+        sys.exit()
+    assert os.wait()[1] == 0
+    ThreadPoolExecutor(1).submit(work, 5, 0.2)
+"""
+    (tmp_path / "main.py").write_text(CHILDREN + main)
+    done = run_program(tmp_path, "main.py")
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    assert done.stderr.count("5 findings") == done.stderr.count("gpuemu: emulated") == 1
+    assert all(f"loads x at offset {number}," in done.stderr for number in range(1, 6))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["work(1); os._exit(0)", "multiprocessing.get_context('fork').Process(target=work, args=(1, 1)).start()"],
+)
+def test_a_finding_counts_however_the_script_ends(tmp_path, ending):
+    (tmp_path / "main.py").write_text(CHILDREN + ending)
+    done = run_program(tmp_path, "main.py")
+    assert done.returncode == 1 and "finding: out_of_bounds" in done.stderr
+
+
+def test_a_finding_in_an_xdist_worker_is_counted(tmp_path):
+    (tmp_path / "test_it.py").write_text(CHILDREN + "def test(): work(1)")
+    done = run_program(tmp_path, "-m", "pytest", "-n", "1", "-p", "no:hypothesispytest")
+    assert done.returncode == 1 and "1 passed" in done.stdout and "finding: out_of_bounds" in done.stderr

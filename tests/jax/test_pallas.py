@@ -1,5 +1,6 @@
 """Pallas kernels on a machine with no accelerator. None of them asks to be interpreted."""
 
+import contextlib
 import functools
 
 import jax
@@ -119,7 +120,7 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_run_as_written_and_in_float64(name):
     kernel, expected = KERNELS[name]
-    with pallas.sanitizing():
+    with pallas.sanitizing(pytest.fail):
         np.testing.assert_allclose(jax.jit(kernel)(X), expected, atol=1e-5)
     (wide,) = adapter_for("jax").evaluate(lambda x: [kernel(x)], [X.astype(np.float64)], Arithmetic())
     np.testing.assert_allclose(wide, expected, atol=1e-13)
@@ -173,7 +174,7 @@ def test_a_kernel_with_dmas_goes_to_the_interpreter_of_jax():
         in_specs=[pl.BlockSpec(memory_space=pl.ANY)],
         scratch_shapes=[pltpu.VMEM(X.shape, X.dtype), pltpu.SemaphoreType.DMA],
     )
-    with pallas.sanitizing():
+    with pallas.sanitizing(pytest.fail):
         np.testing.assert_array_equal(call(kernel, like(X))(X), 2 * X)
 
 
@@ -185,3 +186,31 @@ def test_the_decorator_runs_and_checks_a_kernel_on_the_cpu():
     bare, stats = validated(jax.jit(looped_gram))
     bare(jnp.asarray(X))
     assert tally(stats) == (1, 0)
+
+
+def test_a_fault_counts_though_the_wrapper_throws_the_result_away():
+    def wrapper(x):
+        double(x, masked=False)
+        return 2 * x
+
+    result = gpuemu.fuzz(wrapper, DOUBLE, iterations=3, seed=0, framework="jax")
+    assert [failure.kind for failure in result.failures] == ["out_of_bounds"] * 3
+
+
+def gathered_then_indexed(x_ref, o_ref):
+    o_ref[:2] = x_ref.at[jnp.arange(3)][:2]
+
+
+def only_for_a_gpu(x_ref, o_ref):
+    o_ref[...] = plgpu.approx_tanh(x_ref[...])
+
+
+@pytest.mark.parametrize("kernel", [gathered_then_indexed, only_for_a_gpu])
+def test_a_fallback_from_a_kernel_that_the_cpu_cannot_run_is_no_pass(kernel):
+    def wrapper(x):
+        with contextlib.suppress(Exception):
+            pl.pallas_call(kernel, like(x))(x).block_until_ready()
+        return 2 * x
+
+    result = gpuemu.fuzz(wrapper, DOUBLE, iterations=3, seed=0, framework="jax")
+    assert not (result.ok or result.passed or result.failures) and "Pallas" in str(result)

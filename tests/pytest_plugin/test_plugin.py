@@ -1,5 +1,8 @@
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from tests.cli.conftest import project  # noqa: F401
 
@@ -59,3 +62,66 @@ def test_skipping_every_kernel_is_not_a_pass(project):  # noqa: F811
     project.write_text(schemaless + "@gpuemu.validate('relu')\ndef relu(x): return x * (x > 0)\n")
     status, out = run(project, "", "--gpuemu-kernels", "--gpuemu-iterations", "6")
     assert status == 0 and "1 passed, 1 skipped" in out
+
+
+SWALLOWING = """
+import threading, unittest
+import pytest, torch, gpuemu
+from tests.device.kernels import overrun, scale, swallow, unsupported
+
+@pytest.fixture
+def x():
+    return torch.ones(4, device="cuda")
+
+def falls_back(x):
+    try:
+        overrun(x)
+    except gpuemu.KernelFault:
+        pass
+
+def test_bad_swallowed(x):
+    swallow(overrun, x)
+
+def test_good_after_a_bad_one(x):
+    scale(x)
+
+def test_bad_unsupported(x):
+    swallow(unsupported, x)
+
+def test_bad_wrapper_that_names_the_fault(x):
+    falls_back(x)
+
+def test_bad_thread(x):
+    thread = threading.Thread(target=swallow, args=(overrun, x))
+    thread.start()
+    thread.join()
+
+def test_bad_skipped(x):
+    swallow(overrun, x)
+    pytest.skip()
+
+def test_good_raises(x):
+    with pytest.raises(gpuemu.KernelFault):
+        overrun(x)
+    pytest.raises(gpuemu.KernelFault, overrun, x)
+    with unittest.TestCase().assertRaises(gpuemu.KernelFault):
+        overrun(x)
+
+def test_good_except(x):
+    with gpuemu.emulate():
+        try:
+            overrun(x)
+        except gpuemu.KernelFault as fault:
+            assert fault.kind == "out_of_bounds"
+
+def test_good_campaign_that_should_fail():
+    assert gpuemu.fuzz(overrun, "relu", iterations=2, framework="torch").failures
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_swallowed_finding_fails_its_test(project, monkeypatch, workers):  # noqa: F811
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    status, out = run(project, SWALLOWING, "--gpuemu-emulate", "-n", workers)
+    assert status == 1 and "5 failed, 4 passed" in out and "::test_good" not in out, out
+    assert "out_of_bounds: the code caught this" in out

@@ -1,5 +1,6 @@
 """Campaigns on torch and Triton kernels, emulated."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import gpuemu
+from gpuemu_core.adapters import adapter_for
 from gpuemu_core.adapters.detect import detect_framework
 
 ROOT = Path(__file__).parents[2]
@@ -102,3 +104,78 @@ def test_an_ambiguous_framework_is_asked_for():
 
     with pytest.raises(gpuemu.UsageError, match="jax or torch; pass framework="):
         gpuemu.fuzz(kernel, "relu")
+
+
+SQUARE = gpuemu.Op(
+    "x[N] -> [N]", lambda x: x * x, dims={"N": range(1, 61)}, dtypes=["float32"], domains={"x": (-9, 9)}
+)
+
+
+def compiled_square(late, **options):
+    """Each shape is compiled anew. `late` is the backend from the twelfth on, past Dynamo's limit."""
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward if len(graphs) < 12 else late(graph)
+
+    return torch.compile(lambda x: x * x, backend=backend, dynamic=False, **options)
+
+
+def fuzz_square(kernel):
+    return gpuemu.fuzz(kernel, SQUARE, iterations=20, device="cpu", seed=0, framework="torch")
+
+
+def miscompile(graph):
+    return lambda x: [1.01 * each for each in graph(x)]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_every_case_runs_compiled_code(fullgraph):
+    assert fuzz_square(compiled_square(lambda graph: graph.forward, fullgraph=fullgraph)).ok
+    result = fuzz_square(compiled_square(miscompile, fullgraph=fullgraph))
+    assert {each.kind for each in result.failures} == {"mismatch"}
+
+
+def test_a_function_that_hit_the_limit_before_the_campaign_is_compiled_again():
+    kernel = compiled_square(miscompile)
+    for size in range(1, 15):
+        assert kernel(torch.ones(size)).sum() == size
+    assert fuzz_square(kernel).failures
+
+
+def test_a_suppressed_compiler_error_is_no_pass():
+    kernel = compiled_square(lambda graph: 1 / 0)
+    with torch._dynamo.config.patch(suppress_errors=True):
+        result = fuzz_square(kernel)
+    assert not (result.ok or result.failures) and "suppress_errors" in str(result)
+
+
+def test_endless_recompiling_is_cut_short_and_is_no_pass(monkeypatch):
+    monkeypatch.setattr("gpuemu_torch.recompiles.MAX_COMPILATIONS", 1)
+    square = compiled_square(lambda graph: graph.forward)
+    op = SQUARE.changed(dims={"N": 12})
+    result = gpuemu.fuzz(
+        lambda x: [square(x[:n]) for n in range(1, 13)][-1], op, iterations=2, device="cpu", framework="torch"
+    )
+    assert not (result.ok or result.passed) and "recompile_limit" in str(result)
+
+
+def test_a_compiler_error_that_the_kernel_catches_is_reported_and_one_that_it_lets_out_is_a_crash():
+    torch.compiler.reset()
+    broken, reported = torch.compile(lambda x: x * x, backend=lambda graph, inputs: 1 / 0), []
+    with adapter_for("torch").calling("cpu", ["float32"], reported.append), contextlib.suppress(Exception):
+        broken(torch.ones(3))
+    assert len(reported) == 1 and "its caller caught BackendCompilerFailed" in str(reported[0])
+    result = gpuemu.fuzz(broken, SQUARE, iterations=2, device="cpu", framework="torch")
+    assert [each.kind for each in result.failures] == ["crash"] * 2
+
+
+def test_a_graph_break_is_no_fallback():
+    def square(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+        return x * x
+
+    assert fuzz_square(torch.compile(square, backend="eager")).ok

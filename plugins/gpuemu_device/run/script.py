@@ -10,23 +10,25 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from gpuemu_core.base.errors import (
     EXIT_FAULT,
     EXIT_PASSED,
     EXIT_UNJUDGED,
-    KernelFault,
     Unsupported,
     UsageError,
     unknown,
 )
 from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_device.archs import find_arch
-from gpuemu_device.recording import Recording
-
-MAX_LISTED = 10
+from gpuemu_device.patches import PatchSet, around
+from gpuemu_device.run.ledger import Ledger
+from gpuemu_device.run.process import emulated_process
 
 
 def run(target: str, arguments: Sequence[str], *, module: bool, request: SessionRequest) -> int:
@@ -34,23 +36,35 @@ def run(target: str, arguments: Sequence[str], *, module: bool, request: Session
     folder = Path.cwd() if module else Path(target).resolve().parent
     with _command_line([target, *arguments], folder):
         start = _find_module(target) if module else _find_script(target)
-        from gpuemu_device.run.process import emulated_process
-
-        running = set(threading.enumerate())
-        with emulated_process(request) as sessions:
+        ledger = Ledger(find_arch(request.arch).name)
+        with (
+            emulated_process(request.arch, request.timeout, ledger.path),
+            mock.patch.object(os, "_exit", ledger.exit),
+            _waiting_for_threads(),
+        ):
             status = _status_of(start)
-            for thread in set(threading.enumerate()) - running:
-                _wait_for(thread)
-    _summarise(sessions, find_arch(request.arch).name)
-    return status or (EXIT_FAULT if any(session.faults for session in sessions) else EXIT_PASSED)
+    return ledger.conclude(status)
 
 
-def _wait_for(thread: threading.Thread) -> None:
+@contextmanager
+def _waiting_for_threads() -> Iterator[None]:
     """As Python does at exit. An executor's idle workers end only once Python really exits."""
-    target = getattr(thread, "_target", None)
-    owner = getattr(target, "__module__", None) or type(thread).__module__
-    if not thread.daemon and not owner.startswith("concurrent.futures"):
-        thread.join()
+    running = set(threading.enumerate())
+    pending: dict[futures.Future[object], int] = {}  # by process: a fork has nobody to run its parent's
+
+    def submit(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        task = original(*args, **kwargs)
+        pending[task] = os.getpid()
+        task.add_done_callback(pending.pop)
+        return task
+
+    with PatchSet([around(futures.ThreadPoolExecutor, "submit", submit)]):
+        yield
+        for thread in set(threading.enumerate()) - running:
+            owner = getattr(getattr(thread, "_target", None), "__module__", None) or type(thread).__module__
+            if not thread.daemon and not owner.startswith("concurrent.futures"):
+                thread.join()
+        futures.wait([task for task, pid in pending.copy().items() if pid == os.getpid()])
 
 
 @contextmanager
@@ -108,33 +122,3 @@ def _show(error: Exception) -> bool:
         return False
     print("".join(report.format()), end="", file=sys.stderr)
     return True
-
-
-def _summarise(sessions: Sequence[Recording], arch: str) -> None:
-    sys.stdout.flush()
-    launches = [launch for session in sessions for launch in session.launches]
-    faults = [fault for session in sessions for fault in session.faults]
-    _list("warning", [warning for session in sessions for warning in session.warnings])
-    _list("finding", [f"{fault.kind}: {fault}{_config(fault)}" for fault in faults])
-    kernels = len({launch.kernel for launch in launches})
-    if launches:
-        counts = f"{_count(len(launches), 'launch', 'launches')} of {_count(kernels, 'kernel', 'kernels')}"
-    else:
-        counts = "this process launched no kernel"
-    print(f"gpuemu: emulated {arch}: {counts}, {_count(len(faults), 'finding', 'findings')}", file=sys.stderr)
-
-
-def _config(fault: KernelFault) -> str:
-    return f" (autotune config: {fault.details['config']})" if "config" in fault.details else ""
-
-
-def _list(label: str, messages: Sequence[str]) -> None:
-    distinct = list(dict.fromkeys(messages))
-    for message in distinct[:MAX_LISTED]:
-        print(f"gpuemu: {label}: {message}", file=sys.stderr)
-    if len(distinct) > MAX_LISTED:
-        print(f"gpuemu: and {len(distinct) - MAX_LISTED} more", file=sys.stderr)
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"

@@ -89,6 +89,10 @@ class Regions:
         tag = pointer >> TAG_SHIFT
         return self.entries[tag - 1] if 1 <= tag <= len(self.entries) else None
 
+    def start_of(self, entry: Entry) -> int:
+        """The tagged address of its first element."""
+        return int(self.table[self.entries.index(entry) + 1, Region.START])
+
     def start_tracking(self) -> None:
         """Taints may now be stored, so every buffer that can be written needs states."""
         self.tracking = True

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.errors import UsageError, one_line
 from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.plugin.emulation import caught_by_name
 from gpuemu_device.archs import find_arch
 from gpuemu_device.buffers import Buffer
-from gpuemu_device.patches import PatchSet
-from gpuemu_device.recording import Recording
+from gpuemu_device.patches import PatchSet, around
+from gpuemu_device.recording import Recording, emulating, this_thread
 from gpuemu_device.sessions.opening import opened
 from gpuemu_device.torch_cuda import (
     assert_close,
@@ -35,7 +37,30 @@ from gpuemu_device.torch_cuda.storage import (
 )
 
 _PARTS = (native_classes, assert_close, cuda_api, default_device, overrides, placement)
-_PATCHES = PatchSet(patch for part in _PARTS for patch in part.patches())
+
+
+def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
+    """A new thread follows its parent from session to session, since a pool outlives the call that made it."""
+    parent, run = this_thread.seat, thread.run
+
+    def follow() -> None:
+        del thread.run
+        this_thread.seat.parent = parent
+        with placement.emulated_torch():
+            run()
+
+    # gpuemu's own threads judge, and what they do is no part of any kernel.
+    if emulating() and parent.shared() and not thread.name.startswith("gpuemu"):
+        thread.run = follow
+    original(thread)
+
+
+_PATCHES = PatchSet(
+    [
+        around(threading.Thread, "start", _start_thread),
+        *(patch for part in _PARTS for patch in part.patches()),
+    ]
+)
 
 
 class EmulatedSession(Recording):
@@ -67,3 +92,6 @@ def emulated_session(request: SessionRequest) -> Iterator[EmulatedSession]:
     session = EmulatedSession(request, find_arch(request.arch))
     with default_device.default_device_restored(), _PATCHES, opened(session), placement.emulated_torch():
         yield session
+    for error in session.raised if request.spans == "block" else ():
+        if not caught_by_name(error):
+            session.warn(f"the code in this block went on after {one_line(error)}")

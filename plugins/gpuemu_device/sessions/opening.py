@@ -11,12 +11,11 @@ from gpuemu_device.recording import NOT_THE_USER, Recording, inside
 from gpuemu_device.torch_cuda import dynamo
 
 _PATCHES = PatchSet([])
-_PATCHES.extend([dynamo.watch_for_loading(_PATCHES)])
+_PATCHES.on_import("torch._dynamo.eval_frame", dynamo.patches)
 
 
 @contextmanager
 def opened(session: Recording) -> Iterator[None]:
-    dynamo.patch_if_loaded(_PATCHES)
     with _PATCHES, inside(session), ExitStack() as attached:
         for engine in find_engines(session.request.device):
             NOT_THE_USER.update(engine.packages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import importlib.util
 import sys
 import types
 from collections.abc import Callable
@@ -12,11 +13,10 @@ from typing import Any, NoReturn
 import torch
 import torch.utils._triton
 
-from gpuemu_core.base.errors import Unsupported
 from gpuemu_core.model.options import DEFAULT_ARCH
 from gpuemu_device.archs import ARCHS, Arch
 from gpuemu_device.patches import Patch, around, stand_in, stand_ins
-from gpuemu_device.recording import emulating
+from gpuemu_device.recording import emulating, unsupported
 from gpuemu_device.torch_cuda import streams
 from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR
 from gpuemu_device.torch_cuda.placement import CUDA, is_cuda
@@ -113,7 +113,7 @@ def _memory_info(device: Any = None) -> tuple[int, int]:
 
 
 def _no_graphs(*args: Any, **kwargs: Any) -> NoReturn:
-    raise Unsupported("CUDA graphs cannot be emulated; run the captured code directly")
+    raise unsupported("CUDA graphs cannot be emulated; run the captured code directly")
 
 
 def _seed(seed: int) -> None:
@@ -139,7 +139,7 @@ def _initialise(original: Callable[[], None]) -> None:
     except (AssertionError, RuntimeError) as error:
         if not emulating():
             raise
-        raise Unsupported("this call needs the CUDA runtime itself, which is not emulated") from error
+        raise unsupported("this call needs the CUDA runtime itself, which is not emulated") from error
 
 
 def _empty_strided(size: Any, stride: Any, dtype: Any) -> Any:
@@ -235,7 +235,11 @@ def patches() -> list[Patch]:
         (accelerator, "device_count", 1),
         (accelerator, "current_accelerator", torch.device("cuda")),
         (torch.backends.cuda, "is_built", True),
-        (torch.utils._triton, "has_triton", True),  # test suites skip without it
+        (
+            torch.utils._triton,
+            "has_triton",
+            bool(importlib.util.find_spec("triton")),
+        ),  # test suites skip without it
     ]
     return [
         *(stand_in(owner, name, _always(value), _caller_may_believe) for owner, name, value in presence),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gpuemu_core.base.errors import Unsupported, one_line
-from gpuemu_device.recording import Recording, emulating
+from gpuemu_device.recording import Recording, emulating, unsupported
 from gpuemu_device.torch_cuda import definedness, exactness, precision
 from gpuemu_device.torch_cuda.aten import Call, Effect, describe, describe_call, has_kernel, run_inside
 from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, Watcher, is_tracing
@@ -123,7 +123,7 @@ def _run(session: Recording, call: Call, cuda: bool) -> Any:
         if call.effect is Effect.OPAQUE:
             session.unseen = True
             if has_kernel(call.func, "CUDA") and not has_kernel(call.func, "CPU"):
-                raise Unsupported(f"{call.func} is native CUDA code, which cannot be emulated")
+                raise unsupported(f"{call.func} is native CUDA code, which cannot be emulated")
         if call.func in SUBSTITUTES:
             call = replace(call, func=SUBSTITUTES[call.func])
         if call.effect is Effect.COPY and _leaves_device(call, named):
@@ -137,7 +137,7 @@ def _run(session: Recording, call: Call, cuda: bool) -> Any:
         result, written = definedness.run_and_follow(session, call)
     except NotImplementedError as error:
         if cuda and not isinstance(error, Unsupported) and _CPU_GAP.search(str(error)):
-            raise Unsupported(
+            raise unsupported(
                 f"torch cannot run {call.operator.name} like this on a CPU: {one_line(error)}"
             ) from error
         raise

@@ -1,4 +1,4 @@
-"""What a stopped launch looks like from Python, and the words for what the sanitizer found."""
+"""What a stopped launch looks like from Python, and which op and program a finding is about."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.base.errors import KernelFault, Kind
-from gpuemu_device.sanitizer.layout import ADDRESS_MASK, ORIGIN_BITS, TAG_SHIFT, UNDEFINED, Note, Status
+from gpuemu_device.launches import Grid
+from gpuemu_device.sanitizer import findings
+from gpuemu_device.sanitizer.layout import ORIGIN_BITS, UNDEFINED, Note, Status
 from gpuemu_device.sanitizer.regions import Entry, Regions
 from gpuemu_triton.engine.lowering.executable import Executable
 from gpuemu_triton.engine.lowering.tiles import Tile
@@ -16,7 +18,6 @@ from gpuemu_triton.ir.constants import storage_dtype
 from gpuemu_triton.ir.flow import LOADS
 from gpuemu_triton.ir.model import Op, Type
 
-Grid = tuple[int, int, int]
 _VERBS = {**dict.fromkeys(LOADS, "loads"), "tt.store": "stores"}
 
 
@@ -45,9 +46,9 @@ class Scene:
         if entry := self.entry(op, pointer):
             details["argument"] = entry.name
             if pointer is not None:
-                view, tag = entry.view, self.regions.entries.index(entry) + 1
-                start = (tag << TAG_SHIFT) + view.buffer.address + view.offset * view.itemsize
-                details["offset"] = (pointer - start) // op.operands[0].type.pointee.itemsize
+                details["offset"] = (pointer - self.regions.start_of(entry)) // op.operands[
+                    0
+                ].type.pointee.itemsize
         return details
 
     def entry(self, op: Op, pointer: int | None) -> Entry | None:
@@ -81,10 +82,6 @@ class Scene:
         return tuple(dict.fromkeys(found))
 
 
-def _where(details: dict[str, Any]) -> str:
-    return f"{details['kernel']} at {details['file']}:{details['line']}, program {tuple(details['program'])}"
-
-
 @dataclass(frozen=True)
 class Call:
     """A program stopped at one op; an instruction's handler gets this."""
@@ -102,8 +99,7 @@ class Call:
         return tile.array(self.frame)
 
     def fault(self, kind: Kind, text: str, pointer: int | None = None, **extra: Any) -> KernelFault:
-        details = self.scene.details(self.op, self.program, pointer)
-        return KernelFault(kind, f"{_where(details)}: {text}", details | extra)
+        return findings.fault(kind, text, self.scene.details(self.op, self.program, pointer) | extra)
 
     def tag(self, addresses: np.ndarray, pointee: Type, name: str | None) -> None:
         distinct, places = np.unique(addresses, return_inverse=True)
@@ -142,33 +138,15 @@ class Call:
         if (taints & UNDEFINED).any():
             self.undefined_use(taints, "is used as an address")
         pointer = int(pointers.flat[np.flatnonzero(taints)[0]])
-        text = f"{self._access(pointer)}: the offset wrapped around in int32; compute it in int64"
+        access = findings.access(self._verb, pointer, self.scene.details(self.op, self.program, pointer))
+        text = f"{access}: the offset wrapped around in int32; compute it in int64"
         raise self.fault("out_of_bounds", text, pointer, wrapped=True)
 
     def access_fault(self, status: Status, pointer: int, rival: int) -> KernelFault:
-        entry, access = self.scene.entry(self.op, pointer), self._access(pointer)
-        if status is Status.MISALIGNED:
-            return self.fault("crash", f"{access}, which is a misaligned address", pointer)
-        if status in (Status.RACE_WITH_READ, Status.RACE_WITH_WRITE):
-            other, did = (
-                self.scene.program_id(rival),
-                "reads" if status is Status.RACE_WITH_READ else "writes",
-            )
-            text = f"{access}, which program {other} {did} with no atomic or lock to order the two"
-            return self.fault("race", text, pointer, other_program=list(other))
-        if entry is None:
-            return self.fault("out_of_bounds", f"{access}, which is in no tensor", pointer)
-        tensor = f"shape {list(entry.view.shape)}, strides {list(entry.view.strides)}"
-        outside = (
-            "outside its allocation" if status is Status.OUTSIDE_ALLOCATION else "not one of its elements"
-        )
-        return self.fault("out_of_bounds", f"{access}, which is {outside} ({tensor})", pointer)
+        scene, details = self.scene, self.scene.details(self.op, self.program, pointer)
+        entry = scene.entry(self.op, pointer)
+        return findings.access_fault(status, self._verb, pointer, entry, details, scene.program_id(rival))
 
-    def _access(self, pointer: int) -> str:
-        details, verb = (
-            self.scene.details(self.op, self.program, pointer),
-            _VERBS.get(self.op.name, "updates"),
-        )
-        if "argument" not in details:
-            return f"{verb} address {pointer & ADDRESS_MASK:#x}"
-        return f"{verb} {details['argument']} at offset {details['offset']}"
+    @property
+    def _verb(self) -> str:
+        return _VERBS.get(self.op.name, "updates")

@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.model.observation import Narrowing
-from gpuemu_device.buffers import Buffer, View
+from gpuemu_device.buffers import View
+from gpuemu_device.launches import Grid, LaunchResult, checked_grid
 from gpuemu_device.sanitizer.layout import Frame, Note, Region
 from gpuemu_device.sanitizer.regions import Entry, Regions, Resolver
-from gpuemu_triton.engine.findings import Grid, Scene
+from gpuemu_triton.engine.findings import Scene
 from gpuemu_triton.engine.lowering.executable import Executable, executable
 from gpuemu_triton.engine.scheduler import Scheduler
 from gpuemu_triton.ir.constants import storage_dtype
 from gpuemu_triton.ir.program import Program
-
-MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 @dataclass(frozen=True)
@@ -31,16 +29,6 @@ class Descriptor:
     strides: tuple[int, ...]
     padding: str = "zero"
     round_f32_to_tf32: bool = False
-
-
-@dataclass(frozen=True)
-class LaunchResult:
-    warnings: tuple[str, ...] = ()
-    read: tuple[Buffer, ...] = ()
-    written: tuple[Buffer, ...] = ()
-    # Buffers that hold a rounded result, which is a narrowing once something reads them.
-    rounded: tuple[tuple[Buffer, Narrowing], ...] = ()
-    narrowings: tuple[Narrowing, ...] = ()
 
 
 def launch(
@@ -56,7 +44,7 @@ def launch(
 
     Raises KernelFault for a defect and Unsupported for code that cannot be emulated.
     """
-    sizes = _grid(grid)
+    sizes = checked_grid(grid)
     if 0 in sizes:
         return LaunchResult()
     code, values = executable(program, exact), list(_slots(program, arguments))
@@ -76,13 +64,6 @@ def launch(
         for entry, taint in regions.field(Region.TAINTS):
             entry.view.buffer.origin = entry.view.buffer.origin or scene.origin(taint)
     return _result(scene)
-
-
-def _grid(grid: Sequence[int]) -> Grid:
-    x, y, z = (int(size) for size in (*grid, 1, 1, 1)[:3])
-    if not all(0 <= size <= limit for size, limit in zip((x, y, z), MAX_GRID, strict=True)):
-        raise RuntimeError(f"Triton Error [CUDA]: invalid argument (grid {(x, y, z)} exceeds {MAX_GRID})")
-    return x, y, z
 
 
 def _slots(program: Program, arguments: Sequence[Any]) -> Iterator[Any]:
@@ -136,4 +117,6 @@ def _result(scene: Scene) -> LaunchResult:
         for buffer in written:
             buffer.inexact = True
     narrowings = (*program.precision.narrowings, *(step for buffer, step in rounded if buffer in reloaded))
-    return LaunchResult(scene.warnings(), read, written, rounded, tuple(dict.fromkeys(narrowings)))
+    return LaunchResult(
+        scene.warnings(), read, written, rounded, tuple(dict.fromkeys(narrowings)), scene.code.exact
+    )

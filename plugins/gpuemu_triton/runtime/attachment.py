@@ -4,19 +4,36 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import triton
+from triton.runtime import Autotuner, Heuristics, JITFunction
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_device.patches import PatchSet
-from gpuemu_device.recording import Recording
+from gpuemu_device.patches import PatchSet, around
+from gpuemu_device.recording import Recording, current
 from gpuemu_triton.runtime import autotune, versions
 
 _LOCK = threading.Lock()  # two sets of the same patches would undo each other
-_AUTOTUNE = PatchSet(autotune.patches())
+
+
+def _attempt(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Much can fail before a launch reaches the device: pruning, a heuristic, the compiler."""
+    session, function = current(), kernel
+    if session is None:
+        return original(kernel, *args, **kwargs)
+    while hasattr(function, "fn"):
+        function = function.fn
+    with session.attempting(function.__name__, launches=not kwargs.get("warmup")):
+        return original(kernel, *args, **kwargs)
+
+
+_EITHER_DEVICE = PatchSet(
+    [*autotune.patches(), *(around(kind, "run", _attempt) for kind in (Autotuner, Heuristics, JITFunction))]
+)
 
 
 @functools.cache
@@ -29,7 +46,7 @@ def _patches(device: str) -> PatchSet:
     from gpuemu_triton.runtime import driver, inductor
 
     patches = PatchSet(driver.patches())
-    patches.extend(inductor.patches(patches))
+    inductor.add_patches(patches)
     return patches
 
 
@@ -47,5 +64,5 @@ def attached(session: Recording) -> Iterator[None]:
         _refuse_interpreter()
     with _LOCK:
         patches = _patches(session.request.device)
-    with _AUTOTUNE, patches:
+    with _EITHER_DEVICE, patches:
         yield

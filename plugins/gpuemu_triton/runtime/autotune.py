@@ -13,7 +13,6 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from gpuemu_core.base.errors import KernelFault
 from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import Recording, current, emulating
 
@@ -78,7 +77,7 @@ def _try_out(
 ) -> None:
     """One trial on the caller's buffers. A second could undo the first, as in a kernel that negates."""
     named = _hook_arguments(tuner, config, args, kwargs)
-    outer, session.in_trial = session.in_trial, True
+    outer, session.tuning.in_trial = session.tuning.in_trial, True
     try:
         if config.pre_hook:
             config.pre_hook(named)
@@ -91,7 +90,7 @@ def _try_out(
         tuner.post_hook(named, exception=None)
         tuner.pre_hook(named, reset_only=True)
     finally:
-        session.in_trial = outer
+        session.tuning.in_trial = outer
 
 
 def _bench(original: Callable[..., Any], tuner: Any, /, *args: Any, config: Any, **kwargs: Any) -> Any:
@@ -121,15 +120,12 @@ def _launch(
 def using(session: Recording, config: Any, count: int) -> Iterator[None]:
     """Launches and findings inside are put down to this config, one of `count`."""
     text = ", ".join(f"{name}={value}" for name, value in config.all_kwargs().items())
-    outer, session.tuning = session.tuning, (text, count)
+    tuning = session.tuning
+    outer, tuning.config, tuning.configs = (tuning.config, tuning.configs), text, count
     try:
         yield
-    except KernelFault as fault:
-        fault.details.setdefault("config", text)
-        fault.add_note(f"autotune config: {text}")
-        raise
     finally:
-        session.tuning = outer
+        tuning.config, tuning.configs = outer
 
 
 def patches() -> list[Patch]:

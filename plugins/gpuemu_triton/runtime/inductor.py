@@ -9,8 +9,7 @@ from typing import Any
 
 from triton.compiler import ASTSource
 
-from gpuemu_device.imports import OnImport
-from gpuemu_device.patches import Patch, PatchSet, around, stand_in
+from gpuemu_device.patches import PatchSet, around, stand_in
 from gpuemu_device.recording import emulating
 from gpuemu_triton.runtime.autotune import using
 from gpuemu_triton.runtime.driver import DRIVER
@@ -42,7 +41,8 @@ def _run(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any)
         checked = tuner.inductor_meta.get("assert_indirect_indexing", True)
         options = {"num_warps": config.num_warps, "debug": checked, "sanitize_overflow": False}
         options["enable_fp_fusion"] = meta.get("enable_fp_fusion", True)
-        compiled[session.arch, index] = EmulatedKernel(source, DRIVER.get_current_target(), options)
+        with session.attempting(source.name, launches=False):
+            compiled[session.arch, index] = EmulatedKernel(source, DRIVER.get_current_target(), options)
     names = [parameter.name for parameter in function.params if not parameter.is_constexpr]
     if len(names) > len(args):  # the caller leaves out those that are None
         names = [name for name in names if constants.get(name, name) is not None]
@@ -51,16 +51,11 @@ def _run(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any)
         return compiled[session.arch, index][grid](*(given[name] for name in function.arg_names))
 
 
-def patches(patch_set: PatchSet) -> list[Patch]:
-    return [
-        OnImport(
-            patch_set,
-            "torch._inductor.async_compile",
-            lambda module: [stand_in(module.AsyncCompile, "triton", _load)],
-        ),
-        OnImport(
-            patch_set,
-            "torch._inductor.runtime.triton_heuristics",
-            lambda module: [around(module.CachingAutotuner, "run", _run)],
-        ),
-    ]
+def add_patches(patches: PatchSet) -> None:
+    patches.on_import(
+        "torch._inductor.async_compile", lambda module: [stand_in(module.AsyncCompile, "triton", _load)]
+    )
+    patches.on_import(
+        "torch._inductor.runtime.triton_heuristics",
+        lambda module: [around(module.CachingAutotuner, "run", _run)],
+    )

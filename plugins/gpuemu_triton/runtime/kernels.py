@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,23 +13,19 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
-from gpuemu_core.base.errors import KernelFault, Unsupported
-from gpuemu_device.buffers import Buffer, View
-from gpuemu_device.recording import Recording, emulating
-from gpuemu_device.torch_cuda import precision
+from gpuemu_device.buffers import View
+from gpuemu_device.engines import Launcher
+from gpuemu_device.formats import numpy_dtype
+from gpuemu_device.launches import LaunchResult
+from gpuemu_device.recording import emulating, unsupported
 from gpuemu_device.torch_cuda.storage import (
-    MEMORY,
-    Allocation,
-    allocation_of,
     dtype_name,
     unobserved,
-    view_of,
 )
 from gpuemu_triton.engine.launch import Descriptor, launch
 from gpuemu_triton.frontend import compile_program
-from gpuemu_triton.runtime.specialisations import integer_constants, trimmed
+from gpuemu_triton.runtime.specialisations import integer_constants
 
-MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_THREADS = 1024
 # Triton's names, as `triton.reinterpret` takes them, where they are not torch's.
 _TRITON_DTYPES = {
@@ -65,7 +60,7 @@ class EmulatedKernel:
 
     def __init__(self, src: Any, target: Any = None, options: Any = None, **_: Any) -> None:
         if not hasattr(src, "fn") or src.fn.is_gluon():
-            raise Unsupported(f"{src.name}: only @triton.jit kernels can be emulated, not Gluon or IR files")
+            raise unsupported(f"{src.name}: only @triton.jit kernels can be emulated, not Gluon or IR files")
         self.src = src
         self.name = src.name
         self._options = options
@@ -93,119 +88,72 @@ class EmulatedKernel:
         return None
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
-        return lambda *arguments, stream=None: self._launch((*grid, 1, 1)[:3], arguments)
+        return lambda *arguments, stream=None: self._launch(grid, arguments)
 
     def run(self, *launcher_arguments: Any) -> None:
         # After the grid come a stream, a function, two kinds of metadata and two hooks.
         self._launch(launcher_arguments[:3], launcher_arguments[9:])
 
-    def _launch(self, sizes: Sequence[Any], arguments: Sequence[Any]) -> None:
+    def _launch(self, grid: Sequence[Any], arguments: Sequence[Any]) -> None:
         session = emulating()
         if session is None:
             raise RuntimeError(f"{self.name} was compiled inside gpuemu.emulate() and cannot run outside it")
-        self._init_handles()
-        grid = tuple(map(operator.index, sizes))
-        missing = len(self.src.fn.params) - len(arguments)
-        if missing:
-            raise TypeError(f"{self.name} takes {len(self.src.fn.params)} arguments, constexprs included")
-        passed: dict[int, Allocation] = {}
-        with unobserved():
+        request, launcher, parameters = session.request, Launcher(session, self.name), self.src.fn.params
+        with session.attempting(self.name, launches=False), unobserved():
+            self._init_handles()
+            if len(arguments) != len(parameters):
+                raise TypeError(f"{self.name} takes {len(parameters)} arguments, constexprs included")
             values = [
-                value if parameter.is_constexpr else _for_engine(value, parameter, passed)
-                for parameter, value in zip(self.src.fn.params, arguments, strict=True)
+                value if parameter.is_constexpr else _for_engine(value, parameter, launcher)
+                for parameter, value in zip(parameters, arguments, strict=True)
             ]
-        if 0 in grid:
-            return
-        if not all(0 < size <= limit for size, limit in zip(grid, MAX_GRID, strict=True)):
-            raise RuntimeError(f"Triton Error [CUDA]: invalid argument (grid {grid} is outside {MAX_GRID})")
-        session.launched(self.name, trimmed(grid), self._constants)
-        self._execute(session, grid, values, passed)
 
-    def _execute(
-        self, session: Recording, grid: tuple[int, ...], values: list[Any], passed: dict[int, Allocation]
-    ) -> None:
-        def resolve(address: int) -> Buffer | None:
-            found = MEMORY.holding(address)
-            return None if found is None else passed.setdefault(id(found.buffer), found).buffer
-
-        request = session.request
-        program = self._program.with_rounded_loop_sums if request.rounds_loop_sums else self._program
-        try:
-            result = launch(
-                program, grid, values, exact=request.exact, timeout=request.timeout, resolve=resolve
+        def execute(sizes: Sequence[int]) -> LaunchResult:
+            program = self._program.with_rounded_loop_sums if request.rounds_loop_sums else self._program
+            return launch(
+                program, sizes, values, exact=request.exact, timeout=request.timeout, resolve=launcher.resolve
             )
-        except KernelFault as fault:
-            session.found(fault)
-            raise
-        for allocation in passed.values():
-            allocation.last_kernel = self.name
-        for warning in result.warnings:
-            session.note(warning)
-        if not session.in_trial:
-            _account(session, result, passed)
+
+        launcher.run(grid, self._constants, execute)
 
 
-def _account(session: Recording, result: Any, passed: Mapping[int, Allocation]) -> None:
-    """Carry rounding from what the launch read to what it wrote."""
-    session.narrow(result.narrowings)
-    inherited = precision.consume(session, [passed[id(buffer)] for buffer in result.read])
-    inexact = not session.request.exact or any(buffer.inexact for buffer in result.read)
-    stored = {id(buffer): narrowing for buffer, narrowing in result.rounded}
-    for buffer in result.written:
-        allocation = passed[id(buffer)]
-        allocation.rounded = precision.coarsest([stored.get(id(buffer)), inherited, allocation.rounded])
-        buffer.inexact |= inexact
-
-
-def _for_engine(value: Any, parameter: Any, passed: dict[int, Allocation]) -> Any:
+def _for_engine(value: Any, parameter: Any, launcher: Launcher) -> Any:
     if isinstance(value, tuple):
-        return tuple(_for_engine(each, parameter, passed) for each in value)
+        return tuple(_for_engine(each, parameter, launcher) for each in value)
     if hasattr(value, "block_shape") and hasattr(value, "base"):
         return Descriptor(
-            _view(value.base, parameter, passed),
+            _view(value.base, parameter, launcher),
             tuple(value.shape),
             tuple(value.strides),
             getattr(value, "padding", "zero"),
             getattr(value, "round_f32_to_tf32", False),
         )
-    return _view(value, parameter, passed) if hasattr(value, "data_ptr") else value
+    return _view(value, parameter, launcher) if hasattr(value, "data_ptr") else value
 
 
-def _view(value: Any, parameter: Any, passed: dict[int, Allocation]) -> View:
-    if not isinstance(value, torch.Tensor):
-        return _wrapped_view(value, parameter, passed)
-    if value.is_cuda:
-        raise Unsupported(
-            f"argument {parameter.name!r} is on the real GPU; inside emulate(), pass x.to('cuda')"
+def _view(value: Any, parameter: Any, launcher: Launcher) -> View:
+    is_tensor = isinstance(value, torch.Tensor)
+    view = launcher.view(parameter.name, value) if is_tensor else _wrapped_view(value, parameter, launcher)
+    if view is None:
+        raise ValueError(
+            f"Pointer argument (at {parameter.num}) cannot be accessed from Triton (cpu tensor?): "
+            f"{parameter.name!r} is not on the device"
         )
-    allocation = allocation_of(value)
-    if not (allocation.on_device or allocation.pinned or value.numel() == 0):
-        raise _not_on_device(parameter)
-    passed[id(allocation.buffer)] = allocation
-    return view_of(value)
+    return view
 
 
-def _wrapped_view(value: Any, parameter: Any, passed: dict[int, Allocation]) -> View:
+def _wrapped_view(value: Any, parameter: Any, launcher: Launcher) -> View | None:
     """Triton takes any object with `data_ptr()` and `dtype`, such as the result of `triton.reinterpret`."""
     name = dtype_name(value.dtype)
     name = _TRITON_DTYPES.get(name, name)
+    size = numpy_dtype(name).itemsize
     base = getattr(value, "base", None)
     if isinstance(base, torch.Tensor) and base.data_ptr() == value.data_ptr():
-        view = _view(base, parameter, passed)
-        if replace(view, dtype=name).itemsize == view.itemsize:
+        view = _view(base, parameter, launcher)
+        if view.itemsize == size:
             return replace(view, dtype=name)
-    allocation = MEMORY.holding(value.data_ptr())
-    if allocation is None:
-        raise _not_on_device(parameter)
-    buffer = allocation.buffer
-    passed[id(buffer)] = allocation
-    size = View(buffer, name, 0, (), ()).itemsize
+    buffer = launcher.resolve(value.data_ptr())
+    if buffer is None:
+        return None
     offset = (value.data_ptr() - buffer.address) // size
     return View(buffer, name, offset, (buffer.nbytes // size - offset,), (1,))
-
-
-def _not_on_device(parameter: Any) -> ValueError:
-    return ValueError(
-        f"Pointer argument (at {parameter.num}) cannot be accessed from Triton (cpu tensor?): "
-        f"{parameter.name!r} is not on the device"
-    )

@@ -12,7 +12,7 @@ from gpuemu_device.patches import Patch, around
 from gpuemu_device.sessions.real_gpu import GpuSession, watching
 from gpuemu_device.torch_cuda import precision
 from gpuemu_device.torch_cuda.storage import allocation_of, has_memory, tensors_in
-from gpuemu_triton.runtime.specialisations import analysed, integer_constants, trimmed
+from gpuemu_triton.runtime.specialisations import analysed, integer_constants
 
 
 def _launch(original: Callable[..., Any], function: Any, /, *args: Any, grid: Any, **kwargs: Any) -> Any:
@@ -27,7 +27,7 @@ def _launch(original: Callable[..., Any], function: Any, /, *args: Any, grid: An
 
     kernel = original(function, *args, grid=spy, **kwargs)
     if seen and all(sizes := [int(size) for size in seen["grid"]]):
-        session.launched(kernel.name, trimmed(sizes), integer_constants(kernel.src))
+        session.launched(kernel.name, sizes, integer_constants(kernel.src))
         _account(session, kernel, seen["bound"])
     return kernel
 
@@ -43,7 +43,7 @@ def _account(session: GpuSession, kernel: Any, bound: dict[str, Any]) -> None:
     program = analysed(kernel)
     if program is None:
         session.unseen = True
-    elif not session.in_trial:
+    elif not session.tuning.in_trial:
         session.narrow(program.narrowings)
         # Nothing shows which arguments a real launch reads, so each counts as read.
         precision.consume(session, allocations)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,10 +17,6 @@ def integer_constants(source: Any) -> dict[str, int]:
     given = {parameters[path[0]]: value for path, value in source.constants.items() if len(path) == 1}
     values = {each.name: getattr(value, "value", value) for each, value in given.items() if each.is_constexpr}
     return {name: value for name, value in values.items() if type(value) is int}
-
-
-def trimmed(grid: Sequence[int]) -> tuple[int, ...]:
-    return trimmed(grid[:-1]) if len(grid) > 1 and grid[-1] == 1 else tuple(grid)
 
 
 def options_of(metadata: Any) -> dict[str, Any]:

@@ -6,47 +6,17 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import Any
-
-_kept_open: list[Any] = []
 
 
-def _start(settings: str) -> None:
-    if "gpuemu_device.sessions.emulated" in sys.modules or "gpuemu_device.sessions.real_gpu" in sys.modules:
-        return  # gpuemu itself is importing torch, to open a session of its own
-    if importlib.util.find_spec("gpuemu_device") is None:
-        return  # another environment's Python
-    import atexit
+def _emulate_after_torch(settings: str) -> None:
+    from gpuemu_core.base.imports import when_imported
 
-    from gpuemu_core.plugin.device import SessionRequest
-    from gpuemu_device.run.process import emulated_process
+    def start(torch: object) -> None:
+        from gpuemu_device.run.process import emulate_child
 
-    arch, timeout = settings.split()
-    process = emulated_process(SessionRequest(arch=arch, timeout=float(timeout)))
-    process.__enter__()
-    _kept_open.append(process)
-    atexit.register(process.__exit__, None, None, None)
+        emulate_child(settings)
 
-
-class _AfterTorch:
-    def __init__(self, settings: str) -> None:
-        self._settings = settings
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec: Any = next(filter(None, others), None)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_start(module: Any) -> None:
-                execute(module)
-                if module.__name__ == "torch":
-                    _start(self._settings)
-
-            spec.loader.exec_module = execute_and_start
-        return spec
+    when_imported("torch", start)
 
 
 def _run_the_shadowed_one() -> None:
@@ -58,6 +28,7 @@ def _run_the_shadowed_one() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "_GPUEMU_RUN" in os.environ:
-        sys.meta_path.insert(0, _AfterTorch(os.environ["_GPUEMU_RUN"]))
+    # Another environment's Python has no gpuemu.
+    if "_GPUEMU_RUN" in os.environ and all(map(importlib.util.find_spec, ("gpuemu_device", "wrapt"))):
+        _emulate_after_torch(os.environ["_GPUEMU_RUN"])
     _run_the_shadowed_one()

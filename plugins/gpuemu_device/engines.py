@@ -1,0 +1,70 @@
+"""What the device does for an engine: it finds a launch's memory, and keeps the books on what it did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from gpuemu_device.buffers import Buffer, View
+from gpuemu_device.launches import Grid, LaunchResult, checked_grid
+from gpuemu_device.recording import Recording, unsupported
+from gpuemu_device.torch_cuda import precision
+from gpuemu_device.torch_cuda.storage import MEMORY, Allocation, allocation_of, unobserved, view_of
+
+
+class Launcher:
+    """One launch of one kernel. An engine reaches memory through this, and then calls `run`."""
+
+    def __init__(self, session: Recording, kernel: str) -> None:
+        self._session, self._kernel = session, kernel
+        self._reached: dict[Buffer, Allocation] = {}
+
+    def view(self, name: str, tensor: Any) -> View | None:
+        """The memory of a tensor argument; None if it is not on the device."""
+        with unobserved():
+            if tensor.is_cuda:
+                raise unsupported(
+                    f"argument {name!r} is on the real GPU; inside emulate(), pass x.to('cuda')"
+                )
+            allocation = allocation_of(tensor)
+            if not (allocation.on_device or allocation.pinned or tensor.numel() == 0):
+                return None
+            self._reached[allocation.buffer] = allocation
+            return view_of(tensor)
+
+    def resolve(self, address: int) -> Buffer | None:
+        """The allocation that a raw address lies in."""
+        found = MEMORY.holding(address)
+        return None if found is None else self._reached.setdefault(found.buffer, found).buffer
+
+    def run(
+        self, grid: Sequence[int], constants: Mapping[str, int], execute: Callable[[Grid], LaunchResult]
+    ) -> None:
+        """`execute` raises KernelFault for a defect, and Unsupported for code that it cannot run."""
+        session = self._session
+        with session.attempting(self._kernel):
+            sizes = checked_grid(grid)
+            if 0 in sizes:
+                return
+            session.launched(self._kernel, sizes, constants)
+            result = execute(sizes)
+        for allocation in self._reached.values():
+            allocation.last_kernel = self._kernel
+        for warning in result.warnings:
+            session.note(warning)
+        if not session.tuning.in_trial:
+            self._carry_rounding(result)
+
+    def _carry_rounding(self, result: LaunchResult) -> None:
+        """From what the launch read to what it wrote."""
+        session = self._session
+        session.narrow(result.narrowings)
+        inherited = precision.consume(session, [self._reached[buffer] for buffer in result.read])
+        inexact = not (session.request.exact and result.exact) or any(
+            buffer.inexact for buffer in result.read
+        )
+        stored = dict(result.rounded)
+        for buffer in result.written:
+            allocation = self._reached[buffer]
+            allocation.rounded = precision.coarsest([stored.get(buffer), inherited, allocation.rounded])
+            buffer.inexact |= inexact

@@ -1,0 +1,32 @@
+"""The grid of a launch, and what a launch did to memory."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuemu_core.model.observation import Narrowing
+from gpuemu_device.buffers import Buffer
+
+Grid = tuple[int, int, int]
+MAX_GRID = (2**31 - 1, 65535, 65535)
+
+
+@dataclass(frozen=True)
+class LaunchResult:
+    warnings: tuple[str, ...] = ()
+    read: tuple[Buffer, ...] = ()
+    written: tuple[Buffer, ...] = ()
+    # Buffers that hold a rounded result, which is a narrowing once something reads them.
+    rounded: tuple[tuple[Buffer, Narrowing], ...] = ()
+    narrowings: tuple[Narrowing, ...] = ()
+    exact: bool = False  # it kept float64 twins of what it wrote, as an `exact` session asks
+
+
+def checked_grid(grid: Sequence[int]) -> Grid:
+    """Raises what the driver would. A grid with a 0 in it never gets that far."""
+    x, y, z = sizes = tuple(map(operator.index, (*grid, 1, 1, 1)[:3]))
+    if 0 not in sizes and not all(0 < size <= limit for size, limit in zip(sizes, MAX_GRID, strict=True)):
+        raise RuntimeError(f"CUDA error: invalid argument (grid {sizes} is outside {MAX_GRID})")
+    return x, y, z
