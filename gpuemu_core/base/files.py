@@ -63,13 +63,17 @@ def write_atomically(path: Path, data: bytes | str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    # The new name survives a power cut only once its folder is synced, which not every file system offers.
-    with contextlib.suppress(OSError):
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    with contextlib.suppress(OSError):  # Not every file system offers it.
+        sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """A new name survives a power cut only once its folder is synced."""
+    folder = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def write_new(path: Path, text: str) -> Path:

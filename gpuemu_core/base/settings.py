@@ -28,6 +28,9 @@ from gpuemu_core.base.files import MAX_TEXT_BYTES, read_text
 T = TypeVar("T")
 
 _MISSING = re.compile(r"Object missing required field `(.*)`")
+_fields: Callable[[Any], dict[str, Any]] = functools.cache(
+    functools.partial(get_type_hints, include_extras=True)
+)
 _WORDS = {bool: "true or false", str: "text", int: "a whole number", float: "a number", tuple: "a list"}
 
 
@@ -103,11 +106,6 @@ def from_environment(
             except UsageError as error:
                 complain(f"{name}={given!r} is ignored: {error}")
     return kind(**values)
-
-
-@functools.cache
-def _fields(kind: Any) -> dict[str, Any]:
-    return get_type_hints(kind, include_extras=True)
 
 
 def _is_table(kind: Any) -> bool:

@@ -67,6 +67,11 @@ class Progress:
     def has_failed(self) -> bool:
         return any(case.status == "fail" for case in (*self.replayed, *self.cases.values()))
 
+    @property
+    def untried_dtypes(self) -> list[str]:
+        tried = {case.dtype for case in self.cases.values()}
+        return [dtype for dtype in self.header.dtypes if dtype not in tried] if self.header else []
+
     def result(self, header: Header) -> Result:
         return Result(header, list(self.cases.values()), self.stopped)
 
@@ -188,8 +193,8 @@ class Checker:
         def give_way() -> str | None:
             if len(progress.cases) == at_first or not turn_is_over():
                 return None
-            has_verdict = (progress.has_failed and not task.known) or progress.if_mended(header).ok
-            return OUT_OF_TIME if has_verdict else None
+            is_enough = not progress.untried_dtypes and progress.if_mended(header).ok
+            return OUT_OF_TIME if is_enough or (progress.has_failed and not task.known) else None
 
         runner = types.SimpleNamespace(header=header, survives_crashes=True, run=run)
         progress.stopped = drive(runner, count, give_way).stopped

@@ -46,7 +46,7 @@ def summarise(task: Task, progress: Progress) -> Entry:
     if replayed := len(progress.replayed):
         message += f"; {len(again)} of {replayed} stored failures still fail"
     doubt = _doubt(task, progress)
-    status: Status = "pass" if result.ok else "inconclusive"
+    status = "pass" if result.ok else "inconclusive"
     if failures:
         status = "fail"
     elif doubt:
@@ -117,6 +117,8 @@ def _doubt(task: Task, progress: Progress) -> tuple[Status, str] | None:
         return "inconclusive", f"a case had run for {progress.stuck_for:.0f} s when {progress.stopped}"
     if progress.stopped and (progress.header is None or (task.job and not progress.cases)):
         return "not_run", f"not reached: {progress.stopped}"
+    if progress.stopped and task.job and progress.untried_dtypes:
+        return "not_run", f"{', '.join(progress.untried_dtypes)} was not reached: {progress.stopped}"
     if left := len(task.stored) - len(progress.replays):
         return "not_run", f"{left} stored failures were not reached: {progress.stopped}"
     unsettled = [

@@ -87,9 +87,8 @@ class Sender:
                 if settled:
                     self._waiting.popleft()
                 else:
-                    self._waiting.rotate(
-                        -1
-                    )  # One record that the server cannot take must not hold up the rest.
+                    # One record that the server cannot take must not hold up the rest.
+                    self._waiting.rotate(-1)
                     self._changed.wait_for(lambda: self._stopping, pause)
                 pause = _FIRST_PAUSE if settled else min(2 * pause, _LONGEST_PAUSE)
                 if not self._waiting or (was_stopping and not settled):

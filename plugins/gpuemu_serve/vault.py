@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
 import re
 import threading
 from collections.abc import Mapping
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gpuemu_core.base.files import sync_folder
 from gpuemu_core.exchange.tasks import checksum
 from gpuemu_core.model.cases import Header
 from gpuemu_core.model.seeds import format_seed
@@ -54,7 +54,7 @@ class Vault:
                     self._make_room(len(text) + sum(values.nbytes for values in arrays.values()))
                     self.used += slot.save(record, arrays).stat().st_size
                 for folder in (slot.folder, slot.root):
-                    _sync(folder)
+                    sync_folder(folder)
         except OSError as error:
             raise Refusal(507, f"the failure could not be stored: {error.strerror}") from None
         return record, is_new
@@ -81,12 +81,3 @@ class Vault:
             with contextlib.suppress(FileNotFoundError):
                 total += path.stat().st_size
         return total
-
-
-def _sync(folder: Path) -> None:
-    """A rename is durable only once its folder is."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

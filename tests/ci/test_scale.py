@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -157,6 +158,18 @@ def test_a_slow_kernel_gives_way_and_then_carries_on(project, monkeypatch):
     order = project.calls("order")
     assert (status, entries["slow"]["passed"], entries["slow"]["stopped"]) == (0, 8, None)
     assert (order[0], order[-1]) == ("slow", "slow") and order.count("slow") == order.count("quick")
+
+
+def test_a_kernel_that_was_cut_short_before_one_of_its_dtypes_is_no_pass(project):
+    project.write("k.py", "import gpuemu, numpy\n@gpuemu.validate('relu')\ndef k(x): return x * (x > 0)")
+    task, progress = Task(Entry("k.py:k", "k"), Job("k.py:k", None, Options(iterations=20))), Progress()
+    checker = Checker(lambda heartbeat: Worker(Store(), heartbeat), lambda: None)
+    checker.check(task, progress, lambda: True)
+    checker.close()
+    assert progress.stopped and summarise(task, progress).ok
+    progress.cases = {n: replace(case, dtype="float32") for n, case in progress.cases.items()}
+    entry = summarise(task, progress)
+    assert entry.status == "not_run" and "float16" in entry.message
 
 
 def test_a_hang_is_not_a_pass_when_the_budget_ends_before_the_timeout(project, monkeypatch):

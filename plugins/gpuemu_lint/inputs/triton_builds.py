@@ -76,7 +76,7 @@ def read_cache_folder(folder: Path, job: Job) -> list[Kernel]:
         raise UsageError(f"{broken.with_suffix('.json').relative_to(folder)} is missing or damaged")
 
     def read(cubin: Path) -> Kernel:
-        with located(f"{cubin.parent.relative_to(folder) / cubin.stem}"):
+        with located(cubin.parent.relative_to(folder) / cubin.stem):
             return _read_entry(cubin, entries[cubin] or {}, job)
 
     kernels = in_parallel(read, entries)
