@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,6 @@ _MOST_EXAMPLES = 32
 
 
 class Attempt:
-    """One call that is due. As a context round the kernel, it notices what the device saw and what was raised."""
-
     def __init__(self, site: Reporter, key: Hashable, *, is_budgeted: bool) -> None:
         self._site, self._key = site, key
         self._estimate = site.sampler.cost if is_budgeted else None
@@ -40,18 +39,18 @@ class Attempt:
         self._seconds, self._is_begun = 0.0, False
         self._raised: BaseException | None = None
 
-    def __enter__(self) -> None:
-        if self.observer.witness is not None:
-            self.observer.witness.__enter__()
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if (witness := self.observer.witness) is not None:
-            witness.__exit__(kind, error, traceback)
-            self.observer.record = witness.record()
-        if error is not None and self.observer.is_stopped:
-            self._queue(lambda: None)  # The caller gets the device's own error.
-        elif error is not None:
-            self.abandon()
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Goes round the kernel."""
+        try:
+            with self.observer.watching():
+                yield
+        except BaseException:
+            if self.observer.is_stopped:
+                self._queue(lambda: None)  # The caller gets the device's own error, and no other.
+            else:
+                self.abandon()
+            raise
 
     def abandon(self) -> None:
         self._end(Retry("the kernel raised"))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +36,14 @@ class Observer:
         for adapter in frameworks.adapters() if self.is_direct else ():
             self.witness = self.witness or adapter.witness(inputs, self.copier.limit)
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with self.witness.watching() if self.witness else contextlib.nullcontext():
+                yield
+        finally:
+            self.record = self.witness.record() if self.witness else self.record
+
     @property
     def is_stopped(self) -> bool:
         """The device stopped the kernel, so whatever came back is not the kernel's."""
@@ -51,6 +60,8 @@ class Observer:
         both = {**results, **arguments}
         if self.witness is not None:
             self._undefined = self.witness.collect({name: value for name, (value, _) in both.items()})
+            self.record = self.witness.record()  # A result may show that native code wrote it.
+            self.copier.reserve(self.witness.nbytes)
             self._selections = {name: rows for name, (_, rows) in both.items()}
         return self.copier.copy(both)
 

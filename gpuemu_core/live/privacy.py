@@ -13,6 +13,7 @@ from pathlib import PurePath
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference
+from gpuemu_core.live.trees import is_library
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Form
 
@@ -32,6 +33,8 @@ _STATIC = (
 )
 # Kinds whose message the judge makes from names, shapes, dtypes and counts.
 _ABOUT_FORM = ("shape", "dtype", "input_mutated", "alias")
+# Python words these itself, from names and types.
+_ABOUT_CODE = (TypeError, AttributeError, NameError, ImportError)
 _COUNT = re.compile(r"[a-zA-Z ,']*(float64, )?\d+ of \d+ elements[\w ]*")
 _NUMBER = re.compile(r"(?<!\w)(?<!\.py:)[-+]?(\d[\w.]*([-+]\d+)?|nan\b|inf\b)")
 
@@ -64,13 +67,17 @@ def described(error: BaseException) -> str:
         if error.__cause__ is None:
             return str(error)  # about shapes
         return f"{re.split(':| raised ', str(error))[0]}: {described(error.__cause__)}"
-    frames = list(traceback.walk_tb(error.__traceback__))
-    if not frames:
-        return type(error).__name__
-    code, line, text = frames[-1][0].f_code, frames[-1][1], str(error)
-    constants = [each for each in code.co_consts if isinstance(each, str) and len(each) > 3 and each in text]
-    words = " … ".join(" ".join(each.split()) for each in sorted(constants, key=text.index))
-    return f"{type(error).__name__} at {PurePath(code.co_filename).name}:{line}" + f": {words}" * bool(words)
+    frames, text = list(traceback.walk_tb(error.__traceback__)), " ".join(str(error).split())
+    literals = (each for frame, _ in frames[-1:] for each in frame.f_code.co_consts if isinstance(each, str))
+    found = [each.strip() for each in literals if len(each.strip()) > 2 and each.strip() in text]
+    words = " … ".join(sorted(found, key=text.index))
+    if not words and isinstance(error, _ABOUT_CODE):
+        words = without_numbers(text)
+    own = [(frame, line) for frame, line in frames if not is_library(frame.f_globals.get("__name__"))]
+    place = "".join(
+        f" at {PurePath(frame.f_code.co_filename).name}:{line}" for frame, line in (own or frames)[-1:]
+    )
+    return type(error).__name__ + place + f": {words}" * bool(words)
 
 
 def places(error: BaseException) -> str:

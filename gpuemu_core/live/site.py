@@ -66,7 +66,7 @@ class LiveSite(Reporter):
         attempt = self.begin(key, lambda: (args, kwargs), is_direct=True)
         if attempt is None:
             return function(*args, **kwargs)
-        with attempt:
+        with attempt.running():
             result = function(*args, **kwargs)
         attempt.finish(result)
         return result
@@ -77,7 +77,7 @@ class LiveSite(Reporter):
         attempt = self.begin(key, lambda: (args, kwargs))
         if attempt is None:
             return await function(*args, **kwargs)
-        with attempt:
+        with attempt.running():
             result = await function(*args, **kwargs)
         attempt.finish(result)
         return result

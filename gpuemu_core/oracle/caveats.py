@@ -71,14 +71,17 @@ def open_answer(case: Judged) -> str | None:
     return case.caveats.doubt() if case.caveats.doubt else None
 
 
-@rule("A reference that would fail against its own first answer cannot accuse a kernel.")
+@rule("A reference that gives two answers cannot accuse a kernel, unless a tolerance covers both.")
 def unrepeatable_reference(case: Judged) -> str | None:
     op, verdict = case.op, case.verdict
     if op.builtin or case.caveats.emulation or verdict.comparison is None or not case.problem.is_random:
         return None
     # A tolerance or `canonicalize` may be there to cover the randomness.
-    second = Observation(forward_problem(op, case.inputs, case.adapter).results)
-    return None if case.again(op, second).ok else "the reference gives other results on a second call"
+    if op.canonicalize or op.atol or op.rtol:
+        second = Observation(forward_problem(op, case.inputs, case.adapter).results)
+        if case.again(op, second).ok:
+            return None
+    return "the reference gives other results on a second call"
 
 
 @rule("After a mask or `unique`, an element may lie within rounding error of a threshold.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -41,11 +42,14 @@ class Form:
 
 
 class Witness(Protocol):
-    """An emulated device's view of one call, whose kernel runs inside this context."""
+    """An emulated device's view of one call."""
 
-    def __enter__(self) -> object: ...
+    @property
+    def nbytes(self) -> int:
+        """What it holds for a replay."""
 
-    def __exit__(self, *error: object) -> None: ...
+    def watching(self) -> AbstractContextManager[object]:
+        """The context in which the kernel runs."""
 
     def record(self) -> DeviceRecord: ...
 

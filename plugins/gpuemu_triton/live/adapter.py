@@ -19,7 +19,8 @@ from gpuemu_core.live.site import LiveSite
 from gpuemu_core.model.observation import DeviceRecord, Observation
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.oracle.judge import judge
-from gpuemu_core.plugin.live import LiveAdapter, Site, Unchecked
+from gpuemu_core.plugin.live import LiveAdapter, Site, Unchecked, Witness
+from gpuemu_device.recording import emulating
 from gpuemu_triton.live.capture import Capture, Launched
 
 Judge = Callable[[Launched], Verdict]
@@ -32,6 +33,13 @@ class TritonLive(LiveAdapter):
 
     def needs_no_reference(self, kernel: Any) -> bool:
         return isinstance(kernel, KernelInterface)
+
+    def witness(self, inputs: Sequence[Any], limit: float) -> Witness | None:
+        if (session := emulating()) is None:
+            return None
+        from gpuemu_triton.live.witness import CallSession
+
+        return CallSession(session, inputs, limit)
 
     def wrap(self, kernel: Any, site: Site) -> Any:
         """Below any autotuner and heuristics, a launch has its final arguments, and their hooks have run."""

@@ -101,7 +101,7 @@ class Capture:
         if 0 in self._grid:
             raise checks.Retry("empty grid")
         tensors: dict[Path, tuple[str, Any, str]] = {}
-        with _unseen():
+        with unseen():
             self._arguments = {
                 name: _without_tensors(value, name, (index,), tensors)
                 for index, (name, value) in enumerate(bound.items())
@@ -118,7 +118,7 @@ class Capture:
     def finish(self, compiled: Any) -> Launched:
         paths = getattr(compiled, WRITES, self._places)
         written = {place.memory for path, place in self._places.items() if path in paths}
-        with _unseen():
+        with unseen():
             after = {memory: _copy(self._stretches[memory]) for memory in written}
             sizes = [each.high - each.low for each in self._stretches]
             cut = frozenset(
@@ -129,7 +129,7 @@ class Capture:
 
 
 @contextmanager
-def _unseen() -> Iterator[None]:
+def unseen() -> Iterator[None]:
     """The program's own torch modes, which count or cache its ops, must not see ours."""
     with unobserved(), torch._C._DisableTorchDispatch():
         yield
