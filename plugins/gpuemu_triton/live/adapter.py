@@ -24,8 +24,6 @@ from gpuemu_device.recording import emulating
 from gpuemu_triton.live.capture import Capture, Launched
 
 Judge = Callable[[Launched], Verdict]
-# The functions in which Triton's autotuner, and the emulator's, launch their trials.
-_TRIALS = {"kernel_call": "autotuner.py", "_try_out": "autotune.py"}
 
 
 class TritonLive(LiveAdapter):
@@ -84,11 +82,12 @@ def _key_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
 
 def _is_trial() -> bool:
     """Copies made during a trial would be timed with it, and could change which config wins."""
+    if (session := emulating()) is not None:
+        return session.tuning.in_trial
     frame = sys._getframe(1)
     while frame.f_code.co_name == "run" and frame.f_back is not None:
         frame = frame.f_back
-    code = frame.f_code
-    return code.co_name in _TRIALS and code.co_filename.endswith(_TRIALS[code.co_name])
+    return frame.f_code.co_name == "kernel_call" and frame.f_code.co_filename.endswith("autotuner.py")
 
 
 def _checked_launch(
