@@ -149,18 +149,6 @@ class View:
         elif self.dtype in ("float32", "float16", "bfloat16"):
             self._twins()[...] = values
 
-    def copy_shadow_from(self, source: View) -> None:
-        """The host copied or cast `source`, which broadcasts to this view: states and twins follow."""
-        states = None if source.buffer.defined else source.states()
-        origin = source.buffer.origin
-        twinned = source.buffer.inexact or source.dtype in source.buffer.twins
-        exact = source.exact_values() if twinned else None
-        self.mark_written()
-        if states is not None and states.any():
-            self.set_states(states, origin)
-        if twinned:
-            self.set_exact_values(exact)
-
     def _states(self) -> np.ndarray:
         size = self.itemsize
         strides = (*(stride * size for stride in self.strides), 1)

@@ -134,7 +134,7 @@ def test_an_atomic_add_onto_unwritten_memory_taints_it():
 def test_the_host_can_write_copy_and_reinterpret():
     source, target = partly_written(8, 3), torch.zeros(2, 8, dtype=torch.float16)
     view(source[5:6]).mark_written()
-    view(target).copy_shadow_from(view(source))
+    view(target).set_states(view(source).states())
     assert (view(target).states() == DEFINED).tolist() == [[k in (0, 1, 2, 5) for k in range(8)]] * 2
     assert (view(source.view(torch.float64)).states() == DEFINED).tolist() == [True, False, False, False]
     view(target.T).mark_written()

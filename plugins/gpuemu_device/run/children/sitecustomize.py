@@ -29,6 +29,6 @@ def _run_the_shadowed_one() -> None:
 
 if __name__ == "sitecustomize":
     # Another environment's Python has no gpuemu.
-    if "_GPUEMU_RUN" in os.environ and all(map(importlib.util.find_spec, ("gpuemu_device", "wrapt"))):
+    if "_GPUEMU_RUN" in os.environ and importlib.util.find_spec("gpuemu_device"):
         _emulate_after_torch(os.environ["_GPUEMU_RUN"])
     _run_the_shadowed_one()
