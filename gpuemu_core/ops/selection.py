@@ -37,13 +37,7 @@ def _topk_vjp(
     indices = _best(rows, k, -1, largest)
     gradient = np.zeros(rows.shape, rows.dtype)
     np.put_along_axis(gradient, indices, flowing, -1)
-    # Where a chosen value is tied, the gradient follows the kernel's tie-break. NaN leaves it unjudged.
-    for values in np.moveaxis(np.take_along_axis(rows, indices, -1), -1, 0):
-        equal = rows == values[..., None]
-        gradient[equal & (equal.sum(axis=-1, keepdims=True) > 1)] = np.nan
-    gradient[np.isnan(rows).any(axis=-1)] = np.nan
-    if np.isnan(np.take_along_axis(gradient, indices, -1)).all():
-        raise Undefined("every chosen value is tied, so the gradient depends on the tie-break")
+    gradient[np.isnan(rows).any(axis=-1)] = np.nan  # Libraries rank a NaN differently.
     return {"x": np.moveaxis(gradient, -1, axis)}
 
 

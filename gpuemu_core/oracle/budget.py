@@ -31,6 +31,7 @@ _REACH = 8
 _JITTER = 1.5
 _PLATEAU_ROUNDS, _PLATEAU_STEPS, _HIGHEST_PLATEAU = (1, 2, 3), 8, 1024
 NUDGE = 2.0**-40
+FAINT_STEP = 2.0**-34  # breaks an exact tie, and does nothing else
 _NOISE_POOL = 2**19 + 21
 
 
@@ -130,6 +131,7 @@ class Budget:
         self._unit = max(precision.unit, returned)
         self._summed = long_sum.apply(problem) if not precision.replay or returned > 2**-53 else 0
         self.delta = self._delta(self._unit, self._summed)
+        self.faint = min(FAINT_STEP / self.delta, 1 / 16)  # as a share of rounding error
         self._base = [self._rounding(i, r, self.delta) for i, r in enumerate(self.expected)]
         # For each output, the most that each probe has found.
         self.terms = [{probe.name: np.zeros(()) for probe in PROBES} for _ in self._base]
@@ -175,6 +177,27 @@ class Budget:
             enough = min((unit for unit in self._units.values() if fits(unit)), default=self._unit)
             yield from (name for name, unit in self._units.items() if unit == enough)
 
+    def near(self, index: int) -> np.ndarray:
+        """The part of an output's budget that rounding errors earned, jumps included."""
+        return _near(self.terms[index])
+
+    def without_jumps(self, index: int, values: np.ndarray) -> np.ndarray:
+        """How far a right result may be from `values`, were they the side of a jump that the kernel took."""
+        if not self._is_float[index]:
+            return np.zeros(values.shape)
+        sizes, terms = np.abs(self.expected[index]), self.terms[index]
+        # A sum may cancel. The inputs bound its terms, where a mask's −1e9 would not.
+        typical = np.fmin(sizes.mean(where=np.isfinite(sizes)), math.prod(self.problem.magnitudes.values()))
+        delta = self._delta(self._unit, 2 * math.isqrt(self._summed))  # a sum's usual error, not its worst
+        base = self._rounding(index, values, delta) + 4 * delta * typical
+        jumping = dict.fromkeys((input_rounding.name, step_rounding.name, far_slope.name), np.zeros(()))
+        return self._total(base, {**terms, **jumping}, delta)
+
+    def disturbed(self, times: float) -> tuple[list[np.ndarray], Arithmetic]:
+        """Inputs and steps that err this many times as much as the kernel's may."""
+        inputs = self.shaken(times * self.delta) if any(self._is_float) else self.problem.wide
+        return inputs, self.jitter(times)
+
     def reach(self) -> list[np.ndarray]:
         """How far f moves well beyond rounding distance. Opposite steps, so one crosses any jump nearby."""
         found = [np.zeros(()) for _ in self.expected]
@@ -188,7 +211,7 @@ class Budget:
 
     def amplification(self, index: int) -> float:
         """How many times over an output as a whole magnifies rounding error, as probed so far."""
-        if not (near := _near(self.terms[index])).any():
+        if not (near := self.near(index)).any():
             return 0.0
         finite = np.isfinite(self.expected[index])
         moved = np.broadcast_to(near, finite.shape).sum(where=finite)

@@ -85,18 +85,28 @@ def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
         seen.limits = excuses.given_tolerance.apply(seen, tolerance.atol or 0.0, tolerance.rtol or 0.0)
         return _passed(seen, excuses.given_tolerance.name) if seen.score() <= 1 else _failed(seen)
     if tolerance.quick:
-        return _passed(seen) if fits(range(1)) else _failed(seen)
+        return _passed(seen) if fits(range(1)) and _holds_candidates(seen) else _failed(seen)
     if tolerance.measuring and (measured := _measured(seen)) is not None:
         return measured
-    if fits(range(_FIRST_ROUNDS)):
-        return _passed(seen)
-    seen.excuse(excuses.ties.name, excuses.ties.apply(seen))
-    if not _is_gross(seen):
-        if fits(range(_FIRST_ROUNDS, ROUNDS)):
-            return _passed(seen)
-        if excuses.near_miss.apply(seen) and fits(range(ROUNDS, 3 * ROUNDS)):
-            return _passed(seen).needing(excuses.near_miss.name)
+    last_rounds = False
+    if not fits(range(_FIRST_ROUNDS)):
+        seen.excuse(excuses.ties.name, excuses.ties.apply(seen))
+        if not _is_gross(seen) and not fits(range(_FIRST_ROUNDS, ROUNDS)):
+            last_rounds = excuses.near_miss.apply(seen) and fits(range(ROUNDS, 3 * ROUNDS))
+    for each in excuses.CORNERS if seen.score() > 1 else ():
+        seen.excuse(each.name, each.apply(seen))
+    if _holds_candidates(seen):
+        return _passed(seen).needing(*[excuses.near_miss.name] * last_rounds)
     return _appeal(seen)
+
+
+def _holds_candidates(seen: Evidence) -> bool:
+    """Whether every element fits, once those at a jump are held to the values on its sides."""
+    if seen.score() > 1:
+        return False
+    if not seen.precision.replay:
+        excuses.hold_to_candidates(seen)
+    return not seen.refuted or seen.score() <= 1
 
 
 def _measured(seen: Evidence) -> Verdict | None:
@@ -124,11 +134,7 @@ def _is_gross(seen: Evidence) -> bool:
 
 def _appeal(seen: Evidence) -> Verdict:
     """The probes did not cover the errors. These rules cost more, or prove less."""
-    for each in excuses.CORNERS:
-        seen.excuse(each.name, each.apply(seen))
-    if seen.score() <= 1:
-        return _passed(seen)
-    for doubt in () if seen.precision.replay else doubts.OF_A_FAILURE:
+    for doubt in () if seen.precision.replay or seen.refuted else doubts.OF_A_FAILURE:
         if reason := doubt.apply(seen):
             return _unjudged(seen, reason, doubt.name)
     for each in excuses.OF_THE_REFERENCE:

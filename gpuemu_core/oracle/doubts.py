@@ -102,4 +102,9 @@ def random_reference(seen: Evidence) -> str | None:
     return None
 
 
-OF_A_PASS = (zeros_would_pass, random_reference)
+@rule("A value that none of the tie-breaks tried gives may be that of one not tried.")
+def untried_ties(seen: Evidence) -> str | None:
+    return "there are too many ties to tell whether one of them gives this result" if seen.untried else None
+
+
+OF_A_PASS = (zeros_would_pass, random_reference, untried_ties)

@@ -12,6 +12,7 @@ from gpuemu_core.oracle.budget import Budget, clip
 from gpuemu_core.oracle.precision import Precision
 from gpuemu_core.oracle.problem import Problem
 from gpuemu_core.oracle.rule import rule
+from gpuemu_core.oracle.ties import TieBreaks
 
 Masks = Sequence[np.ndarray]  # one for each output, or none at all
 
@@ -37,6 +38,8 @@ class Evidence:
         self.errors = self.errors_of(outputs)
         self.limits: Sequence[np.ndarray] = self.budget.values
         self.excused: dict[str, Masks] = {}
+        self.refuted = False  # some element at a jump holds the value of neither side
+        self.untried = False  # some element is tied in more ways than were tried, and none gave its value
 
     def errors_of(self, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [
@@ -63,6 +66,18 @@ class Evidence:
             self.excused[name] = masks
             self.judged = [judged & ~mask for judged, mask in zip(self.judged, masks, strict=True)]
             self.errors = [np.where(mask, 0.0, error) for error, mask in zip(self.errors, masks, strict=True)]
+
+    def hold_to(self, index: int, mask: np.ndarray, limit: np.ndarray) -> None:
+        """Judge these elements after all, and by this limit."""
+        self.refuted, self.judged[index] = True, self.judged[index] | mask
+        self.errors = self.errors_of(self.outputs)
+        self.limits = [
+            np.where(mask, limit, old) if at == index else old for at, old in enumerate(self.limits)
+        ]
+
+    @functools.cached_property
+    def ties(self) -> TieBreaks:
+        return TieBreaks(self.problem, self.budget.jitter().underflow)
 
     @functools.cached_property
     def native(self) -> list[np.ndarray]:

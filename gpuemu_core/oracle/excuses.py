@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from gpuemu_core.base import dtypes
-from gpuemu_core.oracle.budget import NUDGE, far_slope, ordinary_size
-from gpuemu_core.oracle.evidence import Evidence, Masks
+from gpuemu_core.oracle.budget import FAINT_STEP, NUDGE, far_slope, ordinary_size
+from gpuemu_core.oracle.candidates import Search, at_jumps
+from gpuemu_core.oracle.evidence import Evidence, Masks, error_of, overflow
 from gpuemu_core.oracle.problem import Problem
 from gpuemu_core.oracle.rule import rule
-from gpuemu_core.oracle.ties import tie_breaks
 
 # How much worse than the reference's own code, at the same precision, a kernel may be.
 NATIVE_MARGIN = 4
@@ -61,22 +61,48 @@ def reference_overflow(problem: Problem) -> Masks:
 UNJUDGEABLE = (extreme_inputs, reference_nan, reference_overflow)
 
 
-@rule("Where the reference leaves the order of equal values open, any order is right.")
+@rule("Where the reference leaves the order of equal values open, a slot may hold what any order gives.")
 def ties(seen: Evidence) -> Masks:
-    return tie_breaks(seen.problem, seen.outputs, seen.budget.jitter)
+    if not seen.ties.sorts:
+        return []
+    doubtful = [
+        error > np.minimum(limit, seen.budget.without_jumps(index, seen.budget.expected[index]))
+        for index, (error, limit) in enumerate(zip(seen.errors, seen.limits, strict=True))
+    ]
+    found = Search(seen, doubtful, within_budget=False).run()
+    seen.untried |= any(slots.open.any() for slots in found)
+    return [
+        slots.explained | slots.open | slots.tied & ~mask for slots, mask in zip(found, doubtful, strict=True)
+    ]
 
 
 @rule("At a tie or a corner of the reference, any subgradient is right.")
 def subgradient(seen: Evidence) -> Masks:
-    problem, budget = seen.problem, seen.budget
-    found = [np.zeros(expected.shape, bool) for expected in budget.expected]
+    problem, budget, found = seen.problem, seen.budget, []
     # A shake may leave a tie's winner in place, but then its mirror image cannot.
-    for inputs in budget.both_ways(2.0**-34) if problem.gradient_of else ():
-        for index, jump in enumerate(budget.distances(inputs)):
-            expected, point = budget.expected[index], problem.wide[problem.gradient_of[index]]
-            jumped = jump > 2.0**-12 * (np.abs(expected) + np.nanmean(np.abs(expected)) + NUDGE)
-            found[index] |= np.isin(point, point[jumped])
+    sides = map(budget.distances, budget.both_ways(FAINT_STEP) if problem.gradient_of else ())
+    for index, jumps in enumerate(zip(*filter(None, sides), strict=True)):
+        size, point = np.abs(budget.expected[index]), problem.wide[problem.gradient_of[index]]
+        jump = np.max(jumps, axis=0)
+        jumped = jump > 2.0**-12 * (size + np.nanmean(size) + NUDGE)
+        # Of many tied elements, two shakes show two winners. What the others could get is of that size.
+        possible = seen.errors[index] <= seen.limits[index] + 4 * jump.max(initial=0)
+        found.append(np.isin(point, point[jumped]) & (possible | np.isinf(problem.expected[index])))
     return found
+
+
+def hold_to_candidates(seen: Evidence) -> None:
+    """Take back what a jump or a corner allowed from each element that holds neither side's value."""
+    doubtful, budget = at_jumps(seen), seen.budget
+    for index, corner in enumerate(seen.excused.get(subgradient.name, ())):
+        expected = budget.expected[index]
+        actual = overflow.apply(seen.outputs[index], expected, seen.dtypes[index])
+        error = error_of(actual, expected, corner & np.isfinite(seen.problem.expected[index]))
+        doubtful[index] |= error > seen.limits[index] + budget.without_jumps(index, expected)
+    for slots in Search(seen, doubtful, within_budget=True).run() if any(map(np.any, doubtful)) else ():
+        seen.untried |= bool(seen.ties.sorts and (slots.open & (slots.changes > 0)).any())
+        if slots.refuted.any():
+            seen.hold_to(slots.index, slots.refuted, budget.without_jumps(slots.index, slots.expected))
 
 
 @rule("Where the reference is zero at every probe, a kernel's terms may cancel to a rounding error.")
