@@ -183,10 +183,10 @@ class Search:
             row = picks.row_of(np.unravel_index(np.argmax(pending), pending.shape))
             values, slack = slots.actual[row], slots.slack[row]
             results = picks.rerun(row, values, slack)
-            if (
-                results
-                and (given := slots.holds(results[slots.index]).all(picks.axis, keepdims=True))[row].all()
-            ):
+            given = np.asarray(
+                bool(results) and slots.holds(results[slots.index]).all(picks.axis, keepdims=True)
+            )
+            if results and given[row].all():
                 pending, slots.twice = pending & ~given, slots.twice & ~given
                 slots.explain(given)
                 for other, result in zip(self._outputs, results, strict=True):

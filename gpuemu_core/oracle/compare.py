@@ -76,8 +76,8 @@ def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
                 return True
         return False
 
-    for each in excuses.UNJUDGEABLE:
-        seen.excuse(each.name, each.apply(seen.problem))
+    for rule in excuses.UNJUDGEABLE:
+        seen.excuse(rule.name, rule.apply(seen.problem))
     if not any(mask.any() for mask in seen.judged):
         reason = "the reference is not finite anywhere" if seen.excused else "the output is empty"
         return _counted(seen, inconclusive(reason)).needing(*list(seen.excused)[:1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class Picks:
     usual: np.ndarray | None = None  # the places in `table` that the reference picks
     is_certain: bool = False  # it was seen to read the table; otherwise its values only look so
 
-    def row_of(self, element: Sequence[int]) -> Row:
+    def row_of(self, element: Sequence[Any]) -> Row:
         return (*element[: self.axis], slice(None), *element[self.axis + 1 :])
 
     def rerun(self, row: Row, values: np.ndarray, slack: np.ndarray) -> list[np.ndarray]:

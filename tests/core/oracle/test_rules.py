@@ -13,6 +13,8 @@ from gpuemu_core.model.calling import name_inputs
 from gpuemu_core.model.observation import DeviceRecord, Narrowing, Observation
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.ops import resolve_op
+from gpuemu_core.oracle.agreement import Emulation
+from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.compare import Tolerance
 from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.rules import RULES
@@ -24,10 +26,12 @@ def normal(*shape, dtype=F32, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
-def judged(op, inputs, output, tolerance=None, narrowings=None, **observed):
+def judged(op, inputs, output, tolerance=None, narrowings=None, caveats=None, **observed):
     op = resolve_op(op)
     seen = Observation([output], device=DeviceRecord(narrowings=narrowings), **observed)
-    return judge(op, name_inputs(op, inputs), seen, adapter_for("numpy"), tolerance)
+    return judge(
+        op, name_inputs(op, inputs), seen, adapter_for("numpy"), tolerance, caveats=caveats or Caveats()
+    )
 
 
 def pointwise(reference, dtype=""):
@@ -212,7 +216,7 @@ class Examples:
     def random_reference():
         rng, x = np.random.default_rng(0), normal(16)
         op = pointwise(lambda x: x + 0.1 * rng.uniform(size=x.shape))
-        return lambda y: judged(op, x, y), x + 0.05, x + 50
+        return lambda call: gpuemu.check(op, x, call[0], atol=call[1]), (x + 0.05, None), (x + 50, 0.2)
 
     def untried_ties():
         x, y = np.ones((2, 40), np.int32), normal(2, 40)
@@ -223,6 +227,36 @@ class Examples:
         )
         right = F32([np.sort(y[0])[:10].sum(), y[1, :10].sum()])
         return lambda out: judged(op, (x, y), out), right, spoilt(right, 1, right[1] + 0.1)
+
+    def like_the_emulator():
+        x = 1 + np.abs(normal(4000))
+        emulation = Emulation(
+            [np.cumsum(x)], lambda _, arrays: [np.cumsum([*arrays, x][0], dtype=float)], False
+        )
+        op, right = pointwise(np.cumsum), np.cumsum(x, dtype=float).astype(F32)
+        return lambda y: judged(op, x, y, caveats=Caveats(emulation=emulation)), right, right * 1.01
+
+    def unrepeatable_reference():
+        rng, x = np.random.default_rng(0), normal(16)
+        op = pointwise(lambda x: x + 0.1 * rng.uniform(size=x.shape))
+        return lambda atol: gpuemu.check(op, x, x + 5, atol=atol), 1e-3, 0.2
+
+    def unseen_tf32():
+        a, b = normal(8, 64), normal(64, 8, seed=1)
+        right = a.astype(F16).astype(F32) @ b
+        return lambda y: judged("matmul", (a, b), y, caveats=Caveats(on_gpu=True)), right, right * 1.2
+
+    def unexplained_argument():
+        x = normal(16)
+        return lambda names: judged("relu", x, 2 * x, caveats=Caveats(unexplained=names)), ["gain"], []
+
+    def open_answer():
+        x = normal(16)
+        return lambda why: judged("relu", x, 2 * x, caveats=Caveats(doubt=lambda: why)), "it met a tie", None
+
+    def size_from_rounding():
+        op, inferred = gpuemu.Op("x[N] -> [M]", lambda x: x[x >= 1]), Caveats(is_inferred=True)
+        return lambda x: judged(op, x, F32([3]), caveats=inferred), F32([1, 3]), F32([2, 3])
 
 
 @pytest.mark.parametrize("name", RULES)
