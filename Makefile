@@ -40,7 +40,7 @@ pytest: .venv/dev.stamp build/numa/vmlinuz
 
 pytest-oldest-triton: .venv/dev.stamp .venv/triton-$(OLDEST_TRITON)
 	PATH="$(TOOLS)" PYTHONPATH="$(CURDIR)/.venv/triton-$(OLDEST_TRITON)" \
-		$(PYTEST) -m emulator tests/triton
+		$(PYTEST) -m emulator tests/triton tests/device
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

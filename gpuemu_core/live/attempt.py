@@ -32,7 +32,7 @@ class Attempt:
         self._estimate = site.sampler.cost if is_budgeted else None
         # In `raise` mode nothing waits in the queue.
         self.copier = Copier(site.config.queue_size if site.mode == "warn" else math.inf)
-        self.observer = Observer(self.copier, caller_waits=site.mode == "raise")
+        self.observer = Observer(self.copier)
         self.is_private = True
         self.is_twin = False
         self._check: Check | None = None

@@ -26,7 +26,6 @@ class Observer:
     precision: str | None = None  # in which the framework's settings let float32 be computed
     framework: str | None = None  # Only a call that is over has this, and it wrote to no argument.
     is_direct: bool = False  # The kernel runs inside `witness`, and nothing else does.
-    caller_waits: bool = False  # for the verdict, so one more copy costs it next to nothing
     witness: Witness | None = None
     record: DeviceRecord = field(default_factory=DeviceRecord)
     _undefined: Mapping[str, KernelFault] = field(default_factory=dict)

@@ -134,9 +134,8 @@ class OpCheck:
             {n: (a, self._selections[n]) for n, a in arrays.items() if n not in op.out}
         )
         self._written = {name: arrays[name] for name in op.written if name in arrays}
-        # Looking at these again costs a copy, which a request in production is spared.
-        looks_again = (observer.witness or observer.caller_waits) and observer.is_direct
-        self._read = _only_read(arrays, [*self._written.values(), self._buffer], named) if looks_again else {}
+        targets = [*self._written.values(), self._buffer]
+        self._read = _only_read(arrays, targets, named) if observer.is_direct else {}
         self._state = StateWatch([] if op.builtin else [op.reference], observer.copier, is_twin=False)
         self._after: Mapping[str, Fetch] = {}
         self._aliased: list[tuple[str, str]] = []

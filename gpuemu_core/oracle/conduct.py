@@ -12,16 +12,14 @@ def misconduct(op: Op, seen: Observation) -> Verdict | None:
     verdict = recorded(seen)
     if verdict is None and seen.refusal is not None:
         return inconclusive(seen.refusal).noting(refused=True)
-    if verdict is None:
-        verdict = _side_effect(op, seen.effects)
-    if verdict is None:
-        for kernel, reason in seen.device.failed_launches.items():
-            return inconclusive(f"{kernel} never ran, and its caller went on without it: {reason}")
-    return verdict
+    return _side_effect(op, seen.effects) if verdict is None else verdict
 
 
-def unfinished_replay(seen: Observation) -> Verdict | None:
-    """A fault of logic that is smaller than rounding error shows in the float64 replay alone."""
+def left_undone(seen: Observation) -> Verdict | None:
+    """Why right results are no pass. Wrong ones still fail: a GPU would have given them too."""
+    for kernel, reason in seen.device.failed_launches.items():
+        return inconclusive(f"{kernel} never ran, and its caller went on without it: {reason}")
+    # A fault of logic that is smaller than rounding error shows in the float64 replay alone.
     for replay in (seen.replay, seen.loop_sums):
         if replay is not None and (ended := recorded(replay)) is not None:
             return inconclusive(f"the kernel could not be replayed in float64: {ended.message}")

@@ -16,7 +16,7 @@ from gpuemu_core.model.verdict import Verdict, failed, inconclusive
 from gpuemu_core.oracle.agreement import Emulation, agreement
 from gpuemu_core.oracle.caveats import Caveats, Judged, reviewed
 from gpuemu_core.oracle.compare import Tolerance
-from gpuemu_core.oracle.conduct import misconduct, recorded, unfinished_replay
+from gpuemu_core.oracle.conduct import left_undone, misconduct, recorded
 from gpuemu_core.oracle.form import wrong_dtype
 from gpuemu_core.oracle.values import judge_values
 from gpuemu_core.plugin.adapter import Adapter
@@ -46,8 +46,8 @@ def judge(
     if (verdict := misconduct(op, observation)) is None:
         verdict = results(op, observation, check_dtypes)
     verdict = reviewed(Judged(op, inputs, observation, adapter, caveats, verdict, results))
-    if verdict.ok and (unfinished := unfinished_replay(observation)) is not None:
-        verdict = unfinished
+    if verdict.ok and (undone := left_undone(observation)) is not None:
+        verdict = undone
     if verdict.ok:
         verdict = _with_narrow_sums(verdict, observation)
     elif verdict.kind in (*VALUE_KINDS, "shape", "invariant"):

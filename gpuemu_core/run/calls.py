@@ -68,12 +68,9 @@ def call_kernel(
             else:
                 raised = run.examine(error)
                 observation = Observation(error=raised.fault)
-        return Call(
-            replace(observation, device=_with_reports(run.record(), reported)),
-            raised,
-            run.placed,
-            run.returned,
-        )
+        record = run.record()
+    # An adapter may report as its context ends.
+    return Call(replace(observation, device=_with_reports(record, reported)), raised, run.placed, run.returned)
 
 
 def _with_reports(record: DeviceRecord, reported: Sequence[KernelFault | Unsupported]) -> DeviceRecord:

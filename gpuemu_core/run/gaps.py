@@ -114,10 +114,9 @@ def gap_case(
 
 
 def _pairs(numbers: Sequence[int]) -> list[tuple[int, int]]:
-    """Rows and other sizes. First those with the usual rows, then the smallest of the rest."""
+    """Rows and other sizes. First with the usual rows, then with the fewest."""
     sizes = list(dict.fromkeys([*numbers[:_MOST_NAMED], math.lcm(*numbers[:2])]))
-    both = sorted(itertools.product(sizes, repeat=2), key=lambda pair: (pair[0], -pair[1]))
-    return [*((_WHOLE_TILES[-1][0], size) for size in sizes), *both]
+    return list(itertools.product([_WHOLE_TILES[-1][0], *sorted(sizes)], sizes))
 
 
 def _targets(header: Header) -> Sequence[tuple[str, Any]]:

@@ -294,6 +294,20 @@ def compiles_only_for_small_inputs(x):
     return silu(x, gain=2.0) if x.is_cuda and x.numel() > 1000 else _compiled(x)
 
 
+def _cannot_compile(graph, inputs):
+    raise RuntimeError("no such lowering")
+
+
+_never_compiled = torch.compile(lambda x: in_torch(x) * 1, backend=_cannot_compile)
+
+
+@wrong(UNJUDGED, device="cpu", iterations=4)
+def runs_eagerly_when_its_compiler_fails(x):
+    with contextlib.suppress(Exception):
+        return _never_compiled(x)
+    return in_torch(x)
+
+
 @wrong("mismatch")
 def wrong_in_bfloat16(x):
     if x.dtype == torch.bfloat16:
