@@ -71,9 +71,12 @@ def _run_all(tasks: list[plan.Task], setting: measure.Setting, folder: Path, job
         raise SystemExit(f"these tasks did not finish: {', '.join(missing)}")
 
 
+_SOURCES = ("gpuemu_*", "plugins/gpuemu_device", "plugins/gpuemu_triton", "benchmarks/corpus")
+
+
 def _state(setting: measure.Setting, most: int | None) -> str:
     digest = hashlib.sha256(repr((setting, most)).encode())
-    for pattern in ("gpuemu_*/**/*.py", "plugins/gpuemu_triton/**/*.py", "benchmarks/corpus/**/*.py"):
+    for pattern in (f"{folder}/**/*.py" for folder in _SOURCES):
         for path in sorted(ROOT.glob(pattern)):
             digest.update(path.read_bytes())
     return f"{setting.device}-{digest.hexdigest()[:12]}"

@@ -70,7 +70,9 @@ def call_kernel(
                 observation = Observation(error=raised.fault)
         record = run.record()
     # An adapter may report as its context ends.
-    return Call(replace(observation, device=_with_reports(record, reported)), raised, run.placed, run.returned)
+    return Call(
+        replace(observation, device=_with_reports(record, reported)), raised, run.placed, run.returned
+    )
 
 
 def _with_reports(record: DeviceRecord, reported: Sequence[KernelFault | Unsupported]) -> DeviceRecord:

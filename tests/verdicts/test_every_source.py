@@ -1,8 +1,5 @@
 """The same fault gets the same kind, whichever way its case reaches the judge."""
 
-from gpuemu_core.fuzz.campaign import Campaign
-from gpuemu_core.model.options import Options
-from gpuemu_core.store.failures import read_record
 import json
 import re
 import shutil
@@ -18,7 +15,10 @@ from hypothesis.errors import FailedHealthCheck, Unsatisfiable
 from safetensors.torch import load_file, save_file
 
 import gpuemu
+from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.live.tallies import TALLIES
+from gpuemu_core.model.options import Options
+from gpuemu_core.store.failures import read_record
 from tests.verdicts import faults
 
 PASS, UNJUDGED = "pass", "unjudged"
@@ -129,7 +129,9 @@ def project(tmp_path, monkeypatch):
 def test_in_the_gate_and_then_from_the_store(project, cli):
     kernels = json.loads(cli("ci", "--json")[1])["kernels"]
     assert {each["name"]: of_json(each, each["status"] == "pass") for each in kernels} == OUTCOMES
-    records = {record.header.kernel: record for record in map(read_record, Path(".gpuemu/failures").iterdir())}
+    records = {
+        record.header.kernel: record for record in map(read_record, Path(".gpuemu/failures").iterdir())
+    }
     replayed = {
         name: Campaign(getattr(faults, name), None, Options(framework="torch")).replay(str(record.path)).kind
         for name, record in records.items()
