@@ -11,7 +11,7 @@ import typer
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.terminal import Json, OpName, emit, progress
 from gpuemu_core.exchange import dumps, folder, judging
-from gpuemu_core.exchange.external_op import agree, is_registered
+from gpuemu_core.exchange.external_op import is_registered, prepare
 from gpuemu_core.exchange.tasks import FORMAT
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import load_op
@@ -34,6 +34,7 @@ def cases(
     dtype: Annotated[Words, typer.Option(metavar="D", help="Only these dtypes.")] = None,
     strategy: Annotated[Words, typer.Option(metavar="S", help="As for `gpuemu fuzz`.")] = None,
     dim: Annotated[Words, typer.Option(metavar="NAME=SIZES", help="H=64,128 or H=32..4096:32.")] = None,
+    constraint: Annotated[Words, typer.Option(metavar="C", help="Such as 'H % 8 == 0'.")] = None,
     without: Annotated[Words, typer.Option(metavar="NAME", help="Leave out an optional array.")] = None,
     vary: Annotated[Words, typer.Option(metavar="NAME", help="Draw an optional scalar too.")] = None,
     encoding: Annotated[
@@ -47,23 +48,29 @@ def cases(
     if not spelling or (name and op):
         raise UsageError("name one op, as in `gpuemu cases softmax`; `gpuemu ops` lists them")
     options = load_settings().campaign_options(
-        iterations=iterations, seed=seed, dtypes=dtype, strategy=strategy, framework=framework
+        iterations=iterations,
+        seed=seed,
+        dtypes=dtype,
+        strategy=strategy,
+        dims=dim,
+        constraints=constraint,
+        framework=framework,
     )
-    terms = agree(load_op(spelling), options, dims=dim or (), without=without or (), vary=vary or ())
+    external = prepare(load_op(spelling), options, without=without or (), vary=vary or ())
     with progress(spelling, options.iterations) as step:
-        written = folder.write_cases(terms, out, encoding, lambda: step(""))
+        written = folder.write_cases(external, out, encoding, lambda: step(""))
     check = shlex.join(
-        ["gpuemu", "check", str(out), *(() if is_registered(terms.op) else ("--op", spelling))]
+        ["gpuemu", "check", str(out), *(() if is_registered(external.op) else ("--op", spelling))]
     )
     data = {
         "format": FORMAT,
-        "op": terms.op.spelling,
+        "op": external.op.spelling,
         "folder": str(out),
         "cases": len(written),
         "check": check,
     }
     text = (
-        f"Wrote {len(written)} cases of {terms.op.spelling} to {out}\n"
+        f"Wrote {len(written)} cases of {external.op.spelling} to {out}\n"
         f"{folder.instructions(written[0], encoding)}\nThen run: {check}"
     )
     emit(text, data, as_json)
@@ -93,16 +100,16 @@ def check(
     )
     if cases is not None and not (given or output or scalar or dtype):
         manifest = folder.read_manifest(cases)
-        terms = folder.terms_for(manifest, load_op(op) if op else None, options)
-        with progress(str(cases), len(manifest.tasks)) as step:
+        external = folder.op_for(manifest, load_op(op) if op else None, options)
+        with progress(str(cases), len(manifest.cases)) as step:
             result = folder.check_cases(
-                terms, manifest, terms.header(kernel, ran_on), Store(), lambda: step("")
+                external, cases, manifest, external.header(kernel, ran_on), lambda: step("")
             )
     elif cases is None and op and given and output:
-        terms = agree(load_op(op), dumps.options_for(options, dtype))
-        header = terms.header(kernel, ran_on)
-        judged = dumps.judge_files(terms, given, scalar or (), output)
-        result = judging.Checked(header, [judging.keep_or_warn(Store(), header, judged)])
+        external = prepare(load_op(op), dumps.options_for(options, dtype))
+        header = external.header(kernel, ran_on)
+        judged = dumps.judge_files(external, given, scalar or (), output)
+        result = judging.Checked(header, [judging.keep(Store(), header, judged)])
     else:
         raise UsageError("give either a folder of cases, or --op, --input and --output for files of your own")
     emit(result, result.to_json(), as_json)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import io
 import math
 import re
+import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
@@ -21,13 +23,11 @@ from gpuemu_core.store import tensors
 
 MAX_BYTES = 8 * MAX_ELEMENTS + (1 << 20)
 UNNAMED = ""  # the key of a .npy file's only array
-_NPY, _ZIP = b"\x93NUMPY", b"PK\x03\x04"
-_MAX_HEADER = 10_000
+_NPY, _ZIP = npy.MAGIC_PREFIX, b"PK\x03\x04"
 _MAX_AXES = 32
 _MAX_MEMBERS = 256
-_NUMBER = re.compile(r"([<>|=]?)(b1|[iu][1248]|f[248]|V[12])")
-# What numpy writes for the ml_dtypes types that it does not call void, and cannot read back.
-_ODD_DESCRIPTIONS = {"<f1": "float8_e5m2", "|f1": "float8_e5m2", "bfloat16": "bfloat16"}
+# What numpy writes for float8_e5m2, and cannot read back.
+_E5M2 = re.compile(rb"(?<='descr': ')[<|]f1(?=')")
 
 
 def read_bytes(path: Path) -> bytes:
@@ -108,46 +108,38 @@ def exactly(values: np.ndarray, kind: np.dtype[Any]) -> np.ndarray | None:
 
 
 def _decode_npy(data: bytes, source: object) -> np.ndarray:
-    width = 2 if data[6:7] == b"\x01" else 4
-    start = 8 + width + int.from_bytes(data[8 : 8 + width], "little")
-    if data[6:7] not in (b"\x01", b"\x02", b"\x03") or start > min(len(data), _MAX_HEADER):
-        raise UsageError(f"{source} is truncated or damaged: its .npy header is not whole")
-    description, fortran, shape = _header(data[8 + width : start], source)
-    kind, swapped = _element(description, source)
-    needed = math.prod(shape) * kind.itemsize
-    if len(data) - start != needed:
-        problem = "is truncated" if len(data) - start < needed else "has bytes left over"
-        raise UsageError(
-            f"{source} {problem}: shape {list(shape)} takes {needed} bytes, and it has {len(data) - start}"
-        )
-    bits = np.frombuffer(data, f"{'>' if swapped else '<'}u{kind.itemsize}", offset=start)
-    ordered = bits.reshape(shape, order="F" if fortran else "C")
-    return ordered.astype(f"u{kind.itemsize}", order="C").view(kind)
-
-
-def _header(text: bytes, source: object) -> tuple[object, bool, tuple[int, ...]]:
+    """numpy reads the header alone: its loader would allocate whatever size that states."""
+    head, is_e5m2 = _E5M2.subn(b"|V1", data[: 2**14], count=1)
+    file = io.BytesIO(head)
+    readers = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3: npy.read_array_header_2_0}
     try:
-        # Python 2 wrote long integers as 3L.
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text.decode("latin-1")).strip(" \n\0"))
-        description, fortran, shape = fields["descr"], fields["fortran_order"], tuple(fields["shape"])
-    except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
-        raise UsageError(f"{source} is damaged: its .npy header cannot be read") from None
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran, kind = readers[npy.read_magic(file)[0]](file)
+    except (
+        ValueError,
+        SyntaxError,
+        TypeError,
+        LookupError,
+        RecursionError,
+        MemoryError,
+        tokenize.TokenError,
+    ):
+        raise UsageError(f"{source} is truncated or damaged: its .npy header cannot be read") from None
+    if kind.hasobject:
+        raise UsageError(f"{source} holds pickled objects, which are never loaded; save a plain array")
+    if kind.names or kind.name not in (*dtypes.NAMES, "void8", "void16") or kind.shape:
+        raise UsageError(f"{source} has dtype {str(kind)[:60]!r}, which is not a type of real number")
     if len(shape) > _MAX_AXES or not all(type(size) is int and size >= 0 for size in shape):
         raise UsageError(f"{source} is damaged: its shape is not a short list of sizes")
     if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
         raise UsageError(f"{source} has shape {list(shape)}; the limit is {MAX_ELEMENTS:,} elements")
-    return description, bool(fortran), shape
-
-
-def _element(description: object, source: object) -> tuple[np.dtype[Any], bool]:
-    """The dtype, and whether it is big-endian in the file."""
-    if isinstance(description, str) and description in _ODD_DESCRIPTIONS:
-        return dtypes.to_numpy(_ODD_DESCRIPTIONS[description]), False
-    if isinstance(description, str) and (match := _NUMBER.fullmatch(description)):
-        return np.dtype(match[2]), match[1] == ">"
-    if description in ("|O", "O"):
-        raise UsageError(f"{source} holds pickled objects, which are never loaded; save a plain array")
-    raise UsageError(f"{source} has dtype {str(description)[:60]!r}, which is not a type of real number")
+    needed, held = math.prod(shape) * kind.itemsize, len(data) - file.tell()
+    if held != needed:
+        problem = "is truncated" if held < needed else "has bytes left over"
+        raise UsageError(f"{source} {problem}: shape {list(shape)} takes {needed} bytes, and it has {held}")
+    values = np.frombuffer(data, kind, offset=file.tell()).reshape(shape, order="F" if fortran else "C")
+    native = values.astype(kind.newbyteorder("="), order="C")
+    return native.view(dtypes.to_numpy("float8_e5m2")) if is_e5m2 else native
 
 
 def _decode_npz(data: bytes, source: object, limit: int) -> dict[str, np.ndarray]:

@@ -12,24 +12,25 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.exchange import arrays, judging, tasks
-from gpuemu_core.exchange.external_op import Terms
+from gpuemu_core.exchange.external_op import ExternalOp
 from gpuemu_core.model.layouts import poison
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.signature import CASE_DTYPE, Param, parse_literal
 
 
 def options_for(options: Options, dtype: str | None) -> Options:
-    """For one case. The project's list of dtypes to fuzz says nothing about what these files hold."""
-    return replace(options, iterations=1, dtypes=(dtypes.canonical(dtype),) if dtype else None)
+    """For one case. The project's dtypes and sizes to fuzz say nothing about what these files hold."""
+    stated = (dtypes.canonical(dtype),) if dtype else None
+    return replace(options, iterations=1, dtypes=stated, dims=None, constraints=None)
 
 
 def judge_files(
-    terms: Terms, inputs: Sequence[str], scalars: Sequence[str], outputs: Sequence[str]
+    external: ExternalOp, inputs: Sequence[str], scalars: Sequence[str], outputs: Sequence[str]
 ) -> judging.Judged:
-    op = terms.op
+    op = external.op
     given = _read_files(inputs, [param.name for param in op.arrays if param.name not in op.out])
     produced = _read_files(outputs, [param.name for param in op.outputs])
-    return judge_dump(terms, *gather(terms, given, parse_scalars(scalars), produced))
+    return judge_dump(external, *gather(external, given, parse_scalars(scalars), produced))
 
 
 def _read_files(given: Sequence[str], names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -69,30 +70,34 @@ def parse_scalars(given: Sequence[str]) -> dict[str, Any]:
 
 
 def gather(
-    terms: Terms,
+    external: ExternalOp,
     given: Mapping[str, np.ndarray],
     scalars: Mapping[str, Any],
     produced: Mapping[str, np.ndarray],
 ) -> tuple[dict[str, Any], list[np.ndarray]]:
     """The op's arguments and its outputs, in their intended dtypes."""
-    op = terms.op
+    op = external.op
     outputs = judging.ordered_outputs(op, produced, "what was given")
     params = {param.name: param for param in op.inputs if param.is_array}
     named = {name.removeprefix("input."): values for name, values in given.items()}
     for param, output in zip(op.outputs, outputs, strict=True):
         if param.name in op.out and param.name not in named:
-            typed = _typed(terms, param, output)
+            typed = _typed(external, param, output)
             named[param.name] = poison(typed.shape, typed.dtype)
-    inputs = {n: _typed(terms, params[n], values) if n in params else values for n, values in named.items()}
+    inputs = {
+        n: _typed(external, params[n], values) if n in params else values for n, values in named.items()
+    }
     return judging.complete_inputs(op, inputs, scalars), outputs
 
 
-def judge_dump(terms: Terms, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray]) -> judging.Judged:
-    return judging.judge_task(terms, tasks.describe(terms, inputs), inputs, outputs)
+def judge_dump(
+    external: ExternalOp, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray]
+) -> judging.Judged:
+    return judging.judge_task(external, tasks.describe(external, inputs), inputs, outputs)
 
 
-def _typed(terms: Terms, param: Param, values: np.ndarray) -> np.ndarray:
-    stated = terms.options.dtypes or ()
+def _typed(external: ExternalOp, param: Param, values: np.ndarray) -> np.ndarray:
+    stated = external.options.dtypes or ()
     follows_case = CASE_DTYPE in param.dtypes
     allowed = [name for each in param.dtypes for name in (stated if each == CASE_DTYPE else [each])]
     if not follows_case or stated:
@@ -102,7 +107,7 @@ def _typed(terms: Terms, param: Param, values: np.ndarray) -> np.ndarray:
         return meant
     if values.dtype.name == "void16":  # numpy saves no other two-byte type so
         return values.view(dtypes.to_numpy("bfloat16"))
-    if arrays.is_raw(values) and values.dtype.name not in (*allowed, *terms.op.dtypes):
+    if arrays.is_raw(values) and values.dtype.name not in (*allowed, *external.op.dtypes):
         example = "bfloat16" if values.itemsize == 2 else "float8_e4m3fn"
         raise UsageError(
             f"{param.name} holds raw {8 * values.itemsize}-bit elements; name them, as in --dtype {example}"

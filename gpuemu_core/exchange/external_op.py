@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.adapters.detect import detect_framework
@@ -13,6 +14,7 @@ from gpuemu_core.base.versions import base_versions
 from gpuemu_core.model.cases import EXTERNAL, Header
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Options, parse_dims
+from gpuemu_core.model.scope import DTYPE
 from gpuemu_core.ops import find_op
 from gpuemu_core.plugin.adapter import Adapter
 from gpuemu_core.run.tolerances import calibrated, with_tolerances
@@ -21,10 +23,11 @@ MAX_NAME = 200
 
 
 @dataclass(frozen=True)
-class Terms:
+class ExternalOp:
     op: Op
     adapter: Adapter  # runs the reference
     options: Options
+    asked: Mapping[str, Sequence[Any]]  # what must be judged for a pass; see model/scope.py
 
     def header(self, kernel: str | None = None, ran_on: str | None = None) -> Header:
         """It names nothing to import: a record that travels must not choose what its reader runs."""
@@ -41,23 +44,18 @@ class Terms:
             options=self.options.to_json(),
             op_target=self.op.spelling if is_registered(self.op) else "",
             versions=base_versions(),
+            dtypes=self.op.dtypes,
+            asked=self.asked,
         )
 
 
-def agree(
-    op: Op,
-    options: Options,
-    *,
-    dims: Sequence[str] = (),
-    without: Sequence[str] = (),
-    vary: Sequence[str] = (),
-) -> Terms:
+def prepare(op: Op, options: Options, *, without: Sequence[str] = (), vary: Sequence[str] = ()) -> ExternalOp:
     """Optional scalars keep their defaults unless they are in `vary`: nothing shows which a program reads."""
     conventions = conventions_of(op)
     varied = _chosen("convention", vary, conventions & op.domains.keys() - op.pinned)
     dropped = _chosen("optional array", without, {p.name for p in op.inputs if p.optional and p.is_array})
-    if dims:
-        op = op.narrowed(parse_dims(dims))
+    if options.dims or options.constraints:
+        op = op.narrowed(parse_dims(options.dims or {}), options.constraints or ())
     op = with_tolerances(op, atol=options.atol, rtol=options.rtol, precision=options.precision)
     op = calibrated(op, options.calibration) if options.calibration else op
     op = op.changed(
@@ -66,7 +64,7 @@ def agree(
         omitted=frozenset(dropped | conventions - varied),
     )
     framework = "numpy" if op.builtin else options.framework or detect_framework(op.reference or op)
-    return Terms(op, adapter_for(framework), options)
+    return ExternalOp(op, adapter_for(framework), options, {DTYPE: options.dtypes or ()})
 
 
 def conventions_of(op: Op) -> set[str]:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import BrokenReference, UsageError, one_line, unknown
+from gpuemu_core.base.errors import BrokenReference, UsageError, unknown
 from gpuemu_core.base.files import read_text, write_atomically
-from gpuemu_core.exchange import arrays, judging, tasks
-from gpuemu_core.exchange.external_op import Terms, agree, conventions_of, is_registered
+from gpuemu_core.base.settings import parse_document, read_json
+from gpuemu_core.exchange import arrays, judging, rejections, tasks
+from gpuemu_core.exchange.external_op import ExternalOp, conventions_of, is_registered, prepare
 from gpuemu_core.exchange.tasks import FORMAT, Slot, Task
-from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.inputs.case import Case
+from gpuemu_core.model.cases import Header
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Options
+from gpuemu_core.model.scope import DTYPE
+from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.ops import find_op, resolve_op
+from gpuemu_core.run.gaps import asked_for, gap_case, gap_numbers
 from gpuemu_core.store import tensors
 from gpuemu_core.store.failures import Store
 
@@ -26,57 +32,67 @@ MANIFEST = "cases.json"
 ENCODINGS = ("safetensors", "npy", "bin")
 MAX_CASES = 10_000
 _FACTS, _REFUSAL = "case.txt", "rejected.txt"
-_MAX_REASON = 300
-_GENERATION = ("iterations", "seed", "dtypes", "strategy")
+_GENERATION = ("iterations", "seed", "dtypes", "strategy", "dims", "constraints")
 
 
 @dataclass(frozen=True)
 class Manifest:
-    folder: Path
     op: str
     signature: str
     registered: bool  # False for a user's own op, which may share a built-in's name
     options: Mapping[str, Any]  # how the cases were drawn; how strictly to judge is never the folder's to say
-    vary: Sequence[str]
-    tasks: Sequence[Task]
-
-
-class _Missing(Exception):
-    """The case's files are absent or cannot be used."""
+    vary: tuple[str, ...]
+    cases: tuple[Task, ...]
+    asked: Mapping[str, tuple[int | str, ...]] | None = None  # Older folders do not say.
 
 
 def write_cases(
-    terms: Terms, folder: Path, encoding: str = "safetensors", step: Callable[[], object] = lambda: None
+    external: ExternalOp,
+    folder: Path,
+    encoding: str = "safetensors",
+    step: Callable[[], object] = lambda: None,
 ) -> list[Task]:
-    op, encoding = terms.op, _encoding(encoding)
-    if terms.options.iterations > MAX_CASES:
+    op, encoding = external.op, _encoding(encoding)
+    if external.options.iterations > MAX_CASES:
         raise UsageError(f"a folder holds at most {MAX_CASES:,} cases")
-    written = []
+    written: list[Task] = []
+    asked = asked_for(op, external.options)
     try:
         if folder.exists() and any(folder.iterdir()):
             # Outputs of earlier cases would be judged against these inputs.
             raise UsageError(f"{folder} is not empty; remove it, or choose another with --out")
-        for index, seed in enumerate(tasks.seeds_of(terms)):
-            case = tasks.case_of(terms, seed)
-            written.append(tasks.task_of(terms, case))
+        drawn = (tasks.case_of(external, seed) for seed in tasks.seeds_of(external))
+        for index, case in enumerate(
+            itertools.chain(drawn, _for_gaps(replace(external, asked=asked), written))
+        ):
+            written.append(tasks.task_of(external, case))
             _write_case(_place(folder, index), written[-1].facts(op), tasks.arrays_of(case.inputs), encoding)
             step()
+        options = {name: value for name, value in external.options.to_json().items() if name in _GENERATION}
         document = {
             "format": FORMAT,
             "op": op.spelling,
             "signature": op.signature,
             "registered": is_registered(op),
-            "options": {
-                name: value for name, value in terms.options.to_json().items() if name in _GENERATION
-            },
+            "options": {**options, "iterations": len(written)},
             "vary": sorted(conventions_of(op) - op.omitted),
             "cases": [task.to_json() for task in written],
+            "asked": asked,
         }
         # Last, so that an interrupted run leaves nothing that could be checked.
         write_atomically(folder / MANIFEST, json.dumps(document, allow_nan=False))
     except OSError as error:
         raise UsageError(f"cannot write cases to {folder}: {error.strerror}") from None
     return written
+
+
+def _for_gaps(external: ExternalOp, written: Sequence[Task]) -> Iterator[Case]:
+    """A case for each dtype and size that was asked for and not drawn. The caller adds each to `written`."""
+    op, header = external.op, replace(external.header(), dtypes=external.asked.get(DTYPE, ()))
+    done = {index: judging.case_result(op, task, Verdict("pass")) for index, task in enumerate(written)}
+    for number in gap_numbers(header, done):
+        yield tasks.as_files(gap_case(op, external.options, header, number, {}))
+        done[number] = judging.case_result(op, written[-1], Verdict("pass"))
 
 
 def instructions(task: Task, encoding: str) -> str:
@@ -92,7 +108,7 @@ def instructions(task: Task, encoding: str) -> str:
 
 
 def read_manifest(given: Path) -> Manifest:
-    path = given if given.name == MANIFEST else given / MANIFEST
+    path = _folder(given) / MANIFEST
     if not path.is_file():
         advice = (
             "judge your own files with --input and --output"
@@ -100,31 +116,13 @@ def read_manifest(given: Path) -> Manifest:
             else "`gpuemu cases` makes one"
         )
         raise UsageError(f"{given} is not a folder with a {MANIFEST}; {advice}")
-    text = read_text(path)
-    try:
-        document = json.loads(text)
-        version = document["format"]
-        if version == FORMAT:
-            listed = [Task.from_json(case) for case in document["cases"]]
-            options = {name: document["options"][name] for name in _GENERATION}
-            if len(listed) != options["iterations"]:
-                raise ValueError(f"it lists {len(listed)} of its {options['iterations']} cases")
-            op, signature, vary = str(document["op"]), str(document["signature"]), document["vary"]
-            return Manifest(
-                path.parent,
-                op,
-                signature,
-                document["registered"] is True,
-                options,
-                list(map(str, vary)),
-                listed,
-            )
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
-        raise UsageError(f"{path} is damaged: {one_line(error)}") from None
-    raise UsageError(f"{path} has format {version!r}; this gpuemu reads {FORMAT}, so upgrade it")
+    manifest = parse_document(Manifest, read_json(path), path, FORMAT)
+    if len(manifest.cases) != (count := manifest.options.get("iterations")):
+        raise UsageError(f"{path} is damaged: it lists {len(manifest.cases)} of its {count} cases")
+    return manifest
 
 
-def terms_for(manifest: Manifest, named: Op | None, options: Options) -> Terms:
+def op_for(manifest: Manifest, named: Op | None, options: Options) -> ExternalOp:
     """A folder may have come from anywhere, so it can name a registered op and never a file to import."""
     name = manifest.op.partition("(")[0]
     op = named
@@ -135,26 +133,35 @@ def terms_for(manifest: Manifest, named: Op | None, options: Options) -> Terms:
     # A built-in may since have gained an optional argument.
     if op.signature != manifest.signature and not (manifest.registered and op.name == name):
         raise UsageError(f"these cases are for {manifest.signature}, not for {op.signature}")
-    drawn = Options.parse({**options.to_json(), **manifest.options})
-    return agree(op, drawn, vary=[name for name in manifest.vary if name not in op.pinned])
+    drawn = Options.parse({**options.to_json(), **{name: manifest.options.get(name) for name in _GENERATION}})
+    external = prepare(op, drawn, vary=[name for name in manifest.vary if name not in op.pinned])
+    return replace(external, asked=manifest.asked or external.asked)
 
 
 def check_cases(
-    terms: Terms,
+    external: ExternalOp,
+    given: Path,
     manifest: Manifest,
     header: Header,
-    store: Store,
     step: Callable[[], object] = lambda: None,
 ) -> judging.Checked:
-    results, missing = [], 0
-    for index, task in enumerate(manifest.tasks):
+    results, missing, store = [], 0, Store()
+    for index, task in enumerate(manifest.cases):
         try:
-            results.append(_check_case(terms, task, _place(manifest.folder, index), header, store))
-        except _Missing as reason:
-            results.append(judging.unjudged(terms.op, task, str(reason)))
+            results.append(
+                judging.keep(store, header, _judge_case(external, task, _place(_folder(given), index)))
+            )
+        except BrokenReference:
+            raise
+        except UsageError as reason:  # The case's files are absent or cannot be used.
+            results.append(judging.case_result(external.op, task, inconclusive(str(reason))))
             missing += 1
         step()
     return judging.Checked(header, results, missing=missing)
+
+
+def _folder(given: Path) -> Path:
+    return given.parent if given.name == MANIFEST else given
 
 
 def _encoding(given: str) -> str:
@@ -184,35 +191,29 @@ def _write_case(
         (place / "inputs" / f"{name}.{encoding}").write_bytes(content)
 
 
-def _check_case(terms: Terms, task: Task, place: Path, header: Header, store: Store) -> CaseResult:
-    op = terms.op
-    try:
-        found = _read_side(place, "outputs", {p.name: task.outputs.get(p.name) for p in op.outputs})
-        # An output that exists is judged, whatever the program said about it.
-        if not found and (place / _REFUSAL).is_file():
-            reason = " ".join(read_text(place / _REFUSAL).split())[:_MAX_REASON]
-            return judging.unjudged(op, task, reason or "the program gave no reason", rejected=True)
-        if not found:
-            raise _Missing(f"no output in {place}")
-        outputs = judging.ordered_outputs(op, found, place)
-        given = _read_inputs(terms, task, place)
-        # Conventions that --op names win over the defaults that were written.
-        task = replace(task, scalars={**task.scalars, **op.overrides})
-        inputs = judging.complete_inputs(op, given, task.scalars)
-        judged = judging.judge_task(terms, task, inputs, outputs)
-    except BrokenReference:
-        raise
-    except UsageError as error:
-        raise _Missing(str(error)) from None
-    return judging.keep_or_warn(store, header, judged)
+def _judge_case(external: ExternalOp, task: Task, place: Path) -> judging.Judged:
+    op = external.op
+    said = rejections.observed(read_text(place / _REFUSAL)) if (place / _REFUSAL).is_file() else None
+    crashed = said is not None and said.error is not None
+    slots = {param.name: task.outputs.get(param.name) for param in op.outputs}
+    found = {} if crashed else _read_side(place, "outputs", slots)
+    if not found and said is None:
+        raise UsageError(f"no output in {place}")
+    given = _read_inputs(external, task, place)
+    # Conventions that --op names win over the defaults that were written.
+    task = replace(task, scalars={**task.scalars, **op.overrides})
+    inputs = judging.complete_inputs(op, given, task.scalars)
+    if said is not None and not found:  # A refusal cannot hide an output that exists.
+        return judging.judge_observed(external, task, inputs, said)
+    return judging.judge_task(external, task, inputs, judging.ordered_outputs(op, found, place))
 
 
-def _read_inputs(terms: Terms, task: Task, place: Path) -> dict[str, np.ndarray]:
-    slots = {param.name: task.inputs[param.name] for param in terms.op.inputs if param.name in task.inputs}
+def _read_inputs(external: ExternalOp, task: Task, place: Path) -> dict[str, np.ndarray]:
+    slots = {param.name: task.inputs[param.name] for param in external.op.inputs if param.name in task.inputs}
     found = _read_side(place, "inputs", slots)
     inputs = {n: arrays.as_meant(found[n], [slot.dtype], n) for n, slot in slots.items() if n in found}
     if tasks.checksum({**task.scalars, **inputs}) != task.checksum:
-        raise _Missing(f"the inputs in {place} are {'not those that were written' if found else 'missing'}")
+        raise UsageError(f"the inputs in {place} are {'not those that were written' if found else 'missing'}")
     return inputs
 
 
@@ -227,7 +228,7 @@ def _read_side(place: Path, side: str, slots: Mapping[str, Slot | None]) -> dict
     names = [name for name, _ in present]
     if len(present) > 1 and (None in names or len(set(names)) < len(names)):
         listed = " and ".join(str(path.relative_to(place)) for _, path in present)
-        raise _Missing(f"{place} holds {listed}; remove what is stale")
+        raise UsageError(f"{place} holds {listed}; remove what is stale")
     found = {}
     for name, path in present:
         content = arrays.read_bytes(path)
@@ -238,5 +239,5 @@ def _read_side(place: Path, side: str, slots: Mapping[str, Slot | None]) -> dict
         elif (values := arrays.decode(content, path).get(arrays.UNNAMED)) is not None:
             found[name] = values
         else:
-            raise _Missing(f"{path} is not a .npy file")
+            raise UsageError(f"{path} is not a .npy file")
     return found

@@ -12,7 +12,8 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.exchange.arrays import UNNAMED, as_meant, exactly
-from gpuemu_core.exchange.external_op import Terms
+from gpuemu_core.exchange.check import judge_output
+from gpuemu_core.exchange.external_op import ExternalOp
 from gpuemu_core.exchange.tasks import Task, arrays_of
 from gpuemu_core.model.binding import case_dtypes
 from gpuemu_core.model.cases import CaseResult, Header
@@ -21,8 +22,7 @@ from gpuemu_core.model.op import Op
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.model.signature import CASE_DTYPE, LEADING, is_of_type, leading_rank
-from gpuemu_core.model.verdict import Verdict, inconclusive
-from gpuemu_core.oracle.judge import judge
+from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Record, Store
 
@@ -83,19 +83,25 @@ def complete_inputs(op: Op, arrays: Mapping[str, np.ndarray], scalars: Mapping[s
     return {param.name: values[param.name] for param in op.inputs}
 
 
-def judge_task(terms: Terms, task: Task, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray]) -> Judged:
-    op = terms.op
-    follow = case_dtypes(op, inputs) or [task.dtype]
+def judge_task(
+    external: ExternalOp, task: Task, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray]
+) -> Judged:
+    follow = case_dtypes(external.op, inputs) or [task.dtype]
     meant = [
         as_meant(values, [n for d in param.dtypes for n in (follow if d == CASE_DTYPE else [d])], param.name)
-        for param, values in zip(op.outputs, outputs, strict=True)
+        for param, values in zip(external.op.outputs, outputs, strict=True)
     ]
-    verdict = judge(op, inputs, Observation(meant), terms.adapter)
-    if verdict.status == "fail" and "passes_as" not in verdict.details:
-        verdict = _with_dtype_hint(terms, inputs, meant, verdict)
+    return judge_observed(external, task, inputs, Observation(meant))
+
+
+def judge_observed(external: ExternalOp, task: Task, inputs: Mapping[str, Any], seen: Observation) -> Judged:
+    op = external.op
+    verdict = judge_output(op, inputs, seen, external.adapter)
+    if seen.outputs and verdict.status == "fail" and "passes_as" not in verdict.details:
+        verdict = _with_dtype_hint(external, inputs, seen.outputs, verdict)
     arrays = {
         **{failures.INPUT + name: values for name, values in arrays_of(inputs).items()},
-        **{failures.OUTPUT + param.name: values for param, values in zip(op.outputs, meant, strict=True)},
+        **{failures.OUTPUT + param.name: each for param, each in zip(op.outputs, seen.outputs, strict=False)},
         **failures.comparison_arrays(verdict.comparison),
     }
     sizes = {**task.sizes, **({} if leading_rank(task.sizes) else {LEADING: []})}
@@ -103,16 +109,11 @@ def judge_task(terms: Terms, task: Task, inputs: Mapping[str, Any], outputs: Seq
     return Judged(case_result(op, task, verdict), recipe, arrays)
 
 
-def unjudged(op: Op, task: Task, reason: str, *, rejected: bool = False) -> CaseResult:
-    result = case_result(op, task, inconclusive(reason))
-    return replace(result, status="rejected") if rejected else result
-
-
 def case_result(op: Op, task: Task, verdict: Verdict) -> CaseResult:
     usual = {param.name: param.default for param in op.inputs if param.optional}
     return CaseResult(
         seed=task.seed,
-        status=verdict.status,
+        status="rejected" if verdict.refused else verdict.status,
         verdict=replace(verdict, comparison=None),
         dtype=task.dtype,
         shapes={name: slot.shape or () for name, slot in task.inputs.items()},
@@ -123,35 +124,31 @@ def case_result(op: Op, task: Task, verdict: Verdict) -> CaseResult:
 
 
 def keep(store: Store, header: Header, judged: Judged) -> CaseResult:
-    """Store the case if it failed. Raises OSError if that cannot be done."""
+    """Store the case if it failed, or warn that it cannot be."""
     case = judged.case
     if case.status != "fail":
         return case
-    others = set(store.paths(case.seed)) - {store.path_for(header, case.seed)}
-    which = f" --kernel {shlex.quote(header.kernel)}" if others else ""
-    case = replace(case, replay=f"gpuemu reproduce {format_seed(case.seed)}{which}")
-    path = store.save(Record(header, case, judged.recipe, origin=ORIGIN), judged.arrays)
-    return replace(case, stored=str(path))
-
-
-def keep_or_warn(store: Store, header: Header, judged: Judged) -> CaseResult:
     try:
-        return keep(store, header, judged)
+        others = set(store.paths(case.seed)) - {store.path_for(header, case.seed)}
+        which = f" --kernel {shlex.quote(header.kernel)}" if others else ""
+        kept = replace(case, replay=f"gpuemu reproduce {format_seed(case.seed)}{which}")
+        path = store.save(Record(header, kept, judged.recipe, origin=ORIGIN), judged.arrays)
     except OSError as error:
-        verdict = judged.case.verdict
         warning = f"failures could not be stored in {store.folder}: {error.strerror}"
-        return replace(judged.case, verdict=replace(verdict, warnings=(*verdict.warnings, warning)))
+        return replace(case, verdict=case.verdict.warning(warning))
+    return replace(kept, stored=str(path))
 
 
 def _with_dtype_hint(
-    terms: Terms, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray], verdict: Verdict
+    external: ExternalOp, inputs: Mapping[str, Any], outputs: Sequence[np.ndarray], verdict: Verdict
 ) -> Verdict:
     """A right kernel's files look wrong if they are wider than the dtype that it ran in."""
     floats = [a for a in (*arrays_of(inputs).values(), *outputs) if dtypes.is_float(a.dtype)]
     for name in ("bfloat16", "float16") if sum(a.size for a in floats) > _TOO_FEW_TO_TELL else ():
-        if not terms.options.dtypes and all(
+        if not external.options.dtypes and all(
             np.unique(a).size > 2 and exactly(a, dtypes.to_numpy(name)) is not None for a in floats
         ):
-            hint = f"every value fits in {name}; if the kernel ran in that, pass --dtype {name}"
-            return replace(verdict, warnings=(*verdict.warnings, hint))
+            return verdict.warning(
+                f"every value fits in {name}; if the kernel ran in that, pass --dtype {name}"
+            )
     return verdict

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.exchange import dumps, judging
-from gpuemu_core.exchange.external_op import agree
+from gpuemu_core.exchange.external_op import prepare
 from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.verdict import inconclusive
@@ -21,6 +21,8 @@ _RERUN = "to test a fix, run the program and `gpuemu check` again"
 
 def judge_again(record: Record, op: str | None = None) -> tuple[CaseResult, bool, str]:
     """The case, that no kernel was run, and a note. Only `op`, which the user typed, may be imported."""
+    if record.case.kind == "crash":
+        return record.case, False, f"The program left no output to judge; {_RERUN}"
     snapshot = failures.read_snapshot(record)
     if op is None and not record.header.op_target:
         comparison = failures.stored_comparison(record, snapshot)
@@ -30,12 +32,14 @@ def judge_again(record: Record, op: str | None = None) -> tuple[CaseResult, bool
         note = f"Compared with the stored reference values; name the op with --op to run it again; {_RERUN}"
         return replace(record.case, status=verdict.status, verdict=verdict), False, note
     chosen = load_op(op) if op else resolve_op(record.header.op_target)
-    terms = agree(chosen, Options.parse(record.header.options))
+    external = prepare(chosen, Options.parse(record.header.options))
     given = failures.with_prefix(snapshot, failures.INPUT)
     if not given:
         raise UsageError(f"{record.path} holds no inputs")
-    inputs = judging.complete_inputs(terms.op, given, record.case.scalars)
-    outputs = judging.ordered_outputs(terms.op, failures.with_prefix(snapshot, failures.OUTPUT), record.path)
-    verdict = dumps.judge_dump(terms, inputs, outputs).case.verdict
+    inputs = judging.complete_inputs(external.op, given, record.case.scalars)
+    outputs = judging.ordered_outputs(
+        external.op, failures.with_prefix(snapshot, failures.OUTPUT), record.path
+    )
+    verdict = dumps.judge_dump(external, inputs, outputs).case.verdict
     note = f"The stored output of {record.header.kernel} was judged again; {_RERUN}"
     return replace(record.case, status=verdict.status, verdict=verdict), False, note

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import Undefined
-from gpuemu_core.exchange.external_op import Terms
+from gpuemu_core.base.settings import Count
+from gpuemu_core.exchange.external_op import ExternalOp
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.binding import bind_sizes, case_dtypes
 from gpuemu_core.model.op import Op
@@ -23,19 +24,20 @@ from gpuemu_core.oracle.references import forward_problem
 from gpuemu_core.run.dealing import campaign_seed
 
 FORMAT = 1
+DtypeName = Annotated[str, dtypes.canonical]
 
 
 @dataclass(frozen=True)
 class Slot:
-    shape: tuple[int, ...] | None  # None where only the result fixes it
-    dtype: str
+    shape: tuple[Count, ...] | None  # None where only the result fixes it
+    dtype: DtypeName
 
 
 @dataclass(frozen=True)
 class Task:
-    seed: int
-    dtype: str
-    sizes: Mapping[str, int]
+    seed: Annotated[int, parse_seed]
+    dtype: DtypeName
+    sizes: Mapping[str, Count]
     scalars: Mapping[str, Any]
     inputs: Mapping[str, Slot]
     outputs: Mapping[str, Slot]
@@ -43,33 +45,7 @@ class Task:
     values: Mapping[str, str] = field(default_factory=dict)  # each input's family of values
 
     def to_json(self) -> dict[str, Any]:
-        slots = {
-            side: {name: vars(slot) for name, slot in getattr(self, side).items()}
-            for side in ("inputs", "outputs")
-        }
-        return dict(jsonable({**vars(self), **slots, "seed": format_seed(self.seed)}))
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Task:
-        def slots(side: str) -> dict[str, Slot]:
-            return {
-                name: Slot(
-                    None if slot["shape"] is None else tuple(map(int, slot["shape"])),
-                    dtypes.canonical(str(slot["dtype"])),
-                )
-                for name, slot in data[side].items()
-            }
-
-        return cls(
-            seed=parse_seed(data["seed"]),
-            dtype=dtypes.canonical(str(data["dtype"])),
-            sizes={name: int(size) for name, size in data["sizes"].items()},
-            scalars=dict(data["scalars"]),
-            inputs=slots("inputs"),
-            outputs=slots("outputs"),
-            checksum=str(data["checksum"]),
-            values={name: str(family) for name, family in data["values"].items()},
-        )
+        return dict(jsonable({**asdict(self), "seed": format_seed(self.seed)}))
 
     def facts(self, op: Op) -> dict[str, str]:
         """Everything as flat text, which a program can read without a JSON parser."""
@@ -94,40 +70,44 @@ class Task:
         }
 
 
-def seeds_of(terms: Terms) -> list[int]:
-    options = terms.options
+def seeds_of(external: ExternalOp) -> list[int]:
+    options = external.options
     return [
-        campaign_seed(terms.op, terms.adapter, options.seed, index, options.strategy)
+        campaign_seed(external.op, external.adapter, options.seed, index, options.strategy)
         for index in range(options.iterations)
     ]
 
 
-def case_of(terms: Terms, seed: int) -> Case:
+def case_of(external: ExternalOp, seed: int) -> Case:
+    return as_files(Case.from_seed(external.op, seed))
+
+
+def as_files(case: Case) -> Case:
     """A file holds dense arrays for one call, whatever else the seed says."""
-    return Case.from_seed(terms.op, seed).changed(layouts="contiguous", history="single", config=0)
+    return case.changed(layouts="contiguous", history="single", config=0)
 
 
-def task_of(terms: Terms, case: Case) -> Task:
-    families = {name: family for name, family in case.values.items() if name not in terms.op.out}
-    return describe(terms, case.inputs, case.seed, families, case.dtype)
+def task_of(external: ExternalOp, case: Case) -> Task:
+    families = {name: family for name, family in case.values.items() if name not in external.op.out}
+    return describe(external, case.inputs, case.seed, families, case.dtype)
 
 
 def describe(
-    terms: Terms,
+    external: ExternalOp,
     inputs: Mapping[str, Any],
     seed: int | None = None,
     families: Mapping[str, str] | None = None,
     dtype: str | None = None,
 ) -> Task:
     """Inputs that no seed gave get one from their content, by which their failure is then known."""
-    op, arrays = terms.op, arrays_of(inputs)
+    op, arrays = external.op, arrays_of(inputs)
     sizes, digest = bind_sizes(op, inputs), checksum(inputs)
     dtype = dtype or next(iter(case_dtypes(op, inputs)), op.dtypes[0])
     shapes = [_declared_shape(param, sizes) for param in op.outputs]
     if op.reference and (op.builtin or None in shapes):
         # A convention, such as the axis of a sum, can change the shape.
         with contextlib.suppress(Undefined):
-            shapes = [result.shape for result in forward_problem(op, inputs, terms.adapter).results]
+            shapes = [result.shape for result in forward_problem(op, inputs, external.adapter).results]
     return Task(
         seed=int(digest[:15], 16) if seed is None else seed,
         dtype=dtype,

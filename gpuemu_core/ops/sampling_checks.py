@@ -103,7 +103,11 @@ def check_frequencies(filtered: Filtered, tokens: Array) -> str | bool | None:
         return None
     column = np.argmax(filtered.order == tokens[filtered.rows, None], axis=-1)
     events = [event for grouping in _groupings(filtered) for event in _events(filtered, column, *grouping)]
-    surprises = [count * _divergence(seen / count, low, high) for _, seen, low, high in events]
+    from scipy.special import rel_entr  # On demand: it is slow to load.
+
+    shares, lows, highs = np.array([(seen / count, low, high) for _, seen, low, high in events]).T
+    nearest = np.clip(shares, lows, highs)
+    surprises = count * (rel_entr(shares, nearest) + rel_entr(1 - shares, 1 - nearest))
     if max(surprises) <= math.log(2 * len(events) / FALSE_ALARM_CHANCE):
         return True
     label, seen, low, high = events[int(np.argmax(surprises))]
@@ -152,12 +156,3 @@ def _events(
     seen = np.bincount(cells[np.arange(count), column] % size, minlength=size) @ members
     for at, name in enumerate([*names, *runs]):
         yield name, int(seen[at]), max(float(low[at]), 0.0), min(float(high[at]), 1.0)
-
-
-def _divergence(share: float, low: float, high: float) -> float:
-    """Kullback-Leibler, from a coin with this share of heads to the nearest coin in the range."""
-    if low <= share <= high:
-        return 0.0
-    nearest = min(max(share, low), high)
-    pairs = ((share, nearest), (1 - share, 1 - nearest))
-    return sum(own * math.log(own / other) for own, other in pairs if own > 0)

@@ -32,7 +32,8 @@ class Tolerance:
     replay_scale: float = 1.0  # the same for the kernel's float64 replay
     # Any finite error passes, and `details` gives its size after a fixed number of probes.
     measuring: bool = False
-    quick: bool = False  # one round of probes: enough to confirm a pass, never on its own to accuse
+    quick: int = 0  # only so many rounds of probes: enough to confirm a pass, never on its own to accuse
+    sums_drift: bool = True  # False leaves out the room for a long sum, as a float64 replay does
 
     @property
     def is_explicit(self) -> bool:
@@ -49,7 +50,9 @@ def compare(
     """`outputs` must have the reference's shapes. `output_dtypes` is for outputs that are held wider."""
     with np.errstate(all="ignore"):
         names = list(output_dtypes or [output.dtype.name for output in outputs])
-        return _verdict(Evidence(problem, outputs, names, precision), tolerance or Tolerance())
+        tolerance = tolerance or Tolerance()
+        precision = precision if tolerance.sums_drift else replace(precision, drift=0)
+        return _verdict(Evidence(problem, outputs, names, precision), tolerance)
 
 
 def scores_of(comparison: Comparison) -> np.ndarray:
@@ -85,7 +88,7 @@ def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
         seen.limits = excuses.given_tolerance.apply(seen, tolerance.atol or 0.0, tolerance.rtol or 0.0)
         return _passed(seen, excuses.given_tolerance.name) if seen.score() <= 1 else _failed(seen)
     if tolerance.quick:
-        return _passed(seen) if fits(range(1)) and _holds_candidates(seen) else _failed(seen)
+        return _passed(seen) if fits(range(tolerance.quick)) and _holds_candidates(seen) else _failed(seen)
     if tolerance.measuring and (measured := _measured(seen)) is not None:
         return measured
     last_rounds = False

@@ -166,7 +166,7 @@ def _values(
     )
     exact = compare(problem, _completed(replayed.exact, problem), fine, scaled, produced)
     if exact.status == "fail":
-        plain = compare(problem, outputs, precision, replace(tolerance, quick=True))
+        plain = compare(problem, outputs, precision, replace(tolerance, quick=1))
         if plain.status == "fail" and (plain.score or 0) > _PLAINLY_WRONG:
             return replace(plain, cause="logic")
         return replace(exact, cause="logic", message=f"with the kernel run in float64, {exact.message}")

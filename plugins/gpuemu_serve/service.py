@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.exchange import arrays, dumps, judging, tasks
-from gpuemu_core.exchange.external_op import Terms, agree
+from gpuemu_core.exchange.external_op import ExternalOp, prepare
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.op import Op
@@ -46,7 +46,7 @@ def load_ops(spellings: Sequence[str]) -> dict[str, Op]:
     for op in map(load_op, spellings):
         if ops.setdefault(op.name, op) is not op:
             raise UsageError(f"two ops are called {op.name!r}; give one another name=")
-        agree(op, Options())  # Its framework loads now, and a doubt about it stops the start.
+        prepare(op, Options())  # Its framework loads now, and a doubt about it stops the start.
     return ops
 
 
@@ -67,39 +67,39 @@ def list_ops(service: Service, ask: Ask) -> Reply:
 
 def list_cases(service: Service, ask: Ask) -> Reply:
     drawing = {"iterations": ask.number("iterations", int), "seed": ask.one("seed")}
-    terms = _terms(service, ask, **drawing, strategy=list(ask.all("strategy")) or None)
-    if terms.options.iterations > MAX_LISTED:
+    external = _external(service, ask, **drawing, strategy=list(ask.all("strategy")) or None)
+    if external.options.iterations > MAX_LISTED:
         raise UsageError(f"iterations may be at most {MAX_LISTED}; ask again with another seed for more")
     shaping = [(name, value) for name in SHAPING for value in ask.all(name)]
     listed = []
-    for seed in map(format_seed, tasks.seeds_of(terms)):
+    for seed in map(format_seed, tasks.seeds_of(external)):
         query = urlencode([*shaping, ("seed", seed)])
         listed.append({"seed": seed, "inputs": f"/v1/inputs?{query}", "check": f"/v1/check?{query}"})
-    return as_json({"op": terms.op.spelling, "signature": terms.op.signature, "cases": listed})
+    return as_json({"op": external.op.spelling, "signature": external.op.signature, "cases": listed})
 
 
 def give_inputs(service: Service, ask: Ask) -> Reply:
-    terms = _terms(service, ask)
-    case = _case(service, terms, _required(ask, "seed"))
-    facts = tasks.task_of(terms, case).facts(terms.op)
+    external = _external(service, ask)
+    case = _case(service, external, _required(ask, "seed"))
+    facts = tasks.task_of(external, case).facts(external.op)
     return Reply(tensors.encode(tasks.arrays_of(case.inputs), facts), BYTES)
 
 
 def check(service: Service, ask: Ask) -> Reply:
     strictness = {"atol": ask.number("atol", float), "rtol": ask.number("rtol", float)}
-    terms = _terms(service, ask, iterations=1, precision=ask.one("precision"), **strictness)
-    header = terms.header(ask.one("kernel"), ask.one("ran_on"))
+    external = _external(service, ask, iterations=1, precision=ask.one("precision"), **strictness)
+    header = external.header(ask.one("kernel"), ask.one("ran_on"))
     sent = arrays.decode(ask.body, _BODY, service.limits.body)
     given = failures.with_prefix(sent, failures.INPUT)
     if (seed := ask.one("seed")) is not None and not given and not ask.all("scalar"):
-        case = _case(service, terms, seed)
-        outputs = judging.ordered_outputs(terms.op, sent, _BODY)
-        judged = judging.judge_task(terms, tasks.task_of(terms, case), case.inputs, outputs)
+        case = _case(service, external, seed)
+        outputs = judging.ordered_outputs(external.op, sent, _BODY)
+        judged = judging.judge_task(external, tasks.task_of(external, case), case.inputs, outputs)
     elif seed is None and given and len(ask.all("dtype")) <= 1:
         produced = {name: values for name, values in sent.items() if not name.startswith(failures.INPUT)}
-        inputs, outputs = dumps.gather(terms, given, dumps.parse_scalars(ask.all("scalar")), produced)
-        _refuse_oversize(service, terms.op, bind_sizes(terms.op, inputs), inputs)
-        judged = dumps.judge_dump(terms, inputs, outputs)
+        inputs, outputs = dumps.gather(external, given, dumps.parse_scalars(ask.all("scalar")), produced)
+        _refuse_oversize(service, external.op, bind_sizes(external.op, inputs), inputs)
+        judged = dumps.judge_dump(external, inputs, outputs)
     else:
         raise UsageError(
             "give either the case's seed, or your own inputs in the body as input.NAME with at most one dtype"
@@ -111,7 +111,7 @@ def check(service: Service, ask: Ask) -> Reply:
             result = _summary(service.vault.put(record, judged.arrays)[0])
         except Refusal as refusal:
             raise Refusal(refusal.status, f"{refusal}. The output is wrong: {judged.case.message}") from None
-    service.metrics.checks.labels(terms.op.name, judged.case.status).inc()
+    service.metrics.checks.labels(external.op.name, judged.case.status).inc()
     return as_json({"ok": judged.case.status == "pass", **header.to_json(), **result})
 
 
@@ -157,7 +157,7 @@ def _required(ask: Ask, name: str) -> str:
     return value
 
 
-def _terms(service: Service, ask: Ask, **more: Any) -> Terms:
+def _external(service: Service, ask: Ask, **more: Any) -> ExternalOp:
     spelling = _required(ask, "op")
     name = spelling.partition("(")[0].strip()
     if name in service.own_ops and name != spelling:
@@ -165,14 +165,16 @@ def _terms(service: Service, ask: Ask, **more: Any) -> Terms:
     if name not in service.own_ops and find_op(name) is None:
         problem = unknown("op", name[:100], [*all_ops(), *service.own_ops])
         raise Refusal(404, f"{problem} (the operator adds ops with `gpuemu serve --op`)")
-    options = Options.parse({"dtypes": list(ask.all("dtype")) or None, **more})
+    options = Options.parse(
+        {"dtypes": list(ask.all("dtype")) or None, "dims": ask.all("dim") or None, **more}
+    )
     op = service.own_ops.get(name) or resolve_op(spelling)
-    return agree(op, options, dims=ask.all("dim"), without=ask.all("without"), vary=ask.all("vary"))
+    return prepare(op, options, without=ask.all("without"), vary=ask.all("vary"))
 
 
-def _case(service: Service, terms: Terms, seed: str) -> Case:
-    case = tasks.case_of(terms, parse_seed(seed))
-    _refuse_oversize(service, terms.op, case.sizes, terms.op.overrides)
+def _case(service: Service, external: ExternalOp, seed: str) -> Case:
+    case = tasks.case_of(external, parse_seed(seed))
+    _refuse_oversize(service, external.op, case.sizes, external.op.overrides)
     return case
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.exchange import folder, tasks
-from gpuemu_core.exchange.external_op import agree
+from gpuemu_core.exchange.external_op import prepare
 from gpuemu_core.model.options import Options
 from gpuemu_core.ops import all_ops
 from gpuemu_core.oracle.references import forward_problem
@@ -119,17 +119,19 @@ def test_other_formats_hold_the_same_cases(cli, answered, encoding):
 
 @pytest.mark.parametrize("name", [name for name, op in all_ops().items() if op.reference])
 def test_every_builtin_passes_its_own_rounded_reference(name, tmp_path):
-    terms = agree(all_ops()[name], Options(iterations=3, strategy="regular,uniform"))
-    written = folder.write_cases(terms, tmp_path / "cases")
+    external = prepare(all_ops()[name], Options(iterations=3, strategy="regular,uniform"))
+    written = folder.write_cases(external, tmp_path / "cases")
     for place, task in zip(places("cases"), written, strict=True):
-        results = forward_problem(terms.op, tasks.case_of(terms, task.seed).inputs, terms.adapter).results
+        results = forward_problem(
+            external.op, tasks.case_of(external, task.seed).inputs, external.adapter
+        ).results
         slots = task.outputs.items()
         assert [slot.shape for _, slot in slots] == [result.shape for result in results]
         outputs = {n: dtypes.round_to(r, slot.dtype) for (n, slot), r in zip(slots, results, strict=True)}
         (place / "outputs.safetensors").write_bytes(tensors.encode(outputs))
     manifest = folder.read_manifest(tmp_path / "cases")
-    terms = folder.terms_for(manifest, None, Options())
-    result = folder.check_cases(terms, manifest, terms.header(), Store())
+    external = folder.op_for(manifest, None, Options())
+    result = folder.check_cases(external, tmp_path / "cases", manifest, external.header())
     assert result.passed and not result.failed and not result.missing, result
 
 
