@@ -187,7 +187,7 @@ class Budget:
             return np.zeros(values.shape)
         sizes, terms = np.abs(self.expected[index]), self.terms[index]
         # A sum may cancel. The inputs bound its terms, where a mask's −1e9 would not.
-        typical = np.fmin(sizes.mean(where=np.isfinite(sizes)), math.prod(self.problem.magnitudes.values()))
+        typical = min(np.nansum(sizes) / max(sizes.size, 1), math.prod(self.problem.magnitudes.values()))
         delta = self._delta(self._unit, 2 * math.isqrt(self._summed))  # a sum's usual error, not its worst
         base = self._rounding(index, values, delta) + 4 * delta * typical
         jumping = dict.fromkeys((input_rounding.name, step_rounding.name, far_slope.name), np.zeros(()))

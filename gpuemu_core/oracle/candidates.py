@@ -23,6 +23,8 @@ _OFTEN = 8
 _FOLLOWED = 256  # elements whose every value is kept
 _ROWS, _MISSES = 256, 8  # tie-breaks to trace
 _SLOPE_RUNS = 6
+# A cast that is out of range may give anything, which an adapter shows by giving either end.
+_INTEGER_RANGES = {(float(np.iinfo(n).min), float(np.iinfo(n).max)) for n in dtypes.NAMES if "int" in n}
 _CLEAR_GAP = 2.0**-12  # well above what the far probe allows
 _IMPLAUSIBLE = 2**10  # times the largest input or candidate
 
@@ -102,6 +104,7 @@ class Slots:
             found.flat[at] = (
                 all(len(group) >= _OFTEN and np.ptp(group) <= width for group in groups)
                 and gap > self.is_float * _CLEAR_GAP * abs(actual)
+                and (values[0], values[-1]) not in _INTEGER_RANGES
                 and count_near(values, rounded, gap / 2).all()
                 # Rounding can make two sides of a comparison equal, as no run does: a sign is then 0.
                 and (is_tied or not np.isin([actual - 1, actual + 1], values).all())
