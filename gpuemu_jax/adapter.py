@@ -13,11 +13,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpuemu_core.adapters.immutable import IN_REFERENCE, ImmutableArgument, running_reference
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.model.layouts import Layout
-from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction, Placed, Pullback, Report
-from gpuemu_core.plugin.device import Session
+from gpuemu_core.sdk.basics import UsageError
+from gpuemu_core.sdk.kernels import (
+    IN_REFERENCE,
+    Arithmetic,
+    FlatFunction,
+    ImmutableArgument,
+    Layout,
+    Placed,
+    Pullback,
+    Report,
+    Session,
+    running_reference,
+)
 from gpuemu_jax import pallas, precision, widening
 
 

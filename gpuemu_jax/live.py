@@ -12,9 +12,18 @@ import jax
 import numpy as np
 from jax._src.core import trace_state_clean
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.model.registration import SUSPENDED
-from gpuemu_core.plugin.live import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Site, Unchecked
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import (
+    SUSPENDED,
+    Fetch,
+    Form,
+    Function,
+    LiveAdapter,
+    NotNow,
+    Selection,
+    Site,
+    Unchecked,
+)
 from gpuemu_jax import pallas, traced, twin
 from gpuemu_jax.precision import matmul_precision, products_in
 

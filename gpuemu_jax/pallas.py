@@ -12,8 +12,8 @@ import numpy as np
 from jax._src.interpreters import mlir
 from jax._src.pallas import pallas_call
 
-from gpuemu_core.base.errors import KernelFault, Undefined, Unsupported, one_line
-from gpuemu_core.plugin.adapter import Arithmetic, Report
+from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, one_line
+from gpuemu_core.sdk.kernels import Arithmetic, Report
 from gpuemu_jax.interpreter import grid
 
 # One for each call that is being fuzzed. Not per thread: kernels run on XLA's threads.

@@ -5,10 +5,8 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
 
-from gpuemu_core.base.errors import missing_extra
-from gpuemu_core.plugin.adapter import Adapter
-from gpuemu_core.plugin.hooks import Capability, hookimpl
-from gpuemu_core.plugin.live import LiveAdapter
+from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
+from gpuemu_core.sdk.kernels import Adapter, LiveAdapter
 
 
 def load() -> Adapter:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpuemu_core.base import dtypes
+from gpuemu_core.sdk.basics import dtypes
 from gpuemu_jax.interpreter.machine import equations_in
 
 _PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")

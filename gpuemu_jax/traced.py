@@ -12,8 +12,8 @@ import numpy as np
 from jax._src import core
 from jax._src.interpreters.batching import BatchTracer
 
-from gpuemu_core.live import staged
-from gpuemu_core.plugin.live import Function, Site, Unchecked
+from gpuemu_core.sdk.kernels import Function, Site, Unchecked
+from gpuemu_core.sdk.live import staged
 from gpuemu_jax import twin
 from gpuemu_jax.interpreter.machine import equations_in
 from gpuemu_jax.precision import matmul_precision, products_in

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from gpuemu_core.plugin.live import Function, Unchecked
+from gpuemu_core.sdk.kernels import Function, Unchecked
 from gpuemu_jax.interpreter.machine import equations_in, twin_p
 from gpuemu_jax.precision import narrowest_in
 

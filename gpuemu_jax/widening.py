@@ -16,10 +16,10 @@ from jax._src import core as private
 from jax._src.interpreters import partial_eval
 from jax.extend.core import primitives
 
-from gpuemu_core.adapters.immutable import Spec, Traces, narrowed
-from gpuemu_core.base import dtypes
-from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction
-from gpuemu_jax.interpreter.machine import Machine, equations_in
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import Arithmetic, FlatFunction, Spec, Traces, narrowed
+from gpuemu_jax.interpreter.grid import PallasMachine
+from gpuemu_jax.interpreter.machine import equations_in
 
 Program = Callable[[Sequence[np.ndarray], Arithmetic], Sequence[Any]]
 
@@ -78,7 +78,7 @@ def _trace(function: FlatFunction, specs: Sequence[Spec], widened: bool) -> Prog
 
 
 def _run(jaxpr: Any, structure: Any, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> Sequence[Any]:
-    results = Machine(arithmetic).run(jaxpr, arrays)
+    results = PallasMachine(arithmetic).run(jaxpr, arrays)
     return list(jax.tree.unflatten(structure, results))
 
 
@@ -92,7 +92,7 @@ class _Eager(private.EvalTrace):  # type: ignore[misc]
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self._machine = Machine(arithmetic)
+        self._machine = PallasMachine(arithmetic)
 
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         with private.set_current_trace(private.eval_trace), _casts("kept"):

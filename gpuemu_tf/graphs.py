@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from gpuemu_core.base.errors import Undefined
-from gpuemu_core.plugin.adapter import Arithmetic, backward_sum_error
+from gpuemu_core.sdk.basics import Undefined
+from gpuemu_core.sdk.kernels import Arithmetic, backward_sum_error
 from gpuemu_tf import unspecified
 
 WIDER = {tf.float16: tf.float64, tf.bfloat16: tf.float64, tf.float32: tf.float64, tf.complex64: tf.complex128}

@@ -12,9 +12,8 @@ import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework.ops import SymbolicTensor
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import ValidationError
-from gpuemu_core.plugin.live import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Site, Unchecked
+from gpuemu_core.sdk.basics import ValidationError, dtypes
+from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Site, Unchecked
 from gpuemu_tf import arrays, traced, twin
 from gpuemu_tf.adapter import matmul_precision
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import save_context
 
-from gpuemu_core.live import staged
-from gpuemu_core.plugin.live import Function, Site, Unchecked
+from gpuemu_core.sdk.kernels import Function, Site, Unchecked
+from gpuemu_core.sdk.live import staged
 from gpuemu_tf import graphs, twin
 from gpuemu_tf.adapter import matmul_precision
 

@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import Undefined
-from gpuemu_core.plugin.live import Function, Unchecked
+from gpuemu_core.sdk.basics import Undefined, dtypes
+from gpuemu_core.sdk.kernels import Function, Unchecked
 from gpuemu_tf import graphs, widening
 from gpuemu_tf.adapter import matmul_precision
 

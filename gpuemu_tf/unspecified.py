@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gpuemu_core.base.errors import Undefined
-from gpuemu_core.plugin.adapter import Jitter
+from gpuemu_core.sdk.basics import Undefined
+from gpuemu_core.sdk.kernels import Jitter
 
 _RANKING = ("ArgMax", "ArgMin", "TopKV2")
 

@@ -19,9 +19,8 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import func_graph, op_callbacks
 
-from gpuemu_core.adapters.immutable import Spec, Traces, narrowed
-from gpuemu_core.base.errors import Undefined
-from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction
+from gpuemu_core.sdk.basics import Undefined
+from gpuemu_core.sdk.kernels import Arithmetic, FlatFunction, Spec, Traces, narrowed
 from gpuemu_tf import graphs
 from gpuemu_tf.arrays import from_numpy
 

@@ -13,11 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuemu_core.base.errors import UsageError, missing_extra
-from gpuemu_core.model.layouts import Layout
-from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction, Placed, Pullback, Report
-from gpuemu_core.plugin.device import Session
-from gpuemu_core.plugin.emulation import find_engines
+from gpuemu_core.sdk.basics import UsageError, missing_extra
+from gpuemu_core.sdk.kernels import (
+    Arithmetic,
+    FlatFunction,
+    Layout,
+    Placed,
+    Pullback,
+    Report,
+    Session,
+    find_engines,
+)
 from gpuemu_torch import arrays
 from gpuemu_torch.recompiles import always_compiling
 from gpuemu_torch.widening import computing

@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuemu_core.adapters.numpy_adapter import HostArgument
-from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.model.layouts import Layout, poison
-from gpuemu_core.plugin.device import Session
+from gpuemu_core.sdk.basics import UsageError, dtypes
+from gpuemu_core.sdk.kernels import HostArgument, Layout, Session, poison
 
 _SAME_WIDTH = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.plugin.live import Function
+from gpuemu_core.sdk.kernels import Function
 
 # How much more memory than their elements tensors may span before their gaps are closed up.
 _SPARSEST = 8

@@ -9,11 +9,8 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.live import config, frameworks
-from gpuemu_core.live.contracts import Request
-from gpuemu_core.live.keys import KEYS
-from gpuemu_core.live.site import LiveSite
-from gpuemu_core.plugin.live import Function
+from gpuemu_core.sdk.kernels import Function
+from gpuemu_core.sdk.live import KEYS, LiveSite, Request, config, frameworks
 from gpuemu_torch.divergence import explain
 
 

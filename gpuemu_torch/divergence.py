@@ -11,15 +11,21 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.infer.signatures import identifier
-from gpuemu_core.live import frameworks
-from gpuemu_core.live.checks import Check, Copier, Finding
-from gpuemu_core.live.config import LOG
-from gpuemu_core.live.contracts import Request, contract_for
-from gpuemu_core.live.observer import Observer
-from gpuemu_core.live.privacy import described
-from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
-from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.sdk.kernels import Verdict
+from gpuemu_core.sdk.live import (
+    LOG,
+    Check,
+    Copier,
+    Finding,
+    Observer,
+    ReferenceCheck,
+    ReferenceContract,
+    Request,
+    contract_for,
+    described,
+    frameworks,
+    identifier,
+)
 from gpuemu_torch.arrays import from_numpy
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')

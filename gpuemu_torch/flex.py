@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.plugin.live import Unchecked
+from gpuemu_core.sdk.kernels import Unchecked
 
 
 def flex_attention(query: Any, key: Any, value: Any, score_mod: Any, blocks: Any, *rest: Any) -> Any:

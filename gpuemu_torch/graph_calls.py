@@ -15,13 +15,9 @@ from typing import Any
 import torch
 from torch.fx.node import has_side_effect
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.live.attempt import Attempt
-from gpuemu_core.live.keys import key_of
-from gpuemu_core.live.site import SITES
-from gpuemu_core.live.wrapper import join_compiler
-from gpuemu_core.model.registration import SUSPENDED
-from gpuemu_core.plugin.live import Function, Unchecked
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import SUSPENDED, Function, Unchecked
+from gpuemu_core.sdk.live import SITES, Attempt, join_compiler, key_of
 
 _UNKNOWN = '["unknown"]'
 _MOST_OPEN = 64

@@ -12,9 +12,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.live import trees
-from gpuemu_core.plugin.live import Function, Unchecked
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_core.sdk.live import trees
 from gpuemu_torch.flex import flex_attention
 from gpuemu_torch.widening import ThreadMode, is_widening
 

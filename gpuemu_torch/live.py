@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.plugin.live import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Site, Unchecked
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Site, Unchecked
 from gpuemu_torch import graph_calls, snapshots
 from gpuemu_torch.as_called import AsCalled
 from gpuemu_torch.guard import Guarded, compile_lock

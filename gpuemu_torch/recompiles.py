@@ -18,9 +18,8 @@ from typing import Any
 import torch
 import wrapt
 
-from gpuemu_core.base.errors import Unsupported, one_line
-from gpuemu_core.base.imports import when_imported
-from gpuemu_core.plugin.adapter import Report
+from gpuemu_core.sdk.basics import Unsupported, one_line, when_imported
+from gpuemu_core.sdk.kernels import Report
 
 # Of one function in one call. Beyond it, the function recompiles on something other than the case.
 MAX_COMPILATIONS = 32

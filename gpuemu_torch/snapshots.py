@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.model.registration import SUSPENDED
-from gpuemu_core.plugin.live import Fetch, Selection
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import SUSPENDED, Fetch, Selection
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CAPTURE_MODE_RELAXED = 2

@@ -17,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map
 
-from gpuemu_core.adapters.spectral import spectral_error
-from gpuemu_core.plugin.adapter import Arithmetic, Jitter, Shuffle
+from gpuemu_core.sdk.kernels import Arithmetic, Jitter, Shuffle, spectral_error
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _EXACT_POINTWISE = frozenset(

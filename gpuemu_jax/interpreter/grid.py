@@ -11,9 +11,8 @@ import numpy as np
 from jax._src import source_info_util
 from jax.experimental import pallas
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import KernelFault, Undefined
-from gpuemu_core.plugin.adapter import Arithmetic
+from gpuemu_core.sdk.basics import KernelFault, Undefined, dtypes
+from gpuemu_core.sdk.kernels import Arithmetic
 from gpuemu_jax.interpreter.machine import Machine, equations_in, runs_in_numpy
 
 _ATOMICS = {
@@ -72,6 +71,15 @@ def launch(arithmetic: Arithmetic, params: Mapping[str, Any], operands: Sequence
         machine.run(kernel, [*scalars, *blocks, *scratch])
     written = zip(arrays[len(arrays) - len(outputs) :], params["out_avals"], strict=True)
     return [array[_corner(aval.shape)] for array, aval in written]
+
+
+class PallasMachine(Machine):
+    """Runs the kernels that a program launches, too."""
+
+    def _apply(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
+        if equation.primitive.name != "pallas_call":
+            return super()._apply(equation, operands)
+        return launch(Arithmetic(self.widened, self.jitter), equation.params, operands)
 
 
 class _Program(Machine):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import Undefined
+from gpuemu_core.sdk.basics import Undefined
 from gpuemu_jax.interpreter.elementwise import Rule, highest, lowest
 
 

@@ -12,10 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from gpuemu_core.adapters.spectral import spectral_error
-from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import Undefined
-from gpuemu_core.plugin.adapter import Arithmetic, backward_sum_error
+from gpuemu_core.sdk.basics import Undefined, dtypes
+from gpuemu_core.sdk.kernels import Arithmetic, backward_sum_error, spectral_error
 from gpuemu_jax.interpreter import elementwise, indexing
 
 _INEXACT = {**elementwise.INEXACT, **indexing.INEXACT}
@@ -295,12 +293,6 @@ def _reduce_precision(machine: Machine, equation: Any, operands: list[Any]) -> S
     )
 
 
-def _pallas_call(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]:
-    from gpuemu_jax.interpreter import grid
-
-    return grid.launch(Arithmetic(machine.widened, machine.jitter), equation.params, operands)
-
-
 _STRUCTURED: dict[str, Callable[[Machine, Any, list[Any]], Sequence[Any]]] = {
     **dict.fromkeys(_CALLS, _call),
     **dict.fromkeys(_SILENT, lambda *_: []),
@@ -309,7 +301,6 @@ _STRUCTURED: dict[str, Callable[[Machine, Any, list[Any]], Sequence[Any]]] = {
     "convert_element_type": _convert,
     "custom_linear_solve": _linear_solve,
     "gpuemu_twin": _twin,
-    "pallas_call": _pallas_call,
     "reduce_precision": _reduce_precision,
     "scan": _scan,
     "while": _while,

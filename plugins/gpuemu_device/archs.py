@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from gpuemu_core.base.errors import unknown
+from gpuemu_core.sdk.basics import unknown
 
 
 @dataclass(frozen=True)

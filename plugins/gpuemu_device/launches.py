@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuemu_core.model.observation import Narrowing
+from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_device.buffers import Buffer
 
 Grid = tuple[int, int, int]

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpuemu_core.base.imports import when_imported
+from gpuemu_core.sdk.basics import when_imported
 from gpuemu_device.recording import emulating
 
 ABSENT: Any = object()

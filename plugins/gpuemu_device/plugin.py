@@ -5,11 +5,8 @@ import sys
 from contextlib import AbstractContextManager
 from typing import Annotated, Any
 
-from gpuemu_core.base.errors import UsageError, missing_extra
-from gpuemu_core.model.options import DEFAULT_ARCH
-from gpuemu_core.plugin.device import Session, SessionRequest
-from gpuemu_core.plugin.emulation import find_engines
-from gpuemu_core.plugin.hooks import hookimpl
+from gpuemu_core.sdk.basics import UsageError, hookimpl, missing_extra
+from gpuemu_core.sdk.kernels import DEFAULT_ARCH, Session, SessionRequest, find_engines
 from gpuemu_device.archs import find_arch
 
 

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
-from gpuemu_core.base.errors import KernelFault, Unsupported, one_line
-from gpuemu_core.model.observation import DeviceRecord, Launch, Narrowing
-from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.sdk.basics import KernelFault, Unsupported, one_line
+from gpuemu_core.sdk.kernels import DeviceRecord, Launch, Narrowing, SessionRequest
 from gpuemu_device.archs import Arch
 
 Event = Literal["launch", "warning", "finding", "not checked"]

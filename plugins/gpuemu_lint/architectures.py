@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from gpuemu_core.base.errors import unknown
+from gpuemu_core.sdk.basics import unknown
 
 WARP = 32
 # Allocation units and the register file's shape, as in the CUDA toolkit's cuda_occupancy.h.

@@ -10,8 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from gpuemu_core.base.errors import UsageError, located, unknown
-from gpuemu_core.base.settings import parse_document, read_json
+from gpuemu_core.sdk.basics import UsageError, located, parse_document, read_json, unknown
 from gpuemu_lint.architectures import chip, parse_arch
 from gpuemu_lint.documents import write_json
 from gpuemu_lint.kernels import COUNTS, METRICS, Kernel, Metrics

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuemu_core.base.files import write_atomically
+from gpuemu_core.sdk.basics import write_atomically
 from gpuemu_lint.kernels import Kernel
 from gpuemu_lint.measure import readers
 

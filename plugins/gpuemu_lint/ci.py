@@ -7,7 +7,7 @@ import os
 import shlex
 from pathlib import Path
 
-from gpuemu_core.plugin.ci import Gate, GateFinding, GateResult
+from gpuemu_core.sdk.campaigns import Gate, GateFinding, GateResult
 from gpuemu_lint.project import find_project
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.terminal import Json, OpName, emit
+from gpuemu_core.sdk.basics import UsageError
+from gpuemu_core.sdk.commands import Json, OpName, emit
 from gpuemu_lint.documents import require_replaceable, write_json
 
 if TYPE_CHECKING:

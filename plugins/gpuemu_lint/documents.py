@@ -7,8 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import os_errors, write_atomically
+from gpuemu_core.sdk.basics import UsageError, os_errors, write_atomically
 
 _SNIFFED_BYTES = 4096
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError, one_line
+from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError, one_line
 from gpuemu_lint.baseline import Baseline, by_architecture, toolchain_of
 from gpuemu_lint.kernels import Kernel, Metrics, Place, is_named
 from gpuemu_lint.matching import match

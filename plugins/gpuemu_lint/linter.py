@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.store.failures import Store
+from gpuemu_core.sdk.basics import UsageError
+from gpuemu_core.sdk.campaigns import Store
 from gpuemu_lint import baseline as baselines
 from gpuemu_lint import gate, packs
 from gpuemu_lint.baseline import Baseline

@@ -10,9 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError, one_line, unknown
-from gpuemu_core.base.files import read_toml
-from gpuemu_core.plugin.hooks import hookspec, manager
+from gpuemu_core.sdk.basics import UsageError, hookspec, manager, one_line, read_toml, unknown
 from gpuemu_lint.policy import Policy, parse_policy
 from gpuemu_lint.rule import Rule
 from gpuemu_lint.rules import BUILT_IN

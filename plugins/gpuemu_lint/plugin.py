@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.plugin.hooks import Capability, hookimpl
+from gpuemu_core.sdk.basics import Capability, UsageError, hookimpl
 
 if TYPE_CHECKING:
     from pathlib import Path
 
     import typer
 
-    from gpuemu_core.plugin.ci import Gate
+    from gpuemu_core.sdk.campaigns import Gate
 
 
 @hookimpl

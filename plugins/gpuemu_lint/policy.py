@@ -9,8 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from gpuemu_core.base.errors import UsageError, unknown
-from gpuemu_core.base.settings import Amount, Name, Names, listed, parse, parse_document
+from gpuemu_core.sdk.basics import Amount, Name, Names, UsageError, listed, parse, parse_document, unknown
 from gpuemu_lint.architectures import chip, parse_arch
 from gpuemu_lint.instructions import ptx_classes, sass_classes
 from gpuemu_lint.kernels import METRICS, Kernel, Metrics, is_named, language_of

@@ -7,9 +7,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.settings import Names, parse_document
-from gpuemu_core.project.settings import load_settings
+from gpuemu_core.sdk.basics import Names, UsageError, parse_document
+from gpuemu_core.sdk.campaigns import load_settings
 from gpuemu_lint.policy import FORMAT, Policy, PolicyTable
 
 BASELINES_FOLDER = "lint-baselines"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 from gpuemu_lint.architectures import parse_arch
 
 MAX_THREADS = 1024

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from gpuemu_core.base.errors import unknown
+from gpuemu_core.sdk.basics import unknown
 from gpuemu_lint.kernels import Kernel, Metrics, Place
 
 # "regression" is an error when a baseline is in use, and a warning otherwise.

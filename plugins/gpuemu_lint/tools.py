@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError, missing_extra
+from gpuemu_core.sdk.basics import UsageError, missing_extra
 
 FOLDERS_VARIABLE = "GPUEMU_CUDA_TOOLS"
 TIMEOUT_SECONDS = 1800

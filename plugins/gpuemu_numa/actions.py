@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from gpuemu_core.base.errors import EXIT_PASSED, EXIT_UNJUDGED, UsageError
-from gpuemu_core.base.files import write_atomically
+from gpuemu_core.sdk.basics import EXIT_PASSED, EXIT_UNJUDGED, UsageError, write_atomically
 from gpuemu_numa import advice, machine, plan, plot, process, records, render, runner
 from gpuemu_numa.latencies import read_latencies
 

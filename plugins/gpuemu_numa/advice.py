@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
+from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
 from gpuemu_numa.analysis import PAIRS, Comparison, Summary, compare, summarise
 from gpuemu_numa.latencies import samples_needed
 from gpuemu_numa.machine import Topology

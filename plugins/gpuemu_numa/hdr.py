@@ -13,7 +13,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 
-from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.sdk.basics import UsageError, unknown
 
 _COMPRESSED, _ENCODED, _DOUBLE = 0x1C849304, 0x1C849303, 0x0C72124F
 _WORD_SIZE_BITS = 0xF0

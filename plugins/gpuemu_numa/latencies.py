@@ -12,9 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError, located
-from gpuemu_core.base.files import read_text
-from gpuemu_core.base.settings import Amount
+from gpuemu_core.sdk.basics import Amount, UsageError, located, read_text
 from gpuemu_numa import hdr, tables
 from gpuemu_numa.units import MILLISECONDS, UNITS, unit_in, unit_named
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 from gpuemu_numa.machine import Topology
 from gpuemu_numa.policy import memory_policy, pinned
 from gpuemu_numa.ranges import format_list

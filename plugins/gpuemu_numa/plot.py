@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Sequence
 
-from gpuemu_core.base.errors import missing_extra
+from gpuemu_core.sdk.basics import missing_extra
 from gpuemu_numa.advice import Report
 from gpuemu_numa.latencies import PER_MILLE
 from gpuemu_numa.records import Run

@@ -7,8 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl
+from gpuemu_core.sdk.basics import PROJECT, Capability, UsageError, hookimpl
 
 if TYPE_CHECKING:
     import typer

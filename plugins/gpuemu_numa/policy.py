@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.sdk.basics import UsageError, unknown
 from gpuemu_numa.machine import require_linux, topology
 from gpuemu_numa.ranges import LARGEST, format_list, parse_list
 

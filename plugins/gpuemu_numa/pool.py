@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ParamSpec, Self, TypeVar
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 from gpuemu_numa.machine import topology
 from gpuemu_numa.policy import memory_policy, pin, pinned, set_policy
 from gpuemu_numa.ranges import format_list

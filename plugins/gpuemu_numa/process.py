@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 from gpuemu_numa.machine import Topology, fields, read
 from gpuemu_numa.ranges import parse_list
 

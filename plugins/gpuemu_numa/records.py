@@ -10,9 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import os_errors, write_atomically
-from gpuemu_core.base.settings import Amount, parse_document, read_json
+from gpuemu_core.sdk.basics import Amount, UsageError, os_errors, parse_document, read_json, write_atomically
 from gpuemu_numa.latencies import Latencies
 from gpuemu_numa.plan import NAMES, Experiment
 

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import os_errors
+from gpuemu_core.sdk.basics import UsageError, os_errors
 from gpuemu_numa import counters, records
 from gpuemu_numa.latencies import read_latencies
 from gpuemu_numa.plan import Experiment, Placement, Settings

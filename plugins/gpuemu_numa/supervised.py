@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuemu_core.base.children import Child, ending
+from gpuemu_core.sdk.basics import Child, ending
 from gpuemu_numa import supervisor
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.sdk.basics import UsageError, unknown
 from gpuemu_numa.units import UNITS, unit_in, words
 
 NUMBER = re.compile(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from gpuemu_core.base.errors import unknown
+from gpuemu_core.sdk.basics import unknown
 
 MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3}
 _SPELLINGS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 from gpuemu_numa.policy import pin
 
 

@@ -6,9 +6,8 @@ from collections.abc import Generator
 
 import pytest
 
-from gpuemu_core.base.errors import KernelFault, one_line
-from gpuemu_core.plugin.device import Session
-from gpuemu_core.plugin.emulation import caught_by_name
+from gpuemu_core.sdk.basics import KernelFault, one_line
+from gpuemu_core.sdk.kernels import Session, caught_by_name
 
 
 class SwallowedFindings:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from gpuemu_core.base.errors import NO_SCHEMA, UsageError
-from gpuemu_core.fuzz.api import OVERRIDES
-from gpuemu_core.fuzz.driver import drive
-from gpuemu_core.fuzz.isolation import Worker
-from gpuemu_core.model.options import Job
-from gpuemu_core.project.discovery import discover
-from gpuemu_core.project.settings import load_settings
-from gpuemu_pytest.plugin import as_usage_error
+from gpuemu_core.sdk.basics import NO_SCHEMA, UsageError
+from gpuemu_core.sdk.campaigns import OVERRIDES, Worker, discover, drive, load_settings
+from gpuemu_core.sdk.kernels import Job
 
 _MARK = ("gpuemu", "kernel")
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(f"gpuemu: {error}") from None
 
 
 class KernelTests:

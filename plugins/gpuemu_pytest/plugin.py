@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 import pytest
 
@@ -24,11 +23,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     overrides = {name: value for name, value in chosen.items() if value is not None}
     if not (overrides or given.gpuemu_emulate or given.gpuemu_kernels):
         return
-    from gpuemu_core.fuzz.api import OVERRIDES, campaign_options
-    from gpuemu_core.plugin.device import SessionRequest
-    from gpuemu_core.plugin.emulation import require_session
+    from gpuemu_core.sdk.campaigns import OVERRIDES, campaign_options
+    from gpuemu_core.sdk.kernels import SessionRequest, require_session
     from gpuemu_pytest.findings import SwallowedFindings
-    from gpuemu_pytest.kernels import KernelTests
+    from gpuemu_pytest.kernels import KernelTests, as_usage_error
 
     stack = contextlib.ExitStack()
     early_config.add_cleanup(stack.close)
@@ -41,13 +39,3 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
             early_config.pluginmanager.register(SwallowedFindings(session))
     if given.gpuemu_kernels:
         early_config.pluginmanager.register(stack.enter_context(contextlib.closing(KernelTests())))
-
-
-@contextlib.contextmanager
-def as_usage_error() -> Iterator[None]:
-    from gpuemu_core.base.errors import UsageError
-
-    try:
-        yield
-    except UsageError as error:
-        raise pytest.UsageError(f"gpuemu: {error}") from None

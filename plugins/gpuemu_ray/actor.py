@@ -10,10 +10,9 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.fuzz.isolation import Worker
-from gpuemu_core.model.options import Job
-from gpuemu_core.store.failures import SUFFIX, Store
+from gpuemu_core.sdk.basics import UsageError
+from gpuemu_core.sdk.campaigns import SUFFIX, Store, Worker
+from gpuemu_core.sdk.kernels import Job
 
 
 class NodeActor:

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from gpuemu_core.base.errors import UsageError, one_line
-from gpuemu_core.ci.lanes import environment
+from gpuemu_core.sdk.basics import UsageError, one_line
+from gpuemu_core.sdk.campaigns import environment
 
 _CONNECT_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # Snapshots pass through one at a time.

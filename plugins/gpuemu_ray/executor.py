@@ -6,9 +6,8 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
-from gpuemu_core.base.errors import UsageError, one_line
-from gpuemu_core.ci.config import cores
-from gpuemu_core.plugin.ci import ExecutorRequest, LaneFactory
+from gpuemu_core.sdk.basics import UsageError, one_line
+from gpuemu_core.sdk.campaigns import ExecutorRequest, LaneFactory, cores
 from gpuemu_ray import cluster
 
 # A cluster that scales itself may have to boot a node. Once one seat is there, the rest get less time.

@@ -12,14 +12,9 @@ from typing import Any
 
 import ray
 
-from gpuemu_core.base.children import HEARTBEAT
-from gpuemu_core.base.errors import UsageError, one_line
-from gpuemu_core.base.files import read_bytes, write_atomically
-from gpuemu_core.model.cases import CaseResult, Header
-from gpuemu_core.model.options import Job
-from gpuemu_core.plugin.ci import ExecutorRequest
-from gpuemu_core.store.failures import Store
-from gpuemu_core.store.tensors import MAX_FILE_BYTES
+from gpuemu_core.sdk.basics import HEARTBEAT, UsageError, one_line, read_bytes, write_atomically
+from gpuemu_core.sdk.campaigns import MAX_FILE_BYTES, ExecutorRequest, Store
+from gpuemu_core.sdk.kernels import CaseResult, Header, Job
 from gpuemu_ray.actor import NodeActor
 
 MAX_PROJECT_BYTES = 200 << 20

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from gpuemu_core.base.errors import missing_extra
-from gpuemu_core.plugin.hooks import Capability, hookimpl
+from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
 
 if TYPE_CHECKING:
-    from gpuemu_core.plugin.ci import ExecutorRequest, LaneFactory
+    from gpuemu_core.sdk.campaigns import ExecutorRequest, LaneFactory
 
 
 @hookimpl

@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, missing_extra
-from gpuemu_core.base.files import read_bytes
-from gpuemu_core.base.terminal import Json, emit
+from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, missing_extra, read_bytes
+from gpuemu_core.sdk.commands import Json, emit
 
 _FORMAT = 1
 _LISTED = 20
@@ -46,8 +45,7 @@ def verify(
 ) -> None:
     """Check a report's signature offline, and show its verdict."""
     require("cryptography")
-    from gpuemu_core.ci.model import LABELS
-    from gpuemu_core.ci.outputs.text import inert
+    from gpuemu_core.sdk.campaigns import LABELS, inert
     from gpuemu_report import keys, signatures
 
     public = keys.load_public(key)

@@ -14,8 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import read_text
+from gpuemu_core.sdk.basics import UsageError, read_text
 
 K = TypeVar("K")
 

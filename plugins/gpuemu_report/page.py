@@ -7,11 +7,8 @@ from collections import Counter
 import jinja2
 from markupsafe import Markup
 
-from gpuemu_core.ci.model import LABELS, Run
-from gpuemu_core.ci.outputs.text import visible
-from gpuemu_core.model.cases import Header
-from gpuemu_core.model.seeds import format_seed
-from gpuemu_core.model.signature import LEADING
+from gpuemu_core.sdk.campaigns import LABELS, Run, visible
+from gpuemu_core.sdk.kernels import LEADING, Header, format_seed
 from gpuemu_report import plots
 
 

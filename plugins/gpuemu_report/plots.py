@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuemu_core.ci.model import Entry
+from gpuemu_core.sdk.campaigns import Entry
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 428, 10, 170
 GAUGE_WIDTH = 120

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.plugin.hooks import Capability, hookimpl
+from gpuemu_core.sdk.basics import Capability, UsageError, hookimpl
 from gpuemu_report.commands import keygen, require, verify
 
 if TYPE_CHECKING:
@@ -24,7 +23,7 @@ def gpuemu_commands(app: typer.Typer) -> None:
 @hookimpl
 def gpuemu_ci_reporter(key: Path | None) -> Callable[[Mapping[str, Any]], bytes]:
     require("jinja2", *(["cryptography"] if key else []))
-    from gpuemu_core.ci.model import Run
+    from gpuemu_core.sdk.campaigns import Run
     from gpuemu_report.page import render
 
     if key is None:

@@ -14,8 +14,8 @@ from typing import Any
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.ci.model import Run
+from gpuemu_core.sdk.basics import UsageError
+from gpuemu_core.sdk.campaigns import Run
 from gpuemu_report.keys import fingerprint
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"

@@ -16,8 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gpuemu_core.base.errors import UsageError, unknown
-from gpuemu_core.plugin.hooks import PROJECT
+from gpuemu_core.sdk.basics import PROJECT, UsageError, unknown
 from gpuemu_serve.config import is_loopback
 from gpuemu_serve.messages import Ask, Refusal, Reply, refused
 from gpuemu_serve.openapi import PAGES

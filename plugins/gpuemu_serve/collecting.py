@@ -14,16 +14,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.settings import parse
-from gpuemu_core.exchange.external_op import MAX_NAME
-from gpuemu_core.model.cases import CaseResult, Header
-from gpuemu_core.model.options import Options
-from gpuemu_core.model.seeds import format_seed, parse_seed
-from gpuemu_core.ops import resolve_op
-from gpuemu_core.store import failures
-from gpuemu_core.store.failures import Record
+from gpuemu_core.sdk.basics import UsageError, dtypes, parse
+from gpuemu_core.sdk.campaigns import MAX_NAME, Record, failures
+from gpuemu_core.sdk.kernels import CaseResult, Header, Options, format_seed, parse_seed, resolve_op
 
 ORIGIN = "collected"
 _MAX_HEADER = 256 << 10

@@ -12,9 +12,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import read_text
-from gpuemu_core.base.settings import Count, parse
+from gpuemu_core.sdk.basics import Count, UsageError, parse, read_text
 
 SERVER, TOKEN = "GPUEMU_SERVER", "GPUEMU_TOKEN"
 DEFAULT_PORT = 8377

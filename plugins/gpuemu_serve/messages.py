@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 
 FORMAT = 1
 JSON, BYTES = "application/json", "application/octet-stream"

@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from gpuemu_core.base.errors import UsageError, missing_extra
-from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl
+from gpuemu_core.sdk.basics import PROJECT, Capability, UsageError, hookimpl, missing_extra
 from gpuemu_serve.config import DEFAULT_PORT, SERVER, Limits, destination, load_config
 
 _NEEDED = "Starlette, uvicorn or prometheus-client, which the server needs,"

@@ -12,8 +12,7 @@ import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gpuemu_core.base.errors import one_line
-from gpuemu_core.plugin.hooks import PROJECT
+from gpuemu_core.sdk.basics import PROJECT, one_line
 from gpuemu_serve.config import SERVER, Destination, destination
 
 _MOST_WAITING = 1024

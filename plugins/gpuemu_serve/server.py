@@ -13,9 +13,8 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import os_errors
-from gpuemu_core.store.failures import Store
+from gpuemu_core.sdk.basics import UsageError, os_errors
+from gpuemu_core.sdk.campaigns import Store
 from gpuemu_serve.app import build_app
 from gpuemu_serve.config import Config, is_loopback
 from gpuemu_serve.messages import Refusal, refused

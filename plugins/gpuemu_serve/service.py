@@ -8,18 +8,30 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
-from gpuemu_core.base.errors import UsageError, unknown
-from gpuemu_core.exchange import arrays, dumps, judging, tasks
-from gpuemu_core.exchange.external_op import ExternalOp, prepare
-from gpuemu_core.inputs.case import Case
-from gpuemu_core.model.binding import bind_sizes
-from gpuemu_core.model.op import Op
-from gpuemu_core.model.options import Options
-from gpuemu_core.model.seeds import format_seed, parse_seed
-from gpuemu_core.model.signature import LEADING
-from gpuemu_core.ops import all_ops, find_op, resolve_op
-from gpuemu_core.project.targets import load_op
-from gpuemu_core.store import failures, tensors
+from gpuemu_core.sdk.basics import UsageError, unknown
+from gpuemu_core.sdk.campaigns import (
+    ExternalOp,
+    arrays,
+    dumps,
+    external_op,
+    failures,
+    judging,
+    load_op,
+    tasks,
+    tensors,
+)
+from gpuemu_core.sdk.kernels import (
+    LEADING,
+    Case,
+    Op,
+    Options,
+    all_ops,
+    bind_sizes,
+    find_op,
+    format_seed,
+    parse_seed,
+    resolve_op,
+)
 from gpuemu_serve import collecting
 from gpuemu_serve.config import Limits
 from gpuemu_serve.messages import BYTES, Ask, Refusal, Reply, as_json
@@ -46,7 +58,7 @@ def load_ops(spellings: Sequence[str]) -> dict[str, Op]:
     for op in map(load_op, spellings):
         if ops.setdefault(op.name, op) is not op:
             raise UsageError(f"two ops are called {op.name!r}; give one another name=")
-        prepare(op, Options())  # Its framework loads now, and a doubt about it stops the start.
+        external_op.prepare(op, Options())  # Its framework loads now, and a doubt about it stops the start.
     return ops
 
 
@@ -169,7 +181,7 @@ def _external(service: Service, ask: Ask, **more: Any) -> ExternalOp:
         {"dtypes": list(ask.all("dtype")) or None, "dims": ask.all("dim") or None, **more}
     )
     op = service.own_ops.get(name) or resolve_op(spelling)
-    return prepare(op, options, without=ask.all("without"), vary=ask.all("vary"))
+    return external_op.prepare(op, options, without=ask.all("without"), vary=ask.all("vary"))
 
 
 def _case(service: Service, external: ExternalOp, seed: str) -> Case:

@@ -13,11 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuemu_core.base.files import sync_folder
-from gpuemu_core.exchange.tasks import checksum
-from gpuemu_core.model.cases import Header
-from gpuemu_core.model.seeds import format_seed
-from gpuemu_core.store.failures import SUFFIX, Record, Store
+from gpuemu_core.sdk.basics import sync_folder
+from gpuemu_core.sdk.campaigns import SUFFIX, Record, Store, checksum
+from gpuemu_core.sdk.kernels import Header, format_seed
 from gpuemu_serve.messages import Refusal
 
 _ID = re.compile(r"0x[0-9a-f]{16}-[0-9a-f]{10,32}")

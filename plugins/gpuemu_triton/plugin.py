@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from gpuemu_core.base.errors import missing_extra
-from gpuemu_core.plugin.device import Engine
-from gpuemu_core.plugin.hooks import Capability, hookimpl
+from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
+from gpuemu_core.sdk.kernels import Engine
 
 _NEEDED = "Triton, PyTorch or llvmlite, which emulation needs,"
 

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from os import _exit
 from pathlib import Path
 
-from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
+from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
 from gpuemu_device.recording import Event
 
 MAX_LISTED = 10

@@ -11,8 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
-from gpuemu_core.plugin.device import SessionRequest
-from gpuemu_core.plugin.emulation import find_engines, require_session
+from gpuemu_core.sdk.kernels import SessionRequest, find_engines, require_session
 from gpuemu_device.recording import Recording
 from gpuemu_device.run import ledger
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from gpuemu_core.base.errors import (
+from gpuemu_core.sdk.basics import (
     EXIT_FAULT,
     EXIT_PASSED,
     EXIT_UNJUDGED,
@@ -24,7 +24,7 @@ from gpuemu_core.base.errors import (
     UsageError,
     unknown,
 )
-from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.sdk.kernels import SessionRequest
 from gpuemu_device.archs import find_arch
 from gpuemu_device.patches import PatchSet, around
 from gpuemu_device.run.ledger import Ledger

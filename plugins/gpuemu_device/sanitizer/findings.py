@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuemu_core.base.errors import KernelFault, Kind
+from gpuemu_core.sdk.basics import KernelFault, Kind
 from gpuemu_device.launches import Grid
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK, Status
 from gpuemu_device.sanitizer.regions import Entry

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import Unsupported
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer, View, lazy_zeros
 from gpuemu_device.formats import FLOATS, numpy_dtype
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK, MAX_AXES, REGION_WORDS, TAG_SHIFT, TWINNED, Region

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import UsageError, one_line
-from gpuemu_core.plugin.device import SessionRequest
-from gpuemu_core.plugin.emulation import caught_by_name
+from gpuemu_core.sdk.basics import UsageError, one_line
+from gpuemu_core.sdk.kernels import SessionRequest, caught_by_name
 from gpuemu_device.archs import find_arch
 from gpuemu_device.buffers import Buffer
 from gpuemu_device.patches import PatchSet, around

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from gpuemu_core.plugin.emulation import find_engines
+from gpuemu_core.sdk.kernels import find_engines
 from gpuemu_device.patches import PatchSet
 from gpuemu_device.recording import NOT_THE_USER, Recording, inside
 from gpuemu_device.torch_cuda import dynamo

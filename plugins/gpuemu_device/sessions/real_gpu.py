@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.model.observation import Narrowing
-from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.sdk.basics import UsageError
+from gpuemu_core.sdk.kernels import Narrowing, SessionRequest
 from gpuemu_device.recording import Recording, current, user_line
 from gpuemu_device.sessions.opening import opened
 from gpuemu_device.torch_cuda import guard_bands, precision

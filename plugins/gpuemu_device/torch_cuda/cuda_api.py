@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 import torch.utils._triton
 
-from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.sdk.kernels import DEFAULT_ARCH
 from gpuemu_device.archs import ARCHS, Arch
 from gpuemu_device.patches import Patch, around, stand_in, stand_ins
 from gpuemu_device.recording import emulating, unsupported

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer
 from gpuemu_device.recording import Recording, user_line
 from gpuemu_device.torch_cuda.aten import Call, Effect

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_device.recording import Recording, user_line
 from gpuemu_device.torch_cuda.definedness import INTEGERS, poison_bits
 from gpuemu_device.torch_cuda.storage import Allocation, allocation_of, has_memory

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.model.observation import Narrowing
+from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_device.recording import Recording, user_line
 from gpuemu_device.torch_cuda.aten import Call, Effect
 from gpuemu_device.torch_cuda.storage import Allocation, allocation_of, dtype_name, known

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.model.observation import Narrowing
+from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_device.buffers import Buffer, View
 
 _ATTRIBUTE = "_gpuemu_allocation"

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.base.errors import Unsupported, one_line
+from gpuemu_core.sdk.basics import Unsupported, one_line
 from gpuemu_device.recording import Recording, emulating, unsupported
 from gpuemu_device.torch_cuda import definedness, exactness, precision
 from gpuemu_device.torch_cuda.aten import Call, Effect, describe, describe_call, has_kernel, run_inside

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError, unknown
-from gpuemu_core.base.files import os_errors
+from gpuemu_core.sdk.basics import UsageError, os_errors, unknown
 from gpuemu_lint.inputs import binaries, sources, triton_builds
 from gpuemu_lint.inputs.job import Job
 from gpuemu_lint.kernels import Kernel, is_named, split_key

@@ -13,19 +13,28 @@ from unittest import mock
 
 import numpy as np
 
-from gpuemu_core.base.errors import UsageError, unknown
-from gpuemu_core.fuzz.first_call import first_call
-from gpuemu_core.inputs.case import Case
-from gpuemu_core.model.calling import collect_outputs, kernel_arguments
-from gpuemu_core.model.op import Op
-from gpuemu_core.model.parameters import parameters_of
-from gpuemu_core.model.signature import LEADING
-from gpuemu_core.model.solver import nearest, solve
-from gpuemu_core.oracle.references import differentiable_inputs
-from gpuemu_core.plugin.device import Session
-from gpuemu_core.project.settings import load_settings
-from gpuemu_core.project.targets import load_op, load_target, resolve_target
-from gpuemu_core.run.subject import Subject, prepare
+from gpuemu_core.sdk.basics import UsageError, unknown
+from gpuemu_core.sdk.campaigns import (
+    Subject,
+    differentiable_inputs,
+    first_call,
+    load_op,
+    load_settings,
+    load_target,
+    prepare,
+    resolve_target,
+)
+from gpuemu_core.sdk.kernels import (
+    LEADING,
+    Case,
+    Op,
+    Session,
+    collect_outputs,
+    kernel_arguments,
+    nearest,
+    parameters_of,
+    solve,
+)
 from gpuemu_lint.recipe import Recipe
 
 Call = tuple[str, Callable[[], object]]  # the case's label, empty where the target chooses its own inputs

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import read_bytes
+from gpuemu_core.sdk.basics import UsageError, read_bytes
 from gpuemu_lint.architectures import chip
 from gpuemu_lint.cache import Cache
 from gpuemu_lint.kernels import Kernel

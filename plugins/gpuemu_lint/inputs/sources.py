@@ -11,9 +11,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import read_text
-from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.sdk.basics import UsageError, read_text
+from gpuemu_core.sdk.kernels import DEFAULT_ARCH
 from gpuemu_lint import tools
 from gpuemu_lint.architectures import capability, chip
 from gpuemu_lint.cache import Built

@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.base.errors import UsageError, located
-from gpuemu_core.base.files import read_text
+from gpuemu_core.sdk.basics import UsageError, located, read_text
 from gpuemu_lint.cache import Built
 from gpuemu_lint.inputs import triton_ir
 from gpuemu_lint.inputs.job import Job, in_parallel, read_binary

@@ -23,7 +23,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from gpuemu_core.base.errors import KernelFault, Unsupported
+from gpuemu_core.sdk.basics import KernelFault, Unsupported
 from gpuemu_lint.cache import Built
 from gpuemu_lint.inputs.triton_builds import measure_build, option_labels
 

@@ -12,11 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from gpuemu_core.base.children import Ended, Server, serve
-from gpuemu_core.base.errors import UsageError, one_line
-from gpuemu_core.model.options import DEFAULT_ARCH
-from gpuemu_core.model.registration import suspended
-from gpuemu_core.plugin.emulation import emulate
+from gpuemu_core.sdk.basics import Ended, Server, UsageError, one_line, serve
+from gpuemu_core.sdk.kernels import DEFAULT_ARCH, emulate, suspended
 from gpuemu_lint.architectures import chip
 from gpuemu_lint.cache import Cache
 from gpuemu_lint.inputs.calls import Call, calls_of

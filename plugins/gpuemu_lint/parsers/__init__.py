@@ -1,6 +1,6 @@
 """Readers of compiler output: text in, values out, and Malformed for anything else."""
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 
 
 class Malformed(UsageError):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import KernelFault, Kind
+from gpuemu_core.sdk.basics import KernelFault, Kind
 from gpuemu_device.launches import Grid
 from gpuemu_device.sanitizer import findings
 from gpuemu_device.sanitizer.layout import ORIGIN_BITS, UNDEFINED, Note, Status

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_device.buffers import lazy_zeros
 from gpuemu_device.sanitizer.layout import Frame, Machine, Note, Region, Segment, Status
 from gpuemu_device.sanitizer.races import MAX_SEGMENTS

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from gpuemu_core.base.errors import Unsupported
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_triton.ir.model import Block, Location, Op, Type, Value
 
 _STRING = r'"(?:[^"\\]|\\.)*"'

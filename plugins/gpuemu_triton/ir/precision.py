@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.model.observation import Narrowing
+from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_device.formats import FLOATS
 from gpuemu_triton.ir.constants import constant_value, storage_dtype
 from gpuemu_triton.ir.flow import LOOPS, Flow, closure, moved_operands

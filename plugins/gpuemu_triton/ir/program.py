@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from gpuemu_core.model.observation import Narrowing
+from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_triton.ir.flow import Flow
 from gpuemu_triton.ir.optimistic import optimistic_loads
 from gpuemu_triton.ir.parser import parse

@@ -10,16 +10,18 @@ from typing import Any, cast
 
 from triton.runtime.jit import KernelInterface
 
-from gpuemu_core.adapters import adapter_for
-from gpuemu_core.base.errors import KernelFault, ValidationError
-from gpuemu_core.infer.signatures import example, op_for
-from gpuemu_core.live.checks import Retry
-from gpuemu_core.live.keys import KEYS
-from gpuemu_core.live.site import LiveSite
-from gpuemu_core.model.observation import DeviceRecord, Observation
-from gpuemu_core.model.verdict import Verdict
-from gpuemu_core.oracle.judge import judge
-from gpuemu_core.plugin.live import LiveAdapter, Site, Unchecked, Witness
+from gpuemu_core.sdk.basics import KernelFault, ValidationError
+from gpuemu_core.sdk.kernels import (
+    DeviceRecord,
+    LiveAdapter,
+    Observation,
+    Site,
+    Unchecked,
+    Verdict,
+    Witness,
+    adapter_for,
+)
+from gpuemu_core.sdk.live import KEYS, LiveSite, Retry, example, judge, op_for
 from gpuemu_device.recording import emulating
 from gpuemu_triton.live.capture import Capture, Launched
 

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuemu_core.base import dtypes
-from gpuemu_core.live import checks, config, frameworks
-from gpuemu_core.live.worker import WORKER
-from gpuemu_core.plugin.live import Fetch, Form, Unchecked
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import Fetch, Form, Unchecked
+from gpuemu_core.sdk.live import WORKER, checks, config, frameworks
 from gpuemu_device.torch_cuda.storage import dtype_name, unobserved
 
 Path = tuple[int, ...]  # an argument's position, then its position inside tuples

@@ -10,17 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.adapters import adapter_for
-from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import KernelFault, Undefined, Unsupported, missing_extra
-from gpuemu_core.infer.signatures import example, op_for
-from gpuemu_core.live.worker import WORKER
-from gpuemu_core.model.observation import Observation
-from gpuemu_core.model.verdict import Verdict
-from gpuemu_core.oracle.agreement import Emulation
-from gpuemu_core.oracle.caveats import Caveats
-from gpuemu_core.oracle.judge import judge
-from gpuemu_core.plugin.live import Unchecked
+from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, dtypes, missing_extra
+from gpuemu_core.sdk.kernels import Observation, Unchecked, Verdict, adapter_for
+from gpuemu_core.sdk.live import WORKER, Caveats, Emulation, example, judge, op_for
 from gpuemu_device.buffers import Buffer, View
 from gpuemu_triton.ir.flow import acquires
 from gpuemu_triton.ir.program import Program

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
-from gpuemu_core.model.observation import DeviceRecord, Launch, Observation
-from gpuemu_core.plugin.live import Unchecked
+from gpuemu_core.sdk.kernels import DeviceRecord, Launch, Observation, Unchecked
 from gpuemu_triton.ir.flow import ACCESSES, ATOMIC_WRITES, LOADS
 from gpuemu_triton.ir.program import Program
 from gpuemu_triton.live.capture import WRITES, Launched, Path, Place

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuemu_core.base.errors import KernelFault, Unsupported
-from gpuemu_core.live.privacy import described
-from gpuemu_core.model.observation import Observation
+from gpuemu_core.sdk.basics import KernelFault, Unsupported
+from gpuemu_core.sdk.kernels import Observation
+from gpuemu_core.sdk.live import described
 from gpuemu_device.patches import PatchSet, around
 from gpuemu_device.recording import Recording, current, inside
 from gpuemu_device.sessions.emulated import EmulatedSession

@@ -15,29 +15,37 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.adapters import adapter_for
-from gpuemu_core.adapters.detect import detect_framework
-from gpuemu_core.base.errors import UsageError
-from gpuemu_core.infer.calls import Reference
-from gpuemu_core.infer.signatures import example, op_for
-from gpuemu_core.live import frameworks
-from gpuemu_core.live.checks import Misfit
-from gpuemu_core.live.observer import select
-from gpuemu_core.live.op_calls import expected, rows_of
-from gpuemu_core.live.rows import guessed_rows
-from gpuemu_core.live.site import LiveSite
-from gpuemu_core.model.binding import bind_sizes
-from gpuemu_core.model.calling import flatten
-from gpuemu_core.model.observation import Observation
-from gpuemu_core.model.op import Op
-from gpuemu_core.model.parameters import VARIADIC, parameters_of
-from gpuemu_core.model.signature import Param, is_of_type
-from gpuemu_core.model.verdict import Verdict
-from gpuemu_core.oracle.judge import judge
-from gpuemu_core.oracle.references import forward_problem
-from gpuemu_core.plugin.adapter import Adapter
-from gpuemu_core.plugin.live import Function
-from gpuemu_core.run.trial import with_replays
+from gpuemu_core.sdk.basics import UsageError
+from gpuemu_core.sdk.kernels import (
+    VARIADIC,
+    Adapter,
+    Function,
+    Observation,
+    Op,
+    Param,
+    Verdict,
+    adapter_for,
+    bind_sizes,
+    detect_framework,
+    flatten,
+    is_of_type,
+    parameters_of,
+)
+from gpuemu_core.sdk.live import (
+    LiveSite,
+    Misfit,
+    Reference,
+    example,
+    expected,
+    forward_problem,
+    frameworks,
+    guessed_rows,
+    judge,
+    op_for,
+    rows_of,
+    select,
+    with_replays,
+)
 from gpuemu_triton.live.capture import Launched, Place
 from gpuemu_triton.live.replay import exact_replay
 from gpuemu_triton.live.roles import Analysis

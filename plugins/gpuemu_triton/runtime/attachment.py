@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.runtime import Autotuner, Heuristics, JITFunction
 
-from gpuemu_core.base.errors import UsageError
+from gpuemu_core.sdk.basics import UsageError
 from gpuemu_device.patches import PatchSet, around
 from gpuemu_device.recording import Recording, current
 from gpuemu_triton.runtime import autotune, versions

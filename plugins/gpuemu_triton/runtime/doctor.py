@@ -6,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from gpuemu_core.base.errors import one_line
-from gpuemu_core.plugin.emulation import emulate
-from gpuemu_core.plugin.hooks import Capability
+from gpuemu_core.sdk.basics import Capability, one_line
+from gpuemu_core.sdk.kernels import emulate
 from gpuemu_device.archs import ARCHS
 from gpuemu_triton.runtime import versions
 

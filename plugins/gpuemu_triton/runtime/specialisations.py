@@ -7,7 +7,7 @@ from typing import Any
 
 import triton
 
-from gpuemu_core.base.errors import Unsupported
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_triton.frontend import compile_program
 
 

@@ -9,7 +9,7 @@ import sys
 
 
 def _emulate_after_torch(settings: str) -> None:
-    from gpuemu_core.base.imports import when_imported
+    from gpuemu_core.sdk.basics import when_imported
 
     def start(torch: object) -> None:
         from gpuemu_device.run.process import emulate_child

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
-from gpuemu_core.base.errors import Unsupported
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.llvm.builder import BITS, Val
 from gpuemu_device.sanitizer.layout import UNDEFINED
 from gpuemu_triton.engine.lowering import emit

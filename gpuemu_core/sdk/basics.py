@@ -1,0 +1,24 @@
+"""Errors, dtypes, files, settings, child processes and hooks."""
+
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.children import HEARTBEAT, Child, Ended, Server, ending, serve
+from gpuemu_core.base.errors import (
+    EXIT_FAULT,
+    EXIT_PASSED,
+    EXIT_UNJUDGED,
+    NO_SCHEMA,
+    KernelFault,
+    Kind,
+    Undefined,
+    Unsupported,
+    UsageError,
+    ValidationError,
+    located,
+    missing_extra,
+    one_line,
+    unknown,
+)
+from gpuemu_core.base.files import os_errors, read_bytes, read_text, read_toml, sync_folder, write_atomically
+from gpuemu_core.base.imports import when_imported
+from gpuemu_core.base.settings import Amount, Count, Name, Names, listed, parse, parse_document, read_json
+from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl, hookspec, manager

@@ -1,0 +1,3 @@
+"""What a plugin's command needs. It loads the command-line library."""
+
+from gpuemu_core.base.terminal import Json, OpName, emit

@@ -1,0 +1,23 @@
+"""What a framework needs to check live calls."""
+
+from gpuemu_core.infer.calls import Reference
+from gpuemu_core.infer.signatures import example, identifier, op_for
+from gpuemu_core.live import checks, config, frameworks, staged, trees
+from gpuemu_core.live.attempt import Attempt
+from gpuemu_core.live.checks import Check, Copier, Finding, Misfit, Retry
+from gpuemu_core.live.config import LOG
+from gpuemu_core.live.contracts import Request, contract_for
+from gpuemu_core.live.keys import KEYS, key_of
+from gpuemu_core.live.observer import Observer, select
+from gpuemu_core.live.op_calls import expected, rows_of
+from gpuemu_core.live.privacy import described
+from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
+from gpuemu_core.live.rows import guessed_rows
+from gpuemu_core.live.site import SITES, LiveSite
+from gpuemu_core.live.worker import WORKER
+from gpuemu_core.live.wrapper import join_compiler
+from gpuemu_core.oracle.agreement import Emulation
+from gpuemu_core.oracle.caveats import Caveats
+from gpuemu_core.oracle.judge import judge
+from gpuemu_core.oracle.references import forward_problem
+from gpuemu_core.run.trial import with_replays
