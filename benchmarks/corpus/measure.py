@@ -26,7 +26,7 @@ from gpuemu_core.inputs.case import Case
 from gpuemu_core.inputs.plans import case_seed
 from gpuemu_core.model import layouts
 from gpuemu_core.model.layouts import LAYOUTS
-from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.observation import DeviceRecord, Observation
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.oracle import budget, compare
@@ -135,23 +135,25 @@ def _strategies(entry: Entry, count: int, setting: Setting) -> Iterator[Row]:
 class _Variation:
     """The oracle with one part taken out."""
 
-    hidden: dict[str, None] = field(default_factory=dict)
+    hidden: dict[str, Any] = field(default_factory=dict)
     patch: Callable[[], Any] = contextlib.nullcontext
 
 
-def _capped_sum(problem: Any, longest: Callable[[Any], int] = budget._longest_sum) -> int:
-    return min(longest(problem), 16384)
-
-
+_CAPPED_SUM = replace(
+    budget.long_sum, apply=lambda problem, longest=budget.long_sum.apply: min(longest(problem), 16384)
+)
+_WITHOUT_M = replace(budget.step_rounding, apply=lambda *_: [])
 ABLATIONS = {
     "gpuemu": _Variation(),
     "no replay": _Variation({"replay": None}),
-    "no replay, no IR": _Variation({"replay": None, "narrowings": None}),
-    "no M": _Variation(patch=lambda: mock.patch.object(budget.Budget, "_jittered", lambda *_: False)),
-    "n capped": _Variation(patch=lambda: mock.patch.object(budget, "_longest_sum", _capped_sum)),
-    "no short cut": _Variation(
-        patch=lambda: mock.patch.object(compare._Judgement, "_gross", lambda _: False)
+    "no replay, no IR": _Variation({"replay": None, "device": DeviceRecord()}),
+    "no M": _Variation(
+        patch=lambda: mock.patch.multiple(
+            budget, step_rounding=_WITHOUT_M, PROBES=(*budget.PROBES[:-1], _WITHOUT_M)
+        )
     ),
+    "n capped": _Variation(patch=lambda: mock.patch.object(budget, "long_sum", _CAPPED_SUM)),
+    "no short cut": _Variation(patch=lambda: mock.patch.object(compare, "_is_gross", lambda _: False)),
 }
 # These shrink the budget or grow it, so they can only change one kind of verdict.
 _ONLY_FROM = {"no M": "pass", "n capped": "pass", "no short cut": "fail"}
