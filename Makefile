@@ -1,4 +1,4 @@
-# `make test` and `make demo` each create .venv and install what they need.
+# `make test`, `make quick` and `make demo` each create .venv and install what they need.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
@@ -7,6 +7,8 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 # Reordering would leave the files with a few slow tests for last, on one core.
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 OLDEST_TRITON := 3.6.0
+# The core, and the kernels that try for a wrong verdict.
+QUICK := tests/core tests/released tests/verdicts/test_wrong_kernels.py tests/verdicts/test_deliberate_refusals.py
 # One thread each: the tests run in parallel, and their arrays are small.
 export OMP_NUM_THREADS ?= 1
 export OPENBLAS_NUM_THREADS ?= 1
@@ -16,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 TOOLS := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: system-tools demo test lint pytest pytest-oldest-triton
+.PHONY: system-tools demo test quick lint pytest pytest-oldest-triton
 
 demo: .venv/demo.stamp
 	@PATH="$(TOOLS)" sh examples/demo.sh
@@ -25,6 +27,9 @@ demo: .venv/demo.stamp
 test:
 	$(MAKE) -j2 .venv/dev.stamp build/numa/vmlinuz system-tools .venv/triton-$(OLDEST_TRITON)
 	$(MAKE) lint pytest pytest-oldest-triton
+
+quick: lint
+	PATH="$(TOOLS)" $(PYTEST) $(QUICK)
 
 system-tools:
 	.ci/system-tools
