@@ -21,9 +21,9 @@ from gpuemu_core.sdk.kernels import (
     LiveAdapter,
     NotNow,
     Selection,
-    Site,
     Unchecked,
 )
+from gpuemu_core.sdk.live import LiveSite
 from gpuemu_jax import pallas, traced, twin
 from gpuemu_jax.precision import matmul_precision, products_in
 
@@ -109,7 +109,7 @@ class JaxLive(LiveAdapter):
                 jax.effects_barrier()
 
     def call_traced(
-        self, site: Site, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, site: LiveSite, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         pallas.allow_on_cpu()
         return traced.call_traced(site, function, args, kwargs)

@@ -12,21 +12,21 @@ import numpy as np
 from jax._src import core
 from jax._src.interpreters.batching import BatchTracer
 
-from gpuemu_core.sdk.kernels import Function, Site, Unchecked
-from gpuemu_core.sdk.live import staged
+from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_core.sdk.live import LiveSite, staged
 from gpuemu_jax import twin
 from gpuemu_jax.interpreter.machine import equations_in
 from gpuemu_jax.precision import matmul_precision, products_in
 
 
-def call_traced(site: Site, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_traced(site: LiveSite, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     result = function(*args, **kwargs)
     call = staged.StagedCall(site, "jax", matmul_precision(jax.default_backend()))
     with call.counting_problems():
         arrays = call.add_arguments(args, kwargs)
         if site.mode_is_set:
             with call.counting_problems():
-                is_bare = twin.is_jitted(function) and site.op is None and site.reference is None
+                is_bare = twin.is_jitted(function) and site.request.is_bare
                 reference = twin.bind(function, args, kwargs) if is_bare else None
                 _sample_in_graph(call, [*arrays, *call.add_result(result)], reference)
                 result = jax.tree.map(_behind_a_barrier, result)

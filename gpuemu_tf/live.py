@@ -13,7 +13,8 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework.ops import SymbolicTensor
 
 from gpuemu_core.sdk.basics import ValidationError, dtypes
-from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Site, Unchecked
+from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Unchecked
+from gpuemu_core.sdk.live import LiveSite
 from gpuemu_tf import arrays, traced, twin
 from gpuemu_tf.adapter import matmul_precision
 
@@ -32,7 +33,7 @@ class TensorFlowLive(LiveAdapter):
     def bind_reference(self, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
         return twin.bind(vars(reference)["compiled_as"], args, kwargs)
 
-    def wrap(self, kernel: Any, site: Site) -> Any:
+    def wrap(self, kernel: Any, site: LiveSite) -> Any:
         """A layer stays itself, so that a model that holds it calls the check."""
         if not isinstance(kernel, keras.Layer):
             return None
@@ -94,7 +95,7 @@ class TensorFlowLive(LiveAdapter):
         return parts, rebuild
 
     def call_traced(
-        self, site: Site, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, site: LiveSite, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         try:
             return traced.call_traced(site, function, args, kwargs)

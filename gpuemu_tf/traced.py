@@ -11,15 +11,15 @@ import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import save_context
 
-from gpuemu_core.sdk.kernels import Function, Site, Unchecked
-from gpuemu_core.sdk.live import staged
+from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_core.sdk.live import LiveSite, staged
 from gpuemu_tf import graphs, twin
 from gpuemu_tf.adapter import matmul_precision
 
 _READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", "CheckNumerics", "DisableCopyOnRead")
 
 
-def call_traced(site: Site, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_traced(site: LiveSite, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     precision = matmul_precision("cuda" if tf.config.get_visible_devices("GPU") else "cpu")
     call, arrays, before = staged.StagedCall(site, "tf", precision), None, None
     in_xla = bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
@@ -31,7 +31,7 @@ def call_traced(site: Site, function: Function, args: Sequence[Any], kwargs: Map
     result = function(*args, **kwargs)
     if before is not None:
         with call.counting_problems():
-            is_bare = site.op is None and site.reference is None and twin.is_compiled(function)
+            is_bare = site.request.is_bare and twin.is_compiled(function)
             if is_bare and twin.concrete_function(function, args, kwargs).variables:
                 raise Unchecked("variables inside a graph")
             _sample_in_graph(call, [*before, *map(tf.stop_gradient, call.add_result(result))])

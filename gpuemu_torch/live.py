@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from gpuemu_core.sdk.basics import dtypes
-from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Site, Unchecked
+from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Unchecked
+from gpuemu_core.sdk.live import LiveSite
 from gpuemu_torch import graph_calls, snapshots
 from gpuemu_torch.as_called import AsCalled
 from gpuemu_torch.guard import Guarded, compile_lock
@@ -46,7 +47,7 @@ class TorchLive(LiveAdapter):
             return marks.get("_torchdynamo_orig_callable")
         return None
 
-    def wrap(self, kernel: Any, site: Site) -> Any:
+    def wrap(self, kernel: Any, site: LiveSite) -> Any:
         if not isinstance(kernel, torch.nn.Module) or self.eager_twin(kernel) is None:
             return None
         entry = "forward" if _is_compiled_module(kernel) else "_compiled_call_impl"

@@ -58,9 +58,8 @@ def op_for(call: Signature, reference: Callable[..., Any], name: str) -> Op:
         return replace(param, dims=tuple(axes))
 
     inputs, outputs = (tuple(map(labelled, side)) for side in (call.inputs, call.outputs))
-    return Op(call.text, reference, name=name, dtypes=[_main_dtype(call)]).changed(
-        inputs=inputs, outputs=outputs, out=frozenset()
-    )
+    op = Op(Signature(call.text, inputs, outputs), reference, name=name, dtypes=[_main_dtype(call)])
+    return op.changed(out=frozenset())  # An input called `out` is read too.
 
 
 def identifier(path: str) -> str:

@@ -42,6 +42,10 @@ class Request:
     # For a compiler's backend: the function that was compiled, and whose it is.
     twin: tuple[Function, LiveAdapter] | None = None
 
+    @property
+    def is_bare(self) -> bool:
+        return self.op is None and self.reference is None
+
     def adjust(self, op: Op) -> Op:
         return with_tolerances(op, atol=self.atol, rtol=self.rtol, precision=self.precision)
 

@@ -114,11 +114,7 @@ def decorate(kernel: Any, request: Request, op: Op | str | None = None) -> Any:
         vars(kernel)["forward"] = types.MethodType(decorate(method.__func__, named), method.__self__)
         return kernel
     site = LiveSite(kernel, request)
-    is_bare = request.op is None and request.reference is None
-    site.has_reference = not (
-        is_bare and any(each.needs_no_reference(kernel) for each in frameworks.adapters())
-    )
-    if site.has_reference and not _is_launched(kernel):
+    if not _is_launched(kernel):
         site.receiver_names = receiver_names(site.contract)
     site.start()
     wrapped = (adapter.wrap(kernel, site) for adapter in frameworks.adapters())

@@ -25,22 +25,18 @@ _BLOCK = 262_147
 
 def generate(
     contract: OpContract | ReferenceContract, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    tree = trees.Tree(objects=False)
-    template = tree.add([list(args), dict(kwargs)], "")
-    forms = [leaf.adapter.form(leaf.array) for leaf in tree.leaves]
+) -> list[np.ndarray]:
+    """Seeded values for each array or tracer among the arguments, inside the op's domains."""
+    arrays = trees.arrays_in([args, kwargs])
+    forms = list(map(checks.form_of, arrays))
     is_large = sum(elements(form.shape) for form in forms) > MOST_ELEMENTS
     if is_large and not all(dtypes.is_float(form.dtype) for form in forms):
         raise Unchecked(TOO_LARGE)
     drawn = _from_domains(contract, args, kwargs) if isinstance(contract, OpContract) and not is_large else {}
-    arrays = [
-        dtypes.round_to(drawn[id(leaf.array)], form.dtype)
-        if id(leaf.array) in drawn
-        else _ordinary(form, leaf.index)
-        for leaf, form in zip(tree.leaves, forms, strict=True)
+    return [
+        dtypes.round_to(drawn[id(array)], form.dtype) if id(array) in drawn else _ordinary(form, position)
+        for position, (array, form) in enumerate(zip(arrays, forms, strict=True))
     ]
-    made_args, made_kwargs = trees.build(template, arrays)
-    return made_args, made_kwargs
 
 
 def _from_domains(

@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Copier, elements, form_of
 from gpuemu_core.model.observation import DeviceRecord, Observation
 from gpuemu_core.model.op import Op
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.oracle.judge import judge
 from gpuemu_core.plugin.live import Fetch, Form, Selection, Unchecked, Witness
 from gpuemu_core.run.trial import with_replays
 
@@ -80,6 +84,12 @@ class Observer:
             return replace(again, outputs=list(map(select, again.outputs, rows)))
 
         return with_replays(op, seen, replay)
+
+
+def judge_stopped(record: DeviceRecord) -> Verdict:
+    """For a call that the device stopped. It gave no values, so any op will do."""
+    op = op_for(example({}, {}), tuple, "the call")
+    return judge(op, {}, Observation(device=record), adapter_for("numpy"))
 
 
 def select(array: np.ndarray, selection: Selection) -> np.ndarray:

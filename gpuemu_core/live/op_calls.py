@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.adapters import adapter_for
-from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.infer.calls import BUFFERS
 from gpuemu_core.live import checks, frameworks
@@ -31,6 +30,7 @@ from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem
 from gpuemu_core.plugin.adapter import Adapter
 from gpuemu_core.plugin.live import Fetch, Selection
+from gpuemu_core.run.calls import changed_elements
 
 _Parameter = inspect.Parameter
 # What layers call the inputs that they keep for themselves.
@@ -68,7 +68,7 @@ class OpContract:
                 source = op.keywords.get(param.name)
             else:
                 source = next(positions, None)
-            source = source or next((s for s in _spellings(op, param) if s in bound.kwargs), None)
+            source = source or next((s for s in op.names_for(param) if s in bound.kwargs), None)
             if source in given and _suits(param, given[source]):
                 values[param.name] = given.pop(source)
             elif param.optional:
@@ -190,7 +190,7 @@ class OpCheck:
         if op.reference is not None:
             live = frameworks.NUMPY if op.builtin else frameworks.adapter_named(self._framework)
             op = op.changed(reference=live.guarded(checks.cancellable(op.reference)))
-        effects = Effects(changed=_changes(before, after), aliased=self._aliased)
+        effects = Effects(changed=changed_elements(before, after), aliased=self._aliased)
         seen = replace(observer.observation(op, list(outputs), outputs), effects=effects)
         caveats = Caveats(observer.on_gpu(self.forms), self._unexplained, checks.doubt_of(op.reference))
         # Autocast chooses the output's dtype.
@@ -235,18 +235,8 @@ def _only_read(arrays: Mapping[str, Any], targets: Sequence[Any], named: Mapping
     return {name: array for name, array in arrays.items() if _memory(array) not in taken}
 
 
-def _changes(before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]) -> dict[str, tuple[int, int]]:
-    pairs = {name: (before[name], now) for name, now in after.items() if now.shape == before[name].shape}
-    masks = {name: dtypes.bits(then) != dtypes.bits(now) for name, (then, now) in pairs.items()}
-    return {name: (int(mask.sum()), mask.size) for name, mask in masks.items() if mask.any()}
-
-
 def attribute_names(op: Op, param: Param) -> tuple[str, ...]:
-    return *_spellings(op, param), *_ATTRIBUTES.get(param.name, ())
-
-
-def _spellings(op: Op, param: Param) -> tuple[str, ...]:
-    return param.name, *(op.builtin.aliases.get(param.name, ()) if op.builtin else ())
+    return *op.names_for(param), *_ATTRIBUTES.get(param.name, ())
 
 
 def _suits(param: Param, value: Any) -> bool:

@@ -6,11 +6,12 @@ import functools
 import inspect
 from typing import Any
 
+from gpuemu_core.live.site import LiveSite
 from gpuemu_core.model.registration import ATTRIBUTE
-from gpuemu_core.plugin.live import Function, Site
+from gpuemu_core.plugin.live import Function
 
 
-def proxy_for(kernel: Any, site: Site) -> Any:
+def proxy_for(kernel: Any, site: LiveSite) -> Any:
     def as_method(*args: Any, **kwargs: Any) -> Any:
         # A tf.function keeps one function for each instance.
         return kernel.__get__(args[0], type(args[0]))(*args[1:], **kwargs)

@@ -12,14 +12,13 @@ import numpy as np
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base import dtypes
 from gpuemu_core.infer.calls import Call, Reference, infer_call, same_bits
-from gpuemu_core.infer.signatures import example, identifiers, op_for
+from gpuemu_core.infer.signatures import example, identifiers
 from gpuemu_core.live import checks, frameworks, trees
 from gpuemu_core.live.checks import TOO_LARGE, Entry, Finding, Retry, elements
-from gpuemu_core.live.observer import Observer
+from gpuemu_core.live.observer import Observer, judge_stopped
 from gpuemu_core.live.passing import Passing
 from gpuemu_core.live.rows import guessed_rows
 from gpuemu_core.live.state_changes import StateWatch
-from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.caveats import Caveats
@@ -160,9 +159,7 @@ class ReferenceCheck:
 
     def judge(self) -> Finding:
         if self._observer.is_stopped:
-            op = op_for(example(self.forms, {}), self._contract.reference, self._contract.name)
-            verdict = judge(op, {}, Observation(device=self._observer.record), adapter_for("numpy"))
-            return Finding(verdict, framework=self._live.framework)
+            return Finding(judge_stopped(self._observer.record), framework=self._live.framework)
         return self._state.judged(self._judge)
 
     def _judge(self) -> Finding:

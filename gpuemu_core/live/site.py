@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from gpuemu_core.live import checks, frameworks, made_up_inputs, metrics, trees
+from gpuemu_core.live import checks, frameworks, metrics, trees
 from gpuemu_core.live.attempt import NO_KEY, Attempt
 from gpuemu_core.live.checks import Check, Finding, Retry
 from gpuemu_core.live.contracts import Request, contract_for
@@ -23,20 +23,18 @@ from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import KeyOf, write_wrapper
 from gpuemu_core.model.registration import SUSPENDED
 from gpuemu_core.model.verdict import Verdict
-from gpuemu_core.plugin.live import Form, Function, LiveAdapter, NotNow, Unchecked
+from gpuemu_core.plugin.live import Form, Function, LiveAdapter, Unchecked
 
 SITES: weakref.WeakValueDictionary[str, LiveSite] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
 class LiveSite(Reporter):
-    """Implements `plugin.live.Site`."""
-
     def __init__(self, kernel: Any, request: Request) -> None:
         super().__init__(kernel, request)
-        self.kernel, self.op, self.reference = kernel, request.op, request.reference
+        self.kernel = kernel
+        # GPUEMU_MODE or GPUEMU_SAMPLE_RATE is set: the operator asked for live values.
         self.mode_is_set = self.config.mode is not None or self.config.sample_rate is not None
-        self.has_reference = True
         self.receiver_names: tuple[str, ...] | None = None
         self.token = f"kernel {next(_numbers)}"
         self.tally.samplers.add(self.sampler)
@@ -57,6 +55,7 @@ class LiveSite(Reporter):
         metrics.start(self.config)
 
     def checked(self, function: Function, key: KeyOf | None = None) -> Function:
+        """A plain function that samples its calls of `function`, which takes the kernel's arguments."""
         return write_wrapper(function, self, key)
 
     def call(self, function: Function, key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -98,7 +97,7 @@ class LiveSite(Reporter):
             if WORKER.held + self.last_bytes > attempt.copier.limit:
                 raise Retry(checks.QUEUE_FULL)
             args, kwargs = arguments()
-            arrays = _arrays_in(args, kwargs)
+            arrays = trees.arrays_in([args, kwargs])
             adapter = checks.framework_of(arrays)
             asked = adapter.narrow_precision(adapter.prepare(arrays), self.kernel, args, kwargs)
             attempt.observer.precision, attempt.observer.is_direct = precision or asked, is_direct
@@ -107,6 +106,7 @@ class LiveSite(Reporter):
         return attempt if attempt.open(check) else None
 
     def due(self, key: Hashable) -> bool:
+        """Count one call of this class, and say whether to check it. `checked` does this by itself."""
         next(self.sampler.counter)
         if (unused := vars(self._due).pop("attempt", None)) is not None:
             unused.settle(0.0)
@@ -124,6 +124,13 @@ class LiveSite(Reporter):
         generated: bool = False,
         reference: Function | None = None,
     ) -> None:
+        """Judge a finished call that wrote to none of its arguments. Nothing is sampled or counted as a call.
+
+        The arguments and result are nested as the kernel took and gave them, with numpy arrays or the
+        framework's own at the leaves. `generated` says that they hold no user's data. The judging is done on
+        the worker thread in every mode; in `raise` mode this waits for it and raises ValidationError.
+        `reference` is an eager twin that `bind_reference` has already seen.
+        """
         attempt = self._claim()
         attempt.is_private = not generated
         attempt.observer.precision, attempt.observer.framework = precision, framework
@@ -131,6 +138,7 @@ class LiveSite(Reporter):
             attempt.finish(result)
 
     def submit_task(self, task: Callable[[], Verdict], forms: Mapping[str, Form], nbytes: int) -> None:
+        """As `submit`, for a check that makes its own verdict on the worker and holds `nbytes` until then."""
         attempt = self._claim()
 
         def check() -> Check:
@@ -140,13 +148,12 @@ class LiveSite(Reporter):
         if attempt.open(check):
             attempt.finish(None)
 
-    def generate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        return made_up_inputs.generate(self.contract, args, kwargs)
-
     def skip(self, reason: str) -> None:
-        self._claim().refuse(NotNow(reason) if reason == "capturing a CUDA graph" else Unchecked(reason))
+        """Count a call that was due and could not be checked."""
+        self.error(Unchecked(reason))
 
     def error(self, error: Exception) -> None:
+        """Count and log, once, an error of gpuemu's own. Never raises in `warn` mode."""
         self._claim().refuse(error)
 
     def _claim(self) -> Attempt:
@@ -173,7 +180,7 @@ class LiveSite(Reporter):
 
     def _tracer_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiveAdapter | None:
         try:
-            kinds = map(type, _arrays_in(args, kwargs))
+            kinds = map(type, trees.arrays_in([args, kwargs]))
             return next((a for kind in kinds if (a := frameworks.owner(kind)) and a.is_tracer(kind)), None)
         except (Unchecked, RecursionError):
             return None
@@ -190,12 +197,6 @@ class _Task:
     def judge(self) -> Finding:
         on_gpu = any(form.device != "cpu" for form in self.forms.values())
         return Finding(self._task(), framework="torch" if on_gpu else "numpy")
-
-
-def _arrays_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    tree = trees.Tree(objects=False)
-    tree.add([list(args), dict(kwargs)], "")
-    return [leaf.array for leaf in tree.leaves]
 
 
 def _forget_parent() -> None:

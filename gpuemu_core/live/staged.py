@@ -8,10 +8,11 @@ from typing import Any
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import ValidationError
-from gpuemu_core.live import trees
+from gpuemu_core.live import made_up_inputs, trees
 from gpuemu_core.live.checks import TOO_LARGE, elements
+from gpuemu_core.live.site import LiveSite
 from gpuemu_core.model.registration import suspended
-from gpuemu_core.plugin.live import Form, Function, Site, Unchecked
+from gpuemu_core.plugin.live import Form, Function, Unchecked
 
 # Of all the arrays of one call: those made up for it, and those that a running program sends to the host.
 MOST_GENERATED_BYTES, MOST_SENT_BYTES = 2**30, 2**28
@@ -20,7 +21,7 @@ MOST_GENERATED_BYTES, MOST_SENT_BYTES = 2**30, 2**28
 class StagedCall:
     """Keeps no array, so a compiled program may hold it."""
 
-    def __init__(self, site: Site, framework: str, precision: str | None) -> None:
+    def __init__(self, site: LiveSite, framework: str, precision: str | None) -> None:
         self.site, self._framework, self.precision = site, framework, precision
         self.forms: list[Form] = []
         self.settings: tuple[Any, ...] = ()
@@ -46,11 +47,7 @@ class StagedCall:
     def generate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """One made-up value for each array of the arguments."""
         self.refuse_beyond(MOST_GENERATED_BYTES)
-        tree = trees.Tree(objects=False)
-        tree.add(list(self.site.generate(args, kwargs)), "")
-        if len(tree.leaves) != self._templates[0][1].stop:
-            raise Unchecked("traced")
-        return [leaf.array for leaf in tree.leaves]
+        return made_up_inputs.generate(self.site.contract, args, kwargs)
 
     def with_arguments(self, function: Function, *arrays: Any) -> Any:
         args, kwargs = self._built(arrays)[0]

@@ -68,16 +68,11 @@ class Tally:
             self._pending = max(0, self._pending - 1)
             self._seconds += seconds
             if isinstance(outcome, str):
-                self.skip(outcome)
+                has_room = outcome in self._skipped or len(self._skipped) < _MOST_REASONS
+                self._skipped[outcome if has_room else "other"] += 1
             else:
                 self._outcomes[outcome.status] += 1
                 self._last_failure = outcome if outcome.status == "fail" else self._last_failure
-
-    def skip(self, reason: str) -> None:
-        with self._lock:
-            self._skipped[
-                reason if reason in self._skipped or len(self._skipped) < _MOST_REASONS else "other"
-            ] += 1
 
     def log_once(self, level: int, topic: Hashable, message: str, error: BaseException | None = None) -> None:
         if self._count(topic)[0] == 1:

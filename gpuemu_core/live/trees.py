@@ -147,6 +147,13 @@ def build(template: Any, arrays: Sequence[Any], made: dict[int, Any] | None = No
     return made.setdefault(id(template), finished)
 
 
+def arrays_in(value: Any) -> list[Any]:
+    """Those in containers and in a framework's modules. No plain object is opened."""
+    tree = Tree(objects=False)
+    tree.add(value, "")
+    return [leaf.array for leaf in tree.leaves]
+
+
 def results(value: Any, path: str = "output", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """The arrays and numbers that a function returned, in order. Inside an object, only arrays count."""
     if (adapter := frameworks.owner(type(value))) is not None:

@@ -17,7 +17,15 @@ from gpuemu_core.model.domains import Between, Domain, as_domain
 from gpuemu_core.model.expressions import Expression, parse_expression
 from gpuemu_core.model.layouts import canonical_layouts
 from gpuemu_core.model.parameters import has_fewer, parameters_of
-from gpuemu_core.model.signature import LEADING, Param, Scalar, is_of_type, leading_names, parse_signature
+from gpuemu_core.model.signature import (
+    LEADING,
+    Param,
+    Scalar,
+    Signature,
+    is_of_type,
+    leading_names,
+    parse_signature,
+)
 from gpuemu_core.model.solver import smallest_solution
 
 MAX_DEFAULT_SIZE = 2**16 + 1
@@ -91,7 +99,7 @@ class Op:
 
     def __init__(
         self,
-        signature: str,
+        signature: str | Signature,
         reference: Callable[..., Any] | None = None,
         *,
         name: str | None = None,
@@ -111,7 +119,8 @@ class Op:
         invariants: Mapping[str, Invariant] | Iterable[Invariant] = (),
         canonicalize: Callable[[tuple[Any, ...], Any], Any] | None = None,
     ) -> None:
-        parsed, named = parse_signature(signature), _named_invariants(invariants)
+        parsed = signature if isinstance(signature, Signature) else parse_signature(signature)
+        named = _named_invariants(invariants)
         if not (callable(reference) or (reference is None and named)):
             raise UsageError("an Op needs reference=, a function that computes the right answer")
         if isinstance(reference, type) and hasattr(reference, "forward"):
@@ -181,9 +190,8 @@ class Op:
     def with_conventions(self, conventions: Mapping[str, Scalar]) -> Op:
         """The same op with some optional scalars fixed."""
         params = {param.name: param for param in self.inputs}
-        choices = [name for name, param in params.items() if param.optional and not param.is_array]
-        aliases = self.builtin.aliases if self.builtin else {}
-        spellings = {other: name for name in choices for other in (name, *aliases.get(name, ()))}
+        choices = [param for param in self.inputs if param.optional and not param.is_array]
+        spellings = {name: param.name for param in choices for name in self.names_for(param)}
         chosen = {}
         for given, value in conventions.items():
             if given not in spellings:
@@ -206,6 +214,10 @@ class Op:
         twin = self.changed(constraints=(*self.constraints, *map(parse_expression, constraints)))
         ranks = {LEADING: self.ranks} if any(param.leading for param in self.inputs) else {}
         return twin.changed(**twin._read_dims({**self.dims, **ranks, **dims}))
+
+    def names_for(self, param: Param) -> tuple[str, ...]:
+        """Its own, and the others that kernels give it."""
+        return param.name, *(self.builtin.aliases.get(param.name, ()) if self.builtin else ())
 
     def is_size(self, param: Param) -> bool:
         return not param.is_array and param.name in self.smallest

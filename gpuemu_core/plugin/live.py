@@ -1,4 +1,4 @@
-"""What live checking needs from a framework, and what it offers in return."""
+"""What live checking needs from a framework."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ import numpy as np
 if TYPE_CHECKING:
     from gpuemu_core.base.errors import KernelFault
     from gpuemu_core.model.observation import DeviceRecord, Observation
-    from gpuemu_core.model.op import Op
-    from gpuemu_core.model.verdict import Verdict
 
 Function = Callable[..., Any]
 Mode = Literal["warn", "raise", "off"]
@@ -60,56 +58,11 @@ class Witness(Protocol):
         """What the device did, again in float64, on private memory and without the kernel's Python."""
 
 
-class Site(Protocol):
-    """One decorated kernel."""
-
-    name: str
-    mode: Mode
-    op: Op | None  # as the decorator was given it
-    reference: Function | None  # likewise
-    mode_is_set: bool  # GPUEMU_MODE or GPUEMU_SAMPLE_RATE is set: the operator asked for live values
-    has_reference: bool  # False only where an adapter's `wrap` took a bare kernel that has no eager twin
-
-    def checked(self, function: Function) -> Function:
-        """A plain function that samples its calls of `function`, which takes the kernel's arguments."""
-
-    def due(self, key: Hashable) -> bool:
-        """Count one call of this class, and say whether to check it. `checked` does this by itself."""
-
-    def submit(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        result: Any,
-        *,
-        framework: str,
-        precision: str | None = None,
-        generated: bool = False,
-        reference: Function | None = None,
-    ) -> None:
-        """Judge a finished call that wrote to none of its arguments. Nothing is sampled or counted as a call.
-
-        The arguments and result are nested as the kernel took and gave them, with numpy arrays or the
-        framework's own at the leaves. `generated` says that they hold no user's data. The judging is done on
-        the worker thread in every mode; in `raise` mode this waits for it and raises ValidationError.
-        `reference` is an eager twin that `bind_reference` has already seen.
-        """
-
-    def submit_task(self, task: Callable[[], Verdict], forms: Mapping[str, Form], nbytes: int) -> None:
-        """As `submit`, for a check that makes its own verdict on the worker and holds `nbytes` until then."""
-
-    def generate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The same arguments with seeded numpy values for each array or tracer, inside the op's domains."""
-
-    def skip(self, reason: str) -> None:
-        """Count a call that was due and could not be checked."""
-
-    def error(self, error: Exception) -> None:
-        """Count and log, once, an error of gpuemu's own. Never raises in `warn` mode."""
-
-
 class LiveAdapter:
-    """Offered through the `gpuemu_live_adapters` hook. Override what the framework has."""
+    """Offered through the `gpuemu_live_adapters` hook. Override what the framework has.
+
+    A `site` is the `LiveSite` of one decorated kernel.
+    """
 
     framework = "numpy"  # the adapter that runs references
 
@@ -125,17 +78,13 @@ class LiveAdapter:
         """
         return twin
 
-    def wrap(self, kernel: Any, site: Site) -> Any:
+    def wrap(self, kernel: Any, site: Any) -> Any:
         """What the decorator returns for a kernel that is not a plain function, or None to decline.
 
         A decorated class comes here too. If all decline, a function becomes `site.checked(function)`, and any
         other callable a proxy that forwards its attributes.
         """
         return None
-
-    def needs_no_reference(self, kernel: Any) -> bool:
-        """Whether `wrap` can check this kernel under a bare decorator, through `Site.submit_task`."""
-        return False
 
     def owns(self, kind: type) -> bool:
         """Whether this is a type of array, tracers included. Asked once for each type."""
@@ -146,7 +95,7 @@ class LiveAdapter:
         return False
 
     def call_traced(
-        self, site: Site, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, site: Any, function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Return `function(*args, **kwargs)`, and arrange whatever checks the framework allows."""
         site.skip("traced")

@@ -75,6 +75,15 @@ def call_kernel(
     )
 
 
+def changed_elements(
+    before: Mapping[str, np.ndarray], after: Mapping[str, np.ndarray]
+) -> dict[str, tuple[int, int]]:
+    """For `Effects.changed`. An array that was resized has no elements to compare."""
+    alike = [name for name in after if after[name].shape == before[name].shape]
+    masks = {name: dtypes.bits(before[name]) != dtypes.bits(after[name]) for name in alike}
+    return {name: (int(mask.sum()), mask.size) for name, mask in masks.items() if mask.any()}
+
+
 def _with_reports(record: DeviceRecord, reported: Sequence[KernelFault | Unsupported]) -> DeviceRecord:
     findings = [each for each in reported if isinstance(each, KernelFault)]
     unchecked = [f"it was not checked: {each}" for each in reported if isinstance(each, Unsupported)]
@@ -171,14 +180,10 @@ class _Run:
 
     def effects(self) -> Effects:
         op, placed = self.subject.op, self.placed
-        changed = {
-            name: dtypes.bits(each.read()) != dtypes.bits(self.before[name])
-            for name, each in placed.items()
-            if name not in op.written
-        }
+        after = {name: each.read() for name, each in placed.items() if name not in op.written}
         return Effects(
             overrun=[name for name, each in placed.items() if not each.gaps_intact()],
-            changed={name: (int(mask.sum()), mask.size) for name, mask in changed.items() if mask.any()},
+            changed=changed_elements(self.before, after),
             aliased=[
                 (param.name, name)
                 for param, result in zip(op.outputs, self.returned, strict=False)

@@ -47,7 +47,6 @@ from gpuemu_core.plugin.live import (
     LiveAdapter,
     NotNow,
     Selection,
-    Site,
     Unchecked,
     Witness,
 )

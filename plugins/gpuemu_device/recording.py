@@ -125,6 +125,13 @@ class Recording:
             )
             self.tell("launch", kernel)
 
+    def run_op(self, call: Any, cuda: bool, run: Callable[[], Any]) -> Any:
+        """Each emulated torch op passes here, for a session that takes them down."""
+        return run()
+
+    def before_launch(self, again: Callable[[Any], None] | None, arguments: Sequence[Any]) -> None:
+        """Likewise each launch. `again` repeats it on other arguments; None if that would do harm."""
+
     def _concerned(self) -> list[Recording]:
         """This session, and those around it in which its faults count too."""
         return [self, *(self.outer._concerned() if self.outer and self.request.spans != "case" else ())]

@@ -83,6 +83,15 @@ def test_a_pool_that_outlives_a_call_works_for_the_next():
         assert pool.submit(lambda: torch.ones(1).device.type).result() == "cpu"
 
 
+def test_a_pool_that_is_older_than_the_campaign_works_for_it():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert campaign(lambda x: pool.submit(scale, x).result()).ok
+        result = campaign(lambda x: pool.submit(swallow, overrun, x).result() or scale(x))
+        assert [each.kind for each in result.failures] == ["out_of_bounds"] * 4
+        assert pool.submit(lambda: torch.ones(1).device.type).result() == "cpu"
+
+
 def test_a_timeout_is_on_record():
     with session(timeout=0.05) as seen:
         swallow(endless_kernel[(1,)], torch.ones(1, device="cuda"), 0)

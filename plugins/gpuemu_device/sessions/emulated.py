@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +15,7 @@ from gpuemu_core.sdk.kernels import SessionRequest, caught_by_name
 from gpuemu_device.archs import find_arch
 from gpuemu_device.buffers import Buffer
 from gpuemu_device.patches import PatchSet, around
-from gpuemu_device.recording import Recording, emulating, this_thread
+from gpuemu_device.recording import Recording, Seat, emulating, this_thread
 from gpuemu_device.sessions.opening import opened
 from gpuemu_device.torch_cuda import (
     assert_close,
@@ -38,25 +39,44 @@ from gpuemu_device.torch_cuda.storage import (
 _PARTS = (native_classes, assert_close, cuda_api, default_device, overrides, placement)
 
 
-def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
-    """A new thread follows its parent from session to session, since a pool outlives the call that made it."""
-    parent, run = this_thread.seat, thread.run
+def _following(work: Callable[..., Any]) -> Callable[..., Any]:
+    """`work`, for another thread to do in whichever session this one shares at the time."""
+    parent = this_thread.seat
 
-    def follow() -> None:
+    def follow(*args: Any, **kwargs: Any) -> Any:
+        own, this_thread.seat = this_thread.seat, Seat(parent=parent)
+        try:
+            with placement.emulated_torch():
+                return work(*args, **kwargs)
+        finally:
+            this_thread.seat = own
+
+    return follow if emulating() and parent.shared() else work
+
+
+def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
+    """A new thread follows its parent from session to session, since it may outlive the call that made it."""
+    own = thread.run
+
+    def run() -> None:
         del thread.run
-        this_thread.seat.parent = parent
-        with placement.emulated_torch():
-            run()
+        followed()
 
     # gpuemu's own threads judge, and what they do is no part of any kernel.
-    if emulating() and parent.shared() and not thread.name.startswith("gpuemu"):
-        thread.run = follow
+    if not thread.name.startswith("gpuemu") and (followed := _following(own)) is not own:
+        thread.run = run
     original(thread)
+
+
+def _submit(original: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A pool's threads may be older than the session."""
+    return original(pool, _following(work), *args, **kwargs)
 
 
 _PATCHES = PatchSet(
     [
         around(threading.Thread, "start", _start_thread),
+        around(ThreadPoolExecutor, "submit", _submit),
         *(patch for part in _PARTS for patch in part.patches()),
     ]
 )

@@ -72,7 +72,7 @@ class Tracking(Watcher):
                 return run_inside(self, call)
             cuda = _runs_on_device(call)
             if call.effect is not Effect.COMPOSITE and not (cuda and call.effect is Effect.PYTHON):
-                return _run(session, call, cuda)
+                return session.run_op(call, cuda, lambda: run(session, call, cuda))
         with self._user_code():
             return run_inside(self, call)
 
@@ -111,7 +111,7 @@ def _for_override(call: Call) -> Call:
     return replace(call, effect=Effect.PYTHON, kwargs=kwargs)
 
 
-def _run(session: Recording, call: Call, cuda: bool) -> Any:
+def run(session: Recording, call: Call, cuda: bool) -> Any:
     named = destination.named
     if call.effect is not Effect.OPAQUE and getattr(call.kwargs.get("device"), "type", None) == "cuda":
         # Only native code, below the function mode, still names the device here.

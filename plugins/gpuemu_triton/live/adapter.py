@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from triton.runtime.jit import KernelInterface
 
@@ -14,14 +14,11 @@ from gpuemu_core.sdk.basics import KernelFault, ValidationError
 from gpuemu_core.sdk.kernels import (
     DeviceRecord,
     LiveAdapter,
-    Observation,
-    Site,
     Unchecked,
     Verdict,
     Witness,
-    adapter_for,
 )
-from gpuemu_core.sdk.live import KEYS, LiveSite, Retry, example, judge, op_for
+from gpuemu_core.sdk.live import KEYS, LiveSite, Retry, judge_stopped
 from gpuemu_device.recording import emulating
 from gpuemu_triton.live.capture import Capture, Launched
 
@@ -31,9 +28,6 @@ Judge = Callable[[Launched], Verdict]
 class TritonLive(LiveAdapter):
     framework = "torch"
 
-    def needs_no_reference(self, kernel: Any) -> bool:
-        return isinstance(kernel, KernelInterface)
-
     def witness(self, inputs: Sequence[Any], limit: float) -> Witness | None:
         if (session := emulating()) is None:
             return None
@@ -41,7 +35,7 @@ class TritonLive(LiveAdapter):
 
         return CallSession(session, inputs, limit)
 
-    def wrap(self, kernel: Any, site: Site) -> Any:
+    def wrap(self, kernel: Any, site: LiveSite) -> Any:
         """Below any autotuner and heuristics, a launch has its final arguments, and their hooks have run."""
         if not isinstance(kernel, KernelInterface):
             return None
@@ -52,9 +46,9 @@ class TritonLive(LiveAdapter):
         return kernel
 
 
-def _sampling(function: Any, site: Site, judge_launch: Judge) -> Callable[..., Any]:
+def _sampling(function: Any, site: LiveSite, judge_launch: Judge) -> Callable[..., Any]:
     kind = type(function)  # Its method is looked up at each launch, since sessions replace it.
-    sampler = cast(LiveSite, site).sampler
+    sampler = site.sampler
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
@@ -93,7 +87,7 @@ def _is_trial() -> bool:
 
 
 def _checked_launch(
-    function: Any, site: Site, judge_launch: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Any, site: LiveSite, judge_launch: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     grid: Any = kwargs.get("grid")
     begun: Capture | Exception = Unchecked("not launched by Triton's compiler")
@@ -113,8 +107,9 @@ def _checked_launch(
     except BaseException as error:
         if isinstance(error, KernelFault) and isinstance(begun, Capture):
             # The caller gets the device's own error, and may well catch it.
+            stopped = functools.partial(judge_stopped, DeviceRecord(findings=[error]))
             with contextlib.suppress(ValidationError):
-                site.submit_task(functools.partial(_judge_stopped, error), begun.finish(None).forms, 0)
+                site.submit_task(stopped, begun.finish(None).forms, 0)
         else:
             site.error(Retry("the kernel raised"))
         raise
@@ -131,17 +126,12 @@ def _checked_launch(
     return compiled
 
 
-def _judge_stopped(fault: KernelFault) -> Verdict:
-    op = op_for(example({}, {}), tuple, "the launch")
-    return judge(op, {}, Observation(device=DeviceRecord(findings=[fault])), adapter_for("numpy"))
-
-
-def _judge(site: Site, dependent: set[str], launched: Launched) -> Verdict:
+def _judge(site: LiveSite, dependent: set[str], launched: Launched) -> Verdict:
     """On the worker, which also pays for these imports."""
     from gpuemu_triton.live import replay, roles, written
 
     analysis = roles.analyse(launched)
     seen = roles.observation(launched, analysis)
-    if site.has_reference:
-        return written.judge_written(launched, analysis, seen, cast(LiveSite, site), dependent)
+    if not site.request.is_bare:
+        return written.judge_written(launched, analysis, seen, site.request, dependent)
     return replay.judge_replay(launched, analysis, seen)

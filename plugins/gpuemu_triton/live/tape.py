@@ -9,7 +9,6 @@ import copy
 import ctypes
 import functools
 import itertools
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,9 +28,6 @@ from gpuemu_device.torch_cuda.storage import (
     storage_of,
     tensors_in,
 )
-
-# The first would reach the program's own memory.
-_NOT_TWICE = ("tt.int_to_ptr", "tt.print")
 
 Storages = dict[int, Any]
 
@@ -91,15 +87,17 @@ class Tape:
 
         return after
 
-    def before_launch(self, kernel: Any, grid: Sequence[Any], arguments: Sequence[Any]) -> None:
-        self.is_whole &= not any(op.name in _NOT_TWICE for op in kernel._program.flow.ops)
+    def before_launch(self, again: Callable[[Any], None] | None, arguments: Sequence[Any]) -> None:
+        if again is None:
+            self.is_whole = False
+            return
 
         def pointer(value: Any) -> Any:
             self.is_whole &= isinstance(value, torch.Tensor)  # or it is `triton.reinterpret`'s, and holds one
             return self.slot(value) if self.is_whole else None
 
-        slots, sizes = _converted(tuple(arguments), _Pointer, pointer), tuple(map(operator.index, grid))
-        self._steps.append(lambda _, storages: kernel._launch(sizes, _tensors(slots, storages)))
+        slots = _converted(tuple(arguments), _Pointer, pointer)
+        self._steps.append(lambda _, storages: again(_tensors(slots, storages)))
 
     def play(self, session: Recording) -> Storages:
         storages: Storages = {}
@@ -136,7 +134,7 @@ def _run_op(
     outer, tracking.destination.named = tracking.destination.named, named
     try:
         results = tensors_in(
-            [tracking._run(session, describe_call(func, *_tensors(arguments, storages)), cuda)]
+            [tracking.run(session, describe_call(func, *_tensors(arguments, storages)), cuda)]
         )
     finally:
         tracking.destination.named = outer

@@ -15,14 +15,12 @@ import torch
 from gpuemu_core.sdk.basics import KernelFault, Unsupported
 from gpuemu_core.sdk.kernels import Observation
 from gpuemu_core.sdk.live import described
-from gpuemu_device.patches import PatchSet, around
-from gpuemu_device.recording import Recording, current, inside
+from gpuemu_device.recording import Recording, inside
 from gpuemu_device.sessions.emulated import EmulatedSession
-from gpuemu_device.torch_cuda import precision, tracking
+from gpuemu_device.torch_cuda import precision
 from gpuemu_device.torch_cuda.storage import Allocation, known, on_device, unobserved, view_of
 from gpuemu_triton.live.capture import unseen
 from gpuemu_triton.live.tape import Slot, Tape
-from gpuemu_triton.runtime.kernels import EmulatedKernel
 
 
 class CallSession(EmulatedSession):
@@ -43,12 +41,23 @@ class CallSession(EmulatedSession):
         for allocation in self._inputs:
             allocation.rounded = None
         try:
-            with _PATCHES, inside(self):
+            with inside(self):
                 yield
         finally:
             for allocation, rounded in before:
                 allocation.rounded = precision.coarsest([rounded, allocation.rounded])
             self._hand_over()
+
+    def run_op(self, call: Any, cuda: bool, run: Callable[[], Any]) -> Any:
+        after = self._taped(lambda: self.tape.before_op(call, cuda))
+        result = self._outer.run_op(call, cuda, run)  # A decorated kernel may call another.
+        if after is not None:
+            after(result)
+        return result
+
+    def before_launch(self, again: Callable[[Any], None] | None, arguments: Sequence[Any]) -> None:
+        self._taped(lambda: self.tape.before_launch(again, arguments))
+        self._outer.before_launch(again, arguments)
 
     def collect(self, results: Mapping[str, Any]) -> Mapping[str, KernelFault]:
         faults = {}
@@ -86,6 +95,15 @@ class CallSession(EmulatedSession):
         ]
         found = [values for values in wide if values is not None]
         return Observation(found if len(found) == len(names) else ())
+
+    def _taped(self, step: Callable[[], Any]) -> Any:
+        """What a tape cannot take, such as a sparse tensor, must not fail the program."""
+        try:
+            with unseen():
+                return step() if self.tape.is_whole else None
+        except Exception:  # noqa: BLE001
+            self.tape.is_whole = False
+            return None
 
     @property
     def _is_replayable(self) -> bool:
@@ -136,43 +154,3 @@ def _allocation(value: Any) -> Allocation | None:
 
 def _checksum(tensor: Any) -> int:
     return zlib.crc32(view_of(tensor).values().tobytes())
-
-
-def _tapes() -> Iterator[Tape]:
-    """A decorated kernel may call another."""
-    session = current()
-    while isinstance(session, CallSession):
-        if session.tape.is_whole:
-            yield session.tape
-        session = session.outer
-
-
-@contextlib.contextmanager
-def _taping(tape: Tape) -> Iterator[None]:
-    """What a tape cannot take, such as a sparse tensor, must not fail the program."""
-    try:
-        with unseen():
-            yield
-    except Exception:  # noqa: BLE001
-        tape.is_whole = False
-
-
-def _op(original: Callable[..., Any], session: Recording, call: Any, cuda: bool) -> Any:
-    waiting = []
-    for tape in _tapes():
-        with _taping(tape):
-            waiting.append(tape.before_op(call, cuda))
-    result = original(session, call, cuda)
-    for after in waiting:
-        after(result)
-    return result
-
-
-def _launch(original: Callable[..., Any], kernel: Any, grid: Any, arguments: Any) -> None:
-    for tape in _tapes():
-        with _taping(tape):
-            tape.before_launch(kernel, grid, arguments)
-    original(kernel, grid, arguments)
-
-
-_PATCHES = PatchSet([around(tracking, "_run", _op), around(EmulatedKernel, "_launch", _launch)])

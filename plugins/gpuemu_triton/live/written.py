@@ -32,9 +32,9 @@ from gpuemu_core.sdk.kernels import (
     parameters_of,
 )
 from gpuemu_core.sdk.live import (
-    LiveSite,
     Misfit,
     Reference,
+    Request,
     example,
     expected,
     forward_problem,
@@ -61,19 +61,19 @@ Shape = tuple[int, ...]
 
 
 def judge_written(
-    launched: Launched, analysis: Analysis, seen: Observation, site: LiveSite, dependent: set[str]
+    launched: Launched, analysis: Analysis, seen: Observation, request: Request, dependent: set[str]
 ) -> Verdict:
     """`dependent` names the axes along which this kernel's rows were found not to stand alone."""
-    if site.op is not None:
-        op, adapter = site.op, _adapter(None if site.op.builtin else site.op.reference)
+    if request.op is not None:
+        op, adapter = request.op, _adapter(None if request.op.builtin else request.op.reference)
         inputs, targets = _bind_op(op, launched, analysis, adapter)
         shapes = {name: x.shape for name, x in inputs.items() if isinstance(x, np.ndarray)}
         rows = rows_of(op, bind_sizes(op, inputs), inputs.get("axis", -1), shapes, dependent)
         names = [param.name for param in op.outputs]
     else:
-        assert site.reference is not None
-        adapter = _adapter(site.reference)
-        reference, inputs, targets = _bind_reference(site.reference, launched, analysis, adapter)
+        assert request.reference is not None
+        adapter = _adapter(request.reference)
+        reference, inputs, targets = _bind_reference(request.reference, launched, analysis, adapter)
         rows = guessed_rows({name: x.shape for name, x in inputs.items()}, dependent)
         names = [place.name for place, _ in targets]
     inputs = {n: select(x, rows.of_input(n)) if isinstance(x, np.ndarray) else x for n, x in inputs.items()}
@@ -89,9 +89,9 @@ def judge_written(
         return replace(again, outputs=sampled(again.outputs))
 
     seen = replace(seen, outputs=sampled(seen.outputs))
-    if site.op is None:
+    if request.op is None:
         call = example(inputs, dict(zip(names, seen.outputs, strict=True)))
-        op = site.request.adjust(op_for(call, reference, analysis.program.name))
+        op = request.adjust(op_for(call, reference, analysis.program.name))
     seen = with_replays(op, seen, replay) if launched.is_emulated else seen
     # The caller chose the outputs' dtypes, not the kernel.
     judging = functools.partial(judge, op, inputs, seen, adapter, check_dtypes=False)
@@ -230,8 +230,7 @@ def _scalars(op: Op, launched: Launched) -> dict[str, Any]:
     values, found = _plain_arguments(launched), {}
     params = [param for param in op.inputs if not param.is_array and param.name not in op.pinned]
     for param in params:
-        spellings = (param.name, *(op.builtin.aliases.get(param.name, ()) if op.builtin else ()))
-        if name := next(filter(None, (_spelled(each, values) for each in spellings)), None):
+        if name := next(filter(None, (_spelled(each, values) for each in op.names_for(param))), None):
             found[param.name] = _typed(param, name, values.pop(name))
     # A float that the op knows nothing of may be its eps or scale, in any form: guessing would raise alarms.
     strangers = [name for name, value in values.items() if isinstance(value, float)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -79,6 +80,11 @@ class EmulatedKernel:
         """PTX and the other stages, from Triton's real compiler."""
         return triton.compile(self.src, target=self.metadata.target, options=self._options).asm
 
+    @functools.cached_property
+    def _can_run_twice(self) -> bool:
+        """A raw address would reach the program's own memory."""
+        return not any(op.name in ("tt.int_to_ptr", "tt.print") for op in self._program.flow.ops)
+
     def _init_handles(self) -> None:
         threads = self.metadata.num_warps * 32
         if threads > MAX_THREADS:
@@ -98,6 +104,8 @@ class EmulatedKernel:
         session = emulating()
         if session is None:
             raise RuntimeError(f"{self.name} was compiled inside gpuemu.emulate() and cannot run outside it")
+        again = functools.partial(self._launch, tuple(map(operator.index, grid)))
+        session.before_launch(again if self._can_run_twice else None, arguments)
         request, launcher, parameters = session.request, Launcher(session, self.name), self.src.fn.params
         with session.attempting(self.name, launches=False), unobserved():
             self._init_handles()
