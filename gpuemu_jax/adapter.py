@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.metadata
-import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -16,6 +14,7 @@ import numpy as np
 from gpuemu_core.sdk.basics import UsageError
 from gpuemu_core.sdk.kernels import (
     IN_REFERENCE,
+    Adapter,
     Arithmetic,
     FlatFunction,
     ImmutableArgument,
@@ -29,7 +28,7 @@ from gpuemu_core.sdk.kernels import (
 from gpuemu_jax import pallas, precision, widening
 
 
-class JaxAdapter:
+class JaxAdapter(Adapter):
     name = "jax"
     strided = False
 
@@ -46,14 +45,11 @@ class JaxAdapter:
         return "cuda" if has_gpu else "cpu"
 
     def describe_device(self, device: str) -> str:
-        return str(_device(device).device_kind) if device == "cuda" else platform.machine()
+        return str(_device(device).device_kind) if device == "cuda" else super().describe_device(device)
 
     def default_precision(self, device: str, call: Callable[[], object] | None = None) -> str | None:
         backend = _device(device).platform
         return precision.products_of(call, backend) if call else precision.matmul_precision(backend)
-
-    def to_numpy(self, array: Any) -> np.ndarray:
-        return np.array(array, order="C")
 
     def place(self, values: np.ndarray, layout: Layout, device: str, session: Session | None) -> Placed:
         return ImmutableArgument(values, functools.partial(_to_device, _device(device)))
@@ -69,9 +65,6 @@ class JaxAdapter:
             jax.enable_x64(wide or jax.config.jax_enable_x64),
         ):
             yield
-
-    def zeroing_allocations(self) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def vjp(self, function: FlatFunction, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
         return _vjp(function, primals)

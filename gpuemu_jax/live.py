@@ -23,7 +23,7 @@ from gpuemu_core.sdk.kernels import (
     Selection,
     Unchecked,
 )
-from gpuemu_core.sdk.live import LiveSite
+from gpuemu_core.sdk.live import LiveSite, staged
 from gpuemu_jax import pallas, traced, twin
 from gpuemu_jax.precision import matmul_precision, products_in
 
@@ -32,7 +32,7 @@ class JaxLive(LiveAdapter):
     framework = "jax"
 
     def eager_twin(self, kernel: Any) -> Function | None:
-        return twin.unbound(kernel) if twin.is_jitted(kernel) else None
+        return staged.unbound(kernel, kernel.__wrapped__) if twin.is_jitted(kernel) else None
 
     def bind_reference(self, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
         return twin.bind(vars(reference)["compiled_as"], args, kwargs)

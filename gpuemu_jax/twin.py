@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,17 +30,6 @@ _NOT_UNIQUE = frozenset(
 
 def is_jitted(kernel: Any) -> bool:
     return type(kernel).__name__ == "PjitFunction"
-
-
-def unbound(kernel: Any) -> Function:
-    """The Python function, with a way back to the kernel for `bind`."""
-
-    @functools.wraps(kernel.__wrapped__, updated=())
-    def twin(*args: Any, **kwargs: Any) -> Any:
-        return kernel.__wrapped__(*args, **kwargs)
-
-    vars(twin)["compiled_as"] = kernel
-    return twin
 
 
 def bind(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,6 +12,7 @@ import tensorflow as tf
 from gpuemu_core.sdk.basics import UsageError
 from gpuemu_core.sdk.kernels import (
     IN_REFERENCE,
+    Adapter,
     Arithmetic,
     FlatFunction,
     ImmutableArgument,
@@ -27,7 +26,7 @@ from gpuemu_core.sdk.kernels import (
 from gpuemu_tf import arrays, widening
 
 
-class TensorFlowAdapter:
+class TensorFlowAdapter(Adapter):
     name = "tf"
     strided = False
 
@@ -45,7 +44,7 @@ class TensorFlowAdapter:
 
     def describe_device(self, device: str) -> str:
         if device != "cuda":
-            return platform.machine()
+            return super().describe_device(device)
         details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
         return str(details.get("device_name", "GPU"))
 
@@ -60,9 +59,6 @@ class TensorFlowAdapter:
 
     def calling(self, device: str, dtypes: Sequence[str], report: Report) -> AbstractContextManager[object]:
         return tf.device("GPU:0" if device == "cuda" else "CPU:0")  # type: ignore[no-any-return]
-
-    def zeroing_allocations(self) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def vjp(self, function: FlatFunction, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:

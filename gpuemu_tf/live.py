@@ -14,7 +14,7 @@ from tensorflow.python.framework.ops import SymbolicTensor
 
 from gpuemu_core.sdk.basics import ValidationError, dtypes
 from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Unchecked
-from gpuemu_core.sdk.live import LiveSite
+from gpuemu_core.sdk.live import LiveSite, staged
 from gpuemu_tf import arrays, traced, twin
 from gpuemu_tf.adapter import matmul_precision
 
@@ -28,7 +28,7 @@ class TensorFlowLive(LiveAdapter):
     framework = "tf"
 
     def eager_twin(self, kernel: Any) -> Function | None:
-        return twin.unbound(kernel) if twin.is_compiled(kernel) else None
+        return staged.unbound(kernel, kernel.python_function) if twin.is_compiled(kernel) else None
 
     def bind_reference(self, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
         return twin.bind(vars(reference)["compiled_as"], args, kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import re
 import weakref
@@ -25,17 +24,6 @@ _plans: weakref.WeakKeyDictionary[Any, tuple[graphs.Plan, str | None]] = weakref
 
 def is_compiled(kernel: Any) -> bool:
     return isinstance(kernel, tf.types.experimental.PolymorphicFunction)
-
-
-def unbound(kernel: Any) -> Function:
-    """The Python function, with a way back to the kernel for `bind`."""
-
-    @functools.wraps(kernel.python_function, updated=())
-    def twin(*args: Any, **kwargs: Any) -> Any:
-        return kernel.python_function(*args, **kwargs)
-
-    vars(twin)["compiled_as"] = kernel
-    return twin
 
 
 def concrete_function(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

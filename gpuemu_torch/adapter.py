@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import importlib.util
-import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 
 from gpuemu_core.sdk.basics import UsageError, missing_extra
 from gpuemu_core.sdk.kernels import (
+    Adapter,
     Arithmetic,
     FlatFunction,
     Layout,
@@ -29,7 +29,7 @@ from gpuemu_torch.recompiles import always_compiling
 from gpuemu_torch.widening import computing
 
 
-class TorchAdapter:
+class TorchAdapter(Adapter):
     name = "torch"
     strided = True
 
@@ -54,7 +54,7 @@ class TorchAdapter:
         return requested
 
     def describe_device(self, device: str) -> str:
-        return str(torch.cuda.get_device_name()) if device == "cuda" else platform.machine()
+        return str(torch.cuda.get_device_name()) if device == "cuda" else super().describe_device(device)
 
     def default_precision(self, device: str, call: Callable[[], object] | None = None) -> str | None:
         return "tf32" if device == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32" else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -36,22 +37,17 @@ class HostTensor(HostArgument):
         super().__init__(values, layout if session else layout.guarded())
         start = self.buffer.layout.offset - layout.offset
         storage = from_numpy(self.buffer.storage[start : start + max(layout.extent, 1)])
-        self._session = session
-        self._tensor = _view(storage.untyped_storage(), storage.dtype, layout)
+        self.array = _view(storage.untyped_storage(), storage.dtype, layout)
         if session:
-            self._tensor = session.to_device(self._tensor)
-
-    @property
-    def array(self) -> Any:
-        return self._tensor
+            self.array = session.to_device(self.array)
 
     def write(self, values: np.ndarray) -> None:
         super().write(values)
         # A cache that watches the version counter is sound, and must not be caught out.
-        torch.autograd.graph.increment_version(self._tensor)
+        torch.autograd.graph.increment_version(self.array)
 
     def shares_memory(self, other: Any) -> bool:
-        return _overlap(self._tensor, other)
+        return _overlap(self.array, other)
 
 
 class GpuTensor:
@@ -67,18 +63,14 @@ class GpuTensor:
         self._whole.fill_(self._poison)
         start = (self._layout.offset - layout.offset) * size
         storage = self._whole.untyped_storage()[start : start + max(layout.extent, 1) * size]
-        self._tensor = _view(storage, getattr(torch, values.dtype.name), layout)
+        self.array = _view(storage, getattr(torch, values.dtype.name), layout)
         self.write(values)
 
-    @property
-    def array(self) -> Any:
-        return self._tensor
-
     def write(self, values: np.ndarray) -> None:
-        distinct = self._distinct()
+        distinct = without_repeats(self._layout.strides)
         source = np.array(values[distinct], order="C").view(_SAME_WIDTH[values.itemsize])
         self._bits(self._whole)[distinct].copy_(torch.from_numpy(source))
-        torch.autograd.graph.increment_version(self._tensor)
+        torch.autograd.graph.increment_version(self.array)
 
     def read(self) -> np.ndarray:
         return to_numpy(self._bits(self._whole)).view(self._dtype)
@@ -87,17 +79,19 @@ class GpuTensor:
         if self._layout.is_sparse:
             return True
         changed = self._whole != self._poison
-        self._bits(changed)[self._distinct()].fill_(False)
+        self._bits(changed)[without_repeats(self._layout.strides)].fill_(False)
         return not bool(changed.any())
 
     def shares_memory(self, other: Any) -> bool:
-        return _overlap(self._tensor, other)
+        return _overlap(self.array, other)
 
     def _bits(self, whole: Any) -> Any:
         return whole.as_strided(self._layout.shape, self._layout.strides, self._layout.offset)
 
-    def _distinct(self) -> tuple[Any, ...]:
-        return (*(slice(None) if stride else slice(1) for stride in self._layout.strides), ...)
+
+def without_repeats(strides: Sequence[int]) -> tuple[Any, ...]:
+    """An index that names each element of a broadcast tensor once, so that it can be written to."""
+    return (*(slice(None) if stride else slice(1) for stride in strides), ...)
 
 
 def _view(storage: Any, dtype: Any, layout: Layout) -> Any:

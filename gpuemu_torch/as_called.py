@@ -7,32 +7,16 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from gpuemu_core.sdk.kernels import Function
+from gpuemu_core.sdk.kernels import Function, Layout
+from gpuemu_torch.arrays import without_repeats
 
 # How much more memory than their elements tensors may span before their gaps are closed up.
 _SPARSEST = 8
-
-
-@dataclass(frozen=True)
-class _Place:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    @property
-    def end(self) -> int:
-        return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def axes(self) -> list[int]:
-        """Those along which it moves, from the fastest."""
-        moving = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
-        return sorted(moving, key=self.strides.__getitem__)
 
 
 class AsCalled:
@@ -55,11 +39,11 @@ class AsCalled:
         return result
 
 
-def _groups(tensors: Mapping[str, Any]) -> list[dict[str, _Place]]:
+def _groups(tensors: Mapping[str, Any]) -> list[dict[str, Layout]]:
     """Tensors of one storage stay together if they can. One that is dense and alone needs no placing."""
     start = min(tensor.storage_offset() for tensor in tensors.values())
-    places = {n: _Place(tuple(t.shape), t.stride(), t.storage_offset() - start) for n, t in tensors.items()}
-    span = max(place.end for place in places.values())
+    places = {n: Layout(tuple(t.shape), t.stride(), t.storage_offset() - start) for n, t in tensors.items()}
+    span = max(place.extent for place in places.values())
     is_compact = span <= _SPARSEST * sum(tensor.numel() for tensor in tensors.values())
     can_share = len({tensor.dtype for tensor in tensors.values()}) == 1 and is_compact
     if len(tensors) > 1 and can_share and not any(map(_overlaps, places.values())):
@@ -71,30 +55,36 @@ def _groups(tensors: Mapping[str, Any]) -> list[dict[str, _Place]]:
     ]
 
 
-def _views(group: Mapping[str, _Place], arrays: Mapping[str, Any]) -> dict[str, Any]:
-    memory = arrays[next(iter(group))].new_zeros(max(place.end for place in group.values()))
+def _views(group: Mapping[str, Layout], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    memory = arrays[next(iter(group))].new_zeros(max(place.extent for place in group.values()))
     views = {}
     for name, place in group.items():
         view = views[name] = torch.ops.aten._reshape_alias(memory[place.offset :], place.shape, place.strides)
-        distinct = tuple(slice(None) if stride else slice(1) for stride in place.strides)
+        distinct = without_repeats(place.strides)
         view[distinct].copy_(arrays[name][distinct])
     return views
 
 
-def _closed_up(place: _Place) -> _Place:
+def _closed_up(place: Layout) -> Layout:
     """The same order of axes, and a small gap wherever there was one."""
     strides, was, now = list(place.strides), 1, 1
-    for axis in place.axes:
+    for axis in _moving_axes(place):
         strides[axis] = now + (place.strides[axis] != was)
         was, now = place.strides[axis] * place.shape[axis], strides[axis] * place.shape[axis]
-    return _Place(place.shape, tuple(strides), 0)
+    return Layout(place.shape, tuple(strides), 0)
 
 
-def _overlaps(place: _Place) -> bool:
+def _overlaps(place: Layout) -> bool:
     """As the windows of `unfold` do."""
     reach = 0
-    for axis in place.axes:
+    for axis in _moving_axes(place):
         if place.strides[axis] <= reach:
             return True
         reach += (place.shape[axis] - 1) * place.strides[axis]
     return False
+
+
+def _moving_axes(place: Layout) -> list[int]:
+    """From the fastest."""
+    moving = [axis for axis, size in enumerate(place.shape) if size > 1 and place.strides[axis]]
+    return sorted(moving, key=place.strides.__getitem__)

@@ -26,7 +26,7 @@ from gpuemu_core.sdk.live import (
     frameworks,
     identifier,
 )
-from gpuemu_torch.arrays import from_numpy
+from gpuemu_torch.arrays import from_numpy, without_repeats
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -91,7 +91,7 @@ def _arguments(graph: Any, finding: Finding, check: Check) -> list[Any]:
             continue
         form, values = check.forms[identifier(parameter)], from_numpy(finding.inputs[identifier(parameter)])
         tensor = torch.empty_strided(form.shape, form.strides, dtype=values.dtype, device=form.device)
-        distinct = tuple(slice(None) if stride else slice(1) for stride in form.strides or ())
+        distinct = without_repeats(form.strides or ())
         tensor[distinct] = values[distinct]
         arguments.append(tensor)
     return arguments

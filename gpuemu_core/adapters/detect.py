@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import types
 from collections.abc import Iterator
+from typing import Any
 
 from gpuemu_core.adapters import framework_names, framework_of_module
 from gpuemu_core.base.errors import UsageError
@@ -32,16 +34,12 @@ def detect_framework(kernel: object, reference: object = None) -> str:
         if len(candidates) == 1:
             return candidates[0]
         if candidates:
-            break
-    else:
-        candidates = ["numpy"]
-    if len(candidates) == 1:
-        return candidates[0]
-    label = getattr(kernel, "__name__", type(kernel).__name__)
-    raise UsageError(
-        f"cannot tell whether {label} is written in {' or '.join(candidates)}; "
-        f"pass framework= or --framework ({', '.join(framework_names())})"
-    )
+            label = getattr(kernel, "__name__", type(kernel).__name__)
+            raise UsageError(
+                f"cannot tell whether {label} is written in {' or '.join(candidates)}; "
+                f"pass framework= or --framework ({', '.join(framework_names())})"
+            )
+    return "numpy"
 
 
 def _uses_numpy_methods(kernel: object) -> bool:
@@ -81,7 +79,7 @@ def _children(value: object) -> Iterator[object]:
     elif isinstance(value, types.FunctionType):
         names = list(_names(value.__code__))
         referred = [value.__globals__[name] for name in names if name in value.__globals__]
-        referred += _closure(value)
+        referred += closure_of(value).values()
         yield from (child for child in referred if not isinstance(child, str))
         for module in referred:
             if isinstance(module, types.ModuleType) and not framework_of_module(module.__name__):
@@ -93,13 +91,11 @@ def _children(value: object) -> Iterator[object]:
         yield inspect.getattr_static(type(value), "__call__", None)
 
 
-def _closure(function: types.FunctionType) -> list[object]:
-    contents = []
-    for cell in function.__closure__ or ():
-        try:
-            contents.append(cell.cell_contents)
-        except ValueError:  # The variable has not been assigned yet.
-            continue
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    contents = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has not been assigned yet.
+            contents[name] = cell.cell_contents
     return contents
 
 

@@ -37,12 +37,8 @@ class ImmutableArgument:
         self._to_device = to_device
         self.write(values)
 
-    @property
-    def array(self) -> Any:
-        return self._array
-
     def write(self, values: np.ndarray) -> None:
-        self._values, self._array = values, self._to_device(np.array(values, order="C"))
+        self._values, self.array = values, self._to_device(np.array(values, order="C"))
 
     def read(self) -> np.ndarray:
         return self._values

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,17 +11,14 @@ import numpy as np
 from gpuemu_core.adapters.wide_array import as_wide
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.model.layouts import HostBuffer, Layout
-from gpuemu_core.plugin.adapter import Arithmetic, FlatFunction, Pullback, Report
+from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction, Pullback, Report
 from gpuemu_core.plugin.device import Session
 
 
 class HostArgument:
     def __init__(self, values: np.ndarray, layout: Layout) -> None:
         self.buffer = HostBuffer(values, layout)
-
-    @property
-    def array(self) -> Any:
-        return self.buffer.view
+        self.array: Any = self.buffer.view
 
     def write(self, values: np.ndarray) -> None:
         self.buffer.view[...] = values
@@ -37,7 +33,7 @@ class HostArgument:
         return isinstance(other, np.ndarray) and np.may_share_memory(other, self.buffer.storage)
 
 
-class NumpyAdapter:
+class NumpyAdapter(Adapter):
     name = "numpy"
     strided = True
 
@@ -51,15 +47,6 @@ class NumpyAdapter:
         if requested not in ("auto", "cpu"):
             raise UsageError(f"a numpy kernel runs on the cpu, not on device {requested!r}")
         return "cpu"
-
-    def describe_device(self, device: str) -> str:
-        return platform.machine()
-
-    def default_precision(self, device: str, call: Callable[[], object] | None = None) -> str | None:
-        return None
-
-    def to_numpy(self, array: Any) -> np.ndarray:
-        return np.array(array, order="C")
 
     def place(self, values: np.ndarray, layout: Layout, device: str, session: Session | None) -> HostArgument:
         return HostArgument(values, layout.guarded())

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.adapters.detect import closure_of
 from gpuemu_core.live import frameworks, trees
 from gpuemu_core.live.wrapper import original
 from gpuemu_core.plugin.live import LiveAdapter
@@ -120,12 +121,12 @@ class ReadableState:
         if trees.is_library(
             function.__globals__.get("__name__")
         ):  # It may be a decorator round the program's.
-            inside = map(_inside, function.__closure__ or ())
+            inside = closure_of(function).values()
             yield from (part for part in inside if isinstance(part, types.FunctionType))
             return
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
-        self.places.append(Place(functools.partial(_variables, function)))
-        self._add_named(_variables(function))
+        self.places.append(Place(functools.partial(trees.variables_of, function)))
+        self._add_named(trees.variables_of(function))
         self._spaces += [functools.partial(vars, function)] * bool(vars(function))
 
     def _of_module(self, module: types.ModuleType) -> Iterable[Any]:
@@ -180,19 +181,6 @@ def _imports(code: types.CodeType) -> list[str]:
 def _named(mentioned: set[str], space: Read) -> Mapping[str, Any]:
     found = space()
     return {name: found.get(name) for name in sorted(mentioned.intersection(found))}
-
-
-def _variables(function: types.FunctionType) -> Mapping[str, Any]:
-    code, scope = function.__code__, function.__globals__
-    cells = zip(code.co_freevars, map(_inside, function.__closure__ or ()), strict=True)
-    return {name: scope[name] for name in trees.globals_of(code) if name in scope} | dict(cells)
-
-
-def _inside(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
 
 
 def _contents(container: Any) -> Mapping[Any, Any]:

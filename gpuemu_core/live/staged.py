@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -86,6 +87,17 @@ class StagedCall:
     def _built(self, arrays: Sequence[Any]) -> list[Any]:
         known = [(template, part) for template, part in self._templates if part.stop <= len(arrays)]
         return [trees.build(template, arrays[part]) for template, part in known]
+
+
+def unbound(kernel: Any, source: Function) -> Function:
+    """The Python function that `kernel` was compiled from, with a way back for `bind_reference`."""
+
+    @functools.wraps(source, updated=())
+    def twin(*args: Any, **kwargs: Any) -> Any:
+        return source(*args, **kwargs)
+
+    vars(twin)["compiled_as"] = kernel
+    return twin
 
 
 def run_alone(run: Callable[[], Any]) -> Any:

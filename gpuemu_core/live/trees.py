@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.adapters.detect import closure_of
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.wrapper import original
 from gpuemu_core.plugin.live import LiveAdapter, Unchecked
@@ -29,7 +30,6 @@ _CLOSED = frozenset({"jax", "jaxlib", "keras", "numpy", "tensorflow", "triton", 
 _PLAIN_BASES = ("object", "ABC", "Generic", "Protocol", "Namespace", "SimpleNamespace")
 
 _CACHED: Any = type(functools.cache(abs))
-_EMPTY = types.CellType()
 
 Parts = Mapping[Any, Any]
 
@@ -241,12 +241,9 @@ def is_plain(kind: type) -> bool:
 def _open_function(
     function: types.FunctionType, shared: _Node, cell_for: Callable[[types.CellType], _Node]
 ) -> _Node:
-    code, scope = function.__code__, function.__globals__
-    parts = {name: scope[name] for name in globals_of(code) if name in scope and name not in code.co_freevars}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        if cell != _EMPTY:
-            parts[name] = cell.cell_contents
-    parts |= {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    code = function.__code__
+    defaults = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    parts = variables_of(function) | defaults
 
     def start(variables: dict[str, Any], *cells: types.CellType) -> types.FunctionType:
         copy = types.FunctionType(code, variables, function.__name__, None, cells)
@@ -266,10 +263,19 @@ def _open_function(
     return _Node(start, finish, parts, [shared, *map(cell_for, function.__closure__ or ())])
 
 
+def variables_of(function: types.FunctionType) -> dict[str, Any]:
+    scope = function.__globals__
+    return {name: scope[name] for name in _globals_of(function.__code__) if name in scope} | closure_of(
+        function
+    )
+
+
 @functools.lru_cache(maxsize=4096)
-def globals_of(code: types.CodeType) -> tuple[str, ...]:
+def _globals_of(code: types.CodeType) -> tuple[str, ...]:
     loaded = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in globals_of(part)]
+    inner = [
+        name for part in code.co_consts if isinstance(part, types.CodeType) for name in _globals_of(part)
+    ]
     return tuple(dict.fromkeys(loaded + inner))
 
 

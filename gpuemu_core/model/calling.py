@@ -150,8 +150,7 @@ def name_inputs(op: Op, inputs: Any) -> dict[str, Any]:
 
 def _by_name(op: Op, param: Param, named: Mapping[str, inspect.Parameter]) -> inspect.Parameter | None:
     """Required positional inputs go by position, whatever the kernel calls them, unless it needs a keyword."""
-    aliases = op.builtin.aliases.get(param.name, ()) if op.builtin else ()
-    for spelling in (param.name, *aliases):
+    for spelling in op.names_for(param):
         found = named.get(spelling)
         if found is None or found.kind is _Parameter.POSITIONAL_ONLY:
             continue

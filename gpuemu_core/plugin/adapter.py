@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -52,8 +53,7 @@ def backward_sum_error(jitter: Jitter, sizes: np.ndarray) -> np.ndarray:
 class Placed(Protocol):
     """One argument, on its device and in its layout."""
 
-    @property
-    def array(self) -> Any: ...
+    array: Any
 
     def write(self, values: np.ndarray) -> None:
         """New values; in the same array and memory where the framework allows."""
@@ -67,6 +67,8 @@ class Placed(Protocol):
 
 
 class Adapter(Protocol):
+    """A subclass inherits those methods that have a body."""
+
     name: str
     strided: bool  # Its arrays have strides and can be written in place.
 
@@ -79,15 +81,18 @@ class Adapter(Protocol):
 
     def describe_device(self, device: str) -> str:
         """The name of a real device, such as the GPU's model."""
+        return platform.machine()
 
     def default_precision(self, device: str, call: Callable[[], object] | None = None) -> str | None:
         """The format, such as tf32, in which the framework may multiply float32 on this device.
 
         `call` runs the kernel again, for an adapter that can trace it to see whether it multiplies at all.
         """
+        return None
 
     def to_numpy(self, array: Any) -> np.ndarray:
         """A private copy on the host, in the same dtype."""
+        return np.array(array, order="C")
 
     def place(self, values: np.ndarray, layout: Layout, device: str, session: Session | None) -> Placed: ...
 
@@ -96,6 +101,7 @@ class Adapter(Protocol):
 
     def zeroing_allocations(self) -> AbstractContextManager[object]:
         """A context in which `empty` and its like give zeros."""
+        return nullcontext()
 
     def vjp(self, function: FlatFunction, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
         """Call `function(*primals)` once, recording what its gradient needs. Works inside `evaluate` too."""

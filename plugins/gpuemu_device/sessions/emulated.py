@@ -51,26 +51,30 @@ def _following(work: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             this_thread.seat = own
 
-    return follow if emulating() and parent.shared() else work
+    return follow
+
+
+def _is_sharing() -> bool:
+    return bool(emulating() and this_thread.seat.shared())
 
 
 def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
     """A new thread follows its parent from session to session, since it may outlive the call that made it."""
-    own = thread.run
+    work = _following(thread.run)
 
     def run() -> None:
         del thread.run
-        followed()
+        work()
 
     # gpuemu's own threads judge, and what they do is no part of any kernel.
-    if not thread.name.startswith("gpuemu") and (followed := _following(own)) is not own:
+    if _is_sharing() and not thread.name.startswith("gpuemu"):
         thread.run = run
     original(thread)
 
 
 def _submit(original: Callable[..., Any], pool: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A pool's threads may be older than the session."""
-    return original(pool, _following(work), *args, **kwargs)
+    return original(pool, _following(work) if _is_sharing() else work, *args, **kwargs)
 
 
 _PATCHES = PatchSet(
