@@ -22,6 +22,7 @@ from gpuemu_core.sdk.kernels import (
     NotNow,
     Selection,
     Unchecked,
+    Witness,
 )
 from gpuemu_core.sdk.live import LiveSite, staged
 from gpuemu_jax import pallas, traced, twin
@@ -67,6 +68,10 @@ class JaxLive(LiveAdapter):
         if allowed is None or not twin.is_jitted(kernel):
             return allowed
         return products_in(kernel.trace(*args, **kwargs).jaxpr, jax.default_backend())
+
+    def witness(self, inputs: Sequence[Any], limit: float) -> Witness | None:
+        on_cpu = any(isinstance(array, jax.Array) and _backend(array) == "cpu" for array in inputs)
+        return pallas.PallasWitness() if on_cpu else None
 
     def snapshot(self, array: Any, selection: Selection) -> Fetch:
         if isinstance(array, jax.core.Tracer):

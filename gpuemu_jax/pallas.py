@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -13,11 +14,14 @@ from jax._src.interpreters import mlir
 from jax._src.pallas import pallas_call
 
 from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, one_line
-from gpuemu_core.sdk.kernels import Arithmetic, Report
+from gpuemu_core.sdk.kernels import Arithmetic, DeviceRecord, Report, Witness
+from gpuemu_core.sdk.live import with_reports
 from gpuemu_jax.interpreter import grid
 
 # One for each call that is being fuzzed. Not per thread: kernels run on XLA's threads.
 _reports: list[Report] = []
+# Of the live calls that this thread is inside. Another thread's fault is no fault of theirs.
+_witnesses: ContextVar[tuple[PallasWitness, ...]] = ContextVar("gpuemu_witnesses", default=())
 
 
 @functools.cache
@@ -37,6 +41,31 @@ def sanitizing(report: Report) -> Iterator[None]:
         _reports.pop()
 
 
+class PallasWitness(Witness):
+    """Hears of a live call's faults, which are raised as ever, and which its wrapper may catch."""
+
+    def __init__(self) -> None:
+        self.heard: list[KernelFault | Unsupported] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _witnesses.set((*_witnesses.get(), self))
+        try:
+            yield
+        finally:
+            _witnesses.reset(token)
+
+    def record(self) -> DeviceRecord:
+        return with_reports(DeviceRecord(), self.heard)
+
+
+def _tell(error: KernelFault | Unsupported) -> None:
+    for witness in _witnesses.get():
+        witness.heard.append(error)
+    if _reports:
+        _reports[-1](error)
+
+
 def _lower(context: Any, *operands: Any, interpret: Any, **params: Any) -> Any:
     # JAX's plain interpreter moves a window that is out of bounds back inside, which can hide the fault.
     if (not interpret or (interpret is True and _reports)) and not grid.unsupported(params):
@@ -44,8 +73,8 @@ def _lower(context: Any, *operands: Any, interpret: Any, **params: Any) -> Any:
     try:
         return pallas_call._pallas_call_lowering(context, *operands, interpret=interpret or True, **params)
     except NotImplementedError as error:
-        if _reports and not interpret:
-            _reports[-1](Unsupported(f"this Pallas kernel cannot run on a CPU: {one_line(error)}"))
+        if not interpret:
+            _tell(Unsupported(f"this Pallas kernel cannot run on a CPU: {one_line(error)}"))
         raise
 
 
@@ -61,9 +90,9 @@ def _in_numpy(params: dict[str, Any], *operands: Any) -> Any:
             with np.errstate(all="ignore"):
                 found = grid.launch(Arithmetic(widened=False), params, typed)
         except (KernelFault, Undefined, NotImplementedError) as error:
+            _tell(error if isinstance(error, KernelFault) else Unsupported(str(error)))
             if not _reports:
                 raise
-            _reports[-1](error if isinstance(error, KernelFault) else Unsupported(str(error)))
             found = [np.zeros(result.shape) for result in results]
         pairs = zip(found, results, strict=True)
         return [

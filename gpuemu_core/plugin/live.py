@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from gpuemu_core.base.errors import KernelFault
-    from gpuemu_core.model.observation import DeviceRecord, Observation
+from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.model.observation import DeviceRecord, Observation
 
 Function = Callable[..., Any]
 Mode = Literal["warn", "raise", "off"]
@@ -40,11 +39,12 @@ class Form:
 
 
 class Witness(Protocol):
-    """An emulated device's view of one call."""
+    """An emulated device's view of one call. One that cannot replay needs only `watching` and `record`."""
 
     @property
     def nbytes(self) -> int:
         """What it holds for a replay."""
+        return 0
 
     def watching(self) -> AbstractContextManager[object]:
         """The context in which the kernel runs."""
@@ -53,9 +53,11 @@ class Witness(Protocol):
 
     def collect(self, results: Mapping[str, Any]) -> Mapping[str, KernelFault]:
         """Notes the arrays that a replay must give. Returns a fault for each that has undefined elements."""
+        return {}
 
     def replay(self, names: Sequence[str], rounds_loop_sums: bool) -> Observation:
         """What the device did, again in float64, on private memory and without the kernel's Python."""
+        return Observation()
 
 
 class LiveAdapter:
@@ -123,7 +125,7 @@ class LiveAdapter:
         return allowed
 
     def witness(self, inputs: Sequence[Any], limit: float) -> Witness | None:
-        """None unless this thread emulates a device. The witness may copy `limit` bytes."""
+        """None unless gpuemu itself runs the kernels. The witness may copy `limit` bytes."""
         return None
 
     def snapshot(self, array: Any, selection: Selection) -> Fetch:

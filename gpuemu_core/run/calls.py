@@ -70,9 +70,7 @@ def call_kernel(
                 observation = Observation(error=raised.fault)
         record = run.record()
     # An adapter may report as its context ends.
-    return Call(
-        replace(observation, device=_with_reports(record, reported)), raised, run.placed, run.returned
-    )
+    return Call(replace(observation, device=with_reports(record, reported)), raised, run.placed, run.returned)
 
 
 def changed_elements(
@@ -84,7 +82,7 @@ def changed_elements(
     return {name: (int(mask.sum()), mask.size) for name, mask in masks.items() if mask.any()}
 
 
-def _with_reports(record: DeviceRecord, reported: Sequence[KernelFault | Unsupported]) -> DeviceRecord:
+def with_reports(record: DeviceRecord, reported: Sequence[KernelFault | Unsupported]) -> DeviceRecord:
     findings = [each for each in reported if isinstance(each, KernelFault)]
     unchecked = [f"it was not checked: {each}" for each in reported if isinstance(each, Unsupported)]
     return replace(record, findings=(*record.findings, *findings), unchecked=(*record.unchecked, *unchecked))

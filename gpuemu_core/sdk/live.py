@@ -20,4 +20,5 @@ from gpuemu_core.oracle.agreement import Emulation
 from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem
+from gpuemu_core.run.calls import with_reports
 from gpuemu_core.run.trial import with_replays

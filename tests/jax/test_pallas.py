@@ -197,6 +197,20 @@ def test_a_fault_counts_though_the_wrapper_throws_the_result_away():
     assert [failure.kind for failure in result.failures] == ["out_of_bounds"] * 3
 
 
+@pytest.mark.parametrize(("masked", "expected"), [(True, (1, 0)), (False, (0, 1))])
+def test_a_fault_in_a_live_call_counts_though_the_wrapper_catches_it(masked, expected):
+    def wrapper(x):
+        try:
+            return double(x, masked=masked).block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            return 2 * x
+
+    checked, stats = validated(wrapper, DOUBLE)
+    assert np.array_equal(checked(jnp.asarray(X[0, :13])), 2 * X[0, :13])
+    assert tally(stats) == expected
+    assert masked or stats().last_failure.kind == "out_of_bounds"
+
+
 def gathered_then_indexed(x_ref, o_ref):
     o_ref[:2] = x_ref.at[jnp.arange(3)][:2]
 
