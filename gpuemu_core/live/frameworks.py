@@ -63,8 +63,12 @@ def adapter_named(framework: str) -> LiveAdapter:
     return max(matches, key=lambda adapter: type(adapter).owns is not LiveAdapter.owns, default=NUMPY)
 
 
+def owner(kind: type) -> LiveAdapter | None:
+    return _owner(kind)
+
+
 @functools.lru_cache(maxsize=4096)
-def owner(kind: Any) -> LiveAdapter | None:
+def _owner(kind: Any) -> LiveAdapter | None:
     return next((adapter for adapter in adapters() if adapter.owns(kind)), None)
 
 
