@@ -23,7 +23,7 @@ class Narrowing:
         "intermediate",  # any other narrow cast or inexact arithmetic whose result is used again
         "accumulator",  # a narrow sum: carried through a loop, reduced, scanned, a dot's, or an atomic add
         "approximation",  # an instruction such as tanh.approx; dtype names a format of like accuracy
-        "host",  # a framework op, outside Triton, that rounds to a narrow dtype
+        "framework",  # an op of the framework, outside any engine, that rounds to a narrow dtype
     ]
     dtype: str
     file: str = ""

@@ -72,7 +72,7 @@ def narrow_steps(steps: _Steps) -> float:
         "dot_operand": max(steps.claimed, steps.input_unit, dtypes.TF32_UNIT),
         "approximation": max(steps.claimed, dtypes.TF32_UNIT),
         "intermediate": steps.claimed,
-        "host": steps.claimed,
+        "framework": steps.claimed,
         "accumulator": FLOAT32_UNIT,
     }
     units = [min(dtypes.unit(step.dtype), allowed[step.role]) for step in steps.narrowings or ()]

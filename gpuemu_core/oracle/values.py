@@ -34,7 +34,7 @@ from gpuemu_core.plugin.adapter import Adapter
 
 # A score after one round of probes at which the real output, not the replay, is the one to show.
 _PLAINLY_WRONG = 8
-_ROLES = {"accumulator": "accumulator", "dot_operand": "dot operand", "host": "framework op"}
+_ROLES = {"accumulator": "accumulator", "dot_operand": "dot operand", "framework": "framework op"}
 
 
 @dataclass(frozen=True)

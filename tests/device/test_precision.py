@@ -6,7 +6,7 @@ import torch
 
 from tests.device.kernels import Scale, scale, session
 
-HOST, BETWEEN = ("host", "float16"), ("intermediate", "float16")
+FRAMEWORK, BETWEEN = ("framework", "float16"), ("intermediate", "float16")
 
 
 def wide(x):
@@ -20,13 +20,13 @@ NARROWINGS = {
     "final cast": (lambda x: wide(x).half().T.contiguous(), set()),
     "float32 arithmetic": (lambda x: (wide(x.float() * 3) + 1).half(), set()),
     "float32 between kernels": (lambda x: scale(wide(x), dtype=torch.half), set()),
-    "half arithmetic": (lambda x: scale(x * 3), {HOST}),
-    "cast, then a kernel": (lambda x: scale(wide(x).half()), {HOST}),
-    "cast and back": (lambda x: wide(x).half().float(), {HOST}),
-    "cast by assignment": (lambda x: scale(torch.empty_like(x).copy_(wide(x))), {HOST}),
-    "rounded constant": (lambda x: scale(torch.full_like(x, 0.1)), {HOST}),
-    "rounded list": (lambda x: scale(x.new_tensor([0.1, 0.2])), {HOST}),
-    "through the CPU": (lambda x: scale((x.cpu() * 3).cuda()), {HOST}),
+    "half arithmetic": (lambda x: scale(x * 3), {FRAMEWORK}),
+    "cast, then a kernel": (lambda x: scale(wide(x).half()), {FRAMEWORK}),
+    "cast and back": (lambda x: wide(x).half().float(), {FRAMEWORK}),
+    "cast by assignment": (lambda x: scale(torch.empty_like(x).copy_(wide(x))), {FRAMEWORK}),
+    "rounded constant": (lambda x: scale(torch.full_like(x, 0.1)), {FRAMEWORK}),
+    "rounded list": (lambda x: scale(x.new_tensor([0.1, 0.2])), {FRAMEWORK}),
+    "through the CPU": (lambda x: scale((x.cpu() * 3).cuda()), {FRAMEWORK}),
     "half between kernels": (lambda x: scale(scale(x)), {BETWEEN}),
     "half copied between kernels": (lambda x: scale(scale(x).T), {BETWEEN}),
     "half from a kernel to torch": (lambda x: scale(x).sum(dtype=torch.float32), {BETWEEN}),
@@ -56,7 +56,7 @@ def test_rounding_in_a_table_cached_by_an_earlier_session_still_counts():
         table = torch.rand(4, device="cuda").half().float()
     with session() as seen:
         scale(table)
-    assert [step.role for step in seen.narrowings] == ["host"]
+    assert [step.role for step in seen.narrowings] == ["framework"]
 
 
 def test_gradients_that_torch_adds_in_half_count():
@@ -65,7 +65,7 @@ def test_gradients_that_torch_adds_in_half_count():
         outputs = Scale.apply(x), Scale.apply(x)
         assert seen.narrowings == ()
         torch.autograd.grad(outputs, x, [torch.ones_like(x)] * 2)
-    assert "host" in {step.role for step in seen.narrowings}
+    assert "framework" in {step.role for step in seen.narrowings}
 
 
 def third(x, **options):

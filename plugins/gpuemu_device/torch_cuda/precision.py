@@ -37,7 +37,7 @@ def rounds_constant(call: Call, dtype: Any) -> bool:
 
 
 def torch_narrowing(dtype: Any) -> Narrowing:
-    return Narrowing("host", dtype_name(dtype), *user_line())
+    return Narrowing("framework", dtype_name(dtype), *user_line())
 
 
 def made_from_data(tensor: Any) -> None:
