@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
+from gpuemu.cli.options import Arch, Dtypes, Iterations, Seed
 from gpuemu_core.base.errors import EXIT_INTERRUPTED
-from gpuemu_core.base.terminal import Device, Json, emit
+from gpuemu_core.base.terminal import Device, Json, emit, given_fields
+from gpuemu_core.model.options import Options
 from gpuemu_core.project.settings import load_settings
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the JSON here.")]
@@ -18,13 +20,12 @@ Sign = Annotated[Path | None, typer.Option(metavar="KEY", help="Sign the report 
 
 
 def ci(
-    iterations: Annotated[
-        int | None, typer.Option("--iterations", "-n", metavar="N", help="For each kernel. Default 100.")
-    ] = None,
-    seed: Annotated[str | None, typer.Option(metavar="S", help="Decimal or hex. Default 0.")] = None,
-    dtype: Annotated[list[str] | None, typer.Option(metavar="D", help="Only these dtypes.")] = None,
+    context: typer.Context,
+    iterations: Iterations = None,
+    seed: Seed = None,
+    dtypes: Dtypes = None,
     device: Device = None,
-    arch: Annotated[str | None, typer.Option(metavar="A", help="The GPU to emulate. Default sm_90.")] = None,
+    arch: Arch = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 90s, 10m or 1h.")] = None,
     strict: Annotated[
         bool | None,
@@ -53,9 +54,9 @@ def ci(
     from gpuemu_core.ci.runner import Request, run_project
 
     delivery = Delivery(output, junit, report, sign, as_json)
-    options = {"iterations": iterations, "seed": seed, "dtypes": dtype, "device": device, "arch": arch}
+    request = Request(given_fields(context, Options), **given_fields(context, Request))
     with commands_stopped():
-        run = run_project(Request(options, budget, jobs, shard, strict, resume, executor, address, gpus))
+        run = run_project(request)
     delivery.deliver(run)
     raise typer.Exit(EXIT_INTERRUPTED if INTERRUPTED in run.problems else run.exit_status)
 

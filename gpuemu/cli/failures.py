@@ -109,11 +109,8 @@ def failures(as_json: Json = False) -> None:
 
 def _newest(seed: str, kernel: str | None) -> Record | None:
     records = replaying.find_records(Store(), seed, kernel)
-    others = (
-        sorted({record.header.kernel for record in records[1:]} - {records[0].header.kernel})
-        if records
-        else []
-    )
-    if others:
+    if not records:
+        return None
+    if others := sorted({record.header.kernel for record in records} - {records[0].header.kernel}):
         print(f"gpuemu: {', '.join(others)} failed on this seed too; choose with --kernel", file=sys.stderr)
-    return records[0] if records else None
+    return records[0]

@@ -8,12 +8,13 @@ from typing import Annotated
 
 import typer
 
+from gpuemu.cli.options import Arch, Dtypes, Iterations, Seed, Tolerance
 from gpuemu_core.base.errors import EXIT_INTERRUPTED
-from gpuemu_core.base.terminal import Device, Json, OpName, emit, progress
+from gpuemu_core.base.terminal import Device, Json, OpName, emit, given_fields, progress
 from gpuemu_core.fuzz.driver import drive
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.model.cases import CaseResult
-from gpuemu_core.model.options import Job
+from gpuemu_core.model.options import Job, Options
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import resolve_target
 from gpuemu_core.reproduce import search_live_shapes
@@ -21,35 +22,38 @@ from gpuemu_core.store.failures import Store
 
 
 def fuzz(
+    context: typer.Context,
     target: Annotated[str, typer.Argument(help="file.py:function, module:function, or a kernel's name.")],
     op: OpName = None,
-    iterations: Annotated[
-        int | None, typer.Option("--iterations", "-n", metavar="N", help="Default 100.")
-    ] = None,
-    seed: Annotated[str | None, typer.Option(metavar="S", help="Decimal or hex. Default 0.")] = None,
-    dtype: Annotated[list[str] | None, typer.Option(metavar="D", help="Only these dtypes.")] = None,
+    iterations: Iterations = None,
+    seed: Seed = None,
+    dtypes: Dtypes = None,
     strategy: Annotated[
         list[str] | None,
         typer.Option(
             metavar="S", help="Shapes: mixed, boundary, regular. Values: adversarial, uniform, nan-injected."
         ),
     ] = None,
-    layout: Annotated[list[str] | None, typer.Option(metavar="L", help="Only these layouts.")] = None,
-    dim: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=SIZES", help="Only these sizes: H=64,128 or H=16..4096.")
+    layouts: Annotated[
+        list[str] | None, typer.Option("--layout", metavar="L", help="Only these layouts.")
     ] = None,
-    constraint: Annotated[
-        list[str] | None, typer.Option(metavar="C", help="Only sizes that meet this, such as 'H % 8 == 0'.")
+    dims: Annotated[
+        list[str] | None,
+        typer.Option("--dim", metavar="NAME=SIZES", help="Only these sizes: H=64,128 or H=16..4096."),
+    ] = None,
+    constraints: Annotated[
+        list[str] | None,
+        typer.Option("--constraint", metavar="C", help="Only sizes that meet this, such as 'H % 8 == 0'."),
     ] = None,
     device: Device = None,
-    arch: Annotated[str | None, typer.Option(metavar="A", help="The GPU to emulate. Default sm_90.")] = None,
+    arch: Arch = None,
     framework: Annotated[str | None, typer.Option(metavar="F", help="numpy, torch, jax or tf.")] = None,
     grad: Annotated[bool | None, typer.Option("--grad/--no-grad", help="Check gradients too.")] = None,
     precision: Annotated[
         str | None, typer.Option(metavar="P", help="What the kernel claims to compute in.")
     ] = None,
-    atol: Annotated[float | None, typer.Option(help="A fixed tolerance instead of the budget.")] = None,
-    rtol: Annotated[float | None, typer.Option(help="A fixed tolerance instead of the budget.")] = None,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="For one call. Default 30.")
     ] = None,
@@ -59,24 +63,7 @@ def fuzz(
     as_json: Json = False,
 ) -> None:
     """Run a kernel on generated cases, and store the ones that it gets wrong."""
-    options = load_settings().campaign_options(
-        iterations=iterations,
-        seed=seed,
-        dtypes=dtype,
-        strategy=strategy,
-        layouts=layout,
-        dims=dim,
-        constraints=constraint,
-        device=device,
-        arch=arch,
-        framework=framework,
-        grad=grad,
-        precision=precision,
-        atol=atol,
-        rtol=rtol,
-        timeout=timeout,
-        calibration=calibration,
-    )
+    options = load_settings().campaign_options(**given_fields(context, Options))
     job = Job(resolve_target(target), op, options)
     counts: Counter[str] = Counter()
     with Worker() as worker, progress(target, options.iterations) as step:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gpuemu_core.base.terminal import Json, emit
+from gpuemu_core.base.terminal import Json, aligned, emit
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.results import JSON_FORMAT
 from gpuemu_core.ops import all_ops, resolve_op
@@ -19,22 +19,19 @@ def ops(
 ) -> None:
     """List the built-in ops and their conventions."""
     entries = [_entry(op) for op in ([resolve_op(name)] if name else all_ops().values())]
-    width = max(len(entry["name"]) for entry in entries) + 2
-    lines = []
+    rows = []
     for entry in entries:
-        lines += [
-            f"{entry['name']:{width}}{entry['signature']}",
-            *([" " * width + entry["summary"]] * bool(entry["summary"])),
-        ]
-    lines.append("\nOverride a convention by name, as in --op 'rmsnorm(eps=1e-5)'.")
+        rows.append((entry["name"], entry["signature"]))
+        if entry["summary"]:
+            rows.append(("", entry["summary"]))
+    lines = [*aligned(rows), "", "Override a convention by name, as in --op 'rmsnorm(eps=1e-5)'."]
     emit("\n".join(lines), {"format": JSON_FORMAT, "ops": entries}, as_json)
 
 
 def doctor(as_json: Json = False) -> None:
     """Say what works on this machine."""
     found = capabilities()
-    width = max(len(each.name) for each in found)
-    lines = [f"{'ok' if each.works else 'no'}  {each.name:{width}}  {each.detail}" for each in found]
+    lines = aligned(("ok" if each.works else "no", each.name, each.detail) for each in found)
     emit("\n".join(lines), {"format": JSON_FORMAT, "capabilities": [asdict(each) for each in found]}, as_json)
 
 

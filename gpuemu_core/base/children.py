@@ -44,8 +44,8 @@ class Child:
     """A command in a group of its own, so that closing it also ends whatever it started."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
-        self._process = subprocess.Popen(command, start_new_session=True, **options)
-        self.pid = self._process.pid
+        self.process = subprocess.Popen(command, start_new_session=True, **options)
+        self.pid = self.process.pid
 
     def __enter__(self) -> Self:
         return self
@@ -55,14 +55,14 @@ class Child:
 
     def status(self, wait: float = 0.0) -> int | None:
         try:
-            return self._process.wait(wait)
+            return self.process.wait(wait)
         except subprocess.TimeoutExpired:
             return None
 
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        self._process.wait()
+        self.process.wait()
 
 
 class Server(Child):
@@ -107,9 +107,8 @@ class Server(Child):
                 if not (chunk := os.read(self._replies, 1 << 16)):
                     raise Ended(self.status(_EXIT_SECONDS))
                 self._unread += chunk
-            elif self.status() is not None and not waiting.poll(
-                0
-            ):  # Something that it forked holds the pipe.
+            elif self.status() is not None and not waiting.poll(0):
+                # Something that it forked holds the pipe.
                 raise Ended(self.status())
             elif time.monotonic() >= deadline:
                 raise Ended(None)

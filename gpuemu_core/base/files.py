@@ -97,3 +97,8 @@ def project_root(start: Path | None = None) -> Path:
         if (folder / ".gpuemu").is_dir() and (folder == start or folder != Path.home()):
             return folder
     return start
+
+
+def relative(path: Path, root: Path) -> str:
+    """From `root` if the path is inside it, and otherwise as it is."""
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)

@@ -52,7 +52,7 @@ Names = Annotated[tuple[Name, ...], listed, Meta(description="a list of strings"
 def parse(kind: type[T], data: object, source: object) -> T:
     """`data`, from TOML or JSON, as a `kind`. An error names `source`, the key and the cause."""
     with located(source):
-        return cast(T, _convert(data, kind, ""))
+        return cast(T, parse_value(data, kind, ""))
 
 
 def parse_document(kind: type[T], data: Any, source: object, version: int) -> T:
@@ -102,7 +102,7 @@ def from_environment(
                 complain(f"{name} is not a setting; did you mean {near[0]}?")
         elif text:
             try:
-                values[fields[name]] = _convert(text, _fields(kind)[fields[name]], "", strict=False)
+                values[fields[name]] = parse_value(text, _fields(kind)[fields[name]], "", strict=False)
             except UsageError as error:
                 complain(f"{name}={given!r} is ignored: {error}")
     return kind(**values)
@@ -112,15 +112,15 @@ def _is_table(kind: Any) -> bool:
     return dataclasses.is_dataclass(kind) or (isinstance(kind, type) and issubclass(kind, msgspec.Struct))
 
 
-def _convert(value: Any, hint: Any, key: str, strict: bool = True) -> Any:
-    """Part by part, because msgspec's own errors name neither a table's key nor the value that was given."""
+def parse_value(value: Any, hint: Any, key: str, strict: bool = True) -> Any:
+    """An error names `key`. Part by part, because msgspec's errors name neither a key nor the value given."""
     kind, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     with located(key):
         for parser in filter(callable, notes):
             value = parser(value)
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if origin in (Union, types.UnionType) and arguments[1:] == (types.NoneType,):
-        return None if value is None else _convert(value, arguments[0], key, strict)
+        return None if value is None else parse_value(value, arguments[0], key, strict)
     if origin is Literal and value not in arguments:
         raise _at(key, unknown("value", value, map(str, arguments)))
     parts = _parts(value, kind, key)
@@ -140,9 +140,9 @@ def _convert(value: Any, hint: Any, key: str, strict: bool = True) -> Any:
 def _parts(value: Any, kind: Any, key: str) -> Any:
     arguments, prefix = get_args(kind), f"{key}." if key else ""
     if isinstance(value, list) and arguments[1:] == (...,):
-        return [_convert(item, arguments[0], f"{key}[{index}]") for index, item in enumerate(value)]
+        return [parse_value(item, arguments[0], f"{key}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, dict) and get_origin(kind) in (dict, Mapping):
-        return {name: _convert(item, arguments[1], f"{prefix}{name}") for name, item in value.items()}
+        return {name: parse_value(item, arguments[1], f"{prefix}{name}") for name, item in value.items()}
     if not (isinstance(value, dict) and _is_table(kind)):
         return value
     parts, fields = {}, _fields(kind)
@@ -151,7 +151,7 @@ def _parts(value: Any, kind: Any, key: str) -> Any:
             raise _at(key, unknown("setting", name, fields))
         if field in parts:
             raise _at(key, f"{field} is given twice")
-        parts[field] = _convert(item, fields[field], f"{prefix}{name}")
+        parts[field] = parse_value(item, fields[field], f"{prefix}{name}")
     return parts
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +19,13 @@ OpName = Annotated[
 Device = Annotated[str | None, typer.Option(metavar="D", help="auto, cuda, emulated or cpu.")]
 
 
+def given_fields(context: typer.Context, kind: Any) -> dict[str, Any]:
+    """The command's parameters that have a value and are named after fields of the dataclass `kind`."""
+    values = {each.name: context.params.get(each.name) for each in dataclasses.fields(kind)}
+    given = {name: value for name, value in values.items() if value not in (None, ())}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
+
+
 def emit(text: object, data: Mapping[str, Any], as_json: bool) -> None:
     """Control characters in a kernel's name or message must not reach the terminal."""
     if as_json:
@@ -26,6 +34,15 @@ def emit(text: object, data: Mapping[str, Any], as_json: bool) -> None:
         shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
         encoding = sys.stdout.encoding or "utf-8"
         print(shown.encode(encoding, "replace").decode(encoding))
+
+
+def aligned(rows: Iterable[Sequence[str]], to_right: Container[int] = ()) -> list[str]:
+    """A table's lines. The columns whose numbers are in `to_right` are aligned as figures are."""
+    columns = []
+    for number, column in enumerate(zip(*rows, strict=True)):
+        pad, width = str.rjust if number in to_right else str.ljust, max(map(len, column))
+        columns.append([pad(cell, width) for cell in column])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 @contextlib.contextmanager

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.files import write_atomically
+from gpuemu_core.base.settings import read_json
 from gpuemu_core.ci.checking import Progress
-from gpuemu_core.ci.model import Entry
+from gpuemu_core.ci.model import MAX_FILE_BYTES, Entry
 from gpuemu_core.ci.plan import Task, digest
 from gpuemu_core.plugin.hooks import PROJECT
 
@@ -34,7 +35,7 @@ class Journal:
 
     def read(self, task: Task) -> Entry | Progress | None:
         try:
-            data = json.loads(self._path(task).read_bytes())
+            data = read_json(self._path(task), MAX_FILE_BYTES)
             if data["identity"] != self._identity:
                 self.refusal = _CHANGED if data["format"] == FORMAT else _OTHER_RELEASE
                 return None
@@ -42,7 +43,7 @@ class Journal:
                 return Progress.from_json(data["progress"])
             entry = Entry.from_json(data["entry"])
             has_new_failures = {stored.path for stored in task.stored} - set(data["stored"])
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             return None
         return None if has_new_failures and not entry.failures else entry
 

@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from unittest import mock
 
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.ci.config import cores
@@ -30,26 +31,12 @@ def find_executor(name: str) -> Executor:
 
 
 @contextlib.contextmanager
-def environment(values: dict[str, str]) -> Iterator[None]:
-    """Variables for the processes that are started meanwhile."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-@contextlib.contextmanager
 def _local(request: ExecutorRequest) -> Iterator[Sequence[LaneFactory]]:
     if request.gpus or request.address:
         raise UsageError("--gpus and --address need --executor ray; here, --device cuda uses the GPU")
     jobs = min(request.jobs or 1, request.most)
     # Every worker's BLAS would otherwise start a thread for each core.
     limited = jobs > 1 and not any(name in os.environ for name in _THREAD_LIMITS)
-    with environment(dict.fromkeys(_THREAD_LIMITS if limited else (), str(max(1, cores() // jobs)))):
+    limits = dict.fromkeys(_THREAD_LIMITS if limited else (), str(max(1, cores() // jobs)))
+    with mock.patch.dict(os.environ, limits):
         yield [functools.partial(Worker, Store(request.store))] * jobs

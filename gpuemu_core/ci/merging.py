@@ -26,32 +26,26 @@ def merge(paths: Sequence[Path]) -> Run:
         raise UsageError(problems[0] if problems else f"no JSON file in {', '.join(map(str, paths))}")
 
     usual = Counter(map(_key, runs.values())).most_common(1)[0][0]
-    first = next(run for run in runs.values() if _key(run) == usual)
-    total = first.shard[1]
     parts = [run for run in runs.values() if _key(run) == usual]
+    first, total = parts[0], parts[0].shard[1]
     problems += [
         f"{path} was left out, being from another run: it has {_difference(run, first)} ({run.tally})"
         for path, run in runs.items()
         if _key(run) != usual
     ]
     if missing := sorted(set(range(1, total + 1)) - {run.shard[0] for run in parts}):
-        listed = ", ".join(f"{index}/{total}" for index in missing[:_LISTED]) + ", ..." * (
-            len(missing) > _LISTED
-        )
-        problems.append(f"missing {'shards' if missing[1:] else 'shard'} {listed}")
+        listed = ", ".join(f"{index}/{total}" for index in missing[:_LISTED])
+        more = ", ..." if missing[_LISTED:] else ""
+        problems.append(f"missing {'shards' if missing[1:] else 'shard'} {listed}{more}")
 
     # Where two files hold one kernel, as after a retried job, the worse result stands.
     found: dict[str, Entry] = {}
     for entry in sorted((entry for run in parts for entry in run.entries), key=lambda entry: entry.urgency):
         found.setdefault(entry.id, entry)
-    entries = [
-        found.pop(name)
-        if name in found
-        else Entry(
-            name, name.rpartition(":")[2], message=f"shard {position % total + 1}/{total} did not report it"
-        )
-        for position, name in enumerate(first.planned)
-    ]
+    entries = []
+    for position, name in enumerate(first.planned):
+        message = f"shard {position % total + 1}/{total} did not report it"
+        entries.append(found.pop(name, Entry(name, name.rpartition(":")[2], message=message)))
     return replace(
         first,
         entries=[*entries, *(found[name] for name in sorted(found))],

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.files import relative
 from gpuemu_core.ci.config import Config, Known
 from gpuemu_core.ci.model import SKIPPED, Entry
 from gpuemu_core.model.options import Job
@@ -110,14 +111,14 @@ def _discovered(settings: Settings, files: Sequence[Path]) -> Iterator[Task]:
                 found = discover(replace(settings, kernels=(str(path),)))
         except (UsageError, OSError) as error:
             if path.exists():  # A dangling link hides nothing.
-                file = _relative(path, settings.root)
+                file = relative(path, settings.root)
                 yield Task(Entry(file, file, "error", str(error).replace(str(path), file), file=file))
             continue
         yield from (_found(each, settings.root) for each in found)
 
 
 def _found(found: Found, root: Path) -> Task:
-    entry = Entry(found.target(root), found.name, file=_relative(found.path, root), line=found.line)
+    entry = Entry(found.target(root), found.name, file=relative(found.path, root), line=found.line)
     if found.is_launched:
         why = "a bare Triton kernel has no schema to fuzz from; decorate the function that launches it"
         entry = replace(entry, status="not_covered", message=why)
@@ -127,11 +128,13 @@ def _found(found: Found, root: Path) -> Task:
 def _with_listed(tasks: list[Task], config: Config) -> list[Task]:
     """The settings may name kernels that have no decorator."""
     ids = {task.entry.id for task in tasks}
-    for target in config.kernels:
-        source, _, name = target.rpartition(":")
-        if source and target not in ids:
-            tasks.append(Task(Entry(target, name, file=source if is_file_target(source) else "")))
-    return tasks
+    listed = [target for target in config.kernels if target.rpartition(":")[0] and target not in ids]
+    return [*tasks, *(Task(_entry_for(target)) for target in listed)]
+
+
+def _entry_for(target: str, required: bool = True) -> Entry:
+    source, _, name = target.rpartition(":")
+    return Entry(target, name, file=source if is_file_target(source) else "", required=required)
 
 
 def _with_job(task: Task, settings: Settings, config: Config, given: Mapping[str, Any]) -> Task:
@@ -217,10 +220,7 @@ def _with_stored(
 
     strays = []
     for key in sorted({*stored, *refused} - planned.keys()):
-        source, _, name = key.rpartition(":")
-        task = attach(
-            key, Task(Entry(key, name, file=source if is_file_target(source) else "", required=False))
-        )
+        task = attach(key, Task(_entry_for(key, required=False)))
         strays.append(
             task if task.stored else Task(Entry(key, key, "not_covered", task.entry.gaps[0], required=False))
         )
@@ -251,10 +251,6 @@ def _canonical(target: str) -> str:
     return f"{portable(Path(source))}:{name}" if is_file_target(source) and "\0" not in source else target
 
 
-def _relative(path: Path, root: Path) -> str:
-    return str(path.relative_to(root) if path.is_relative_to(root) else path)
-
-
 def _hash_sources(root: Path, kernel_files: Sequence[Path]) -> dict[str, str]:
     """Every Python file, since a kernel may import any of them."""
     try:
@@ -264,7 +260,7 @@ def _hash_sources(root: Path, kernel_files: Sequence[Path]) -> dict[str, str]:
     hashes = {}
     for path in sorted(path for path in {*files, root / "pyproject.toml"} if path.is_relative_to(root)):
         try:
-            hashes[_relative(path, root)] = hashlib.sha256(path.read_bytes()).hexdigest()
+            hashes[relative(path, root)] = hashlib.sha256(path.read_bytes()).hexdigest()
         except OSError:
             continue  # What cannot be read cannot be imported either.
     return hashes

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import datetime
 import math
+import os
 import signal
 import subprocess
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import read_toml
@@ -20,7 +22,7 @@ from gpuemu_core.base.versions import base_versions
 from gpuemu_core.ci.checking import INTERRUPTED
 from gpuemu_core.ci.config import load_config, parse_budget, parse_jobs, parse_shard
 from gpuemu_core.ci.journal import Journal
-from gpuemu_core.ci.lanes import environment, find_executor
+from gpuemu_core.ci.lanes import find_executor
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.ci.outputs.text import log
 from gpuemu_core.ci.plan import make_plan
@@ -35,7 +37,7 @@ from gpuemu_core.store.failures import Store
 class Request:
     """As the command line gives it. None leaves a choice to the settings."""
 
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any]  # those of a campaign that were given
     budget: str | None = None
     jobs: str | None = None
     shard: str = "1/1"
@@ -55,12 +57,12 @@ def run_project(request: Request) -> Run:
     executor = find_executor(request.executor)
     if not 0 <= request.gpus < math.inf or (request.gpus > 1 and request.gpus % 1):
         raise UsageError(f"--gpus must be a share of one GPU or a whole number, not {request.gpus:g}")
-    given = {name: value for name, value in request.options.items() if value is not None}
+    given = dict(request.options)
     if request.gpus:
         given.setdefault("device", "cuda")  # Whoever asks for GPUs must not get an emulated pass.
     seed = settings.campaign_options(**given).seed
 
-    with contextlib.chdir(settings.root), environment({"GPUEMU_DIR": str(store.root)}):
+    with contextlib.chdir(settings.root), mock.patch.dict(os.environ, GPUEMU_DIR=str(store.root)):
         plan = make_plan(settings, config, given, store, shard)
         journal = Journal(store.root, shard, plan.identity)
         if not request.resume:

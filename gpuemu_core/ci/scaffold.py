@@ -121,11 +121,9 @@ def initialise(settings: Settings, action: str | None) -> Scaffold:
     except OSError as error:
         raise UsageError(f"cannot write {error.filename or root}: {error.strerror}") from None
 
-    steps = (
-        []
-        if targets
-        else ['Decorate a kernel, as in @gpuemu.validate("softmax"); `gpuemu ops` lists the ops']
-    )
+    steps = []
+    if not targets:
+        steps.append('Decorate a kernel, as in @gpuemu.validate("softmax"); `gpuemu ops` lists the ops')
     if done[top / WORKFLOW] and action == LOCAL_ACTION and not (top / action).exists():
         steps.append(
             f"Add gpuemu's repository as a submodule at {action}, or put OWNER/REPOSITORY@REF in `uses:`"

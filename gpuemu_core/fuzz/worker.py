@@ -58,12 +58,8 @@ class _Handler:
         assert self._campaign is not None
         if action in shrinking.ACTIONS:
             return shrinking.ACTIONS[action](self._campaign, argument, ended)
-        methods = {
-            "run": self._campaign.run,
-            "run_seed": self._campaign.run_seed,
-            "replay": self._campaign.replay,
-        }
-        return methods[action](argument, ended).to_json()  # type: ignore[operator]
+        # run, run_seed or replay
+        return getattr(self._campaign, action)(argument, ended).to_json()
 
     @contextlib.contextmanager
     def _watch(self) -> Iterator[None]:

@@ -81,11 +81,9 @@ class CaseResult:
         return _INDENT.join([head, *filter(None, lines)])
 
     def to_json(self) -> dict[str, Any]:
-        data = {f.name: getattr(self, f.name) for f in fields(self)}
-        extras = {"kind": self.kind, "message": self.message, "config": self.config}
-        return dict(
-            jsonable({**data, **extras, "seed": format_seed(self.seed), "verdict": self.verdict.to_json()})
-        )
+        spelt = {"seed": format_seed(self.seed), "verdict": self.verdict.to_json()}
+        derived = {"kind": self.kind, "message": self.message, "config": self.config}
+        return dict(jsonable(vars(self) | spelt | derived))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> CaseResult:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from gpuemu_core.base import dtypes as dtype_table
 from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.settings import parse_value
 from gpuemu_core.model.expressions import parse_expression
 from gpuemu_core.model.layouts import canonical_layouts
 from gpuemu_core.model.op import PerDtype, canonical_dtypes, per_dtype
@@ -47,7 +48,7 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> Options:
         """None means the default."""
         for name in given.keys() - _PARSERS.keys():
-            raise unknown("option", name, [field.name for field in fields(cls)])
+            raise unknown("option", name, _PARSERS)
         return cls(**{name: _PARSERS[name](value) for name, value in given.items() if value is not None})
 
     def to_json(self) -> dict[str, Any]:
@@ -140,12 +141,6 @@ def _timeout(value: Any) -> float:
     return float(value)
 
 
-def _flag(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise UsageError(f"grad must be true or false, not {value!r}")
-    return value
-
-
 def _arch(value: Any) -> str:
     match = re.fullmatch(r"(?:sm_?)?(\d{2,3})a?", str(value).strip().lower().replace(".", ""))
     if match is None:
@@ -165,7 +160,7 @@ _PARSERS: dict[str, Any] = {
     "constraints": lambda value: tuple(parse_expression(each).text for each in _listed(value)),
     "device": _device,
     "arch": _arch,
-    "grad": _flag,
+    "grad": lambda value: parse_value(value, bool, "grad"),
     "timeout": _timeout,
     "atol": lambda value: per_dtype("atol", value),
     "rtol": lambda value: per_dtype("rtol", value),

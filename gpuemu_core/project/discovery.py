@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError, unknown
+from gpuemu_core.base.files import relative
 from gpuemu_core.project.settings import Settings
 
 MAX_FILES = 20_000
@@ -28,7 +29,7 @@ class Found:
     is_launched: bool = False  # a bare Triton kernel, which has no op of its own to fuzz from
 
     def target(self, root: Path) -> str:
-        return f"{self.path.relative_to(root) if self.path.is_relative_to(root) else self.path}:{self.name}"
+        return f"{relative(self.path, root)}:{self.name}"
 
 
 def discover(settings: Settings) -> list[Found]:
@@ -75,11 +76,8 @@ def _locate(root: Path, entry: str) -> Path:
     if path.exists():
         return path.resolve() if ".." in path.parts else path
     top, *rest = entry.split(".")
-    spec = (
-        importlib.machinery.PathFinder.find_spec(top, [str(root), str(root / "src"), *sys.path])
-        if top
-        else None
-    )
+    search_path = [str(root), str(root / "src"), *sys.path]
+    spec = importlib.machinery.PathFinder.find_spec(top, search_path) if top else None
     for base in [*(spec.submodule_search_locations or [str(spec.origin)])] if spec else []:
         inside = Path(str(base)).joinpath(*rest)
         for candidate in (inside, inside.with_suffix(".py")):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 
-from gpuemu_core.base.errors import UsageError, one_line
+from gpuemu_core.base.errors import one_line
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.plugin.hooks import Capability, manager
 from gpuemu_core.project.discovery import discover
+from gpuemu_core.project.probes import probed
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.store.failures import Store
 
 
 def capabilities() -> list[Capability]:
     versions = ", ".join(f"{name} {version}" for name, version in base_versions().items())
-    found = [Capability("gpuemu", True, versions), _project(), _store()]
+    found = [Capability("gpuemu", True, versions), probed("project", _project), _store()]
     for plugin in manager().hook.gpuemu_doctor.get_hookimpls():
         try:
             found += plugin.function()  # type: ignore[arg-type]
@@ -23,14 +24,9 @@ def capabilities() -> list[Capability]:
     return found
 
 
-def _project() -> Capability:
-    try:
-        settings = load_settings()
-        return Capability(
-            "project", True, f"{len(discover(settings))} decorated kernels under {settings.root}"
-        )
-    except UsageError as error:
-        return Capability("project", False, str(error))
+def _project() -> str:
+    settings = load_settings()
+    return f"{len(discover(settings))} decorated kernels under {settings.root}"
 
 
 def _store() -> Capability:

@@ -8,6 +8,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import operator
 import re
 import sys
 import traceback
@@ -18,7 +19,7 @@ from typing import Any
 
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base.errors import NO_SCHEMA, UsageError, missing_extra, one_line, unknown
-from gpuemu_core.base.files import project_root
+from gpuemu_core.base.files import project_root, relative
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.registration import registration_of, suspended
@@ -120,16 +121,14 @@ def spell(value: object, modules: Iterable[types.ModuleType | None] = ()) -> str
     own = sys.modules.get(str(getattr(value, "__module__", "")))
     dotted = str(getattr(value, "__qualname__", ""))
     if inspect.ismethod(value) and isinstance(value.__self__, type):
-        own, dotted = (
-            sys.modules.get(value.__self__.__module__),
-            f"{value.__self__.__qualname__}.{value.__name__}",
-        )
+        owner = value.__self__
+        own, dotted = sys.modules.get(owner.__module__), f"{owner.__qualname__}.{value.__name__}"
     for module in filter(None, (own, *modules)):
         names = [
             name for name, member in list(vars(module).items()) if member is value and name.isidentifier()
         ]
         with contextlib.suppress(AttributeError):
-            names += [dotted] if "." in dotted and _follow(module, dotted) == value else []
+            names += [dotted] if "." in dotted and operator.attrgetter(dotted)(module) == value else []
         file = getattr(module, "__file__", None)
         if names and file and file.endswith(".py") and not module.__name__.startswith("gpuemu"):
             name = dotted if dotted in names else names[0]
@@ -139,8 +138,7 @@ def spell(value: object, modules: Iterable[types.ModuleType | None] = ()) -> str
 
 def portable(path: Path) -> str:
     """Relative to the project where it can be, so that a stored failure works in another clone."""
-    path, root = path.resolve(), project_root().resolve()
-    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+    return relative(path.resolve(), project_root().resolve())
 
 
 def source_hash(target: str | None) -> str | None:
@@ -150,12 +148,6 @@ def source_hash(target: str | None) -> str | None:
 
 def is_file_target(source: str) -> bool:
     return source.endswith(".py") or "/" in source or "\\" in source
-
-
-def _follow(value: Any, dotted: str) -> Any:
-    for part in dotted.split("."):
-        value = getattr(value, part)
-    return value
 
 
 def _source_file(source: str) -> Path | None:

@@ -20,5 +20,16 @@ from gpuemu_core.base.errors import (
 )
 from gpuemu_core.base.files import os_errors, read_bytes, read_text, read_toml, sync_folder, write_atomically
 from gpuemu_core.base.imports import when_imported
-from gpuemu_core.base.settings import Amount, Count, Name, Names, listed, parse, parse_document, read_json
+from gpuemu_core.base.settings import (
+    Amount,
+    Count,
+    Name,
+    Names,
+    listed,
+    parse,
+    parse_document,
+    parse_value,
+    read_json,
+)
 from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl, hookspec, manager
+from gpuemu_core.project.probes import probed, require_extra

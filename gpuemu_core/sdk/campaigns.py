@@ -1,7 +1,6 @@
 """Running campaigns, case folders, the store and the gate."""
 
 from gpuemu_core.ci.config import cores
-from gpuemu_core.ci.lanes import environment
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.ci.outputs.text import inert, visible
 from gpuemu_core.exchange import arrays, dumps, external_op, judging, tasks

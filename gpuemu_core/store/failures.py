@@ -60,7 +60,7 @@ class Store:
     def path_for(self, header: Header, seed: int) -> Path:
         return self.folder / f"{format_seed(seed)}{_name_ending(header, bool(header.options.get('grad')))}"
 
-    def save(self, record: Record, arrays: Mapping[str, np.ndarray]) -> Path:
+    def save(self, record: Record, arrays: Mapping[str, np.ndarray], path: Path | None = None) -> Path:
         """Raises OSError, leaving the store as it was, if the file cannot be written."""
         document = {
             "format": FORMAT,
@@ -73,7 +73,7 @@ class Store:
             "recipe": jsonable(record.recipe),
             "placements": {name: vars(layout) for name, layout in record.placements.items()},
         }
-        path = self.path_for(record.header, record.case.seed)
+        path = path or self.path_for(record.header, record.case.seed)
         write_atomically(path, tensors.encode(arrays, {_KEY: json.dumps(document, allow_nan=False)}))
         return path
 
@@ -105,10 +105,6 @@ def read_record(path: Path) -> Record:
     text = tensors.read_metadata(path).get(_KEY)
     if text is None:
         raise UsageError(f"{path} is not a gpuemu failure")
-    return parse_record(text, path)
-
-
-def parse_record(text: str, path: Path) -> Record:
     try:
         document = json.loads(text)
         require_format(document, path, FORMAT)

@@ -71,7 +71,9 @@ def _store(path: Path, built: Built) -> None:
 def _load(path: Path) -> list[Kernel] | None:
     # A missing or damaged entry is measured again.
     with contextlib.suppress(OSError, ValueError):
-        reads, kernels = msgspec.convert(json.loads(path.read_bytes()), tuple[dict[str, str], list[Kernel]])
+        reads, kernels = msgspec.convert(
+            json.loads(path.read_text("utf-8")), tuple[dict[str, str], list[Kernel]]
+        )
         if all(digest([Path(file).read_bytes()]) == seen for file, seen in reads.items()):
             return kernels
     return None

@@ -130,18 +130,13 @@ def compare(
 
 
 def judge(rows: Sequence[Row], rules: Sequence[Rule], *, has_baseline: bool, strict: bool) -> list[Finding]:
-    return [
-        finding
-        for row in rows
-        for rule in rules
-        if rule.severity != "off"
-        for finding in _apply(rule, row, _level(rule, has_baseline, strict))
-    ]
-
-
-def _level(rule: Rule, has_baseline: bool, strict: bool) -> Level:
-    is_error = strict or rule.severity == "error" or (rule.severity == "regression" and has_baseline)
-    return "error" if is_error else "warning"
+    levels: dict[str, Level] = {
+        "error": "error",
+        "regression": "error" if strict or has_baseline else "warning",
+        "warning": "error" if strict else "warning",
+    }
+    in_force = [rule for rule in rules if rule.severity != "off"]
+    return [found for row in rows for rule in in_force for found in _apply(rule, row, levels[rule.severity])]
 
 
 def _apply(rule: Rule, row: Row, level: Level) -> Iterator[Finding]:

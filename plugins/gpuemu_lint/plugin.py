@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gpuemu_core.sdk.basics import Capability, UsageError, hookimpl
+from gpuemu_core.sdk.basics import Capability, hookimpl, probed
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -24,15 +24,10 @@ def gpuemu_commands(app: typer.Typer) -> None:
 
 @hookimpl
 def gpuemu_doctor() -> Iterator[Capability]:
-    from gpuemu_lint.tools import find_all
+    from gpuemu_lint.tools import versions
 
-    for name, needs in (("lint", ("ptxas", "cuobjdump", "nvdisasm")), ("lint of .cu files", ("nvcc",))):
-        try:
-            found = [find_all(tool)[0] for tool in needs]
-        except UsageError as error:
-            yield Capability(name, False, str(error))
-        else:
-            yield Capability(name, True, ", ".join(f"{tool.name} {tool.version}" for tool in found))
+    yield probed("lint", versions, "ptxas", "cuobjdump", "nvdisasm")
+    yield probed("lint of .cu files", versions, "nvcc")
 
 
 @hookimpl

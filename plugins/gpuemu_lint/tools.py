@@ -61,6 +61,10 @@ def find_all(name: str) -> list[Tool]:
     raise missing_extra(name, "lint")
 
 
+def versions(*names: str) -> str:
+    return ", ".join(f"{name} {find_all(name)[0].version}" for name in names)
+
+
 def newest(name: str) -> Tool:
     """For tools that only read binaries, where a newer one reads all that an older one does."""
     return max(find_all(name), key=lambda tool: [int(part) for part in tool.version.split(".")])

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from gpuemu_core.sdk.commands import Json, given_fields
+
 app = typer.Typer(help="Find out whether NUMA placement is behind a server's tail latency.")
 
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Unit = Annotated[str | None, Option(help="ns, us, ms or s; needed unless the file states it.")]
 Column = Annotated[str | None, Option(help="The latency's column name or number, JSON key or log tag.")]
 Out = Annotated[Path | None, Option(help="A new folder for the results. [default: under .gpuemu/numa]")]
@@ -19,7 +20,7 @@ Saved = Annotated[Path, Argument(help="A saved experiment's folder.")]
 @app.command()
 def topology(
     pid: Annotated[int | None, Option(help="Also show this process's threads and pages.")] = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Show nodes, distances, devices and limits."""
     from gpuemu_numa import actions
@@ -29,6 +30,7 @@ def topology(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def experiment(
+    context: typer.Context,
     command: Annotated[list[str], Argument(metavar="-- COMMAND", help="The service and its arguments.")],
     load: Annotated[
         str | None, Option(help="A shell command that loads the service. Without it, COMMAND times itself.")
@@ -48,29 +50,14 @@ def experiment(
     load_cpus: Annotated[str | None, Option(help="CPUs for the load, such as 48-51.")] = None,
     seed: Annotated[int, Option(help="Seed of the shuffled order.")] = 0,
     out: Out = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Run a service under four placements and recommend one."""
     from gpuemu_numa import actions, plan
 
-    settings = plan.Settings(
-        command=tuple(command),
-        directory=os.getcwd(),
-        load=load or None,
-        latencies=latencies,
-        unit=unit,
-        column=column,
-        ready=ready,
-        wait=wait,
-        warmup=warmup,
-        rounds=rounds,
-        timeout=timeout,
-        margin=margin,
-        node=node,
-        load_cpus=load_cpus,
-        seed=seed,
-    )
-    raise typer.Exit(actions.experiment(settings, out, as_json))
+    given = given_fields(context, plan.Settings)
+    given.update(command=tuple(command), directory=os.getcwd(), load=load or None)
+    raise typer.Exit(actions.experiment(plan.Settings(**given), out, as_json))
 
 
 @app.command()
@@ -78,7 +65,7 @@ def rerun(
     folder: Saved,
     rounds: Annotated[int | None, Option(help="Runs of each placement. [default: as saved]")] = None,
     out: Out = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Run a saved experiment's commands again, into a new folder."""
     from gpuemu_numa import actions
@@ -87,7 +74,7 @@ def rerun(
 
 
 @app.command()
-def report(folder: Saved, as_json: AsJson = False) -> None:
+def report(folder: Saved, as_json: Json = False) -> None:
     """Report on a saved experiment's finished runs."""
     from gpuemu_numa import actions
 
@@ -99,7 +86,7 @@ def latencies(
     file: Annotated[Path, Argument(help="Samples, or an HdrHistogram log.")],
     unit: Unit = None,
     column: Column = None,
-    as_json: AsJson = False,
+    as_json: Json = False,
 ) -> None:
     """Show how a latency file is read."""
     from gpuemu_numa import actions

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from gpuemu_core.sdk.basics import Child
 from gpuemu_numa import machine
 
 # perf's generic names for loads served by memory, and for those served by another node's.
@@ -46,22 +47,21 @@ def hardware(pids: Iterable[int]) -> Iterator[Reading]:
         return
     # perf counts while its own command lives: that echoes once counting is on, and ends with our pipe.
     command = [perf, "stat", "-x", ";", "-e", ",".join(EVENTS), "-p", ",".join(map(str, pids))]
-    with subprocess.Popen(
+    with Child(
         [*command, "--", "/bin/sh", "-c", "echo; read line; exit 0"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=os.environ | {"LC_ALL": "C"},
-        text=True,
+        encoding="utf-8",
         errors="replace",
-        start_new_session=True,
-    ) as process:
-        assert process.stdout
-        process.stdout.readline()
+    ) as child:
+        assert child.process.stdout
+        child.process.stdout.readline()
         try:
             yield reading
         finally:
-            report = process.communicate()[1]
+            report = child.process.communicate()[1]
     reading.counts = parse_perf(report)
     if not set(EVENTS) <= set(reading.counts):
         reading.counts, reading.problem = {}, _why_not(report)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from gpuemu_core.sdk.commands import aligned
 from gpuemu_numa.advice import Report, percent
 from gpuemu_numa.latencies import PER_MILLE, Latencies, samples_needed
 from gpuemu_numa.machine import Topology
 from gpuemu_numa.process import Process
 from gpuemu_numa.ranges import format_list
-from gpuemu_numa.stats import Change, Interval
+from gpuemu_numa.stats import Interval
 
 
 def topology(host: Topology) -> Iterator[str]:
@@ -76,7 +77,7 @@ def report(result: Report) -> Iterator[str]:
     yield from _table(
         ["change", "in", "by (95% interval)", "finding"],
         [
-            [f"{each.placement} against {each.against}", key, *_change(change)]
+            [f"{each.placement} against {each.against}", key, percent(change), change.finding]
             for each in result.comparisons
             for key, change in each.changes.items()
         ],
@@ -103,10 +104,6 @@ def report(result: Report) -> Iterator[str]:
     yield from (f"Note: {note}" for note in result.notes)
 
 
-def _change(change: Change) -> tuple[str, str]:
-    return percent(change), change.finding
-
-
 def _interval(interval: Interval | None) -> str:
     return f"{interval.value:.4g} ({interval.low:.4g} to {interval.high:.4g})" if interval else "-"
 
@@ -125,10 +122,6 @@ def _plain(text: str) -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    if not rows:
-        return
-    cells = [[_plain(str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
-    yield ""
+    if rows:
+        yield from aligned([_plain(str(cell)) for cell in row] for row in (header, *rows))
+        yield ""

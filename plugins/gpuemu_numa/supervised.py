@@ -39,9 +39,9 @@ class Supervised(Child):
             )
 
     def start(self) -> None:
-        assert self._process.stdin
+        assert self.process.stdin
         with suppress(BrokenPipeError):  # then `status` tells how it ended
-            self._process.stdin.write(b"!")
+            self.process.stdin.write(b"!")
 
     def pids(self) -> list[int]:
         return supervisor.descendants(self.pid)
@@ -53,7 +53,7 @@ class Supervised(Child):
         return f" after printing {lines[-1][-200:]!r} (see {self._log})" if lines else ""
 
     def ending(self) -> str:
-        status = self._process.returncode
+        status = self.process.returncode
         if status - 128 in list(signal.Signals):  # as the supervisor, or a shell, passes on a signal
             status = 128 - status
         hint = ", as happens when its memory runs out" * (status == -signal.SIGKILL)
@@ -61,6 +61,6 @@ class Supervised(Child):
 
     def close(self) -> None:
         """The supervisor ends the command, which it gives time to shut down, and then itself."""
-        assert self._process.stdin
-        self._process.stdin.close()
-        self._process.wait()
+        assert self.process.stdin
+        self.process.stdin.close()
+        self.process.wait()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import importlib.metadata
-import json
 import os
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import UsageError
 from gpuemu_core.sdk.campaigns import SUFFIX, Store, Worker
-from gpuemu_core.sdk.kernels import Job
+from gpuemu_core.sdk.kernels import CaseResult, Header, Job
+
+Outcome = tuple[CaseResult, bytes | None]  # with the snapshot of a new failure
 
 
 class NodeActor:
@@ -47,24 +48,15 @@ class NodeActor:
         paths = [root / "src", root, *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
 
-    def ask(self, action: str, argument: str | int | bytes) -> tuple[str, bytes | None]:
-        """JSON that holds a `result` or an `error`, and the snapshot of a new failure."""
-        try:
-            if action == "open":
-                header = self._worker.open(Job.from_json(json.loads(str(argument))))
-                return json.dumps({"result": header.to_json()}), None
-            if isinstance(argument, bytes):
-                (path := self._folder / f"replay{SUFFIX}").write_bytes(argument)
-                case = self._worker.replay(str(path))
-            else:
-                case = self._worker.run(int(argument))
-        except (UsageError, RuntimeError) as error:
-            return json.dumps({"error": str(error)}), None
-        snapshot = None
-        if case.stored:
-            snapshot = Path(case.stored).read_bytes()
-            Path(case.stored).unlink()
-        return json.dumps({"result": case.to_json()}), snapshot
+    def open(self, job: Job) -> Header:
+        return self._worker.open(job)
+
+    def run(self, index: int) -> Outcome:
+        return _with_snapshot(self._worker.run(index))
+
+    def replay(self, snapshot: bytes) -> Outcome:
+        (path := self._folder / f"replay{SUFFIX}").write_bytes(snapshot)
+        return _with_snapshot(self._worker.replay(str(path)))
 
     def close(self) -> None:
         self._worker.close()
@@ -72,3 +64,11 @@ class NodeActor:
     def finish(self) -> None:
         self._worker.close()
         self._scratch.cleanup()
+
+
+def _with_snapshot(case: CaseResult) -> Outcome:
+    if not case.stored:
+        return case, None
+    snapshot = Path(case.stored).read_bytes()
+    Path(case.stored).unlink()
+    return replace(case, stored=None), snapshot

@@ -15,7 +15,6 @@ from typing import Any
 from unittest import mock
 
 from gpuemu_core.sdk.basics import UsageError, one_line
-from gpuemu_core.sdk.campaigns import environment
 
 _CONNECT_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # Snapshots pass through one at a time.
@@ -80,7 +79,7 @@ def joined(address: str) -> Iterator[Any]:
 @contextlib.contextmanager
 def _imported(variables: dict[str, str]) -> Iterator[Any]:
     # Ray prints its notices to standard output, which may be reserved for JSON.
-    with environment({**_QUIET, **variables}), contextlib.redirect_stdout(sys.stderr):
+    with mock.patch.dict(os.environ, _QUIET | variables), contextlib.redirect_stdout(sys.stderr):
         import ray
 
         if ray.is_initialized():

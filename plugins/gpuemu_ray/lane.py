@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 
@@ -56,11 +55,11 @@ class RayLane:
     def __init__(self, seat: Seat, heartbeat: Callable[[], None]) -> None:
         self._seat, self._heartbeat = seat, heartbeat
         self._store = Store(seat.request.store)
-        self._job = ""
+        self._job: Job | None = None
 
     def open(self, job: Job) -> Header:
-        self._job = json.dumps(job.to_json())
-        self.header = Header.from_json(self._ask("open", self._job)[0])
+        self._job = job
+        self.header = cast(Header, self._ask("open", job))
         return self.header
 
     def run(self, index: int) -> CaseResult:
@@ -73,8 +72,7 @@ class RayLane:
         if self._seat.is_prepared:
             self._seat.tell("close")
 
-    def _kept(self, data: Any, snapshot: bytes | None) -> CaseResult:
-        case = replace(CaseResult.from_json(data), stored=None)
+    def _kept(self, case: CaseResult, snapshot: bytes | None) -> CaseResult:
         if snapshot is None:
             return case
         path = self._store.path_for(self.header, case.seed)
@@ -85,15 +83,17 @@ class RayLane:
             return replace(case, verdict=replace(case.verdict, warnings=(*case.verdict.warnings, warning)))
         return replace(case, stored=str(path))
 
-    def _ask(self, action: str, argument: object) -> tuple[Any, bytes | None]:
+    def _ask(self, action: str, argument: object) -> Any:
         for _ in range(_ATTEMPTS):
             try:
                 if not self._seat.is_prepared:
                     self._prepare()
                     if action != "open":
-                        self._exchange("open", self._job)
-                return self._exchange(action, argument)
+                        self._wait(self._seat.actor.open.remote(self._job))
+                return self._wait(getattr(self._seat.actor, action).remote(argument))
             except ray.exceptions.RayError as error:
+                if isinstance(cause := getattr(error, "cause", None), UsageError | RuntimeError):
+                    raise UsageError(str(cause)) from None  # The actor is well, and its worker refused.
                 self._seat.vacate()
                 lost = one_line(error)
         raise UsageError(f"its Ray worker was lost {_ATTEMPTS} times in a row: {lost}")
@@ -110,13 +110,6 @@ class RayLane:
                 raise UsageError(f"the project is over {limit}; check it out at {request.root} on every node")
             self._wait(actor.unpack.remote(files))
         self._seat.is_prepared = True
-
-    def _exchange(self, action: str, argument: object) -> tuple[Any, bytes | None]:
-        text, snapshot = self._wait(self._seat.actor.ask.remote(action, argument))
-        reply = json.loads(text)
-        if "error" in reply:
-            raise UsageError(reply["error"])
-        return reply["result"], snapshot
 
     def _wait(self, reference: Any) -> Any:
         while True:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, missing_extra, read_bytes
+from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, read_bytes, require_extra
 from gpuemu_core.sdk.commands import Json, emit
 
 _FORMAT = 1
@@ -16,18 +15,12 @@ _LISTED = 20
 _MAX_REPORT_BYTES = 512 << 20
 
 
-def require(*modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise missing_extra(module, "report")
-
-
 def keygen(
     path: Annotated[Path, typer.Argument(help="The private key to write. The public one is PATH.pub.")],
     as_json: Json = False,
 ) -> None:
     """Make an Ed25519 key pair for signing reports. Overwrites nothing."""
-    require("cryptography")
+    require_extra("report", "cryptography")
     from gpuemu_report import keys
 
     public, fingerprint = keys.generate(path)
@@ -44,7 +37,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check a report's signature offline, and show its verdict."""
-    require("cryptography")
+    require_extra("report", "cryptography")
     from gpuemu_core.sdk.campaigns import LABELS, inert
     from gpuemu_report import keys, signatures
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuemu_core.sdk.basics import Capability, UsageError, hookimpl
-from gpuemu_report.commands import keygen, require, verify
+from gpuemu_core.sdk.basics import Capability, hookimpl, probed, require_extra
+from gpuemu_report.commands import keygen, verify
 
 if TYPE_CHECKING:
     import typer
@@ -22,7 +21,7 @@ def gpuemu_commands(app: typer.Typer) -> None:
 
 @hookimpl
 def gpuemu_ci_reporter(key: Path | None) -> Callable[[Mapping[str, Any]], bytes]:
-    require("jinja2", *(["cryptography"] if key else []))
+    require_extra("report", "jinja2", *(["cryptography"] if key else []))
     from gpuemu_core.sdk.campaigns import Run
     from gpuemu_report.page import render
 
@@ -41,10 +40,5 @@ def gpuemu_ci_reporter(key: Path | None) -> Callable[[Mapping[str, Any]], bytes]
 
 @hookimpl
 def gpuemu_doctor() -> Iterator[Capability]:
-    for name, module in (("reports", "jinja2"), ("signatures", "cryptography")):
-        try:
-            require(module)
-        except UsageError as error:
-            yield Capability(name, False, str(error))
-        else:
-            yield Capability(name, True, f"{module} {importlib.metadata.version(module)}")
+    yield probed("reports", require_extra, "report", "jinja2")
+    yield probed("signatures", require_extra, "report", "cryptography")

@@ -18,7 +18,7 @@ from starlette.responses import Response
 
 from gpuemu_core.sdk.basics import PROJECT, UsageError, unknown
 from gpuemu_serve.config import is_loopback
-from gpuemu_serve.messages import Ask, Refusal, Reply, refused
+from gpuemu_serve.messages import Ask, refused
 from gpuemu_serve.openapi import PAGES
 from gpuemu_serve.routes import ROUTES, Route
 from gpuemu_serve.service import Service
@@ -51,28 +51,29 @@ class _Door:
         started = time.monotonic()
         try:
             reply = await self._handle(route, request)
-        except Refusal as refusal:
-            reply = refused(refusal)
+        except HTTPException as refusal:
+            reply = refused(refusal.status_code, refusal.detail, refusal.headers)
         except UsageError as error:
-            reply = refused(Refusal(400, str(error)))
+            reply = refused(400, str(error))
         except MemoryError:
-            reply = refused(Refusal(413, "the server has too little memory for this case"))
+            reply = refused(413, "the server has too little memory for this case")
         except Exception:
             logging.getLogger(PROJECT).exception("%s %s failed", route.method, route.path)
-            reply = refused(Refusal(500, "the server failed, and nothing was checked; its log says why"))
+            reply = refused(500, "the server failed, and nothing was checked; its log says why")
         self._service.metrics.seconds.labels(route.path).observe(time.monotonic() - started)
         return self._respond(route.path, reply)
 
     async def no_route(self, request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        refusal = Refusal(error.status_code, f"{error.detail.lower()}; /docs lists the routes", error.headers)
-        return self._respond("unknown", refused(refusal))
+        reply = refused(error.status_code, f"{error.detail.lower()}; /docs lists the routes", error.headers)
+        return self._respond("unknown", reply)
 
-    def _respond(self, label: str, reply: Reply) -> Response:
-        self._service.metrics.requests.labels(label, str(reply.status)).inc()
-        return Response(reply.body, reply.status, {**_HEADERS, **reply.headers}, reply.media_type)
+    def _respond(self, label: str, reply: Response) -> Response:
+        self._service.metrics.requests.labels(label, str(reply.status_code)).inc()
+        reply.headers.update(_HEADERS)
+        return reply
 
-    async def _handle(self, route: Route, request: Request) -> Reply:
+    async def _handle(self, route: Route, request: Request) -> Response:
         if not route.public:
             self._authorise(request)
         if route.instant:
@@ -81,11 +82,13 @@ class _Door:
         if int(request.headers.get("content-length", 0)) > self._limits.body:
             raise self._too_large()
         if request.headers.get("content-encoding", "identity") != "identity":
-            raise Refusal(400, "send the body without a Content-Encoding")
+            raise HTTPException(400, "send the body without a Content-Encoding")
         if request.headers.get("content-type", "").startswith("multipart/"):
-            raise Refusal(400, "send the file as the whole body, as `curl --data-binary @FILE` does")
+            raise HTTPException(400, "send the file as the whole body, as `curl --data-binary @FILE` does")
         if self._admitted >= self._limits.jobs + self._limits.queue:
-            raise Refusal(503, f"the server is busy with {self._admitted} requests", {"Retry-After": "1"})
+            raise HTTPException(
+                503, f"the server is busy with {self._admitted} requests", {"Retry-After": "1"}
+            )
         self._admitted += 1
         try:
             ask = Ask(query, await self._read(request) if route.body else b"")
@@ -99,7 +102,7 @@ class _Door:
             host = request.headers.get("host", "localhost")
             origin = request.headers.get("origin", f"//{host}").partition("//")[2]
             if not _names_loopback(host) or origin != host:
-                raise Refusal(
+                raise HTTPException(
                     403, "without a token, only programs that address this server as loopback are served"
                 )
             return
@@ -108,7 +111,7 @@ class _Door:
             given.strip().encode(), self._token.encode()
         ):
             problem = "the token is wrong" if scheme.lower() == "bearer" else "this server needs a token"
-            raise Refusal(
+            raise HTTPException(
                 401, f"{problem}; send it as 'Authorization: Bearer TOKEN'", {"WWW-Authenticate": "Bearer"}
             )
 
@@ -127,17 +130,19 @@ class _Door:
         except (TimeoutError, ClientDisconnect) as error:
             promised = request.headers.get("content-length", "its")
             message = f"the body is truncated or too slow: {len(body)} of {promised} bytes came"
-            raise Refusal(
+            raise HTTPException(
                 408 if isinstance(error, TimeoutError) else 400, message, {"Connection": "close"}
             ) from None
 
-    def _too_large(self) -> Refusal:
-        return Refusal(413, f"the body is larger than the limit of {self._limits.body:,} bytes (--max-body)")
+    def _too_large(self) -> HTTPException:
+        return HTTPException(
+            413, f"the body is larger than the limit of {self._limits.body:,} bytes (--max-body)"
+        )
 
 
 def _query(route: Route, request: Request) -> dict[str, list[str]]:
     if len(request.scope["query_string"]) > _MAX_QUERY:
-        raise Refusal(413, f"the query is longer than {_MAX_QUERY} characters")
+        raise HTTPException(413, f"the query is longer than {_MAX_QUERY} characters")
     query = {name: request.query_params.getlist(name) for name in request.query_params}
     for name in sorted(query.keys() - route.parameters.keys()):
         raise unknown("parameter", name, route.parameters)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from gpuemu_core.sdk.basics import Count, UsageError, parse, read_text
+from gpuemu_core.sdk.basics import Count, UsageError, parse_value, read_text
 
 SERVER, TOKEN = "GPUEMU_SERVER", "GPUEMU_TOKEN"
 DEFAULT_PORT = 8377
@@ -35,8 +35,8 @@ class Limits:
     ) -> Limits:
         given = {"max-body": body_mib, "max-store": store_mib, "max-elements": elements, "jobs": jobs}
         for name, value in {**given, "patience": patience}.items():
-            parse(_Positive, value, f"--{name}")
-        parse(Count, queue, "--queue")
+            parse_value(value, _Positive, f"--{name}")
+        parse_value(queue, Count, "--queue")
         return cls(int(body_mib * 2**20), int(store_mib * 2**20), elements, jobs, queue, patience)
 
 

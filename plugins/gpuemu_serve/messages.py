@@ -1,4 +1,4 @@
-"""Requests and replies as plain values, so that the handlers know nothing of the web framework."""
+"""A request as a handler gets it, whole and off the event loop, and the JSON that it replies with."""
 
 from __future__ import annotations
 
@@ -7,16 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.responses import Response
+
 from gpuemu_core.sdk.basics import UsageError
 
 FORMAT = 1
 JSON, BYTES = "application/json", "application/octet-stream"
-
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, dict(headers or {})
 
 
 @dataclass(frozen=True)
@@ -41,18 +37,9 @@ class Ask:
             raise UsageError(f"{name} must be a {whole}number, not {text!r}") from None
 
 
-@dataclass(frozen=True)
-class Reply:
-    body: bytes
-    media_type: str = JSON
-    status: int = 200
-    headers: Mapping[str, str] = field(default_factory=dict)
+def as_json(data: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps({"format": FORMAT, **data}, allow_nan=False) + "\n", status, headers, JSON)
 
 
-def as_json(data: Mapping[str, Any], status: int = 200, headers: Mapping[str, str] | None = None) -> Reply:
-    text = json.dumps({"format": FORMAT, **data}, allow_nan=False)
-    return Reply(f"{text}\n".encode(), JSON, status, headers or {})
-
-
-def refused(refusal: Refusal) -> Reply:
-    return as_json({"ok": False, "error": str(refusal)[:1000]}, refusal.status, refusal.headers)
+def refused(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    return as_json({"ok": False, "error": message[:1000]}, status, headers)

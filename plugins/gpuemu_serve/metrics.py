@@ -10,8 +10,7 @@ from prometheus_client import (
     Histogram,
     generate_latest,
 )
-
-from gpuemu_serve.messages import Reply
+from starlette.responses import Response
 
 
 class Metrics:
@@ -26,6 +25,6 @@ class Metrics:
         self.admitted = Gauge("gpuemu_serve_in_flight", "Requests at work or waiting.", registry=registry)
         self._stored = Gauge("gpuemu_serve_store_bytes", "Size of the stored failures.", registry=registry)
 
-    def reply(self, stored_bytes: int) -> Reply:
+    def reply(self, stored_bytes: int) -> Response:
         self._stored.set(stored_bytes)
-        return Reply(generate_latest(self._registry), CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)

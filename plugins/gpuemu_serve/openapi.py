@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import importlib.metadata
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from html import escape
 from typing import Any
 
-from gpuemu_serve.messages import BYTES, JSON, Ask, Reply
+from starlette.responses import Response
+
+from gpuemu_serve.messages import BYTES, JSON, Ask
 from gpuemu_serve.routes import ROUTES, Parameter, Route
 from gpuemu_serve.service import Service
 
+_TITLE = "gpuemu serve"
 _ABOUT = (
     "Cases for kernels in any language, a judge for their outputs, and a store for failures. "
     "If the server has a token, send it as `Authorization: Bearer TOKEN`."
@@ -48,11 +51,7 @@ def description() -> dict[str, Any]:
     error = {JSON: {"schema": {"$ref": "#/components/schemas/Error"}}}
     return {
         "openapi": "3.1.0",
-        "info": {
-            "title": "gpuemu serve",
-            "version": importlib.metadata.version("gpuemu"),
-            "description": _ABOUT,
-        },
+        "info": {"title": _TITLE, "version": importlib.metadata.version("gpuemu"), "description": _ABOUT},
         "paths": paths,
         "components": {
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
@@ -91,27 +90,24 @@ def _parameter(route: Route, name: str, parameter: Parameter) -> dict[str, Any]:
     }
 
 
-def _page(document: Mapping[str, Any]) -> Iterator[str]:
-    info = document["info"]
+def _page() -> Iterator[str]:
     yield '<!doctype html><html lang="en"><meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width">'
-    yield f"<title>{escape(info['title'])}</title><style>{_STYLE}</style><h1>{escape(info['title'])}</h1>"
-    yield f'<p>{_prose(info["description"])} For client generators: <a href="openapi.json">openapi.json</a>.'
-    for path, methods in document["paths"].items():
-        for method, operation in methods.items():
-            yield f"<h2>{method.upper()} {escape(path)}</h2><p>{_prose(operation['summary'])}."
-            yield _table((each["name"], _kind(each), each["description"]) for each in operation["parameters"])
-            if "requestBody" in operation:
-                yield f"<p><b>Body</b> {_prose(operation['requestBody']['description'])}"
-            yield f"<p><b>Reply</b> {_prose(operation['responses']['2XX']['description'])}"
+    yield f"<title>{_TITLE}</title><style>{_STYLE}</style><h1>{_TITLE}</h1>"
+    yield f'<p>{_prose(_ABOUT)} For client generators: <a href="openapi.json">openapi.json</a>.'
+    for route in ROUTES:
+        yield f"<h2>{route.method} {escape(route.path)}</h2><p>{_prose(route.summary)}."
+        yield _table(_row(route, name, parameter) for name, parameter in route.parameters.items())
+        if route.body:
+            yield f"<p><b>Body</b> {_prose(route.body)}"
+        yield f"<p><b>Reply</b> {_prose(route.returns)}"
     yield "<h2>Refusals</h2><p>Each is a JSON object whose <code>error</code> names the cause."
-    yield _table((code, each["description"]) for code, each in document["components"]["responses"].items())
+    yield _table(_REFUSALS.items())
 
 
-def _kind(parameter: Mapping[str, Any]) -> str:
-    schema = parameter["schema"]
-    kind = f"{schema['items']['type']}, repeatable" if "items" in schema else schema["type"]
-    return f"{kind}{', required' * parameter['required']}"
+def _row(route: Route, name: str, parameter: Parameter) -> tuple[str, ...]:
+    kind = parameter.type + ", repeatable" * parameter.repeats + ", required" * (name in route.required)
+    return name, kind, parameter.meaning
 
 
 def _table(rows: Iterable[tuple[str, ...]]) -> str:
@@ -124,12 +120,12 @@ def _prose(text: str) -> str:
     return "".join(f"<code>{part}</code>" if index % 2 else part for index, part in enumerate(parts))
 
 
-def give_description(service: Service, ask: Ask) -> Reply:
-    return Reply(json.dumps(description(), indent=2).encode())
+def give_description(service: Service, ask: Ask) -> Response:
+    return Response(json.dumps(description(), indent=2), media_type=JSON)
 
 
-def give_page(service: Service, ask: Ask) -> Reply:
-    return Reply("\n".join(_page(description())).encode(), "text/html; charset=utf-8")
+def give_page(service: Service, ask: Ask) -> Response:
+    return Response("\n".join(_page()), media_type="text/html")
 
 
 PAGES = tuple(

@@ -1,15 +1,14 @@
 """Entry point. Imports no framework and no server."""
 
-import importlib.util
 import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from gpuemu_core.sdk.basics import PROJECT, Capability, UsageError, hookimpl, missing_extra
+from gpuemu_core.sdk.basics import PROJECT, Capability, hookimpl, probed, require_extra
 from gpuemu_serve.config import DEFAULT_PORT, SERVER, Limits, destination, load_config
 
-_NEEDED = "Starlette, uvicorn or prometheus-client, which the server needs,"
+_NEEDED = ("starlette", "uvicorn", "prometheus_client")
 _USUAL = Limits()
 
 
@@ -42,8 +41,7 @@ def gpuemu_commands(app: Any) -> None:
         """Hand out cases, judge outputs and collect live failures over HTTP."""
         limits = Limits.parse(max_body, max_store, max_elements, jobs, queue, patience)
         config = load_config(host, port, token_file, tls_cert, tls_key, limits)
-        if not _installed():
-            raise missing_extra(_NEEDED, "serve")
+        require_extra("serve", *_NEEDED)
         from gpuemu_serve.server import run
 
         run(config, op or ())
@@ -66,18 +64,10 @@ def gpuemu_worker_started() -> None:
 
 @hookimpl
 def gpuemu_doctor() -> list[Capability]:
-    detail = "gpuemu serve can start" if _installed() else str(missing_extra(_NEEDED, "serve"))
-    return [Capability("serve", _installed(), detail), *filter(None, [_reporting()])]
-
-
-def _installed() -> bool:
-    return all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client")))
+    return [probed("serve", require_extra, "serve", *_NEEDED), *filter(None, [_reporting()])]
 
 
 def _reporting() -> Capability | None:
     if not os.environ.get(SERVER, "").strip():
         return None
-    try:
-        return Capability("sending failures", True, f"to {destination().url}")
-    except UsageError as error:
-        return Capability("sending failures", False, str(error))
+    return probed("sending failures", lambda: f"to {destination().url}")

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from starlette.responses import Response
+
 from gpuemu_serve import service
-from gpuemu_serve.messages import BYTES, JSON, Ask, Reply
+from gpuemu_serve.messages import BYTES, JSON, Ask
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Parameter:
 class Route:
     method: str
     path: str
-    handler: Callable[[service.Service, Ask], Reply]
+    handler: Callable[[service.Service, Ask], Response]
     summary: str
     returns: str
     parameters: Mapping[str, Parameter] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from gpuemu_core.sdk.basics import UsageError, os_errors
 from gpuemu_core.sdk.campaigns import Store
 from gpuemu_serve.app import build_app
 from gpuemu_serve.config import Config, is_loopback
-from gpuemu_serve.messages import Refusal, refused
+from gpuemu_serve.messages import refused
 from gpuemu_serve.metrics import Metrics
 from gpuemu_serve.service import Service, load_ops
 from gpuemu_serve.vault import Vault
@@ -92,10 +92,10 @@ class _Protocol(H11Protocol):
     def eof_received(self) -> Any:
         if not self._is_answering():
             if self.conn.trailing_data[0]:
-                self._refuse(Refusal(400, "the request is truncated: it ended inside its head"))
+                self._refuse(400, "the request is truncated: it ended inside its head")
             return False
         if self.cycle.more_body and not self.cycle.response_started:
-            self._refuse(Refusal(400, "the body is truncated: the connection ended before it did"))
+            self._refuse(400, "the body is truncated: the connection ended before it did")
             return False
         self.cycle.keep_alive = False
         return self.scheme == "http"  # A client that has said all may still be listening; TLS cannot do that.
@@ -108,13 +108,13 @@ class _Protocol(H11Protocol):
         is_idle = not self._is_answering() and not self.transport.get_write_buffer_size()
         if is_idle and was_idle and self.cycle is earlier:
             if self.conn.trailing_data[0]:
-                self._refuse(Refusal(408, "the request is truncated or too slow: its head never ended"))
+                self._refuse(408, "the request is truncated or too slow: its head never ended")
             self.transport.close()
         else:
             self._watch = self.loop.call_later(self.patience, self._inspect, self.cycle, is_idle)
 
-    def _refuse(self, refusal: Refusal) -> None:
-        reply = refused(refusal)
-        head = f"HTTP/1.1 {reply.status} Truncated\r\nContent-Type: {reply.media_type}\r\n"
+    def _refuse(self, status: int, message: str) -> None:
+        reply = refused(status, message)
+        head = f"HTTP/1.1 {status} Truncated\r\nContent-Type: {reply.media_type}\r\n"
         head += f"Content-Length: {len(reply.body)}\r\nConnection: close\r\n\r\n"
         self.transport.write(head.encode() + reply.body)

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
 from gpuemu_core.sdk.basics import UsageError, unknown
 from gpuemu_core.sdk.campaigns import (
     ExternalOp,
@@ -34,7 +37,7 @@ from gpuemu_core.sdk.kernels import (
 )
 from gpuemu_serve import collecting
 from gpuemu_serve.config import Limits
-from gpuemu_serve.messages import BYTES, Ask, Refusal, Reply, as_json
+from gpuemu_serve.messages import BYTES, Ask, as_json
 from gpuemu_serve.metrics import Metrics
 from gpuemu_serve.vault import Vault
 
@@ -62,22 +65,22 @@ def load_ops(spellings: Sequence[str]) -> dict[str, Op]:
     return ops
 
 
-def health(service: Service, ask: Ask) -> Reply:
+def health(service: Service, ask: Ask) -> Response:
     return as_json({"ok": True})
 
 
-def metrics(service: Service, ask: Ask) -> Reply:
+def metrics(service: Service, ask: Ask) -> Response:
     return service.metrics.reply(service.vault.used)
 
 
-def list_ops(service: Service, ask: Ask) -> Reply:
+def list_ops(service: Service, ask: Ask) -> Response:
     ops = {**all_ops(), **service.own_ops}
     return as_json(
         {"ops": [{"name": n, "signature": op.signature, "dtypes": op.dtypes} for n, op in ops.items()]}
     )
 
 
-def list_cases(service: Service, ask: Ask) -> Reply:
+def list_cases(service: Service, ask: Ask) -> Response:
     drawing = {"iterations": ask.number("iterations", int), "seed": ask.one("seed")}
     external = _external(service, ask, **drawing, strategy=list(ask.all("strategy")) or None)
     if external.options.iterations > MAX_LISTED:
@@ -90,14 +93,14 @@ def list_cases(service: Service, ask: Ask) -> Reply:
     return as_json({"op": external.op.spelling, "signature": external.op.signature, "cases": listed})
 
 
-def give_inputs(service: Service, ask: Ask) -> Reply:
+def give_inputs(service: Service, ask: Ask) -> Response:
     external = _external(service, ask)
     case = _case(service, external, _required(ask, "seed"))
     facts = tasks.task_of(external, case).facts(external.op)
-    return Reply(tensors.encode(tasks.arrays_of(case.inputs), facts), BYTES)
+    return Response(tensors.encode(tasks.arrays_of(case.inputs), facts), media_type=BYTES)
 
 
-def check(service: Service, ask: Ask) -> Reply:
+def check(service: Service, ask: Ask) -> Response:
     strictness = {"atol": ask.number("atol", float), "rtol": ask.number("rtol", float)}
     external = _external(service, ask, iterations=1, precision=ask.one("precision"), **strictness)
     header = external.header(ask.one("kernel"), ask.one("ran_on"))
@@ -121,19 +124,20 @@ def check(service: Service, ask: Ask) -> Reply:
         record = failures.Record(header, judged.case, judged.recipe, origin=judging.ORIGIN)
         try:
             result = _summary(service.vault.put(record, judged.arrays)[0])
-        except Refusal as refusal:
-            raise Refusal(refusal.status, f"{refusal}. The output is wrong: {judged.case.message}") from None
+        except HTTPException as refusal:
+            problem = f"{refusal.detail}. The output is wrong: {judged.case.message}"
+            raise HTTPException(refusal.status_code, problem) from None
     service.metrics.checks.labels(external.op.name, judged.case.status).inc()
     return as_json({"ok": judged.case.status == "pass", **header.to_json(), **result})
 
 
-def collect(service: Service, ask: Ask) -> Reply:
+def collect(service: Service, ask: Ask) -> Response:
     record, is_new = service.vault.put(*collecting.receive(ask.body))
     service.metrics.collected.inc(is_new)
     return as_json({"id": _summary(record)["id"], "new": is_new}, 201 if is_new else 200)
 
 
-def list_failures(service: Service, ask: Ask) -> Reply:
+def list_failures(service: Service, ask: Ask) -> Response:
     """In the order of their ids, so that a page costs its own records only."""
     limit = ask.number("limit", int)
     if limit is not None and not 0 < limit <= MAX_LISTED:
@@ -150,10 +154,10 @@ def list_failures(service: Service, ask: Ask) -> Reply:
     return as_json({"total": len(paths), "failures": listed, "unreadable": unreadable, "after": following})
 
 
-def give_failure(service: Service, ask: Ask) -> Reply:
+def give_failure(service: Service, ask: Ask) -> Response:
     path = service.vault.path_of(_required(ask, "id"))
     naming = {"Content-Disposition": f'attachment; filename="{path.name}"'}
-    return Reply(arrays.read_bytes(path), BYTES, headers=naming)
+    return Response(arrays.read_bytes(path), media_type=BYTES, headers=naming)
 
 
 def _summary(record: failures.Record) -> dict[str, Any]:
@@ -176,7 +180,7 @@ def _external(service: Service, ask: Ask, **more: Any) -> ExternalOp:
         raise UsageError(f"{name} is one of the server's own ops, which take no conventions")
     if name not in service.own_ops and find_op(name) is None:
         problem = unknown("op", name[:100], [*all_ops(), *service.own_ops])
-        raise Refusal(404, f"{problem} (the operator adds ops with `gpuemu serve --op`)")
+        raise HTTPException(404, f"{problem} (the operator adds ops with `gpuemu serve --op`)")
     options = Options.parse(
         {"dtypes": list(ask.all("dtype")) or None, "dims": ask.all("dim") or None, **more}
     )
@@ -197,7 +201,7 @@ def _refuse_oversize(service: Service, op: Op, sizes: Mapping[str, int], scalars
     counts = [abs(value) for value in scalars.values() if type(value) is int]
     needed = max(op.elements(padded), batch * int(op.cost(padded)) if op.cost else 0, *counts)
     if needed > (limit := service.limits.elements):
-        raise Refusal(
+        raise HTTPException(
             413,
             f"this case takes {needed:,} elements, over the limit of {limit:,} (--max-elements)",
         )

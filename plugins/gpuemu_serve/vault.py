@@ -12,24 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from starlette.exceptions import HTTPException
 
 from gpuemu_core.sdk.basics import sync_folder
 from gpuemu_core.sdk.campaigns import SUFFIX, Record, Store, checksum
-from gpuemu_core.sdk.kernels import Header, format_seed
-from gpuemu_serve.messages import Refusal
+from gpuemu_core.sdk.kernels import format_seed
 
 _ID = re.compile(r"0x[0-9a-f]{16}-[0-9a-f]{10,32}")
-
-
-class _Slot(Store):
-    """A store that saves under one name, which the failure's content gave."""
-
-    def __init__(self, root: Path, name: str) -> None:
-        super().__init__(root)
-        self.path = self.folder / name
-
-    def path_for(self, header: Header, seed: int) -> Path:
-        return self.path
 
 
 class Vault:
@@ -43,31 +32,31 @@ class Vault:
         identity = [record.header.to_json(), record.case.to_json(), record.created, checksum(arrays)]
         text = json.dumps([*identity, record.recipe, repr(record.placements)], sort_keys=True)
         name = f"{format_seed(record.case.seed)}-{hashlib.sha256(text.encode()).hexdigest()[:32]}{SUFFIX}"
-        slot = _Slot(self.store.root, name)
-        record = replace(record, case=replace(record.case, replay=f"gpuemu reproduce {name}"), path=slot.path)
+        path = self.store.folder / name
+        record = replace(record, case=replace(record.case, replay=f"gpuemu reproduce {name}"), path=path)
         try:
             with self._lock:
-                is_new = not slot.path.exists()
+                is_new = not path.exists()
                 if is_new:
                     self._make_room(len(text) + sum(values.nbytes for values in arrays.values()))
-                    self.used += slot.save(record, arrays).stat().st_size
-                for folder in (slot.folder, slot.root):
+                    self.used += self.store.save(record, arrays, path).stat().st_size
+                for folder in (self.store.folder, self.store.root):
                     sync_folder(folder)
         except OSError as error:
-            raise Refusal(507, f"the failure could not be stored: {error.strerror}") from None
+            raise HTTPException(507, f"the failure could not be stored: {error.strerror}") from None
         return record, is_new
 
     def path_of(self, identifier: str) -> Path:
         identifier = identifier.removesuffix(SUFFIX)
         if _ID.fullmatch(identifier) and (path := self.store.folder / f"{identifier}{SUFFIX}").is_file():
             return path
-        raise Refusal(404, "no failure has that id; GET /v1/failures lists them")
+        raise HTTPException(404, "no failure has that id; GET /v1/failures lists them")
 
     def _make_room(self, size: int) -> None:
         if self.used + size > self._capacity:
             self.used = self._measure()  # The operator may have cleared some out.
         if self.used + size > self._capacity:
-            raise Refusal(
+            raise HTTPException(
                 507,
                 f"the failure could not be stored: the store is at its limit of {self._capacity:,} bytes; "
                 "move failures out of it, or raise --max-store",

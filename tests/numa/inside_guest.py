@@ -16,7 +16,6 @@ from pathlib import Path
 
 import gpuemu_numa.actions
 import gpuemu_numa.pool
-import gpuemu_numa.worker
 from gpuemu_core.base.errors import UsageError
 from gpuemu_numa import NodePool, commands, memory_policy, pinned, plugin
 

@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+from gpuemu_core.model.options import Job
 from gpuemu_core.store.failures import Store, read_snapshot
 from gpuemu_ray.actor import NodeActor
 from tests.ci.support import GOOD, TAIL, by_name, findings, start, statuses
@@ -76,6 +77,7 @@ def test_asking_for_gpus_never_gives_a_pass_without_one(project, cluster):
     project.kernels(good=GOOD)
     status, entries = on_ray("--address", cluster, "--gpus", 1)
     assert (status, statuses(entries)) == (3, {"good": "error"})
+    assert "cuda" in entries["good"]["message"] and "was lost" not in entries["good"]["message"]
     status, message = on_ray("--address", cluster, "--gpus", 4)
     assert status == 2 and "2 GPUs, and a job needs 1 and 4" in message
 
@@ -92,11 +94,10 @@ def test_a_node_without_the_same_sources_gets_a_copy(project, monkeypatch):
         str(project.root / "gone"), sources
     )
     actor.unpack({"k.py": source})
-    reply, _ = actor.ask("open", json.dumps({"target": "k.py:tail", "op": None, "options": {}}))
-    snapshots = [actor.ask("run", index)[1] for index in range(8)]
+    header = actor.open(Job("k.py:tail"))
+    snapshots = [actor.run(index)[1] for index in range(8)]
     actor.finish()
-    header = json.loads(reply)["result"]
-    assert (header["target"], header["source_hash"]) == ("k.py:tail", sources["k.py"]) and any(snapshots)
+    assert (header.target, header.source_hash) == ("k.py:tail", sources["k.py"]) and any(snapshots)
 
 
 def test_a_wrong_address_is_refused_at_once(project, cli):

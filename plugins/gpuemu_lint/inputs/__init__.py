@@ -53,21 +53,14 @@ def is_python(target: str) -> bool:
     path = Path(target).expanduser()
     if path.suffix == ".py":
         return True
-    if not _exists(path):
+    if not os.path.exists(path):  # which, unlike Path.exists, takes a name too long to be a file's
         return target.isidentifier() or (":" in target and path.suffix.lower() not in _SUFFIXES)
     # A kernel often shares its name with the package that holds it.
     return target.isidentifier() and any(path.glob("*.py")) and not any(path.rglob("*.cubin"))
 
 
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError:  # a name too long to be a file's
-        return False
-
-
 def _read(path: Path, job: Job) -> list[Kernel]:
-    if not _exists(path):
+    if not os.path.exists(path):
         raise UsageError("no such file or folder")
     if path.is_dir():
         return triton_builds.read_cache_folder(path, job)

@@ -51,11 +51,8 @@ class Job:
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """The time goes into compilers and child processes, which leave Python's lock free."""
-    pool = ThreadPoolExecutor(min(MAX_WORKERS, os.cpu_count() or 1))
-    try:
+    with ThreadPoolExecutor(min(MAX_WORKERS, os.cpu_count() or 1)) as pool:
         return list(pool.map(work, items))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def read_binary(path: Path) -> bytes:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.sdk.basics import UsageError, located, read_text
+from gpuemu_core.sdk.basics import UsageError, located, read_json, read_text
 from gpuemu_lint.cache import Built
 from gpuemu_lint.inputs import triton_ir
 from gpuemu_lint.inputs.job import Job, in_parallel, read_binary
@@ -55,11 +55,9 @@ def option_labels(options: Mapping[str, Any]) -> list[str]:
 def metadata_beside(path: Path) -> dict[str, Any] | None:
     """Triton's description of the kernel that this file belongs to, if there is one."""
     described = path.with_suffix(".json")
-    if not described.is_file():
-        return None
     try:
-        metadata = json.loads(read_text(described))
-    except (ValueError, RecursionError):
+        metadata = read_json(described) if described.is_file() else None
+    except UsageError:
         return None
     is_tritons = (
         isinstance(metadata, dict) and type(metadata.get("shared")) is int and "num_warps" in metadata

@@ -12,12 +12,13 @@ import re
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
 import triton
+import wrapt
 from triton._C import libtriton
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.autotuner import Autotuner
@@ -29,7 +30,8 @@ from gpuemu_lint.inputs.triton_builds import measure_build, option_labels
 
 # Its front end raises its own errors, and its passes RuntimeError.
 COMPILE_ERRORS = (triton.TritonError, RuntimeError)
-_FRONT_END = threading.RLock()
+# Triton's front end calls `ast.parse`, which in Python 3.11 fails if two threads are inside it.
+_one_at_a_time = wrapt.synchronized(threading.RLock())
 
 
 @dataclass(frozen=True)
@@ -156,16 +158,6 @@ def private_builds() -> Iterator[None]:
         triton.knobs.compilation.always_compile = True
         triton.knobs.compilation.store_binary_only = False
         yield
-
-
-def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Triton's front end calls `ast.parse`, which in Python 3.11 fails if two threads are inside it."""
-
-    def locked(*args: Any) -> Any:
-        with _FRONT_END:
-            return function(*args)
-
-    return locked
 
 
 def _has_descriptor(values: list[Any]) -> bool:

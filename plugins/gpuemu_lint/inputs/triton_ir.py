@@ -18,10 +18,9 @@ _BLOCK = re.compile(r"tensor<((?:\d{1,9}x)+)")
 
 def argument_types(ttir: str) -> list[str]:
     """The element types that the kernel's pointers and descriptors have, each once, and f64 for a scalar."""
-    signature = _SIGNATURE.search(ttir)
-    return (
-        list(dict.fromkeys("".join(found) for found in _POINTEE.findall(signature[0]))) if signature else []
-    )
+    if not (signature := _SIGNATURE.search(ttir)):
+        return []
+    return list(dict.fromkeys(map("".join, _POINTEE.findall(signature[0]))))
 
 
 def largest_block(ttir: str) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpuemu_core.sdk.commands import aligned
 from gpuemu_lint.baseline import by_architecture, toolchain_of
 from gpuemu_lint.gate import Result, Row
 from gpuemu_lint.instructions import WIDTHS
@@ -57,7 +58,7 @@ def _overview(rows: Sequence[Row]) -> list[str]:
         now, then = row.kernel.metrics, row.before or row.kernel.metrics
         cells = [_change(_figure(then, name), _figure(now, name)) for name in _COLUMNS.values()]
         table.append([*cells, _change(_widest_load(then), _widest_load(now)), row.kernel.key])
-    return _aligned(table, text_column=len(table[0]) - 1)
+    return _indented(aligned(table, to_right=range(len(table[0]) - 1)))
 
 
 def _details(row: Row, every_metric: bool) -> list[str]:
@@ -70,7 +71,7 @@ def _details(row: Row, every_metric: bool) -> list[str]:
         for name in names:
             change = f"{now[name] - then[name]:+.10g}" if name in row.changes else ""
             table.append([name, _figure(then, name), _figure(now, name), change])
-    return [row.kernel.key, *_aligned(table, text_column=0)]
+    return [row.kernel.key, *_indented(aligned(table, to_right=(1, 2, 3)))]
 
 
 def roll_call(result: Result) -> Iterator[str]:
@@ -103,14 +104,8 @@ def _change(before: str, after: str) -> str:
     return after if before == after else f"{before} -> {after}"
 
 
-def _aligned(table: list[list[str]], text_column: int) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    pads = [str.ljust if index == text_column else str.rjust for index in range(len(widths))]
-    return [
-        "  "
-        + "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip()
-        for row in table
-    ]
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
 
 
 def _plural(count: int, noun: str) -> str:

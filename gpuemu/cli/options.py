@@ -1,0 +1,15 @@
+"""A campaign's options, as several commands take them."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+Iterations = Annotated[
+    int | None, Option("--iterations", "-n", metavar="N", help="For each kernel. Default 100.")
+]
+Seed = Annotated[str | None, Option(metavar="S", help="Decimal or hex. Default 0.")]
+Dtypes = Annotated[list[str] | None, Option("--dtype", metavar="D", help="Only these dtypes.")]
+Arch = Annotated[str | None, Option(metavar="A", help="The GPU to emulate. Default sm_90.")]
+Tolerance = Annotated[float | None, Option(help="A fixed tolerance instead of the budget.")]
