@@ -13,8 +13,9 @@ KERNEL = Path(__file__).parents[2] / "build/numa/vmlinuz"
 PROGRAMS = ("sh", "cat", "sleep", "numactl")
 
 # Two sockets of two CPUs. A display stands in for a GPU; it and a NIC hang off node 1, a drive off node 0.
+# Nehalem has x86-64-v2, which numpy's wheels need.
 MACHINE = """
--machine q35 -accel tcg,thread=single -cpu qemu64,+rdrand
+-machine q35 -accel tcg,thread=single -cpu Nehalem,+rdrand
 -smp 4,sockets=2,cores=2 -m 768 -nodefaults -display none -no-reboot
 -object memory-backend-ram,id=m0,size=384M -numa node,nodeid=0,cpus=0-1,memdev=m0
 -object memory-backend-ram,id=m1,size=384M -numa node,nodeid=1,cpus=2-3,memdev=m1
