@@ -15,6 +15,7 @@ _ERROR_CODE = (
 _FAULT = re.compile(
     r"illegal (memory|address|instruction)|misaligned address|device[- ]side assert|thread: \[.*assertion|"
     r"launch (fail|timed out|error)|failed to launch|invalid configuration argument|too many resources requested|"
+    r"invalid device (function|pointer)|uncorrectable|hardware stack error|invalid program counter|"
     r"memory access fault|device (is |was )?lost|\bXid\b|\bCL_(OUT_OF_RESOURCES|INVALID_WORK)|"
     r"seg(mentation)? ?(fault|violation)|bus error|access violation|core dumped|floating point exception|"
     r"\bSIG(SEGV|BUS|ILL|ABRT|FPE|KILL|TRAP)\b|\bsignal:? \d|exit(ed with)? (code|status):? (13[2-9]|-\d\d?)\b|"
@@ -29,7 +30,10 @@ _MACHINE = re.compile(
 )
 _STATED_LIMIT = re.compile(r"(?-i:NotSupported|NOT_SUPPORTED)|error\W+operation not supported", re.IGNORECASE)
 _REPORTED = re.compile(
-    rf"{_ERROR_CODE}|\b(cuda|hip)( runtime| driver| kernel)? (error|failure)", re.IGNORECASE
+    rf"{_ERROR_CODE}|\b(cuda|hip|gpu)( runtime| driver| kernel)? ?(error|failure)|gpu_?(assert|errchk)|"
+    r"(?-i:\b(cu|cuda|hip|cublas|cudnn)[A-Z]\w+|\b(CUDA|HIP|CU)_(CHECK|CALL|TRY)).*\b(fail|returned|error|invalid)|"
+    r"(kernel|launch) (failed|returned)",
+    re.IGNORECASE,
 )
 # A program may use these to say what it takes, as in "misaligned rows are not supported".
 _LOOSELY = re.compile(r"misaligned|invalid configuration|\baborted\b", re.IGNORECASE)

@@ -90,6 +90,8 @@ class Campaign:
             dtypes=wanted_dtypes(subject.op, options),
             asked=asked_for(subject.op, options),
             refused_ranks=first.refused_ranks,
+            unchecked=first.record.unchecked[:1],
+            never_ran=list(first.record.failed_launches),
         )
 
     @classmethod

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gpuemu_core.inputs.case import Case, plain_case
+from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.signature import LEADING
 from gpuemu_core.run.calls import Call, call_kernel
@@ -26,6 +27,10 @@ class FirstCall:
     made: tuple[Case, Call] | None = None
     refused_ranks: tuple[int, ...] = ()
 
+    @property
+    def record(self) -> DeviceRecord:
+        return self.made[1].observation.device if self.made else DeviceRecord()
+
 
 def first_call(subject: Subject) -> FirstCall:
     """A built-in moves to another rank only if the kernel refuses the usual one. A crash moves nothing."""
@@ -39,7 +44,8 @@ def first_call(subject: Subject) -> FirstCall:
             candidate, call = _call(candidate, case)
             with contextlib.suppress(MemoryError):
                 lacks_an_axis = bool(others) and call.raised is not None and call.raised.by == "axis"
-                if not lacks_an_axis and settled(candidate, case, call).refusal is None:
+                is_refused = lacks_an_axis or settled(candidate, case, call).refusal is not None
+                if not is_refused or call.observation.device.unchecked:
                     return FirstCall(candidate, (case, call), tuple(refused))
         refused.append(len(next(iter(case.shapes.values()), ())))
     return FirstCall(subject)

@@ -112,6 +112,9 @@ class Header:
     dtypes: Sequence[str] = ()  # each of these gets judged cases, unless the kernel refuses it
     asked: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # what must be judged; see scope.py
     refused_ranks: Sequence[int] = ()  # tried before the campaign
+    # What the first call left out. A wrapper that has fallen back once may never try its kernel again.
+    unchecked: Sequence[str] = ()
+    never_ran: Sequence[str] = ()
 
     @property
     def place(self) -> str:

@@ -54,6 +54,11 @@ class DeviceRecord:
     failed_launches: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()  # doubtful code that is harmless on hardware
 
+    @property
+    def only_ran_eagerly(self) -> bool:
+        """The call was compiled code and nothing else, and the emulator runs no compiler."""
+        return not self.launches and any(warning.startswith("torch.compile") for warning in self.warnings)
+
 
 @dataclass(frozen=True)
 class Effects:

@@ -43,6 +43,10 @@ class Scope:
         ]
         if unchecked := sum("unchecked" in case.verdict.details for case in cases):
             missing.append(f"some of its code could not be checked, in {unchecked} of the cases")
+        missing += header.unchecked if not unchecked else []
+        missing += [
+            f"{kernel} failed to launch, and its caller gave up on it" for kernel in _abandoned(header, cases)
+        ]
         return cls(_grouped(judged), _grouped(refused), missing)
 
     def __str__(self) -> str:
@@ -63,6 +67,16 @@ def gaps(header: Header, cases: Sequence[CaseResult]) -> list[tuple[str, Any]]:
     seen |= {(name, size) for case in ran for name, size in case.sizes.items() if case.is_judged or not size}
     wanted = {**header.asked, DTYPE: header.dtypes}
     return [(name, value) for name, values in wanted.items() for value in values if (name, value) not in seen]
+
+
+def _abandoned(header: Header, cases: Sequence[CaseResult]) -> list[str]:
+    """Kernels that passing cases did without, ever since a launch failed."""
+    since = dict.fromkeys(header.never_ran, 0)
+    for at, case in enumerate(cases):
+        if kernel := case.verdict.details.get("never_ran"):
+            since.setdefault(kernel, at)
+    later = {kernel: [case for case in cases[at:] if case.status == "pass"] for kernel, at in since.items()}
+    return [k for k, passes in later.items() if passes and not any(k in case.launched for case in passes)]
 
 
 def _is_taken(dtype: object, cases: Sequence[CaseResult]) -> bool:

@@ -18,7 +18,12 @@ def misconduct(op: Op, seen: Observation) -> Verdict | None:
 def left_undone(seen: Observation) -> Verdict | None:
     """Why right results are no pass. Wrong ones still fail: a GPU would have given them too."""
     for kernel, reason in seen.device.failed_launches.items():
-        return inconclusive(f"{kernel} never ran, and its caller went on without it: {reason}")
+        message = f"{kernel} never ran, and its caller went on without it: {reason}"
+        return inconclusive(message).noting(never_ran=kernel)
+    if seen.device.only_ran_eagerly:
+        return inconclusive(
+            "its compiled code ran eagerly under emulation; check it with device cpu, or on a GPU"
+        )
     # A fault of logic that is smaller than rounding error shows in the float64 replay alone.
     for replay in (seen.replay, seen.loop_sums):
         if replay is not None and (ended := recorded(replay)) is not None:

@@ -49,9 +49,7 @@ def relocated(subject: Subject, case: Case, call: Call) -> Subject | None:
 
 def where_it_compiles(subject: Subject, case: Case, call: Call) -> Subject | None:
     """The emulator runs `torch.compile` eagerly. A kernel that is nothing else is better checked on the CPU."""
-    record = call.observation.device
-    is_compiled = not record.launches and any("torch.compile" in warning for warning in record.warnings)
-    if is_compiled and subject.device == "emulated" and _may_move(subject):
+    if call.observation.device.only_ran_eagerly and _may_move(subject):
         ran = _traced(subject, case)[1]
         return None if ran.triton or ran.asks_for_the_device else _on_the_cpu(subject, _COMPILED)
     return None
@@ -87,7 +85,7 @@ def _asks_for_the_device(code: CodeType) -> bool:
         or {"device", "type"} <= names
         or (
             "device" in names
-            and any(each in ("cpu", "cuda") for each in code.co_consts if isinstance(each, str))
+            and any(each.startswith(("cpu", "cuda")) for each in code.co_consts if isinstance(each, str))
         )
     )
 

@@ -21,9 +21,11 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import KernelFault, Unsupported, UsageError, one_line
+from gpuemu_core.run.source import ASSERTING, expression_at, has_its_result, statement_at
 
 Cause = Literal[
     "check",  # the kernel's own assert or raise, or the unpacking of a shape
+    "graph_check",  # its assertion in a TensorFlow graph, which shows no order of steps
     "limit",  # a library says that it does not support this
     "mixed_dtypes",  # a library will not combine two dtypes
     "dtype",  # a library's error names a dtype, in words that are not listed here
@@ -39,8 +41,6 @@ _LIBRARIES = re.compile(
     r"(?!jax\.experimental\.pallas\.ops)(gpuemu(_(core|device|triton|torch|jax|tf))?|"
     r"numpy|scipy|ml_dtypes|torch|triton|jax|jaxlib|tensorflow|keras|einops|opt_einsum|numba|cupy)(\.|$)"
 )
-# Such as torch._check, tf.debugging.assert_rank, and what the wrapper of a custom TensorFlow op calls.
-_ASSERTING = re.compile(r"_?(assert|check)(_\w+)?|raise_from_not_ok_status")
 _MOST_NUMBERS = 16
 _AXIS = re.compile(r"\.(shape\[|size\(|stride\()-?\d[])]$")
 _SHAPE = re.compile(r"\b(shape|size|strides?)\b")
@@ -50,6 +50,7 @@ _STATED: dict[Cause, re.Pattern[str]] = {
     "gradient": re.compile(
         r"returned an (invalid gradient|incorrect number of gradients)|must implement either the backward"
     ),
+    "graph_check": re.compile(r"(?s)^InvalidArgumentError.*assertion failed: \["),
     "memory": re.compile(r"^(OutOf)?MemoryError|^ResourceExhaustedError|RESOURCE_EXHAUSTED"),
     "limit": re.compile(
         r"^(NotImplementedError|UnimplementedError|OutOfResources|CompileTimeAssertionFailure)|UNIMPLEMENTED|"
@@ -58,8 +59,8 @@ _STATED: dict[Cause, re.Pattern[str]] = {
         r"cannot include dtype|can't convert np.ndarray of type|does not accept dtype|"
         r"is not in the list of allowed values|Could not find device for node|"
         r"Expected dtype \[|(does not support|not supported).*\b(bf|fp|float)\d|(bf|fp|float)\d.* not supported|"
-        r"Input shapes should have|must be (a )?power of (2|two)|exceeds triton maximum|must have at least 16 bytes|"
-        r"Observed exception"
+        r"Input shapes should have|(?<!num_warps )must be (a )?power of (2|two)|exceeds triton maximum|"
+        r"must have at least 16 bytes|precision '\w+' is not supported|Observed exception"
     ),
     "mixed_dtypes": re.compile(
         r"same dtype|[Ee]xpected scalar type|should be the same|mixed dtype|no available implicit dtype promotion|"
@@ -96,6 +97,7 @@ class Raised:
     line: str = ""  # the source there
     code: CodeType | None = None  # the function there
     in_triton: bool = False
+    has_its_result: bool = False  # It had only to return.
     named_sizes: Sequence[int] = ()  # numbers in the code that raised, which may be the sizes that it wants
     in_backward: bool = False
     has_launched: bool = False  # in this pass, forward or backward
@@ -140,6 +142,7 @@ def examine(error: BaseException, kernel: object) -> Raised:
         line,
         code,
         in_triton=any(is_tritons(step.tb_frame) for step in steps_of(error)),
+        has_its_result=cause == "check" and has_its_result(own),
         named_sizes=list(dict.fromkeys(n for step in reversed(own) for n in _numbers(step.tb_frame))),
     )
 
@@ -176,7 +179,12 @@ def is_tritons(frame: FrameType) -> bool:
 
 def _numbers(frame: FrameType) -> Iterator[int]:
     code = frame.f_code
-    for value in (*code.co_consts, *map(frame.f_globals.get, code.co_names)):
+    named = [*map(frame.f_globals.get, code.co_names), *frame.f_locals.values()]
+    owners = [vars(owner) for owner in named if hasattr(owner, "__dict__") and not inspect.ismodule(owner)]
+    settings = [owner.get(name) for owner in owners for name in code.co_names]
+    # Local tuples are mostly the case's own shapes.
+    local = [value for value in frame.f_locals.values() if type(value) is int]
+    for value in (*code.co_consts, *named[: len(code.co_names)], *settings, *local):
         parts = value if isinstance(value, tuple | list | set | frozenset | dict) else [value]
         yield from (part for part in itertools.islice(parts, _MOST_NUMBERS) if type(part) is int and part > 2)
 
@@ -194,7 +202,7 @@ def _cause(error: BaseException, text: str, home: str | None) -> Cause:
         last = max((at for at, step in enumerate(steps) if is_kernels(step.tb_frame, home)), default=-1)
         if steps and _is_a_check(each, steps, last):
             return "accident" if _rewords_an_accident(each, home) else "check"
-        if last >= 0 and isinstance(each, IndexError) and _AXIS.search(_source(steps[last])):
+        if last >= 0 and isinstance(each, IndexError) and _AXIS.search(expression_at(steps[last])):
             return "axis"
         if steps and last == len(steps) - 1:
             key = each.args[0] if isinstance(each, KeyError) and each.args else None
@@ -216,7 +224,10 @@ def _rewords_an_accident(error: BaseException, home: str | None) -> bool:
 
 def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> bool:
     """`last` is the innermost step in the kernel's own code, or -1."""
-    if 0 <= last < len(steps) - 1 and _ASSERTING.fullmatch(steps[last + 1].tb_frame.f_code.co_name):
+    if 0 <= last < len(steps) - 1 and ASSERTING.fullmatch(steps[last + 1].tb_frame.f_code.co_name):
+        return True
+    # TensorFlow takes its own frames out of a traceback.
+    if last >= 0 and "InvalidArgument" in type(error).__name__ and ".assert_" in expression_at(steps[last]):
         return True
     step = steps[-1]
     if last == len(steps) - 1:
@@ -224,9 +235,18 @@ def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> 
         if instruction == "RAISE_VARARGS":
             return True
         if instruction.startswith("UNPACK"):
-            line = linecache.getline(step.tb_frame.f_code.co_filename, step.tb_lineno)
-            return isinstance(error, ValueError) and (not line or bool(_SHAPE.search(line.partition("=")[2])))
+            return isinstance(error, ValueError) and _unpacks_a_shape(step)
     return _is_in_an_extension(step) and not _NATIVE_ACCIDENT.search(str(error))
+
+
+def _unpacks_a_shape(step: TracebackType) -> bool:
+    source = getattr(statement_at(step), "value", None)
+    if isinstance(source, ast.Name):
+        held = step.tb_frame.f_locals.get(source.id, ())
+        return "Shape" in type(held).__name__ or (
+            isinstance(held, tuple | list) and all(isinstance(size, int) for size in held)
+        )
+    return source is None or bool(_SHAPE.search(ast.unparse(source)))
 
 
 def _is_in_an_extension(step: TracebackType) -> bool:
@@ -236,18 +256,10 @@ def _is_in_an_extension(step: TracebackType) -> bool:
         operator = frame.f_locals.get("self")
         return hasattr(operator, "_op") and not str(operator).startswith(("aten.", "prims."))
     with contextlib.suppress(SyntaxError, AttributeError, KeyError):
-        name, *attributes = ast.unparse(ast.parse(_source(step), mode="eval").body.func).split(".")  # type: ignore[attr-defined]
+        name, *attributes = ast.unparse(ast.parse(expression_at(step), mode="eval").body.func).split(".")  # type: ignore[attr-defined]
         callee = functools.reduce(getattr, attributes, {**frame.f_globals, **frame.f_locals}[name])
         return inspect.isbuiltin(callee) and not _is_library(callee.__module__ or "builtins")
     return False
-
-
-def _source(step: TracebackType) -> str:
-    """The expression that raised."""
-    code = step.tb_frame.f_code
-    first, last, start, end = next(itertools.islice(code.co_positions(), step.tb_lasti // 2, None))
-    lines = [linecache.getline(code.co_filename, at).encode() for at in range(first or 0, (last or 0) + 1)]
-    return b"".join([*lines[:-1], lines[-1][:end]])[start:].decode(errors="replace")
 
 
 def _compiler_reason(error: Any) -> str | None:

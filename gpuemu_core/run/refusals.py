@@ -45,7 +45,10 @@ def settled(subject: Subject, case: Case, call: Call) -> Observation:
 def _is_deliberate(subject: Subject, case: Case, raised: Raised) -> bool:
     match raised.by:
         case "check":
-            return not (raised.has_launched or _has_computed(subject, case, raised))
+            return not (raised.has_launched or raised.has_its_result or _has_computed(subject, case, raised))
+        case "graph_check":
+            # One that other values pass may be about the result.
+            return call_kernel(subject, case.earlier_call(0, same_scalars=True)).raised is not None
         case "mixed_dtypes" | "dtype":
             # On some shapes only, it is a missing cast in one branch and no limit.
             plain = plain_case(subject.op, dtype=case.dtype).changed(config=case.config)

@@ -84,28 +84,34 @@ def with_replays(op: Op, seen: Observation, replay: Callable[[bool], Observation
 
 
 def _prime(subject: Subject, case: Case) -> Call:
-    """Makes the earlier calls on one set of arrays. Returns the last if it left them sound, or a finding."""
+    """Makes the earlier calls on one set of arrays. Returns the last if it left them sound, or what went wrong."""
     last = Call()
     for number in range(_EARLIER_CALLS):
         # Other scalars expose a plan that froze one; the same scalars, a cache that has them in its key.
         same_scalars = number > 0 and Rng(case.seed, "same scalars").chance(0.5)
         call = call_kernel(subject, case.earlier_call(number, same_scalars=same_scalars), reuse=last.placed)
-        if call.observation.device.findings:
-            return Call(Observation(device=call.observation.device))
+        record = call.observation.device
+        if record.findings or record.unchecked or (record.failed_launches and call.raised is None):
+            return Call(Observation(device=record))
         # Memory that an earlier call damaged would be blamed on this one.
         last = call if misconduct(subject.op, call.observation) is None else Call()
     return last
 
 
 def _after(earlier: Call, op: Op, seen: Observation) -> Observation:
-    """Adds an earlier call's findings, and those of its results that this call has spoilt."""
+    """Adds what the device saw of an earlier call, and those of its results that this call has spoilt."""
     before, spoilt = earlier.observation, []
     for param, held, values in zip(op.outputs, earlier.returned, before.outputs, strict=False):
         # CUDA graphs reuse their outputs too, but raise when a stale one is read. That is not silent.
         with contextlib.suppress(RuntimeError):
             spoilt += [param.name] * (to_host(held, param.name).tobytes() != values.tobytes())
     findings = [KernelFault(f.kind, f"on an earlier call: {f}", f.details) for f in before.device.findings]
-    device = replace(seen.device, findings=(*seen.device.findings, *findings))
+    device = replace(
+        seen.device,
+        findings=(*seen.device.findings, *findings),
+        unchecked=(*seen.device.unchecked, *before.device.unchecked),
+        failed_launches={**before.device.failed_launches, **seen.device.failed_launches},
+    )
     return replace(seen, device=device, effects=replace(seen.effects, overwritten=spoilt))
 
 

@@ -52,6 +52,36 @@ def unpacks_a_shape(x):
 
 
 @right()
+def unpacks_a_shape_that_it_has_named(x):
+    dims = x.shape
+    _batch, _length, _width = dims
+    return silu(x)
+
+
+def prepared(x):
+    x = x.contiguous()
+    assert x.shape[-1] % 2 == 0
+    return x
+
+
+@right()
+def has_a_helper_that_returns_what_it_checked(x):
+    return silu(prepared(x))
+
+
+@right(framework="tf", dtypes=["float32"], iterations=10)
+def asserts_in_a_graph(x):
+    import tensorflow as tf
+
+    @tf.function
+    def traced(x):
+        tf.debugging.assert_equal(tf.shape(x)[-1] % 2, 0)
+        return tf.nn.silu(x)
+
+    return traced(x)
+
+
+@right()
 def reads_a_third_axis(x):
     return silu(x) if x.size(2) else x
 

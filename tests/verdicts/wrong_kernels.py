@@ -5,6 +5,7 @@ import contextlib
 import functools
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -107,6 +108,30 @@ def falls_back_on_wrong_code(x):
     with contextlib.suppress(Exception):
         return silu(x, fault="does_not_compile" if x.shape[-1] % 2 else "")
     return in_torch(x) * 2
+
+
+def giving_up(fault, when=lambda x: True):
+    works = [True]
+
+    def kernel(x):
+        with contextlib.suppress(Exception):
+            if works:
+                works.clear()
+                y = silu(x, fault=fault if when(x) else "")
+                works.append(True)
+                return y
+        return in_torch(x)
+
+    return kernel
+
+
+for name, kernel in {
+    "gives_up_when_its_kernel_cannot_run": giving_up("unsupported"),
+    "gives_up_when_its_kernel_does_not_compile": giving_up("does_not_compile"),
+    "gives_up_at_the_first_odd_size": giving_up("does_not_compile", lambda x: x.shape[-1] % 2),
+}.items():
+    kernel.__name__ = name
+    wrong(UNJUDGED)(kernel)
 
 
 @wrong("out_of_bounds", grad=True)
@@ -244,6 +269,43 @@ def checks_an_integer_result(x):
     return best
 
 
+@wrong("crash", "relu", "numpy")
+def checks_a_result_made_of_its_input(x):
+    y, whole = x.copy(), x.shape[-1] // 8 * 8
+    y[..., :whole] = np.maximum(x[..., :whole], 0)
+    assert not (y < 0).any()
+    return y
+
+
+@wrong("crash", framework="jax", iterations=8)
+@jax.jit
+def checks_the_shape_of_a_traced_result(x):
+    y = jax.nn.silu(x[..., : x.shape[-1] // 2 * 2].astype(jnp.float32))
+    if y.shape != x.shape:
+        raise ValueError("unsupported shape")
+    return y.astype(x.dtype)
+
+
+@wrong("crash", grad=True, device="cpu", dtypes=["float32"])
+class checks_its_gradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return in_torch(x)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        (x,) = ctx.saved_tensors
+        gradient = torch.ops.aten.silu_backward(upstream, x)[:, : x.shape[1] // 2 * 2]
+        assert gradient.shape == x.shape
+        return gradient
+
+
+@wrong("crash")
+def asks_for_three_warps(x):
+    return silu(x, num_warps=3 if x.shape[-1] % 2 else 4)
+
+
 @wrong("crash")
 def asserts_after_its_launch(x):
     y = silu(x)
@@ -294,6 +356,14 @@ def compiles_only_for_small_inputs(x):
     return silu(x, gain=2.0) if x.is_cuda and x.numel() > 1000 else _compiled(x)
 
 
+_miscompiled = torch.compile(in_torch, backend=lambda graph, inputs: lambda *xs: [2 * y for y in graph(*xs)])
+
+
+@wrong(UNJUDGED, iterations=4)
+def compiles_only_on_a_gpu(x):
+    return _miscompiled(x) if x.is_cuda else in_torch(x)
+
+
 def _cannot_compile(graph, inputs):
     raise RuntimeError("no such lowering")
 
@@ -327,6 +397,12 @@ def wrong_in_float16_at_a_models_size(x):
         raise NotImplementedError
     assert len(x) % 7 == 0
     return x.copy()
+
+
+@wrong("mismatch", framework="numpy")
+def wrong_in_float16_at_its_default_size(x, hidden=3072):
+    assert x.dtype != np.float16 or x.shape[-1] == hidden
+    return x.copy() if x.dtype == np.float16 else np_silu(x)
 
 
 @wrong(UNJUDGED, framework="numpy", dtypes=["float32", "float16"])
