@@ -85,6 +85,11 @@ class Specs:
         """A function from a run's JSON to its report, signed if there is a key. Asked before the run."""
 
     @hookspec
+    def gpuemu_lint_rules(self) -> Iterable[Any]:
+        """The `gpuemu_lint.Rule`s that `gpuemu lint` applies to every kernel."""
+        raise NotImplementedError
+
+    @hookspec
     def gpuemu_live_adapters(self) -> Mapping[str, Callable[[], LiveAdapter]]:
         """Top-level module to a function that returns its live adapter, once the user has imported it."""
         raise NotImplementedError

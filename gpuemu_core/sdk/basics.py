@@ -31,5 +31,5 @@ from gpuemu_core.base.settings import (
     parse_value,
     read_json,
 )
-from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl, hookspec, manager
+from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl, manager
 from gpuemu_core.project.probes import probed, require_extra

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import runpy
 import types
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from gpuemu_core.sdk.basics import UsageError, hookspec, manager, one_line, read_toml, unknown
+from gpuemu_core.sdk.basics import UsageError, manager, one_line, read_toml, unknown
 from gpuemu_lint.policy import Policy, parse_policy
 from gpuemu_lint.rule import Rule
 from gpuemu_lint.rules import BUILT_IN
-
-
-class Specs:
-    @hookspec
-    def gpuemu_lint_rules(self) -> Iterable[Rule]:
-        """Rules that `gpuemu lint` applies to every kernel."""
-        raise NotImplementedError
 
 
 def policy_in(files: Iterable[Path]) -> Policy:
@@ -40,16 +31,10 @@ def gather(policy: Policy, files: Sequence[Path]) -> list[Rule]:
     return [replace(rule, severity=policy.severity.get(rule.id, rule.severity)) for rule in rules]
 
 
-@functools.cache
-def _declare_hook(plugins: Any) -> None:
-    plugins.add_hookspecs(Specs)
-
-
 def _from_plugins(files: Sequence[Path]) -> list[Rule]:
     plugins = manager()
     packs = [_load(file) for file in dict.fromkeys(files)]
     try:
-        _declare_hook(plugins)
         for pack in packs:
             plugins.register(pack)
         rules = [rule for offered in plugins.hook.gpuemu_lint_rules() for rule in offered]
@@ -69,7 +54,7 @@ def _load(file: Path) -> types.ModuleType:
         vars(pack).update(runpy.run_path(str(file), run_name=pack.__name__))
     except Exception as error:
         raise UsageError(f"cannot load the rule pack {file}: {one_line(error)}") from error
-    name = Specs.gpuemu_lint_rules.__name__
+    name = "gpuemu_lint_rules"
     if not hasattr(pack, name) or manager().parse_hookimpl_opts(pack, name) is None:
         raise UsageError(f"{file} has no function {name} marked with @gpuemu.hookimpl")
     return pack
