@@ -41,7 +41,8 @@ def summarise(task: Task, progress: Progress) -> Entry:
     result = progress.result(header)
     again = [case for case in progress.replayed if case.status == "fail"]
     failures = _ordered({case.seed: case for case in (*again, *result.failures)}.values())
-    seeds = {case.seed for case in result.failures if task.has_usual_options}
+    # A case that was made to fill a gap has no version in its top bits, and only its snapshot holds it.
+    seeds = {case.seed for case in result.failures if task.has_usual_options and case.seed >> 62}
     message = results.summary(result) if task.job else f"Stored failures only ({header.place})"
     if replayed := len(progress.replayed):
         message += f"; {len(again)} of {replayed} stored failures still fail"

@@ -38,12 +38,16 @@ def first_call(subject: Subject) -> FirstCall:
     others = op.builtin.fallback_ranks if op.builtin and LEADING not in (subject.options.dims or {}) else ()
     if not others and (subject.device == "cpu" or subject.adapter.name != "torch"):
         return FirstCall(subject)
+    too_few = -1  # Having too few axes is no reason to try fewer.
     for ranked in (op, *(op.changed(ranks=(rank,)) for rank in others)):
+        if ranked.ranks[0] <= too_few:
+            continue
         candidate = replace(subject, op=ranked)
         for case in _plain_cases(ranked):
             candidate, call = _call(candidate, case)
             with contextlib.suppress(MemoryError):
                 lacks_an_axis = bool(others) and call.raised is not None and call.raised.by == "axis"
+                too_few = ranked.ranks[0] if lacks_an_axis else too_few
                 is_refused = lacks_an_axis or settled(candidate, case, call).refusal is not None
                 if not is_refused or call.observation.device.unchecked:
                     return FirstCall(candidate, (case, call), tuple(refused))

@@ -105,7 +105,8 @@ class OpCheck:
         op, values, self._unexplained = contract.bind(args, kwargs)
         self._op, self._observer = op, observer
         self._framework = observer.framework or checks.framework_of(values.values()).framework
-        named = {**contract.entry.bind(args, kwargs)[1].arguments, **kwargs}
+        receiver, bound = contract.entry.bind(args, kwargs)
+        named = {**bound.arguments, **kwargs}
         self._buffer = next((named[name] for name in BUFFERS if is_array(named.get(name))), None)
         params = {param.name: param for param in op.inputs}
         arrays = {n: v for n, v in values.items() if is_array(v) or (params[n].is_array and v is not None)}
@@ -135,7 +136,8 @@ class OpCheck:
         )
         self._written = {name: arrays[name] for name in op.written if name in arrays}
         targets = [*self._written.values(), self._buffer]
-        self._read = _only_read(arrays, targets, named) if observer.is_direct else {}
+        settings = {**getattr(receiver, "__dict__", {}), **named}
+        self._read = _only_read(arrays, targets, settings) if observer.is_direct else {}
         self._state = StateWatch([] if op.builtin else [op.reference], observer.copier, is_twin=False)
         self._after: Mapping[str, Fetch] = {}
         self._aliased: list[tuple[str, str]] = []
@@ -192,7 +194,7 @@ class OpCheck:
             op = op.changed(reference=live.guarded(checks.cancellable(op.reference)))
         effects = Effects(changed=changed_elements(before, after), aliased=self._aliased)
         seen = replace(observer.observation(op, list(outputs), outputs), effects=effects)
-        caveats = Caveats(observer.on_gpu(self.forms), self._unexplained, checks.doubt_of(op.reference))
+        caveats = Caveats(observer.on_gpu(self.forms), self._unexplained)
         # Autocast chooses the output's dtype.
         check_dtypes = observer.precision in (None, "tf32")
         verdict = self._rows.judged(

@@ -39,7 +39,8 @@ class Scope:
         missing = [
             f"{'' if name == DTYPE else f'{name}='}{value} was never judged"
             for name, value in gaps(header, cases)
-            if value in header.asked.get(name, ()) or _is_taken(value, cases)
+            if _is_taken(value, cases)
+            or (value in header.asked.get(name, ()) and not _is_zero(name, value, cases))
         ]
         if unchecked := sum("unchecked" in case.verdict.details for case in cases):
             missing.append(f"some of its code could not be checked, in {unchecked} of the cases")
@@ -77,6 +78,12 @@ def _abandoned(header: Header, cases: Sequence[CaseResult]) -> list[str]:
             since.setdefault(kernel, at)
     later = {kernel: [case for case in cases[at:] if case.status == "pass"] for kernel, at in since.items()}
     return [k for k, passes in later.items() if passes and not any(k in case.launched for case in passes)]
+
+
+def _is_zero(name: str, size: object, cases: Sequence[CaseResult]) -> bool:
+    """Whether the kernel matched a right answer of zeros there, as a norm over one element has."""
+    rules = [case.verdict.rules for case in cases if case.sizes.get(name) == size]
+    return any("zeros_would_pass" in each for each in rules)
 
 
 def _is_taken(dtype: object, cases: Sequence[CaseResult]) -> bool:

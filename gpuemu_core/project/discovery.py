@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib.machinery
 import os
 import sys
@@ -17,6 +18,7 @@ from gpuemu_core.project.settings import Settings
 
 MAX_FILES = 20_000
 _MAX_FILE_BYTES = 4 << 20
+_MOST_HOPS = 3
 _SKIPPED = frozenset({"__pycache__", "build", "dist", "node_modules", "site-packages"})
 
 
@@ -121,7 +123,7 @@ def _definitions(path: Path, needle: bytes, *, strict: bool = False) -> list[Fou
         if strict and (b"gpuemu" in source or needle != b"validate"):
             raise UsageError(f"cannot read {path}: {error}") from None
         return []
-    spellings = _validate_spellings(tree)
+    spellings = _validate_spellings(tree, path)
 
     def validates(node: ast.expr) -> bool:
         return validates(node.func) if isinstance(node, ast.Call) else ast.unparse(node) in spellings
@@ -139,6 +141,7 @@ def _definitions(path: Path, needle: bytes, *, strict: bool = False) -> list[Fou
             if isinstance(node, ast.Assign | ast.AnnAssign):
                 name = node.targets[0] if isinstance(node, ast.Assign) else node.target
                 decorated = isinstance(node.value, ast.Call) and validates(node.value)
+                decorated &= ast.unparse(name) not in spellings
                 if isinstance(name, ast.Name):
                     yield Found(path, prefix + name.id, node.lineno, decorated)
 
@@ -158,13 +161,33 @@ def _unconditional(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield node
 
 
-def _validate_spellings(tree: ast.Module) -> set[str]:
-    spellings = set()
+def _validate_spellings(tree: ast.Module, path: Path, depth: int = 0) -> set[str]:
+    """Names for the decorator: gpuemu's own, one that a module nearby passes on, and one with its op given."""
+    spellings = {"gpuemu.validate"}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            spellings |= {
-                f"{a.asname or 'gpuemu'}.validate" for a in node.names if a.name.split(".")[0] == "gpuemu"
-            }
-        elif isinstance(node, ast.ImportFrom) and node.module == "gpuemu":
-            spellings |= {a.asname or "validate" for a in node.names if a.name in ("validate", "*")}
+            spellings |= {f"{a.asname}.validate" for a in node.names if a.name == "gpuemu" and a.asname}
+        elif isinstance(node, ast.ImportFrom):
+            names = [a for a in node.names if a.name in ("validate", "*")]
+            if names and (node.module == "gpuemu" or _passes_it_on(node, path, depth)):
+                spellings |= {a.asname or "validate" for a in names}
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef))
+    decorators = {ast.unparse(each) for node in functions for each in node.decorator_list}
+    for node in _unconditional(tree.body):
+        if isinstance(node, ast.Assign) and ast.unparse(getattr(node.value, "func", node.value)) in spellings:
+            is_alias = not isinstance(node.value, ast.Call)
+            spellings |= {name for name in map(ast.unparse, node.targets) if is_alias or name in decorators}
     return spellings
+
+
+def _passes_it_on(node: ast.ImportFrom, path: Path, depth: int) -> bool:
+    parts = (node.module or "").split(".")
+    folders = path.parents[node.level - 1 : node.level] if node.level else path.parents
+    for module in (folder.joinpath(*parts) for folder in folders if depth < _MOST_HOPS):
+        for source in (Path(f"{module}.py"), module / "__init__.py"):
+            with (
+                contextlib.suppress(OSError, SyntaxError, ValueError),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                return "validate" in _validate_spellings(ast.parse(source.read_bytes()), source, depth + 1)
+    return False

@@ -7,7 +7,9 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.run.adapting import following_inputs
@@ -38,7 +40,7 @@ def relocated(subject: Subject, case: Case, call: Call) -> Subject | None:
     ):
         on_cpu = _on_the_cpu(subject, _ON_THE_CPU.format(raised.text))
         there, ran = _traced(on_cpu, case)
-        is_the_same_code = raised.code in ran.code and not ran.asks_for_the_device
+        is_the_same_code = raised.place in ran.places and not ran.asks_for_the_device
         works = there.raised is None or there.raised.by in ("check", "limit")
         if works and not ran.triton and (is_the_same_code or raised.by == "check"):
             return on_cpu
@@ -66,6 +68,7 @@ def _on_the_cpu(subject: Subject, note: str) -> Subject:
 @dataclass
 class _Ran:
     code: set[CodeType] = field(default_factory=set)  # the kernel's own
+    places: set[str] = field(default_factory=set)  # its lines
     triton: bool = False
 
     @property
@@ -80,6 +83,8 @@ def _traced(subject: Subject, case: Case) -> tuple[Call, _Ran]:
 
 def _asks_for_the_device(code: CodeType) -> bool:
     names = set(code.co_names)
+    if names & {"autocast", "synchronize"}:  # These take the device, and do the same on either.
+        return False
     return (
         not names.isdisjoint({"is_cuda", "is_cpu", "is_available", "get_device"})
         or {"device", "type"} <= names
@@ -92,10 +97,13 @@ def _asks_for_the_device(code: CodeType) -> bool:
 
 @contextlib.contextmanager
 def _noting(ran: _Ran) -> Iterator[None]:
-    def note(frame: FrameType, event: str, argument: object) -> None:
+    def note(frame: FrameType, event: str, argument: object) -> Any:
         ran.triton |= frame.f_code.co_name == "run" and is_tritons(frame)
-        if is_kernels(frame):
-            ran.code.add(frame.f_code)
+        if not is_kernels(frame):
+            return None
+        ran.code.add(frame.f_code)
+        ran.places.add(f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}")
+        return note
 
     before = sys.gettrace()
     sys.settrace(note)

@@ -11,26 +11,26 @@ import itertools
 import linecache
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import CodeType, FrameType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Literal
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import KernelFault, Unsupported, UsageError, one_line
-from gpuemu_core.run.source import ASSERTING, expression_at, has_its_result, statement_at
+from gpuemu_core.run.source import ASSERTING, Aspect, expression_at, has_its_result, statement_at, tested_by
 
 Cause = Literal[
     "check",  # the kernel's own assert or raise, or the unpacking of a shape
-    "graph_check",  # its assertion in a TensorFlow graph, which shows no order of steps
+    "graph_check",  # its assertion in a compiled graph, which shows no order of steps
     "limit",  # a library says that it does not support this
     "mixed_dtypes",  # a library will not combine two dtypes
     "dtype",  # a library's error names a dtype, in words that are not listed here
     "strides",  # a library will not take this layout
-    "axis",  # the kernel read the size of an axis that is not there
+    "axis",  # the kernel, or a library for it, wanted an axis that is not there
     "gradient",
     "memory",
     "accident",
@@ -42,7 +42,9 @@ _LIBRARIES = re.compile(
     r"numpy|scipy|ml_dtypes|torch|triton|jax|jaxlib|tensorflow|keras|einops|opt_einsum|numba|cupy)(\.|$)"
 )
 _MOST_NUMBERS = 16
-_AXIS = re.compile(r"\.(shape\[|size\(|stride\()-?\d[])]$")
+_AXIS = re.compile(r"((shape|dims|sizes?)\[|\.(size|stride)\()-?\d[])]$")
+_SPREADS_A_SHAPE = re.compile(r"\*[\w.]*(shape|size\(\))[,)]")
+_TENSORFLOWS_CHECKS = re.compile(r"\.(assert_\w+|Assert|ensure_shape|with_rank\w*)\b")
 _SHAPE = re.compile(r"\b(shape|size|strides?)\b")
 
 # Libraries have no types for their limits, so their own messages are listed. A kernel's are never read.
@@ -50,7 +52,14 @@ _STATED: dict[Cause, re.Pattern[str]] = {
     "gradient": re.compile(
         r"returned an (invalid gradient|incorrect number of gradients)|must implement either the backward"
     ),
-    "graph_check": re.compile(r"(?s)^InvalidArgumentError.*assertion failed: \["),
+    "graph_check": re.compile(
+        r"(?s)^InvalidArgumentError.*(assertion failed: \[|not compatible with expected shape)|"
+        r"TorchScript interpreter.*\n(RuntimeError: AssertionError|builtins\.\w+Error)|<function _check\w* at"
+    ),
+    "axis": re.compile(
+        r"Dimension out of range|must be a \dD tensor|does not match the (number of dimensions|length of the desired)|"
+        r"Wrong shape: expected \d+ dims|correct number of indices for operand|axis -?\d+ is out of bounds for array"
+    ),
     "memory": re.compile(r"^(OutOf)?MemoryError|^ResourceExhaustedError|RESOURCE_EXHAUSTED"),
     "limit": re.compile(
         r"^(NotImplementedError|UnimplementedError|OutOfResources|CompileTimeAssertionFailure)|UNIMPLEMENTED|"
@@ -60,7 +69,8 @@ _STATED: dict[Cause, re.Pattern[str]] = {
         r"is not in the list of allowed values|Could not find device for node|"
         r"Expected dtype \[|(does not support|not supported).*\b(bf|fp|float)\d|(bf|fp|float)\d.* not supported|"
         r"Input shapes should have|(?<!num_warps )must be (a )?power of (2|two)|exceeds triton maximum|"
-        r"must have at least 16 bytes|precision '\w+' is not supported|Observed exception"
+        r"must have at least 16 bytes|precision '\w+' is not supported|Observed exception|"
+        r"Binding inputs to tf.function failed"
     ),
     "mixed_dtypes": re.compile(
         r"same dtype|[Ee]xpected scalar type|should be the same|mixed dtype|no available implicit dtype promotion|"
@@ -95,13 +105,20 @@ class Raised:
     text: str  # ends with the place
     place: str = ""
     line: str = ""  # the source there
-    code: CodeType | None = None  # the function there
     in_triton: bool = False
+    tests: Collection[Aspect] = ("values",)  # what its check looked at
     has_its_result: bool = False  # It had only to return.
     named_sizes: Sequence[int] = ()  # numbers in the code that raised, which may be the sizes that it wants
     in_backward: bool = False
     has_launched: bool = False  # in this pass, forward or backward
     held: Mapping[str, np.ndarray] = field(default_factory=dict)  # see computed.py
+
+    @property
+    def is_about_the_dtype(self) -> bool:
+        """Then other sizes would not help."""
+        if self.by == "check":
+            return set(self.tests) == {"dtype"}
+        return self.by in ("dtype", "mixed_dtypes") or bool(re.search(r"[Tt]ype|implemented for", self.text))
 
     @property
     def fault(self) -> KernelFault:
@@ -140,8 +157,8 @@ def examine(error: BaseException, kernel: object) -> Raised:
         f"{text}{f': {line}' * bool(line and not str(error))} ({place})",
         place,
         line,
-        code,
         in_triton=any(is_tritons(step.tb_frame) for step in steps_of(error)),
+        tests=tested_by(own[-1]),
         has_its_result=cause == "check" and has_its_result(own),
         named_sizes=list(dict.fromkeys(n for step in reversed(own) for n in _numbers(step.tb_frame))),
     )
@@ -226,8 +243,11 @@ def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> 
     """`last` is the innermost step in the kernel's own code, or -1."""
     if 0 <= last < len(steps) - 1 and ASSERTING.fullmatch(steps[last + 1].tb_frame.f_code.co_name):
         return True
-    # TensorFlow takes its own frames out of a traceback.
-    if last >= 0 and "InvalidArgument" in type(error).__name__ and ".assert_" in expression_at(steps[last]):
+    called = expression_at(steps[last]) if last >= 0 else ""
+    # TensorFlow wraps its functions, and takes their frames out of a traceback.
+    if _TENSORFLOWS_CHECKS.search(called) or (
+        _SPREADS_A_SHAPE.search(called) and _WRONG_CALL.search(str(error))
+    ):
         return True
     step = steps[-1]
     if last == len(steps) - 1:

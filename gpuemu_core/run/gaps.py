@@ -26,6 +26,7 @@ _TRIES = {
     True: 32,
     False: 8,
 }  # for a dtype, and for a size. The rest of a block tries the kernel's own numbers.
+_FEW = 4  # for a dtype that is refused as such
 _CASES_PER_WANTED = 20
 _DRAWS = 24
 _MOST_NAMED = 8
@@ -65,8 +66,10 @@ def gap_numbers(header: Header, done: Mapping[int, CaseResult]) -> Iterator[int]
         # One lucky case says little about a dtype that the kernel mostly refuses.
         refusals = [c for c in done.values() if is_dtype and c.dtype == value and c.status == "rejected"]
         is_picky = bool(refusals)
-        names_sizes = any("named_sizes" in case.verdict.details for case in refusals)
-        for attempt in range(_BLOCK if names_sizes else _TRIES[is_dtype]):
+        tries = _TRIES[is_dtype]
+        if refusals:
+            tries = _BLOCK if any("named_sizes" in case.verdict.details for case in refusals) else _FEW
+        for attempt in range(tries):
             cases = list(done.values())
             is_thin = is_picky and sum(case.dtype == value and case.is_judged for case in cases) < enough
             if not is_thin and (name, value) not in gaps(header, cases):

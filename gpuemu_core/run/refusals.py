@@ -76,8 +76,9 @@ def _has_computed(subject: Subject, case: Case, raised: Raised) -> bool:
         return next((each for each in again if each is not None and each.place == same.place), None)
 
     other = raised_again([case.earlier_call(0, same_scalars=True)])
-    if other is not None and raised.in_backward:
-        return False  # It holds what the forward pass computed.
+    # A backward pass holds what the forward one computed. A check of sizes may follow a scaling of the inputs.
+    if other is not None and (raised.in_backward or "values" not in raised.tests):
+        return False
     # The check is about values. Inputs of one kind may all overflow alike, which would look constant.
     if other is None and all(np.isfinite(values).all() for values in same.held.values()):
         other = raised_again(case.changed(seed=derive(case.seed, n), inputs={}) for n in range(_DRAWS))

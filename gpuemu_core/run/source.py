@@ -8,11 +8,14 @@ import functools
 import itertools
 import linecache
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
+from typing import Literal
 
 # Such as torch._check, tf.debugging.assert_rank, and what the wrapper of a custom TensorFlow op calls.
 ASSERTING = re.compile(r"_?(assert|check)(_\w+)?|raise_from_not_ok_status")
+Aspect = Literal["dtype", "form", "values"]
+_FORM = frozenset({"ndim", "dim", "size", "numel", "stride", "strides", "is_contiguous", "flags", "is_cuda"})
 _CONVERSIONS = frozenset(
     {
         "astype",
@@ -39,6 +42,30 @@ def expression_at(step: TracebackType) -> str:
 
 def statement_at(step: TracebackType) -> ast.stmt | None:
     return next(reversed(_statements_around(step)), None)
+
+
+def tested_by(step: TracebackType) -> set[Aspect]:
+    """What the conditions that led to a check read of the frame's variables. Anything unknown is `values`."""
+    around = _statements_around(step)
+    tests = [each.test for each in around if isinstance(each, ast.If | ast.Assert)]
+    tests += [each.value for each in around[-1:] if isinstance(each, ast.Expr)]
+    return {aspect for test in tests for aspect in _aspects(test, step.tb_frame.f_locals)} or {"values"}
+
+
+def _aspects(node: ast.AST, variables: Mapping[str, object]) -> Iterator[Aspect]:
+    match node:
+        case ast.Attribute(attr="dtype"):
+            yield "dtype"
+        # A whole shape is left out: comparing two is how a kernel checks its result.
+        case ast.Subscript(value=ast.Attribute(attr="shape")) | ast.Call(func=ast.Name(id="len")):
+            yield "form"
+        case ast.Attribute(attr=name) if name in _FORM:
+            yield "form"
+        case ast.Name(id=name) if name in variables:
+            yield "form" if type(variables[name]) in (int, str) else "values"
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _aspects(child, variables)
 
 
 def has_its_result(steps: Sequence[TracebackType]) -> bool:

@@ -67,7 +67,7 @@ def _finish(subject: Subject, case: Case, call: Call, earlier: Call, tolerance: 
     if ended_well and verdict.kind in VALUE_KINDS and repeat is None:
         # On the same arrays if earlier calls used them, so that a stale cache stays stale.
         repeat = call_kernel(subject, case, reuse=earlier.placed)
-    if verdict.refused and call.raised and call.raised.named_sizes:
+    if verdict.refused and call.raised and not call.raised.is_about_the_dtype:
         verdict = verdict.noting(named_sizes=call.raised.named_sizes)
     if repeat is not None:
         verdict, seen = reconcile(op, verdict, seen, repeat.observation, judged)

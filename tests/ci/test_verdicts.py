@@ -337,3 +337,14 @@ def test_bad_input_is_refused_before_any_kernel_runs(project, cli, settings, arg
     status, out, err = cli("ci", *arguments)
     assert (status, out, err.count("\n")) == (2, "", 1) and words in err
     assert not project.calls("good") and (project.root / "k.py").read_text().startswith(PRELUDE)
+
+
+def test_the_decorator_is_found_under_a_projects_own_names(project):
+    wrong = "def {}(x):\n    return x + 1\n"
+    project.write("compat.py", "from gpuemu import validate\n")
+    project.write(
+        "a.py", PRELUDE + "from compat import validate\n@validate(OP)\n" + wrong.format("passed_on")
+    )
+    project.write("b.py", PRELUDE + "checked = gpuemu.validate(OP)\n@checked\n" + wrong.format("preset"))
+    project.write("c.py", "from json import loads as validate\n@validate\n" + wrong.format("unrelated"))
+    assert statuses(project.ci()[1]) == {"passed_on": "fail", "preset": "fail"}

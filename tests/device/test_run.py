@@ -149,7 +149,8 @@ if __name__ == "__main__":
         child.start()
         child.join()
         assert child.exitcode == 0
-    subprocess.run([sys.executable, "-c", "import main, os; main.in_a_block(3); os._exit(0)"], check=True)
+    own = {"PYTHONPATH": os.environ["PYTHONPATH"].rpartition(os.pathsep)[2]}
+    subprocess.run([sys.executable, "-c", "import main, os; main.in_a_block(3); os._exit(0)"], check=True, env=own)
     if not os.fork():
         work(4)
         sys.exit()

@@ -81,6 +81,27 @@ def asserts_in_a_graph(x):
     return traced(x)
 
 
+@right(framework="tf", dtypes=["float32"], iterations=6)
+def asserts_its_rank_in_tensorflow(x):
+    import tensorflow as tf
+
+    tf.debugging.assert_rank(x, 3)
+    return tf.nn.silu(x)
+
+
+@right()
+def scales_and_pads_before_it_checks_a_size(x):
+    doubled = torch.nn.functional.pad(2 * x.float(), (0, 3), value=-1e4)
+    width = x.shape[-1]
+    assert width % 2 == 0 and doubled.is_cuda
+    return silu(doubled[:, :width] / 2).to(x.dtype)
+
+
+@right("matmul", iterations=8, device="cpu")
+def takes_only_batches(a, b):
+    return torch.bmm(a.float(), b.float()).to(a.dtype)
+
+
 @right()
 def reads_a_third_axis(x):
     return silu(x) if x.size(2) else x
@@ -212,11 +233,17 @@ def test_a_deliberate_refusal_is_no_fault(name):
     assert "Refused: " in str(result)
 
 
+def without_autocast(x):
+    with torch.autocast(x.device.type, enabled=False):
+        return in_torch(x) * torch.ones(x.shape[-1], dtype=x.dtype)
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
         lambda x: torch.from_numpy(np_silu(x.float().numpy())).to(x.dtype),
         lambda x: in_torch(x) * torch.ones(x.shape[-1], dtype=x.dtype),
+        without_autocast,
     ],
 )
 def test_code_for_the_cpu_alone_is_checked_there_and_says_so(kernel):

@@ -328,6 +328,11 @@ def breaks_before_its_launch(x):
     return in_torch(x)
 
 
+@wrong("crash", "softmax", device="cpu")
+def works_on_vectors_alone(x):
+    return torch.softmax(x.float(), 0 if x.ndim == 1 else x.ndim).to(x.dtype)
+
+
 @wrong("crash")
 def tries_its_kernel_on_any_device(x):
     x = x * torch.ones(x.shape[-1], dtype=x.dtype)

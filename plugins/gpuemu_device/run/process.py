@@ -6,12 +6,15 @@ import atexit
 import functools
 import json
 import os
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from gpuemu_core.sdk.kernels import SessionRequest, find_engines, require_session
+from gpuemu_device.patches import PatchSet, around
 from gpuemu_device.recording import Recording
 from gpuemu_device.run import ledger
 
@@ -24,13 +27,21 @@ def emulated_process(arch: str, timeout: float, ledger_path: str) -> Iterator[No
     for engine in find_engines("emulated"):
         for variable in engine.bypasses:
             os.environ.pop(variable, None)
-    path = [str(_CHILDREN), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    for_children = {
-        _CHILD_VARIABLE: json.dumps([arch, timeout, ledger_path]),
-        "PYTHONPATH": os.pathsep.join(dict.fromkeys(path)),
-    }
+    settings = json.dumps([arch, timeout, ledger_path])
+
+    def emulating(environment: Mapping[str, str]) -> dict[str, str]:
+        path = [str(_CHILDREN), *filter(None, os.fspath(environment.get("PYTHONPATH", "")).split(os.pathsep))]
+        return {**environment, _CHILD_VARIABLE: settings, "PYTHONPATH": os.pathsep.join(dict.fromkeys(path))}
+
+    def start(original: Callable[..., None], /, *args: Any, env: Any = None, **kwargs: Any) -> None:
+        original(*args, **kwargs, **({} if env is None else {"env": emulating(env)}))
+
     request = SessionRequest(arch=arch, timeout=timeout, spans="program")
-    with require_session(request) as session, mock.patch.dict(os.environ, for_children):
+    with (
+        require_session(request) as session,
+        mock.patch.dict(os.environ, emulating(os.environ)),
+        PatchSet([around(subprocess.Popen, "__init__", start)]),
+    ):
         assert isinstance(session, Recording)
         session.tell = functools.partial(ledger.append, ledger_path)
         for warning in session.warnings:

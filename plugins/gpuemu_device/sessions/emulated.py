@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.sdk.basics import UsageError, one_line
+from gpuemu_core.sdk.basics import KernelFault, Unsupported, UsageError, one_line
 from gpuemu_core.sdk.kernels import SessionRequest, caught_by_name
 from gpuemu_device.archs import find_arch
 from gpuemu_device.buffers import Buffer
@@ -117,4 +117,14 @@ def emulated_session(request: SessionRequest) -> Iterator[EmulatedSession]:
         yield session
     for error in session.raised if request.spans == "block" else ():
         if not caught_by_name(error):
-            session.warn(f"the code in this block went on after {one_line(error)}")
+            # A finding's text has offsets, which may be a live tensor's indices.
+            what = one_line(error) if isinstance(error, Unsupported) else _placed(error)
+            session.warn(f"the code in this block went on after {what}")
+
+
+def _placed(fault: KernelFault) -> str:
+    details = fault.details
+    place = (
+        f" in {details.get('kernel')} at {details.get('file')}:{details['line']}" if "line" in details else ""
+    )
+    return f"KernelFault: {fault.kind}{place}"

@@ -101,6 +101,12 @@ def test_a_result_counts_the_rules_that_its_passes_needed():
     assert "Rules needed: given_tolerance (5)" in str(result)
 
 
+def test_a_listed_size_whose_answer_is_zero_is_covered_by_matching_it():
+    op = gpuemu.Op("x[B, H] -> [B, H]", lambda x: x - x[:, :1], dims={"H": [1, 7]}, dtypes=["float32"])
+    assert gpuemu.fuzz(lambda x: x - x[:, :1], op, iterations=10).ok
+    assert gpuemu.fuzz(lambda x: x - x[:, :1] * (x.shape[1] > 1), op, iterations=10).failed
+
+
 def test_an_op_cannot_be_changed():
     op = gpuemu.Op("x[N] -> [N]", np.negative, dims={"N": [4, 8]})
     with pytest.raises(AttributeError):
