@@ -12,8 +12,8 @@ from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import MAX_CONFIGS
-from gpuemu_core.run.exceptions import breaks_the_device
 from gpuemu_core.run.gaps import FIRST_GAP, gap_numbers
+from gpuemu_core.run.messages import breaks_the_device
 
 # How often a config is offered again after the cases that drew it were rejected or inconclusive.
 _CONFIG_RETRIES = 6

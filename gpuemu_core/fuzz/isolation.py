@@ -13,7 +13,7 @@ from gpuemu_core.base.errors import UsageError
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job, patience_after_hang
 from gpuemu_core.model.verdict import Verdict, failed
-from gpuemu_core.run.exceptions import breaks_the_device
+from gpuemu_core.run.messages import breaks_the_device
 from gpuemu_core.store.failures import Store
 
 # The emulator times its own launches, with a better message; the worker's clock only backs it up.

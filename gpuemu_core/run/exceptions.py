@@ -15,26 +15,22 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType, TracebackType
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import KernelFault, Unsupported, UsageError, one_line
+from gpuemu_core.run.messages import (
+    NATIVE_ACCIDENT,
+    NEEDS_GPU,
+    NOT_FOUND,
+    WRONG_CALL,
+    Cause,
+    breaks_the_device,
+    stated_cause,
+)
 from gpuemu_core.run.source import ASSERTING, Aspect, expression_at, has_its_result, statement_at, tested_by
-
-Cause = Literal[
-    "check",  # the kernel's own assert or raise, or the unpacking of a shape
-    "graph_check",  # its assertion in a compiled graph, which shows no order of steps
-    "limit",  # a library says that it does not support this
-    "mixed_dtypes",  # a library will not combine two dtypes
-    "dtype",  # a library's error names a dtype, in words that are not listed here
-    "strides",  # a library will not take this layout
-    "axis",  # the kernel, or a library for it, wanted an axis that is not there
-    "gradient",
-    "memory",
-    "accident",
-]
 
 # What a kernel is built from. An error from inside one of these is not the kernel's own word.
 _LIBRARIES = re.compile(
@@ -47,57 +43,6 @@ _SPREADS_A_SHAPE = re.compile(r"\*[\w.]*(shape|size\(\))[,)]")
 _TENSORFLOWS_CHECKS = re.compile(r"\.(assert_\w+|Assert|ensure_shape|with_rank\w*)\b")
 _SHAPE = re.compile(r"\b(shape|size|strides?)\b")
 
-# Libraries have no types for their limits, so their own messages are listed. A kernel's are never read.
-_STATED: dict[Cause, re.Pattern[str]] = {
-    "gradient": re.compile(
-        r"returned an (invalid gradient|incorrect number of gradients)|must implement either the backward"
-    ),
-    "graph_check": re.compile(
-        r"(?s)^InvalidArgumentError.*(assertion failed: \[|not compatible with expected shape)|"
-        r"TorchScript interpreter.*\n(RuntimeError: AssertionError|builtins\.\w+Error)|<function _check\w* at"
-    ),
-    "axis": re.compile(
-        r"Dimension out of range|must be a \dD tensor|does not match the (number of dimensions|length of the desired)|"
-        r"Wrong shape: expected \d+ dims|correct number of indices for operand|axis -?\d+ is out of bounds for array"
-    ),
-    "memory": re.compile(r"^(OutOf)?MemoryError|^ResourceExhaustedError|RESOURCE_EXHAUSTED"),
-    "limit": re.compile(
-        r"^(NotImplementedError|UnimplementedError|OutOfResources|CompileTimeAssertionFailure)|UNIMPLEMENTED|"
-        r"not implemented for '|[Uu]nsupported (\w+ )?(ScalarType|d?type)|is unsupported in linalg|"
-        r"not supported for the input types|[Dd]ata ?type .* not supported|array must have data type|"
-        r"cannot include dtype|can't convert np.ndarray of type|does not accept dtype|"
-        r"is not in the list of allowed values|Could not find device for node|"
-        r"Expected dtype \[|(does not support|not supported).*\b(bf|fp|float)\d|(bf|fp|float)\d.* not supported|"
-        r"Input shapes should have|(?<!num_warps )must be (a )?power of (2|two)|exceeds triton maximum|"
-        r"must have at least 16 bytes|precision '\w+' is not supported|Observed exception|"
-        r"Binding inputs to tf.function failed"
-    ),
-    "mixed_dtypes": re.compile(
-        r"same dtype|[Ee]xpected scalar type|should be the same|mixed dtype|no available implicit dtype promotion|"
-        r"was expected to be a \w+ tensor but is a|has type \w+ that does not match type|"
-        r"(initial type|Mismatched type).*\b(bf|fp)\d"
-    ),
-    "strides": re.compile(
-        r"view size is not compatible|array must have flags|not C-contiguous|stride\(-1\) must be 1|"
-        r"strides must be 16-byte aligned|base must be 16-byte aligned|Last dimension must be contiguous"
-    ),
-    "dtype": re.compile(
-        r"^(Runtime|Type|Value|InvalidArgument)Error(?!.*(shape|broadcast|size))"
-        r".*\b(Half|BFloat16|Double|b?float\d+|bf16|fp\d+|[Ff]loat8\w*|dtypes?)\b"
-    ),
-}
-# An extension's own checks and the errors of what it calls arrive alike, as a RuntimeError.
-_NATIVE_ACCIDENT = re.compile(
-    r"CUDA error|invalid for input of size|must match the size|out of (range|bounds)"
-)
-_NOT_FOUND = re.compile(r"is not in list|not in tuple|is not a valid|arg is an empty|argument is empty|^Attr")
-_WRONG_CALL = re.compile(r"missing \d+ required|takes .* argument|invalid combination|unexpected keyword")
-_NEEDS_GPU = re.compile(
-    r"no CUDA-capable device|driver version is insufficient|no NVIDIA driver|CUDA_HOME|"
-    r"cudaError(NoDevice|InsufficientDriver)",
-    re.IGNORECASE,
-)
-
 
 @dataclass(frozen=True)
 class Raised:
@@ -106,7 +51,7 @@ class Raised:
     place: str = ""
     line: str = ""  # the source there
     in_triton: bool = False
-    tests: Collection[Aspect] = ("values",)  # what its check looked at
+    tests: Collection[Aspect] = ()  # what its check looked at
     has_its_result: bool = False  # It had only to return.
     named_sizes: Sequence[int] = ()  # numbers in the code that raised, which may be the sizes that it wants
     in_backward: bool = False
@@ -135,9 +80,9 @@ def examine(error: BaseException, kernel: object) -> Raised:
     home = getattr(kernel, "__module__", None)
     own = [step for step in steps_of(error) if is_kernels(step.tb_frame, home)]
     text = _compiler_reason(error) or one_line(error)
-    if isinstance(error, TypeError) and not own and _WRONG_CALL.search(text):
+    if isinstance(error, TypeError) and not own and WRONG_CALL.search(text):
         raise UsageError(f"the kernel does not take the op's arguments: {text}") from error
-    if _NEEDS_GPU.search(str(error)):
+    if NEEDS_GPU.search(str(error)):
         raise UsageError(
             "the kernel runs CUDA C++, which needs a GPU; only Triton is emulated. Judge its outputs with "
             f"`gpuemu cases` and `gpuemu check`, or gate its code with `gpuemu lint` ({text})"
@@ -161,18 +106,6 @@ def examine(error: BaseException, kernel: object) -> Raised:
         tests=tested_by(own[-1]),
         has_its_result=cause == "check" and has_its_result(own),
         named_sizes=list(dict.fromkeys(n for step in reversed(own) for n in _numbers(step.tb_frame))),
-    )
-
-
-def states_a_limit(text: str) -> bool:
-    """Of a library's error, as one line that begins with its type."""
-    return any(_STATED[cause].search(text) for cause in ("limit", "mixed_dtypes", "strides", "dtype"))
-
-
-def breaks_the_device(message: str) -> bool:
-    """After such an error, every CUDA call in the process fails."""
-    return bool(
-        re.search(r"illegal (memory access|instruction)|misaligned address|device-side assert", message)
     )
 
 
@@ -218,7 +151,8 @@ def _cause(error: BaseException, text: str, home: str | None) -> Cause:
         steps = list(steps_of(each))
         last = max((at for at, step in enumerate(steps) if is_kernels(step.tb_frame, home)), default=-1)
         if steps and _is_a_check(each, steps, last):
-            return "accident" if _rewords_an_accident(each, home) else "check"
+            is_own_raise = last >= 0 and _instruction(steps[last]) == "RAISE_VARARGS"
+            return "accident" if is_own_raise and _rewords_an_accident(each, home) else "check"
         if last >= 0 and isinstance(each, IndexError) and _AXIS.search(expression_at(steps[last])):
             return "axis"
         if steps and last == len(steps) - 1:
@@ -227,7 +161,7 @@ def _cause(error: BaseException, text: str, home: str | None) -> Cause:
                 return "limit"  # a table of the dtypes that it takes
             break
     inner = f"{type(error).__name__}: {error}" if not hasattr(error, "src") else text
-    return next((cause for cause, stated in _STATED.items() if stated.search(inner)), "accident")
+    return stated_cause(inner)
 
 
 def _rewords_an_accident(error: BaseException, home: str | None) -> bool:
@@ -236,7 +170,7 @@ def _rewords_an_accident(error: BaseException, home: str | None) -> bool:
     if caught is None or isinstance(caught, KeyError | StopIteration | ImportError):
         return False
     text = _compiler_reason(caught) or one_line(caught)
-    return not _NOT_FOUND.search(text) and _cause(caught, text, home) == "accident"
+    return not NOT_FOUND.search(text) and _cause(caught, text, home) == "accident"
 
 
 def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> bool:
@@ -246,17 +180,21 @@ def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> 
     called = expression_at(steps[last]) if last >= 0 else ""
     # TensorFlow wraps its functions, and takes their frames out of a traceback.
     if _TENSORFLOWS_CHECKS.search(called) or (
-        _SPREADS_A_SHAPE.search(called) and _WRONG_CALL.search(str(error))
+        _SPREADS_A_SHAPE.search(called) and WRONG_CALL.search(str(error))
     ):
         return True
     step = steps[-1]
     if last == len(steps) - 1:
-        instruction = dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]]
+        instruction = _instruction(step)
         if instruction == "RAISE_VARARGS":
             return True
         if instruction.startswith("UNPACK"):
             return isinstance(error, ValueError) and _unpacks_a_shape(step)
-    return _is_in_an_extension(step) and not _NATIVE_ACCIDENT.search(str(error))
+    return _is_in_an_extension(step) and not NATIVE_ACCIDENT.search(str(error))
+
+
+def _instruction(step: TracebackType) -> str:
+    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]]
 
 
 def _unpacks_a_shape(step: TracebackType) -> bool:

@@ -26,7 +26,7 @@ _TRIES = {
     True: 32,
     False: 8,
 }  # for a dtype, and for a size. The rest of a block tries the kernel's own numbers.
-_FEW = 4  # for a dtype that is refused as such
+_FEW = 8  # for a dtype that is refused as such
 _CASES_PER_WANTED = 20
 _DRAWS = 24
 _MOST_NAMED = 8

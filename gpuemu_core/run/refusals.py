@@ -13,7 +13,8 @@ from gpuemu_core.inputs.case import Case, plain_case
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.scope import LONG
 from gpuemu_core.run.calls import Call, call_kernel
-from gpuemu_core.run.exceptions import Raised, states_a_limit
+from gpuemu_core.run.exceptions import Raised
+from gpuemu_core.run.messages import states_a_limit
 from gpuemu_core.run.subject import Subject
 
 _DRAWS = 8
@@ -77,7 +78,7 @@ def _has_computed(subject: Subject, case: Case, raised: Raised) -> bool:
 
     other = raised_again([case.earlier_call(0, same_scalars=True)])
     # A backward pass holds what the forward one computed. A check of sizes may follow a scaling of the inputs.
-    if other is not None and (raised.in_backward or "values" not in raised.tests):
+    if other is not None and (raised.in_backward or (raised.tests and "values" not in raised.tests)):
         return False
     # The check is about values. Inputs of one kind may all overflow alike, which would look constant.
     if other is None and all(np.isfinite(values).all() for values in same.held.values()):
