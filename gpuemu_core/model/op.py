@@ -52,6 +52,7 @@ class Builtin:
     alternatives: tuple[Mapping[str, Scalar], ...] = ()
     # The ranks of `...` to try if a kernel refuses the usual one.
     fallback_ranks: tuple[int, ...] = ()
+    is_smooth: bool = False  # It has no tie, jump or corner, so the oracle need not search for one.
 
 
 class Lineage:

@@ -11,7 +11,6 @@ import numpy as np
 from gpuemu_core.model.op import Op
 from gpuemu_core.ops.define import Array, Gradients, builtin
 
-_ERFC = np.frompyfunc(math.erfc, 1, 1)
 _GELU_TANH_SCALE, _GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
@@ -35,7 +34,9 @@ def _uses_tanh(approximate: str | bool) -> bool:
 
 
 def _normal_cdf(x: Array) -> Array:
-    return 0.5 * np.asarray(_ERFC(np.asarray(x) * -math.sqrt(0.5)), dtype=x.dtype)
+    from scipy.special import ndtr  # It is slow to load, and every command lists the ops.
+
+    return np.asarray(ndtr(np.asarray(x, np.float64)), dtype=x.dtype)
 
 
 def _gelu_tanh(x: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from gpuemu_core.base.errors import Undefined
 from gpuemu_core.model.domains import Between
 from gpuemu_core.model.op import Op
-from gpuemu_core.ops.define import Array, Gradients, builtin
+from gpuemu_core.ops.define import Array, Gradients, smooth
 from gpuemu_core.ops.grouped_heads import Attention
 
 # Scores then reach several hundred, which overflows a naive exp, yet rounding does not pick the winner.
@@ -76,7 +76,7 @@ def _attention_bshd_vjp(
 
 
 def _define(name: str, summary: str, *, causal: bool = False) -> Op:
-    return builtin(
+    return smooth(
         name,
         f"q[..., M, D], k[..., N, D], v[..., N, D], *, scale: float = None, causal: bool = {causal} -> [..., M, D]",
         _attention,
@@ -94,7 +94,7 @@ OPS = (
     _define("attention", "softmax(q·kᵀ·scale)·v; scale None is 1/√D"),
     _define("flash_attention", "the same function as attention"),
     _define("causal_attention", "attention in which a query sees keys up to its own position", causal=True),
-    builtin(
+    smooth(
         "attention_bshd",
         "q[B, M, H, D], k[B, N, H, D], v[B, N, H, D], *, scale: float = None, causal: bool = False -> [B, M, H, D]",
         _attention_bshd,

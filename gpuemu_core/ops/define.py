@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ def builtin(
     alternatives: tuple[Mapping[str, Scalar], ...] = (),
     fallback_ranks: tuple[int, ...] = (2, 0),
     rank: int = 1,
+    is_smooth: bool = False,
     **options: Any,
 ) -> Op:
     """Cases have `rank` leading axes, as most kernels expect; a check of given arrays takes any number."""
@@ -46,9 +48,12 @@ def builtin(
         dtypes_are_given=False,
         domains={key: domain for key, domain in op.domains.items() if key in options.get("domains", {})},
         builtin=Builtin(
-            summary, vjp, {**_ALIASES, **(aliases or {})}, alternatives, fallback_ranks * leading
+            summary, vjp, {**_ALIASES, **(aliases or {})}, alternatives, fallback_ranks * leading, is_smooth
         ),
     )
+
+
+smooth = functools.partial(builtin, is_smooth=True)
 
 
 def sum_to_last_axis(values: Array) -> Array:

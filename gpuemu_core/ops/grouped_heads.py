@@ -39,9 +39,14 @@ class Attention:
         output, normaliser = self._forward(q, k, v, mask)
         scores = self._scores(q, k)
         slope = self._scale(q) * (1 - (scores / self._cap) ** 2 if self._cap else 1)
-        probabilities = np.exp(self._hide(scores, mask) - normaliser)
+        scores = self._hide(scores, mask)
+        scores -= normaliser
+        probabilities = np.exp(scores, out=scores)
         centre = (upstream * output).sum(axis=-1, keepdims=True)
-        of_scores = probabilities * (upstream @ _per_query_head(v, q).swapaxes(-1, -2) - centre) * slope
+        of_scores = upstream @ _per_query_head(v, q).swapaxes(-1, -2)
+        of_scores -= centre
+        of_scores *= probabilities
+        of_scores *= slope
         return (
             of_scores @ _per_query_head(k, q),
             _sum_groups(of_scores.swapaxes(-1, -2) @ q, k),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuemu_core.ops.define import Array, Gradients, builtin, sum_to_last_axis
+from gpuemu_core.ops.define import Array, Gradients, builtin, smooth, sum_to_last_axis
 
 _EPSILONS = [1e-6, 1e-5, 1e-3]
 
@@ -106,9 +106,9 @@ _ROWWISE = "x[..., H], *, axis: int = -1 -> [..., H]"
 _MASKABLE = {"x": "logits"}
 
 OPS = (
-    builtin("softmax", _ROWWISE, softmax, _softmax_vjp, "exp(x) / Σ exp(x)", domains=_MASKABLE),
-    builtin("log_softmax", _ROWWISE, log_softmax, _log_softmax_vjp, "x − log Σ exp(x)", domains=_MASKABLE),
-    builtin(
+    smooth("softmax", _ROWWISE, softmax, _softmax_vjp, "exp(x) / Σ exp(x)", domains=_MASKABLE),
+    smooth("log_softmax", _ROWWISE, log_softmax, _log_softmax_vjp, "x − log Σ exp(x)", domains=_MASKABLE),
+    smooth(
         "logsumexp",
         "x[..., H], *, axis: int = -1, keepdims: bool = False -> [...]",
         _logsumexp,
@@ -117,7 +117,7 @@ OPS = (
         domains=_MASKABLE,
         alternatives=({"keepdims": True},),
     ),
-    builtin(
+    smooth(
         "layernorm",
         "x[..., H], w[H] = None, b[H] = None, *, eps: float = 1e-5 -> [..., H]",
         _layernorm,
@@ -126,7 +126,7 @@ OPS = (
         domains={"eps": _EPSILONS},
         alternatives=({"eps": 1e-6}, {"eps": 1e-12}, {"eps": 1e-3}),
     ),
-    builtin(
+    smooth(
         "rmsnorm",
         "x[..., H], w[H] = None, *, eps: float = 1e-6, offset: float = 0.0 -> [..., H]",
         rmsnorm,

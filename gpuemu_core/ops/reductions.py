@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuemu_core.ops.define import Array, Gradients, builtin
+from gpuemu_core.ops.define import Array, Gradients, smooth
 
 
 def _sum_vjp(upstream: tuple[Array], x: Array, *, axis: int, keepdims: bool) -> Gradients:
@@ -24,7 +24,7 @@ def _matmul(a: Array, b: Array) -> Array:
 
 
 OPS = (
-    builtin(
+    smooth(
         "sum",
         "x[..., H], *, axis: int = -1, keepdims: bool = False -> [...]",
         lambda x, axis, keepdims: x.sum(axis=axis, keepdims=keepdims),
@@ -32,14 +32,14 @@ OPS = (
         "Σ x along the axis",
         alternatives=({"keepdims": True}, {"axis": 0}),
     ),
-    builtin(
+    smooth(
         "cumsum",
         "x[..., H], *, axis: int = -1 -> [..., H]",
         lambda x, axis: x.cumsum(axis=axis),
         _cumsum_vjp,
         "the running sum along the axis, each element included",
     ),
-    builtin(
+    smooth(
         "matmul",
         "a[..., M, K], b[..., K, N] -> [..., M, N]",
         _matmul,

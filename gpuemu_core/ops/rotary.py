@@ -6,7 +6,7 @@ from gpuemu_core.base.errors import Undefined
 from gpuemu_core.model.structured import Indices
 from gpuemu_core.model.structured_values import Cosines, CosinesThenSines, Sines
 from gpuemu_core.ops.conventions import within
-from gpuemu_core.ops.define import Array, Gradients, builtin
+from gpuemu_core.ops.define import Array, Gradients, smooth
 
 _DIMS = {"D": [16, 32, 64, 80, 96, 128], "Hq": [1, 2, 3, 4, 6, 8], "Hkv": [1, 2, 3, 4]}
 
@@ -51,7 +51,7 @@ def _rope_cached(positions: Array, q: Array, k: Array, cache: Array, *, is_neox:
 
 
 OPS = (
-    builtin(
+    smooth(
         "rope",
         "x[B, S, H, D], cos[P, R]: T | float32, sin[P, R]: T | float32, *, interleaved: bool = False"
         " -> [B, S, H, D]",
@@ -66,7 +66,7 @@ OPS = (
         domains={"cos": Cosines(), "sin": Sines("cos"), "interleaved": [False, True]},
         no_grad=["cos", "sin"],
     ),
-    builtin(
+    smooth(
         "rope_qk",
         "q[B, Hq, S, D], k[B, Hkv, S, D], cos[C, S, D]: T | float32, sin[C, S, D]: T | float32"
         " -> q_out[B, Hq, S, D], k_out[B, Hkv, S, D]",
@@ -79,7 +79,7 @@ OPS = (
         domains={"cos": Cosines(repeated=True), "sin": Sines("cos", repeated=True)},
         no_grad=["cos", "sin"],
     ),
-    builtin(
+    smooth(
         "rope_cached",
         "positions[T]: int64 | int32, q[T, Hq, D], k[T, Hkv, D], cos_sin_cache[P, R]: T | float32,"
         " *, is_neox: bool = True -> q, k",

@@ -159,7 +159,7 @@ class Budget:
         if not hard.any():
             return
         error, expected = np.minimum(error[hard], self.values[index][hard]), self.expected[index][hard]
-        probed = {name: np.broadcast_to(term, hard.shape)[hard] for name, term in self.terms[index].items()}
+        probed = {name: term[hard] if term.ndim else term for name, term in self.terms[index].items()}
 
         def fits(unit: float = self._unit, summed: int = self._summed, without: str = "") -> bool:
             delta = self._delta(unit, summed)
@@ -243,7 +243,7 @@ class Budget:
     def _total(self, base: np.ndarray, terms: Mapping[str, np.ndarray], delta: float) -> np.ndarray:
         near, far = _near(terms), terms[far_slope.name]
         # F is for flat points. Where N found a slope, all of it would hide a one-pass variance.
-        far = np.maximum(far - near * (16 / delta), far / 8)
+        far = np.maximum(far - near * (16 / delta), far / 8) if far.any() else far
         steps = self._precision.summing * (2**9 * far + _PLATEAU_STEPS * terms[plateau.name])
         return np.asarray(base + near + (steps + delta * terms[ordinary_size.name]))
 
@@ -255,7 +255,13 @@ class Budget:
             x.dtype == np.float16 for x in self.problem.inputs
         )
         underflow = dtypes.smallest("float16") if in_float16 else _FLOAT32_NORMAL
-        return Arithmetic(jitter=lambda shape: 1 + scale * self.noise(shape), underflow=underflow)
+
+        def factors(shape: tuple[int, ...]) -> np.ndarray:
+            scaled = np.asarray(scale * self.noise(shape))
+            scaled += 1
+            return scaled
+
+        return Arithmetic(jitter=factors, underflow=underflow)
 
     def distances(
         self, inputs: Sequence[np.ndarray], arithmetic: Arithmetic | None = None

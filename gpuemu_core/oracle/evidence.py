@@ -112,7 +112,8 @@ def error_of(actual: np.ndarray, expected: np.ndarray, judged: np.ndarray | bool
     error = np.abs(actual.astype(np.float64, copy=False) - expected)
     if not dtypes.is_float(actual.dtype) and not dtypes.is_float(expected.dtype):
         error = np.maximum(error, actual != expected)  # Past 2^53, float64 cannot tell integers apart.
-    return np.where(judged, np.where(np.isnan(error), np.inf, error), 0.0)
+    error = np.asarray(np.fmin(error, np.inf))  # fmin turns NaN into infinity
+    return error if np.all(judged) else np.where(judged, error, 0.0)
 
 
 def scores(error: np.ndarray, limit: np.ndarray) -> np.ndarray:

@@ -31,6 +31,7 @@ class Problem:
     gradient_of: Sequence[int] = ()
     # The dtype in which to try f at working precision, if not the inputs' own.
     native_dtype: str | None = None
+    is_smooth: bool = False
 
     @functools.cached_property
     def wide(self) -> list[np.ndarray]:

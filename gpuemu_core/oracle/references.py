@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -123,7 +124,8 @@ def _problem(
     flags = tuple(v if isinstance(v, bool | str | None) else v in (0, 1) for v in _scalars(op, values))
     kind = (tuple(names), flags, tuple(tuple(size > 1 for size in array.shape) for array in inputs))
     affine = known.setdefault(kind, {})
-    return Problem(evaluate, inputs, names, affine, gradient_of, "float32" if op.builtin else None)
+    problem = Problem(evaluate, inputs, names, affine, gradient_of)
+    return replace(problem, native_dtype="float32", is_smooth=op.builtin.is_smooth) if op.builtin else problem
 
 
 def _scalars(op: Op, values: Mapping[str, Any]) -> list[Any]:

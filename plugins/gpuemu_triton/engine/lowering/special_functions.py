@@ -2,66 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 from fractions import Fraction
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
-_ASYMPTOTIC = 25.0  # from here on, the asymptotic series below reach float64's precision
+
+def _special(name: str, x: float) -> float:
+    import scipy.special  # It is slow to load, and few kernels need it.
+
+    if x == 0 and name in ("erfinv", "i1"):  # SciPy drops the sign of zero.
+        return x
+    if name in ("i0", "i1"):  # Its own overflow early, and give NaN at infinity.
+        root = float(np.exp(abs(x) / 2))
+        limit = math.copysign(math.inf, 1 if name == "i0" else x)
+        return limit if math.isinf(root) else float(getattr(scipy.special, f"{name}e")(x)) * root * root
+    return float(getattr(scipy.special, name)(x))
 
 
-def _normcdfinv(p: float) -> float:
-    if 0 < p < 1:
-        return NormalDist().inv_cdf(p)
-    return {0.0: -math.inf, 1.0: math.inf}.get(p, math.nan)
-
-
-def _erfcinv(q: float) -> float:
-    return -_normcdfinv(q / 2) / math.sqrt(2)
-
-
-def _erfinv(y: float) -> float:
-    x = math.copysign(_erfcinv(1 - abs(y)), y)
-    if abs(y) < 0.5:  # 1 - y lost digits, which a step of Newton's method restores
-        x -= (math.erf(x) - y) * math.sqrt(math.pi) / 2 * math.exp(x * x)
-    return x
-
-
-def _series(ratio: Callable[[int], float], terms: int) -> float:
-    total = term = 1.0
-    for k in range(1, terms):
-        term *= ratio(k)
-        total += term
-    return total
-
-
-def _erfcx(x: float) -> float:
-    if x >= _ASYMPTOTIC:
-        return _series(lambda k: (1 - 2 * k) / (2 * x * x), 10) / (x * math.sqrt(math.pi))
-    return float(np.exp(x * x)) * math.erfc(x)
-
-
-def _bessel_i(order: int, x: float) -> float:
-    size = abs(x)
-    if size < _ASYMPTOTIC:
-        return (x / 2) ** order * _series(lambda k: x * x / (4 * k * (k + order)), 60)
-    tail = _series(lambda k: ((2 * k - 1) ** 2 - 4 * order) / (8 * k * size), 24)
-    root = float(np.exp(size / 2))
-    value = size if math.isinf(size) else root / math.sqrt(2 * math.pi * size) * tail * root
-    return math.copysign(value, x) if order else value
-
-
+_IN_SCIPY = {"normcdfinv": "ndtri", "cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1"}
 FUNCTIONS: dict[str, Callable[..., float]] = {
-    "erfinv": _erfinv,
-    "erfcinv": _erfcinv,
-    "erfcx": _erfcx,
-    "normcdfinv": _normcdfinv,
-    "cyl_bessel_i0": lambda x: _bessel_i(0, x),
-    "cyl_bessel_i1": lambda x: _bessel_i(1, x),
+    name: functools.partial(_special, _IN_SCIPY.get(name, name))
+    for name in ("erfinv", "erfcinv", "erfcx", *_IN_SCIPY)
 }
 
 
