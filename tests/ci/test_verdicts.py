@@ -348,3 +348,13 @@ def test_the_decorator_is_found_under_a_projects_own_names(project):
     project.write("b.py", PRELUDE + "checked = gpuemu.validate(OP)\n@checked\n" + wrong.format("preset"))
     project.write("c.py", "from json import loads as validate\n@validate\n" + wrong.format("unrelated"))
     assert statuses(project.ci()[1]) == {"passed_on": "fail", "preset": "fail"}
+
+
+def test_a_failure_that_no_seed_makes_is_replayed_from_its_snapshot(project, cli):
+    op = 'gpuemu.Op("x[B, H] -> [B, H]", np.negative, dims={"B": 2})'
+    body = "assert x.dtype == 'float32' or x.shape[1] == 5120\n    return x if x.dtype != 'float32' else -x"
+    project.write(
+        "rare.py", f"import numpy as np, gpuemu\n@gpuemu.validate({op})\ndef rare(x):\n    {body}\n"
+    )
+    (failure,) = project.ci()[1]["rare"]["failures"]
+    assert failure["replay"].endswith(".safetensors") and cli(*shlex.split(failure["replay"])[1:])[0] == 1

@@ -144,7 +144,10 @@ def test_a_config_that_a_gpu_would_skip_is_no_fault():
 def test_a_block_warns_of_a_finding_unless_it_was_caught_by_name():
     with warnings.catch_warnings(action="error"), gpuemu.emulate(), pytest.raises(gpuemu.KernelFault):
         overrun(torch.ones(4, device="cuda"))
-    with pytest.warns(RuntimeWarning, match="went on after KernelFault"), gpuemu.emulate():
+    with (
+        pytest.warns(RuntimeWarning, match=r"went on after KernelFault: out_of_bounds in \w+ at \S+$"),
+        gpuemu.emulate(),
+    ):
         swallow(overrun, torch.ones(4, device="cuda"))
 
 

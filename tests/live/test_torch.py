@@ -135,3 +135,21 @@ def test_emulated_tensors_are_checked():
         with pytest.raises(gpuemu.ValidationError):
             kernel(randn(4, 5).cuda(), 0)
     assert outcome() == (1, 1, 0, {})
+
+
+@pytest.mark.parametrize(("inplace", "passed"), [(True, 1), (False, 0)])
+def test_a_module_may_say_that_it_works_in_place(inplace, passed):
+    class Overwrites(torch.nn.ReLU):
+        def forward(self, x):
+            return x.relu_()
+
+    gpuemu.validate("relu", name="module")(Overwrites(inplace))(torch.linspace(-1, 1, 40).reshape(4, 10))
+    assert outcome() == (passed, 1 - passed, 0, {})
+
+
+@pytest.mark.parametrize(("last", "passed"), [(4.0, 1), (5.0, 1), (6.0, 0), (float("nan"), 0)])
+def test_a_tied_slot_of_a_live_call_holds_a_candidate(last, passed):
+    op = gpuemu.Op("x[B, H], y[B, H] -> [B, 4]", lambda x, y: y.gather(1, x.topk(4).indices))
+    kernel = gpuemu.validate(op, name="gathers")(lambda x, y: torch.tensor([[1.0, 2, 3, last]]))
+    kernel(torch.tensor([[9.0, 8, 7, 5, 5, -100]]), torch.tensor([[1.0, 2, 3, 4, 5, 6]]))
+    assert outcome() == (passed, 1 - passed, 0, {})
