@@ -12,7 +12,7 @@ from gpuemu_lint.instructions import sass_bits
 from gpuemu_lint.kernels import Kernel
 from gpuemu_lint.parsers import Malformed, containers, ptx, resources, sass
 from gpuemu_lint.parsers.listing import opcodes_of, reachable
-from gpuemu_lint.parsers.symbols import demangle
+from gpuemu_ptx.syntax.names import demangle
 
 RESERVED_SHARED_BYTES = 1024
 # From this release ptxas marks spills in the cubin. In 12.4 and before, only its log tells them from arrays.

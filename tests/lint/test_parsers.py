@@ -12,7 +12,7 @@ from gpuemu_lint.instructions import CLASSES, ptx_classes, sass_classes
 from gpuemu_lint.kernels import Place
 from gpuemu_lint.parsers import Malformed, containers, ptx, resources, sass
 from gpuemu_lint.parsers.listing import opcodes_of
-from gpuemu_lint.parsers.symbols import demangle
+from gpuemu_ptx.syntax.names import demangle
 from tests.lint.support import HEADER, ptx_kernel
 
 quick = settings(max_examples=30)

@@ -1,0 +1,1 @@
+"""Reading PTX. Needs nothing but the standard library."""
