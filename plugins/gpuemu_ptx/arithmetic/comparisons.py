@@ -19,12 +19,16 @@ SIGNED_TESTS = _EQUALITY | {name: f"s{name}" for name in _ORDERS}
 _UNSIGNED_TESTS = {
     **_EQUALITY,
     **{name: f"u{name}" for name in _ORDERS},
-    **{"lo": "ult", "ls": "ule", "hi": "ugt", "hs": "uge"},
+    "lo": "ult",
+    "ls": "ule",
+    "hi": "ugt",
+    "hs": "uge",
 }
 _FLOAT_TESTS = {
     **{name: f"o{name}" for name in SIGNED_TESTS},
     **{f"{name}u": f"u{name}" for name in SIGNED_TESTS},
-    **{"num": "ord", "nan": "uno"},
+    "num": "ord",
+    "nan": "uno",
 }
 
 
