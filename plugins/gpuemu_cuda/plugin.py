@@ -1,1 +1,51 @@
 """Entry point. Imports no framework."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra, probed
+from gpuemu_core.sdk.kernels import Engine, SessionRequest
+
+
+@functools.cache
+def _installed() -> bool:
+    """The compilers are looked for only when something is built."""
+    return all(importlib.util.find_spec(name) for name in ("filelock", "llvmlite"))
+
+
+def _require() -> None:
+    if not _installed():
+        raise missing_extra("llvmlite or filelock, which CUDA C++ needs,", "cuda")
+
+
+def _attach(session: Any) -> AbstractContextManager[object]:
+    return contextlib.nullcontext()
+
+
+def _run_program(source: Path, arguments: Sequence[str], flags: str, request: SessionRequest) -> int:
+    from gpuemu_cuda.programs.running import run
+
+    return run(source, arguments, flags, request)
+
+
+def _probe() -> str:
+    _require()
+    from gpuemu_cuda.doctor import probe
+
+    return probe()
+
+
+@hookimpl
+def gpuemu_engines(device: str) -> list[Engine]:
+    engine = Engine("ptx", _attach, packages=("gpuemu_cuda", "gpuemu_ptx"), programs={".cu": _run_program})
+    return [engine] if device == "emulated" and _installed() else []
+
+
+@hookimpl
+def gpuemu_doctor() -> Iterable[Capability]:
+    return [probed("CUDA C++", _probe)]

@@ -1,0 +1,1 @@
+"""Compiles kernels to machine code, and runs their threads under the sanitizer."""
