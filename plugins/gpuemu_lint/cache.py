@@ -17,6 +17,7 @@ import msgspec
 from gpuemu_core.sdk.basics import write_atomically
 from gpuemu_lint.kernels import Kernel
 from gpuemu_lint.measure import readers
+from gpuemu_ptx import syntax
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def digest(parts: Iterable[bytes | str]) -> str:
 @functools.cache
 def _own_code() -> str:
     """Stands in for a format version: an entry is only ever read by the code that wrote it."""
-    return digest(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    folders = (Path(__file__).parent, Path(syntax.__file__).parent)
+    return digest(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
 
 
 def _store(path: Path, built: Built) -> None:

@@ -20,6 +20,7 @@ from gpuemu_lint.inputs.job import Job, WrongArchitecture, read_binary
 from gpuemu_lint.kernels import Kernel
 from gpuemu_lint.measure import measure, with_ptx
 from gpuemu_lint.parsers import ptx
+from gpuemu_ptx.syntax.tokens import without_comments
 
 MAX_PTX_BYTES = 256 << 20
 OLDEST_ASSEMBLED = 75  # CUDA 13 dropped everything older
@@ -58,7 +59,7 @@ def _assemble(text: str, arch: str | None, assemblers: list[tools.Tool]) -> Buil
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         # ptxas takes only ASCII, even in comments; in a path it understands octal escapes.
-        raw = ptx.without_comments(text).encode()
+        raw = without_comments(text).encode()
         (folder / "input.ptx").write_bytes(re.sub(rb"[\x80-\xff]", lambda m: b"\\%o" % m[0][0], raw))
         ptxas, log = _run_ptxas(assemblers, [*flags, "input.ptx", "-o", "output.cubin"], folder)
         kernels = measure((folder / "output.cubin").read_bytes(), log)

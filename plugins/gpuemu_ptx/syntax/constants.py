@@ -52,6 +52,11 @@ def count(tokens: Tokens) -> int:
     return _as_whole(_literal(tokens)).value
 
 
+def number_of(literal: Float) -> float:
+    raw = literal.bits.to_bytes(literal.width // 8, "little")
+    return float(struct.unpack("<f" if literal.width == 32 else "<d", raw)[0])
+
+
 def _conditional(tokens: Tokens) -> _Value:
     value = _binary(tokens, 0)
     if not tokens.skip("?"):
@@ -154,10 +159,7 @@ def _as_whole(value: _Value) -> _Whole:
 
 
 def _as_double(value: _Value) -> float:
-    if not isinstance(value, Float):
-        return float(value.value)
-    raw = value.bits.to_bytes(value.width // 8, "little")
-    return float(struct.unpack("<f" if value.width == 32 else "<d", raw)[0])
+    return number_of(value) if isinstance(value, Float) else float(value.value)
 
 
 def _double(number: float) -> Float:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuemu_device.llvm.builder import Function, Val
+from gpuemu_ptx.syntax.model import Integer, Symbol
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.tiles import Shape, Tensor, Tile
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.engine.ptx.registers import Contents, Refused, Registers
-from gpuemu_triton.engine.ptx.statements import execute, statements_of
+from gpuemu_triton.engine.ptx.statements import Statement, execute, statements_of
 from gpuemu_triton.ir.model import Op, Type, Value
 
 
@@ -21,7 +22,7 @@ from gpuemu_triton.ir.model import Op, Type, Value
 class _Snippet:
     """It takes `pack` neighbouring elements of each operand, and gives as many of each result."""
 
-    statements: tuple[str, ...]
+    statements: tuple[Statement, ...]
     operands: tuple[str, ...]
     results: tuple[str, ...]
     pack: int
@@ -43,12 +44,12 @@ def _evaluate(*arguments: Any) -> Val:
     for number, (element, count) in enumerate(snippet.registers(snippet.operands), len(outputs)):
         registers.held[f"${number}"] = Contents(element, tuple(next(given) for _ in range(count)))
     for output, input in snippet.ties:
-        registers.held[f"${output}"] = registers.contents(f"${input}", "i32")
+        registers.held[f"${output}"] = registers.contents(Symbol(f"${input}"), "i32")
     for statement in snippet.statements:
         execute(registers, statement)
     number, part = [(n, part) for n, (_, count) in enumerate(outputs) for part in range(count)][position]
-    name = f"${number}" if f"${number}" in registers.held else "0"  # a dummy result, as a fence has
-    result: Val = registers.elements(name, *outputs[number])[part]
+    written = f"${number}" in registers.held  # a fence has only a dummy result
+    result: Val = registers.elements(Symbol(f"${number}") if written else Integer(0), *outputs[number])[part]
     return result
 
 
@@ -78,18 +79,14 @@ def _regrouped(lowering: Lowering, members: Sequence[Tile], shape: Shape) -> Til
 def _inline(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     asm, text, pack = lowering.asm, op.attributes["asm_string"], op.attributes["packed_element"]
     constraints = [each.strip() for each in op.attributes["constraints"].split(",")]
-    snippet = _Snippet(
-        tuple(statements_of(text)),
-        _elements(op.operands),
-        _elements(op.results),
-        pack,
-        tuple((int(each), number) for number, each in enumerate(constraints) if each.isdigit()),
-        lowering.exact,
-    )
+    ties = tuple((int(each), number) for number, each in enumerate(constraints) if each.isdigit())
     operands = lowering.operands(op)
     tiles = [member for operand in operands for member in _members(lowering, operand.data, pack)]
     tiles = tiles or [asm.constant("i32", 0)]
     try:  # a dry run, so that the refusal comes before anything is launched
+        snippet = _Snippet(
+            statements_of(text), _elements(op.operands), _elements(op.results), pack, ties, lowering.exact
+        )
         scratch = Function(0)
         _evaluate(*(scratch.constant(tile.lane, 0) for tile in tiles), snippet, 0)
     except Refused as refused:

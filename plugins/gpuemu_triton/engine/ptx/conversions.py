@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gpuemu_device.formats import FLOATS
 from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import BITS, Val
+from gpuemu_ptx.syntax.model import Operand
 from gpuemu_triton.engine.ptx.registers import Contents, Refused, Registers, integer, layout_of
 
 _FP8 = {"e4m3x2": "f8E4M3FN", "e5m2x2": "f8E5M2"}
@@ -15,11 +16,11 @@ _TO_WHOLE = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def convert(registers: Registers, opcode: str, names: Sequence[str]) -> Contents:
+def convert(registers: Registers, opcode: str, operands: Sequence[Operand]) -> Contents:
     _, *listed, target, source = opcode.split(".")
     modifiers = set(listed)
     # Of two operands, the first goes into the upper half.
-    values = [value for name in reversed(names) for value in _source(registers, name, source)]
+    values = [value for operand in reversed(operands) for value in _source(registers, operand, source)]
     if len(values) != (2 if target.endswith("x2") else 1):
         raise Refused(opcode)
     if "ftz" in modifiers and source == "f32":
@@ -33,14 +34,14 @@ def convert(registers: Registers, opcode: str, names: Sequence[str]) -> Contents
     return result
 
 
-def _source(registers: Registers, name: str, type: str) -> Sequence[Val]:
+def _source(registers: Registers, operand: Operand, type: str) -> Sequence[Val]:
     if type in _FP8:
-        return registers.elements(name, _FP8[type], 2)
+        return registers.elements(operand, _FP8[type], 2)
     if type == "e2m1x2":
-        return [_from_e2m1(registers.read(name, "b32") >> shift) for shift in (0, 4)]
+        return [_from_e2m1(registers.read(operand, "b32") >> shift) for shift in (0, 4)]
     if type == "ue8m0x2":
-        return [_from_ue8m0(byte.to("i32")) for byte in registers.elements(name, "i8", 2)]
-    return registers.elements(name, *layout_of(type))
+        return [_from_ue8m0(byte.to("i32")) for byte in registers.elements(operand, "i8", 2)]
+    return registers.elements(operand, *layout_of(type))
 
 
 def _to_integer(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import re
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -12,6 +11,8 @@ from functools import reduce
 from gpuemu_device.formats import FLOATS
 from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import BITS, Function, Val
+from gpuemu_ptx.syntax.constants import number_of
+from gpuemu_ptx.syntax.model import Float, Integer, Operand, Register, Sink, Special, Symbol
 from gpuemu_triton.ir.model import Type
 
 
@@ -65,13 +66,13 @@ class Registers:
     def float_lane(self, element: str) -> str:
         return "double" if self.exact or element == "f64" else "float"
 
-    def read(self, name: str, type: str) -> Val:
-        (value,) = self.elements(name, *layout_of(type))
+    def read(self, operand: Operand, type: str) -> Val:
+        (value,) = self.elements(operand, *layout_of(type))
         return value
 
-    def elements(self, name: str, element: str, count: int) -> Sequence[Val]:
+    def elements(self, operand: Operand, element: str, count: int) -> Sequence[Val]:
         """An operand's lowest `count` elements."""
-        contents = self.contents(name, element)
+        contents = self.contents(operand, element)
         if contents.element == element and len(contents.parts) >= count:
             return contents.parts[:count]
         width = Type(element).bits
@@ -81,17 +82,21 @@ class Registers:
             return raw
         return [floats.decode(part, element).to(self.float_lane(element)) for part in raw]
 
-    def contents(self, name: str, element: str) -> Contents:
+    def contents(self, operand: Operand, element: str) -> Contents:
         """A register, or a literal where an `element` is wanted."""
-        if name in self.held:
+        if not isinstance(operand, Integer | Float):
+            name = _name(operand)
+            if name not in self.held:
+                raise Refused(f"the operand {name.partition('#')[0]}")
             return self.held[name]
-        number = _number(name)
+        number = operand.value if isinstance(operand, Integer) else number_of(operand)
         if isinstance(number, int) and element not in ("f32", "f64"):
             return integer(self.fn.constant("i64", number))
         format = "f64" if Type(element).bits == 64 else "f32"
         return Contents(format, (self.fn.constant(self.float_lane(format), number),))
 
-    def write(self, name: str, new: Contents, only_if: Val | None) -> None:
+    def write(self, operand: Operand, new: Contents, only_if: Val | None) -> None:
+        name = _name(operand)
         if only_if is not None and name in self.held:
             old = self.held[name]
             if (old.element, len(old.parts)) != (new.element, len(new.parts)):
@@ -100,10 +105,11 @@ class Registers:
         self.held[name] = new
 
 
-def _number(text: str) -> float:
-    try:
-        if text[:2].lower() in ("0f", "0d"):
-            return float(struct.unpack(">" + text[1].lower(), bytes.fromhex(text[2:]))[0])
-        return float(text) if "." in text else int(text.removesuffix("U"), 0)
-    except (ValueError, struct.error):
-        raise Refused(f"the operand {text}") from None
+def _name(operand: Operand) -> str:
+    """Triton's `$0` is declared nowhere, so it is read as a symbol."""
+    match operand:
+        case Register(name, _, False, "") | Symbol(name, 0) | Special(name):
+            return name
+        case Sink():
+            return "_"
+    raise Refused("an operand that is neither a plain register nor a number")

@@ -1,21 +1,22 @@
-"""Reading inline PTX, and carrying out its statements. Anything not known here is refused by name."""
+"""Carrying out the statements of inline PTX. Anything not known here is refused by name."""
 
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from gpuemu_device.formats import FLOATS
 from gpuemu_device.llvm import floats, integers
 from gpuemu_device.llvm.builder import BITS, Val
+from gpuemu_ptx.syntax.model import Group, Malformed, Operand, Register
+from gpuemu_ptx.syntax.parser import parse_statements
 from gpuemu_triton.engine.ptx import bitwise
 from gpuemu_triton.engine.ptx.conversions import convert
 from gpuemu_triton.engine.ptx.registers import Contents, Refused, Registers, integer, layout_of
 
-_STATEMENT = re.compile(r"(?:@(!?)(\S+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 # These order, delay or hint, and one program at a time needs none of that.
-_WITHOUT_EFFECT = re.compile(r"(@\S+\s+)?(\.reg|griddepcontrol|fence|membar|bar\.sync|prefetch|nanosleep)\b")
+_WITHOUT_EFFECT = ("griddepcontrol.", "fence.", "membar.", "bar.sync.", "prefetch.", "nanosleep.")
 _MODIFIERS = frozenset({"approx", "ftz", "rn", "full", "NaN"})
 _TESTS: dict[str, Callable[..., Val]] = {
     "eq": Val.eq,
@@ -61,61 +62,72 @@ _BY_SIGN: dict[str, Callable[..., Val]] = {
 }
 
 
-def statements_of(text: str) -> list[str]:
-    """Those that do something, without the braces of scopes."""
-    bare = re.sub(r"//[^\n]*|/\*.*?\*/", "", text, flags=re.DOTALL)
-    parts = (part.lstrip(" \t\r\n{}").rstrip() for part in bare.split(";"))
-    return [part for part in parts if part and not _WITHOUT_EFFECT.match(part)]
+class Statement(NamedTuple):
+    """Equal snippets share their machine code, so this compares by value, as an Instruction does not."""
+
+    opcode: str
+    operands: tuple[Operand, ...]
+    guard: Register | None
 
 
-def execute(registers: Registers, statement: str) -> None:
-    found = _STATEMENT.fullmatch(statement)
-    if found is None:
-        raise Refused(repr(statement))
-    negated, guard, opcode, text = found.groups()
+def statements_of(text: str) -> tuple[Statement, ...]:
+    """Those that do something."""
+    try:
+        instructions = parse_statements(text)
+    except Malformed as problem:
+        raise Refused(f"what is not PTX ({problem})") from None
+    return tuple(
+        Statement(each.opcode, each.operands, each.guard)
+        for each in instructions
+        if not f"{each.opcode}.".startswith(_WITHOUT_EFFECT)
+    )
+
+
+def execute(registers: Registers, statement: Statement) -> None:
+    opcode, operands, guard = statement
     only_if = None
     if guard:
-        only_if = ~registers.read(guard, "pred") if negated else registers.read(guard, "pred")
+        holds = registers.read(Register(guard.name, guard.type), "pred")
+        only_if = ~holds if guard.negated else holds
     try:
-        target, *names = re.findall(r"\{[^}]*\}|[^,\s][^,]*", text)
-        names = [name.strip() for name in names]
+        target, *sources = operands
         if opcode.startswith("mov."):
-            results = _move(registers, opcode[4:], len(_members(target)), *names)
+            results = _move(registers, opcode[4:], len(_members(target)), *sources)
         else:
-            results = [_compute(registers, opcode, names)]
-        for name, result in zip(_members(target), results, strict=True):
-            registers.write(name, result, only_if)
+            results = [_compute(registers, opcode, sources)]
+        for member, result in zip(_members(target), results, strict=True):
+            registers.write(member, result, only_if)
     except (TypeError, ValueError, KeyError):  # the wrong number or kind of parts
-        raise Refused(repr(statement)) from None
+        raise Refused(f"{opcode} with these operands") from None
 
 
-def _members(operand: str) -> list[str]:
-    return [name.strip() for name in operand.strip("{ }").split(",")]
+def _members(operand: Operand) -> Sequence[Operand]:
+    return operand.members if isinstance(operand, Group) and operand.bracket == "{" else [operand]
 
 
-def _move(registers: Registers, type: str, targets: int, source: str) -> list[Contents]:
+def _move(registers: Registers, type: str, targets: int, source: Operand) -> list[Contents]:
     """Copies a register, packs several into one, or unpacks one into several."""
-    names, element = _members(source), layout_of(type)[0]
-    if targets == len(names) == 1:
-        return [registers.contents(source, element)]
-    piece = f"i{BITS[element] // max(targets, len(names))}"
+    members, element = _members(source), layout_of(type)[0]
+    if targets == len(members) == 1:
+        return [registers.contents(members[0], element)]
+    piece = f"i{BITS[element] // max(targets, len(members))}"
     if targets > 1:
         whole = registers.contents(source, element)
         if len(whole.parts) == targets and whole.element in ("f16", "bf16"):
             return [Contents(whole.element, (part,)) for part in whole.parts]
         return [integer(part) for part in registers.elements(source, piece, targets)]
-    kinds = {registers.contents(name, piece).element for name in names}
+    kinds = {registers.contents(member, piece).element for member in members}
     piece = kinds.pop() if piece == "i16" and kinds in ({"f16"}, {"bf16"}) else piece
-    return [Contents(piece, tuple(registers.elements(name, piece, 1)[0] for name in names))]
+    return [Contents(piece, tuple(registers.elements(member, piece, 1)[0] for member in members))]
 
 
-def _compute(registers: Registers, opcode: str, names: Sequence[str]) -> Contents:
+def _compute(registers: Registers, opcode: str, sources: Sequence[Operand]) -> Contents:
     name, *modifiers, type = opcode.split(".")
     if name == "cvt":
-        return convert(registers, opcode, names)
+        return convert(registers, opcode, sources)
     element, count = layout_of(type)
     if name == "selp":
-        chosen, otherwise, test = names
+        chosen, otherwise, test = sources
         values = (registers.read(source, type) for source in (chosen, otherwise))
         return Contents(element, (registers.read(test, "pred").select(*values),))
     function = _function(opcode, name, modifiers, type, element in FLOATS)
@@ -123,7 +135,7 @@ def _compute(registers: Registers, opcode: str, names: Sequence[str]) -> Content
         raise Refused(opcode)
     flushes = "ftz" in modifiers and type == "f32"
     parts = []
-    for operands in zip(*(registers.elements(source, element, count) for source in names), strict=True):
+    for operands in zip(*(registers.elements(source, element, count) for source in sources), strict=True):
         result = function(*(floats.flush(value) if flushes else value for value in operands))
         if not result.is_float:
             return integer(result)
