@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gpuemu_ptx.syntax.declarations import Declared, declaration
 from gpuemu_ptx.syntax.model import Instruction, Malformed, Place, Variable
+from gpuemu_ptx.syntax.names import is_library
 from gpuemu_ptx.syntax.operands import guard_of, operands_of
 from gpuemu_ptx.syntax.scopes import Scope
 from gpuemu_ptx.syntax.tokens import MAX_DEPTH, NAME, STRING, Tokens
@@ -38,14 +39,19 @@ class Body:
     """Reads `text`, which has no comments and starts on `line`."""
 
     def __init__(
-        self, text: str, line: int, parameters: Sequence[Declared], files: Mapping[int, str]
+        self,
+        text: str,
+        line: int,
+        parameters: Sequence[Declared],
+        files: Mapping[int, str],
+        debug: bool = False,
     ) -> None:
         self.instructions: list[Instruction] = []
         self.labels: dict[str, int] = {}
         self.branch_targets: dict[str, tuple[str, ...]] = {}
         self.variables: dict[str, Variable] = {}
         self.place: Place | None = None
-        self._files, self._line = files, line
+        self._files, self._line, self._debug = files, line, debug
         self._places: tuple[Place, ...] = ()
         self._frames: dict[tuple[str, ...], tuple[Place, ...]] = {}
         outermost = Scope()
@@ -125,6 +131,9 @@ class Body:
         """`inlined_at` names the latest `.loc` of that position, which has callers of its own."""
         own = self._frame(at)
         callers = (self._frames.get(caller) or self._frame(caller)) if caller else ()
+        if self._debug and own and not callers and is_library(own[0].file):
+            # -G does not say where a header's function was inlined, but it keeps the order of the source.
+            callers = tuple(place for place in self._places[-1:] if not is_library(place.file))
         frames = self._frames[at] = own + callers[-_MAX_FRAMES:]
         if own:
             self._places = frames

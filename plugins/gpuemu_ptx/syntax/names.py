@@ -59,6 +59,7 @@ def short_name(symbol: str) -> str:
     return name or symbol
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library(file: str) -> bool:
     return _LIBRARY.search(file) is not None
 

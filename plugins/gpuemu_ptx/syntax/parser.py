@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from gpuemu_ptx.syntax import constants, declarations
@@ -83,6 +84,7 @@ class _Reader:
         self.variables: dict[str, Variable] = {}
         self._text, self._offset, self._counted = text, 0, 0
         self._files: dict[int, str] = {}
+        self._debug = False
         self._aliases: dict[str, str] = {}
 
     def read(self) -> None:
@@ -113,7 +115,7 @@ class _Reader:
         elif kind == "version":
             self.version = int(found["major"]), int(found["minor"])
         elif kind == "target" and (architecture := _ARCHITECTURE.search(found[kind])):
-            self.target = architecture[0]
+            self.target, self._debug = architecture[0], "debug" in found[kind]
         elif kind == "alias":
             self._aliases[found["new"]] = found["old"]
         elif kind == "code":
@@ -139,8 +141,8 @@ class _Reader:
             self.functions.setdefault(name, declared)
             return
         self._move_to(self._offset)
-        line, files, text = self.line, self._files, self._body_text(name)
-        self.functions[name] = _Deferred(lambda: Body(text, line, results + parameters, files), **header)
+        read = partial(Body, self._body_text(name), self.line, results + parameters, self._files, self._debug)
+        self.functions[name] = _Deferred(read, **header)
 
     def _body_text(self, name: str) -> str:
         start, depth = self._offset, 1

@@ -65,7 +65,7 @@ def _role(user: Step, value: Step, widened: bool, roundings: Roundings, sums: Su
     """What this use makes of a rounding; "" if it does not count."""
     memory = roundings.memory
     # Rounding a term is part of summing narrowly, so it must not earn the allowance that would hide the sum.
-    if user in sums.members and not is_product_of_matrices(user) and user.name not in ("mul", "fma", "mad"):
+    if sums.is_term(value, user):
         return ""
     if user.name in ("atom", "red") and "add" in user.modifiers and float_type(user) in NARROW:
         return ""

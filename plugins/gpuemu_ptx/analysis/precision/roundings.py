@@ -128,10 +128,12 @@ class Roundings:
 
     def _rounds_to(self, step: Step) -> str:
         types = types_of(step)
-        if step.name == "cvt" and len(types) == 2 and types[0] in NARROW:
+        if step.name == "cvt" and step.operands and len(types) == 2 and types[0] in NARROW:
             bits = NARROW[types[0]][0]
             if _from_integer(step):
-                return types[0] if BITS[types[1]] > bits else ""
+                literal = literal_of(step, 0)
+                size = abs(literal.value) if isinstance(literal, Integer) else 2 ** BITS[types[1]]
+                return types[0] if size > 2**bits else ""
             exact = _SIGNIFICANDS[types[1]] <= bits or not self._may_exceed(step, bits)
             return "" if exact else types[0]
         if is_product_of_matrices(step):

@@ -34,6 +34,10 @@ class Sums:
         self._find_chains()
         self._add_peeled_steps()
 
+    def is_term(self, value: Step, user: Step) -> bool:
+        """Whether one of these sums adds the value as it is."""
+        return user in self.members and any(value in user.inputs[index] for index in _addends(user))
+
     def _copied(self, step: Step) -> Sequence[Step]:
         """What a copy or a cast takes its value from, within one thread."""
         if step.name == "ld":
@@ -143,9 +147,7 @@ class Sums:
         if len(addends) != 2 or addition.name == "sub":
             return False
         own, other = (closure(addition.inputs[index], earlier) for index in addends)
-        return any(map(exchanges, own | other)) and any(
-            step.name and step.name not in _COPIES for step in own & other
-        )
+        return any(map(exchanges, own | other)) and any(step.name not in ("", "mov") for step in own & other)
 
 
 def _addends(step: Step) -> Sequence[int]:
