@@ -107,12 +107,18 @@ def _field(value: Val, length: Val, signed: bool) -> Val:
     return (value & kept & ~(kept >> 1)).ne(0).select(value | ~kept, value & kept)
 
 
+def _in_field(count: Val, value: Val) -> Val:
+    """A position or a length. The manual allows 0 to 255; beyond that, only the 32-bit forms wrap."""
+    return count & 0xFF if value.type == "i32" else count
+
+
 def _extract(form: Form) -> Operation:
     type = form.choice(_NUMBERS)
     signed = is_signed(type)
 
     def compute(a: Val, position: Val, length: Val) -> Val:
-        return _field(_shifted(a, position & 0xFF, "ashr" if signed else "lshr"), length & 0xFF, signed)
+        moved = _shifted(a, _in_field(position, a), "ashr" if signed else "lshr")
+        return _field(moved, _in_field(length, a), signed)
 
     return Operation((type, "u32", "u32"), (type,), compute)
 
@@ -121,7 +127,8 @@ def _insert(form: Form) -> Operation:
     type = form.choice(("b32", "b64"))
 
     def compute(field: Val, base: Val, position: Val, length: Val) -> Val:
-        mask, moved = (_shifted(x, position & 0xFF, "shl") for x in (_low_bits(base, length & 0xFF), field))
+        position, length = _in_field(position, base), _in_field(length, base)
+        mask, moved = (_shifted(each, position, "shl") for each in (_low_bits(base, length), field))
         return base & ~mask | moved & mask
 
     return Operation((type, type, "u32", "u32"), (type,), compute)

@@ -89,7 +89,10 @@ def _to_integer(form: Form, target: str, source: str) -> Callable[[Val], Val]:
     def compute(raw: Val) -> Val:
         value = format_of(source).value(raw, flushes)
         whole = value if rounding == "rzi" else value.intrinsic(TO_WHOLE[rounding])
-        return saturate(floats.to_integer(whole, llvm_type(wide), signed), wide, target).to(llvm_type(target))
+        result = saturate(floats.to_integer(whole, llvm_type(wide), signed), wide, target).to(
+            llvm_type(target)
+        )
+        return value.is_nan().select(0x80, result) if (target, source) == ("u8", "f64") else result
 
     return compute
 
@@ -115,9 +118,20 @@ def _between_floats(form: Form, target: str, source: str) -> Callable[[Val], Val
     clamp = form.choice(("sat", "relu") if to_half else ("sat",), "")
     finish = Finish(new, rounding, flushes and new is F32, clamp, to_half and form.has("satfinite"))
 
+    if new is F32 and old in (BF16, F32) and not (flushes or whole or clamp):  # a move, which keeps any NaN
+        return lambda raw: old.value(raw).bits()
+
     def compute(raw: Val) -> Val:
-        value = old.value(raw, flushes and old is F32)
-        return finish(Exact(value.intrinsic(TO_WHOLE[whole]) if whole else value))
+        if flushes and old is F32 and new is not F16:
+            raw = old.settle_nan(old.flush(raw), old.is_nan(raw))
+        value = old.value(raw, flushes and old is BF16)
+        result = finish(Exact(value.intrinsic(TO_WHOLE[whole]) if whole else value))
+        if old is not F64 or new is F64 or clamp:
+            return result
+        payload = (raw >> old.mantissa - new.mantissa).to(result.type) & new.magnitude
+        return value.is_nan().select(
+            new.quiet(payload | (raw >> 64 - new.bits).to(result.type) & new.sign), result
+        )
 
     return compute
 
@@ -131,14 +145,19 @@ def round_to_tf32(raw: Val, rounding: str) -> Val:
 
 def _to_tf32(form: Form, target: str, source: str) -> Callable[[Val], Val]:
     require(source == "f32")
-    rounding, finite = form.choice(("rna", "rn", "rz")), form.has("satfinite")
+    rounding = form.choice(("rna", "rn", "rz"))
+    finite = rounding == "rna" and form.has("satfinite")
     rectifies = rounding != "rna" and form.has("relu")
 
     def compute(raw: Val) -> Val:
-        rounded = round_to_tf32(raw, rounding)
-        if finite:
-            rounded = (rounded & F32.magnitude).eq(F32.infinity).select(rounded - 0x2000, rounded)
-        return F32.is_nan(raw).select(0x7FFFE000, rounded.intrinsic("smax", 0) if rectifies else rounded)
+        rounded, is_nan = round_to_tf32(raw, rounding), F32.is_nan(raw)
+        if rounding != "rna":
+            return is_nan.select(0x7FFFE000, rounded.intrinsic("smax", 0) if rectifies else rounded)
+        # ptxas makes this one of integer instructions, which can turn a NaN into a number.
+        rounded = is_nan.select(round_to_tf32(raw, "rz"), rounded)
+        return (
+            (rounded & F32.infinity).eq(F32.infinity).select(rounded - 0x2000, rounded) if finite else rounded
+        )
 
     return compute
 

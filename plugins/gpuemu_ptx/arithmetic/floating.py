@@ -42,17 +42,31 @@ _BASIC = {
     "sqrt": _Basic(1, lambda a: a.intrinsic("sqrt"), exact.square_root),
 }
 _SUMS = ("add", "sub", "fma", "mad")
+# Modifiers that the hardware's fma has and PTX cannot spell.
+NEGATED_PRODUCT, NEGATED_ADDEND = "-product", "-addend"
 
 
 def _flushes(form: Form, format: Format) -> bool:
     return format in (F16, F32) and form.has("ftz")
 
 
-def _on_values(type: str, arity: int, function: Callable[..., Exact], finish: Finish) -> Operation:
+def _on_values(
+    type: str, arity: int, function: Callable[..., Exact], finish: Finish, is_product: bool = False
+) -> Operation:
+    """`is_product`: the first operand is a factor, and the third, if there is one, is added."""
+
     def compute(*raw: Val) -> Val:
-        return finish(function(*(finish.format.value(each, finish.flushes) for each in raw)))
+        values = [finish.format.value(each, finish.flushes) for each in raw]
+        if is_product and finish.flushes and finish.format is F32 and finish.rounding == "rn":
+            doubled = (value if index == 1 else value + value for index, value in enumerate(values))
+            return finish(function(*values), function(*doubled))
+        return finish(function(*values))
 
     return uniform(type, arity, by_element(type, compute))
+
+
+def _negative(value: Val) -> Val:
+    return value.is_nan().select(value, -value) if value.type == "double" else -value
 
 
 def _basic(form: Form) -> Operation:
@@ -66,17 +80,21 @@ def _basic(form: Form) -> Operation:
     clamps = ["sat"] * (is_ring and format in (F16, F32)) + ["relu"] * (name == "fma" and format.bits == 16)
     finish = Finish(format, rounding, _flushes(form, format), form.choice(clamps, ""))
 
-    def function(*values: Val) -> Exact:
+    negated = [index for index, sign in ((0, NEGATED_PRODUCT), (2, NEGATED_ADDEND)) if form.has(sign)]
+
+    def function(*given: Val) -> Exact:
+        values = [_negative(each) if index in negated else each for index, each in enumerate(given)]
         # Rounding a sum or a product to float32 first does not change which half is nearest.
         if rounding == "rn" and (format.bits > 16 or basic is not _FUSED):
             return Exact(basic.nearest(*values))
         if rounding == "rm" and name in _SUMS:  # terms that cancel give -0, as the mirror image gives +0
-            mirrored = [-values[0], *values[1:-1], -values[-1]]
-            nearest, error = basic.exact(*mirrored)
-            return Exact(-nearest, error and -error)
+            nearest, error = basic.exact(-values[0], *values[1:-1], -values[-1])
+            nearest = nearest.is_nan().select(basic.nearest(*values), -nearest) if format is F64 else -nearest
+
+            return Exact(nearest, error and -error)
         return basic.exact(*values)
 
-    return _on_values(type, basic.arity, function, finish)
+    return _on_values(type, basic.arity, function, finish, name in ("mul", "fma", "mad", "div"))
 
 
 def _approximation(form: Form) -> Operation:
@@ -85,7 +103,8 @@ def _approximation(form: Form) -> Operation:
     if name == "div":
         require(format is F32)
         divide = floats.divide_fast if form.choice(("approx", "full")) == "approx" else operator.truediv
-        return _on_values(type, 2, lambda a, b: Exact(divide(a, b)), Finish(F32, flushes=form.has("ftz")))
+        finish = Finish(F32, flushes=form.has("ftz"))
+        return _on_values(type, 2, lambda a, b: Exact(divide(a, b)), finish, is_product=True)
     require(form.has("approx"))
     function, flushes = approximations.FUNCTIONS[name], name != "tanh" and form.has("ftz")
     if format is F64:
@@ -104,6 +123,10 @@ def _on_upper_word(function: Callable[[Val], Val], raw: Val) -> Val:
     return result.is_nan().select(F64.magnitude, F64.flush(result.bits())) & upper
 
 
+def _unless_nan(format: Format, result: Val, is_nan: Val, operand: Val) -> Val:
+    return is_nan.select(F64.quiet(operand), result) if format is F64 else format.settle_nan(result, is_nan)
+
+
 def _change_sign(form: Form) -> Operation:
     type = form.choice(FLOAT_TYPES)
     format = format_of(type)
@@ -112,7 +135,7 @@ def _change_sign(form: Form) -> Operation:
     def compute(raw: Val) -> Val:
         raw = format.flush(raw) if flushes else raw
         changed = raw & format.magnitude if form.name == "abs" else raw ^ format.sign
-        return format.settle_nan(changed, format.is_nan(raw))
+        return _unless_nan(format, changed, format.is_nan(raw), raw)
 
     return uniform(type, 1, by_element(type, compute))
 
@@ -137,7 +160,7 @@ def _extreme(form: Form) -> Operation:
         a_wins = rank(a) > rank(b) if form.name == "max" else rank(a) < rank(b)
         chosen = (~a_is_nan & (a_wins | b_is_nan)).select(a, b)
         is_nan = a_is_nan | b_is_nan if keeps_nan else a_is_nan & b_is_nan
-        return format.settle_nan(chosen | sign if of_sizes else chosen, is_nan)
+        return _unless_nan(format, chosen | sign if of_sizes else chosen, is_nan, b)
 
     return uniform(type, 2, by_element(type, compute))
 

@@ -108,7 +108,7 @@ def _sum_of_difference(form: Form) -> Operation:
 def _divide(form: Form) -> Operation:
     type = form.choice(_TYPES)
     function = integers.divide if form.name == "div" else integers.remainder
-    return uniform(type, 2, lambda a, b: function(a, b, is_signed(type)))
+    return uniform(type, 2, lambda a, b: b.eq(0).select(-1, function(a, b, is_signed(type))))
 
 
 def _change_sign(form: Form) -> Operation:

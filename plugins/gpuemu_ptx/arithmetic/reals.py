@@ -86,7 +86,11 @@ class Format:
             return value.to("half").bits()
         return floats.encode(floats.round_to(value, self.name), self.name)
 
+    def quiet(self, raw: Val) -> Val:
+        return raw | self.infinity | self.smallest_normal >> 1
+
     def settle_nan(self, raw: Val, is_nan: Val) -> Val:
+        """float64 passes on an operand's NaN, as the processor does. The other formats have one of their own."""
         if self is F32:  # choosing between floats keeps the value in a vector register
             return is_nan.select(raw.like(self.magnitude).bits("float"), raw.bits("float")).bits()
         return raw if self is F64 else is_nan.select(self.magnitude, raw)
@@ -125,11 +129,14 @@ class Finish:
     clamp: str = ""  # "sat", to [0, 1], or "relu"
     finite: bool = False
 
-    def __call__(self, exact: Exact) -> Val:
+    def __call__(self, exact: Exact, doubled: Exact | None = None) -> Val:
+        """`doubled` is twice the result, for one that has already been rounded among the subnormals."""
         format, is_nan = self.format, exact.nearest.is_nan()
         raw = format.round(exact, self.rounding)
         if self.flushes:
-            raw = format.flush(raw)
+            # What counts is whether it would be too small if the exponent had no limit.
+            twice = format.round(doubled or Exact(exact.nearest * 2, exact.error), self.rounding)
+            raw = (twice & format.magnitude < 2 * format.smallest_normal).select(raw & format.sign, raw)
         if self.finite:
             raw -= (raw & format.magnitude).eq(format.infinity).to(raw.type)
         if self.clamp:

@@ -9,7 +9,7 @@ from gpuemu_ptx.arithmetic.forms import Family, Form, Operation, UnknownForm
 from gpuemu_ptx.arithmetic.reals import FLOAT_TYPES
 from gpuemu_ptx.syntax.model import Instruction, Register
 
-__all__ = ["Operation", "operation"]
+__all__ = ["Operation", "operation", "operation_of"]
 
 _ON_ANY_TYPE: dict[str, Family] = {**comparisons.FAMILIES, **conversions.FAMILIES}
 _ON_INTEGERS: dict[str, Family] = {**_ON_ANY_TYPE, **integer.FAMILIES, **bitwise.FAMILIES, **video.FAMILIES}
@@ -23,6 +23,12 @@ def operation(instruction: Instruction) -> Operation | None:
         return None
     selectors = tuple(each.selector if each else "" for each in registers)
     return _operation(instruction.name, instruction.modifiers, selectors)
+
+
+def operation_of(opcode: str, operands: int) -> Operation | None:
+    """The same, for a number of plain operands that counts the destination."""
+    name, *modifiers = opcode.split(".")
+    return _operation(name, tuple(modifiers), ("",) * operands)
 
 
 @cache

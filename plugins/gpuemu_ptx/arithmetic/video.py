@@ -45,27 +45,24 @@ def _part(word: Val, selector: str, type: str) -> Val:
 
 
 def _scalar(form: Form) -> Operation:
+    """A GPU does not do what the manual says for `.min`, `.max` and most uses of `.sat`, so they are unknown."""
     result, left, right, function = _signature(form, form.name[1:])
-    saturates, second = form.name != "vset" and form.has("sat"), form.choice(("add", "min", "max"), "")
     require(len(form.selectors) >= 3 and not any(form.selectors[3:]))
     require(all(re.fullmatch("|b[0-3]|h[01]", each) for each in form.selectors))
     into, from_a, from_b = form.selectors[:3]
-    require(not (second and into))
-    count = _PARTS[into[0]] if into else 1
+    accumulates = not into and form.has("add")
+    saturates = not into and not accumulates and result == left == right == "s32" and form.has("sat")
 
     def compute(a: Val, b: Val, *c: Val) -> Val:
         value = function(_part(a, from_a, left), _part(b, from_b, right))
-        if saturates:
-            value = saturate(value, "s64", f"{result[0]}{32 // count}")
-        if second:
-            return _FUNCTIONS[second](value, _part(c[0], "", result)).to("i32")
-        if not into:
-            return value.to("i32")
-        parts = split(c[0], count)
-        parts[int(into[1])] = value.to(parts[0].type)
-        return join(parts)
+        if into:
+            parts = split(c[0], _PARTS[into[0]])
+            parts[int(into[1])] = value.to(parts[0].type)
+            return join(parts)
+        word = (saturate(value, "s64", result) if saturates else value).to("i32")
+        return word + c[0] if accumulates else word
 
-    return Operation((left, right, result) if second or into else (left, right), (result,), compute)
+    return Operation((left, right, result) if accumulates or into else (left, right), (result,), compute)
 
 
 def _lanes(selector: str, count: int, default: range, limit: int) -> list[int]:

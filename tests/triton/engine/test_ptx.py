@@ -112,7 +112,12 @@ def test_an_unwritten_element_does_not_taint_its_neighbour_in_a_register():
 
 @pytest.mark.parametrize(
     "text",
-    ["cvt.rs.f16x2.f32 $0, $1, $2, $1;", "prmt.b32.f4e $0, $1, $2, 0;", "ld.global.b32 $0, [$1];", "trap;"],
+    [
+        "cvt.rs.f16x2.f32 $0, $1, $2, $1;",
+        "vmad.u32.u32.u32 $0, $1, $2, $1;",
+        "ld.global.b32 $0, [$1];",
+        "trap;",
+    ],
 )
 def test_the_rest_is_refused(text):
     with pytest.raises(Unsupported, match=text.split()[0]):

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from gpuemu_device.formats import FLOATS
 from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import BITS, Val
+from gpuemu_ptx.arithmetic.conversions import FP8_PAIRS, TO_WHOLE, round_to_tf32
 from gpuemu_ptx.syntax.model import Operand
 from gpuemu_triton.engine.ptx.registers import Contents, Refused, Registers, integer, layout_of
 
-_FP8 = {"e4m3x2": "f8E4M3FN", "e5m2x2": "f8E5M2"}
-_TO_WHOLE = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -35,8 +34,8 @@ def convert(registers: Registers, opcode: str, operands: Sequence[Operand]) -> C
 
 
 def _source(registers: Registers, operand: Operand, type: str) -> Sequence[Val]:
-    if type in _FP8:
-        return registers.elements(operand, _FP8[type], 2)
+    if type in FP8_PAIRS:
+        return registers.elements(operand, FP8_PAIRS[type], 2)
     if type == "e2m1x2":
         return [_from_e2m1(registers.read(operand, "b32") >> shift) for shift in (0, 4)]
     if type == "ue8m0x2":
@@ -52,9 +51,9 @@ def _to_integer(
     high = low + (1 << BITS[lane]) - 1
     if value.is_float:
         rounding = modifiers - {"sat"}
-        if len(rounding) != 1 or not rounding <= _TO_WHOLE.keys():
+        if len(rounding) != 1 or not rounding <= TO_WHOLE.keys():
             return None
-        whole = value.intrinsic(_TO_WHOLE[rounding.pop()])
+        whole = value.intrinsic(TO_WHOLE[rounding.pop()])
         value = floats.to_integer(whole, "i16" if lane == "i8" else lane, signed)
         value = value.to("i64", signed)
     elif modifiers - {"sat"} or (modifiers and BITS[value.type] == 64):
@@ -70,19 +69,19 @@ def _to_float(
     registers: Registers, values: Sequence[Val], target: str, source: str, modifiers: set[str]
 ) -> Contents | None:
     if target == "tf32" and modifiers in ({"rn"}, {"rna"}):
-        return Contents("f32", (values[0] if registers.exact else _to_tf32(values[0], "rna" in modifiers),))
+        return Contents("f32", (values[0] if registers.exact else _to_tf32(values[0], *modifiers),))
     if target == "e2m1x2" and modifiers == {"rn", "satfinite"}:
         return integer(_to_e2m1(values[1]) << 4 | _to_e2m1(values[0]))
     if target == "ue8m0x2" and modifiers - {"satfinite"} in ({"rz"}, {"rp"}):
         return Contents("i8", tuple(_to_ue8m0(value.to("float"), modifiers) for value in values))
-    format = _FP8.get(target) or layout_of(target)[0]
-    if format not in FLOATS or not modifiers <= {"rn", "rz", "sat", "satfinite", *_TO_WHOLE}:
+    format = FP8_PAIRS.get(target) or layout_of(target)[0]
+    if format not in FLOATS or not modifiers <= {"rn", "rz", "sat", "satfinite", *TO_WHOLE}:
         return None
     parts = []
     for given in values:
         value = given if given.is_float else given.to("double", source[0] == "s")
-        for name in modifiers & _TO_WHOLE.keys():
-            value = value.intrinsic(_TO_WHOLE[name])
+        for name in modifiers & TO_WHOLE.keys():
+            value = value.intrinsic(TO_WHOLE[name])
         if "sat" in modifiers:
             value = _clamp(value.is_nan().select(0, value), 0, 1)
         if "satfinite" in modifiers:
@@ -97,10 +96,8 @@ def _clamp(value: Val, low: float, high: float) -> Val:
     return (value < low).select(low, (value > high).select(high, value))
 
 
-def _to_tf32(value: Val, ties_away: bool) -> Val:
-    bits = value.bits()
-    half = bits.like(0x1000) if ties_away else (bits >> 13 & 1) + 0xFFF
-    return value.is_nan().select(value, ((bits + half) & 0xFFFFE000).bits("float"))
+def _to_tf32(value: Val, rounding: str) -> Val:
+    return value.is_nan().select(value, round_to_tf32(value.bits(), rounding).bits("float"))
 
 
 def _to_e2m1(value: Val) -> Val:

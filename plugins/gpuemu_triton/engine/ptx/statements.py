@@ -6,12 +6,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpuemu_device.formats import FLOATS
-from gpuemu_device.llvm import floats, integers
+from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import BITS, Val
+from gpuemu_ptx.arithmetic.reals import FLOAT_TYPES
+from gpuemu_ptx.arithmetic.table import operation_of
+from gpuemu_ptx.syntax.model import BITS as PTX_BITS
 from gpuemu_ptx.syntax.model import Group, Malformed, Operand, Register
 from gpuemu_ptx.syntax.parser import parse_statements
-from gpuemu_triton.engine.ptx import bitwise
 from gpuemu_triton.engine.ptx.conversions import convert
 from gpuemu_triton.engine.ptx.registers import Contents, Refused, Registers, integer, layout_of
 
@@ -23,11 +24,9 @@ _TESTS: dict[str, Callable[..., Val]] = {
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
     "ne": lambda a, b: (a < b) | (a > b),
 }
-_COMMON: dict[str, Callable[..., Val]] = {
-    name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")
-}
+
 _FLOAT: dict[str, Callable[..., Val]] = {
-    **_COMMON,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
     **dict.fromkeys(
         ("fma", "mad"), lambda a, b, c: a.to("double").intrinsic("fma", b.to("double"), c.to("double"))
     ),
@@ -39,26 +38,6 @@ _FLOAT: dict[str, Callable[..., Val]] = {
     "rcp": lambda x: x.like(1) / x,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
-}
-_INTEGER: dict[str, Callable[..., Val]] = {
-    **_COMMON,
-    "mul.lo": operator.mul,
-    "mad.lo": lambda a, b, c: a * b + c,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "not": operator.invert,
-    "shl": lambda a, b: integers.shift(a, b, "shl"),
-}
-# These take whether the type is signed.
-_BY_SIGN: dict[str, Callable[..., Val]] = {
-    "max": lambda a, b, signed: a.intrinsic("smax" if signed else "umax", b),
-    "min": lambda a, b, signed: a.intrinsic("smin" if signed else "umin", b),
-    "shr": lambda a, b, signed: integers.shift(a, b, "ashr" if signed else "lshr"),
-    "div": integers.divide,
-    "rem": integers.remainder,
-    "mul.hi": integers.multiply_high,
-    "mul.wide": lambda a, b, signed: a.to("i64", signed) * b.to("i64", signed),
 }
 
 
@@ -125,12 +104,14 @@ def _compute(registers: Registers, opcode: str, sources: Sequence[Operand]) -> C
     name, *modifiers, type = opcode.split(".")
     if name == "cvt":
         return convert(registers, opcode, sources)
+    if name != "selp" and FLOAT_TYPES.isdisjoint([*modifiers, type]):
+        return _on_integers(registers, opcode, sources)
     element, count = layout_of(type)
     if name == "selp":
         chosen, otherwise, test = sources
         values = (registers.read(source, type) for source in (chosen, otherwise))
         return Contents(element, (registers.read(test, "pred").select(*values),))
-    function = _function(opcode, name, modifiers, type, element in FLOATS)
+    function = _float_function(name, modifiers)
     if function is None or (name == "setp" and count > 1):
         raise Refused(opcode)
     flushes = "ftz" in modifiers and type == "f32"
@@ -146,23 +127,19 @@ def _compute(registers: Registers, opcode: str, sources: Sequence[Operand]) -> C
     return Contents(element, tuple(parts))
 
 
-def _function(
-    opcode: str, name: str, modifiers: list[str], type: str, is_float: bool
-) -> Callable[..., Val] | None:
+def _on_integers(registers: Registers, opcode: str, sources: Sequence[Operand]) -> Contents:
+    operation = operation_of(opcode, 1 + len(sources))
+    if operation is None or operation.reads_carry or operation.writes_carry:
+        raise Refused(opcode)
+    types = (type if type == "pred" else f"b{PTX_BITS[type]}" for type in operation.sources)
+    result = operation.compute(*map(registers.read, sources, types))
+    return integer(result[0] if isinstance(result, tuple) else result)
+
+
+def _float_function(name: str, listed: Sequence[str]) -> Callable[..., Val] | None:
     if name == "setp":
-        test = _TESTS.get(modifiers[0]) if modifiers and set(modifiers[1:]) <= {"ftz"} else None
-        if test is None or type[0] != "u":
-            return test
-        return lambda *values: test(*(value ^ 1 << BITS[value.type] - 1 for value in values))
-    if is_float:
-        return _float_function(name, set(modifiers))
-    key = ".".join([name, *modifiers])
-    if key in _BY_SIGN:
-        return lambda a, b: _BY_SIGN[key](a, b, type[0] == "s")
-    return _INTEGER.get(key) or bitwise.INSTRUCTIONS.get(opcode)
-
-
-def _float_function(name: str, modifiers: set[str]) -> Callable[..., Val] | None:
+        return _TESTS.get(listed[0]) if listed and set(listed[1:]) <= {"ftz"} else None
+    modifiers = set(listed)
     largest, keeps_nan = name == "max", "NaN" in modifiers
     if name in ("max", "min") and modifiers - _MODIFIERS == {"xorsign", "abs"}:
         return lambda a, b: floats.extreme(abs(a), abs(b), largest, keeps_nan).intrinsic(
