@@ -53,6 +53,7 @@ def without_f16c(monkeypatch):
         "add.sat.u32 d, a, b",
         "add.rn.rz.f32 d, a, b",
         "add.ftz.f64 d, a, b",
+        "add.approx.f32 d, a, b",
         "add.rz.f16 d, a, b",
         "add.f32x2 d, a, b",
         "add.s32 d, a.b0, b",

@@ -105,7 +105,7 @@ def _approximation(form: Form) -> Operation:
         divide = floats.divide_fast if form.choice(("approx", "full")) == "approx" else operator.truediv
         finish = Finish(F32, flushes=form.has("ftz"))
         return _on_values(type, 2, lambda a, b: Exact(divide(a, b)), finish, is_product=True)
-    require(form.has("approx"))
+    require(form.has("approx") and name in approximations.FUNCTIONS)
     function, flushes = approximations.FUNCTIONS[name], name != "tanh" and form.has("ftz")
     if format is F64:
         require(name == "rsqrt" or (name == "rcp" and flushes))
