@@ -2,6 +2,7 @@
 
 from gpuemu import domains, strategies
 from gpuemu_core.base.errors import KernelFault, UsageError, ValidationError
+from gpuemu_core.base.imports import when_imported as _when_imported
 from gpuemu_core.exchange.check import check
 from gpuemu_core.fuzz.api import fuzz, load
 from gpuemu_core.fuzz.assertions import assert_valid
@@ -13,6 +14,7 @@ from gpuemu_core.model.op import Op
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.emulation import emulate
+from gpuemu_core.plugin.hooks import hook as _hook
 from gpuemu_core.plugin.hooks import hookimpl
 
 __all__ = [
@@ -38,3 +40,5 @@ __all__ = [
 
 # Where gpuemu is on the path without being installed, no .pth file has done this.
 _watch()
+# Extensions are often built as a file is imported, before any kernel is checked.
+_when_imported("torch.utils.cpp_extension", lambda builder: _hook().gpuemu_torch_extensions(builder=builder))

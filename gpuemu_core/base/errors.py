@@ -43,6 +43,10 @@ class BrokenReference(UsageError):
     """The reference raised, or returned something that its schema does not describe."""
 
 
+class BuildError(UsageError):
+    """A kernel's source does not compile, or its compiler is missing. That is so whichever case finds out."""
+
+
 class Undefined(ValueError):
     """Raised by a built-in reference for inputs on which conventions differ. The case is not judged."""
 

@@ -16,6 +16,7 @@ from gpuemu_core.base.errors import one_line
 
 if TYPE_CHECKING:
     from pathlib import Path
+    from types import ModuleType
 
     import typer
 
@@ -53,6 +54,10 @@ class Specs:
     @hookspec(firstresult=True)
     def gpuemu_session(self, request: SessionRequest) -> AbstractContextManager[Session] | None:
         """A context in which torch kernels run on the requested device, or None to decline."""
+
+    @hookspec
+    def gpuemu_torch_extensions(self, builder: ModuleType) -> None:
+        """Gets `torch.utils.cpp_extension`, once the program has imported both it and gpuemu."""
 
     @hookspec
     def gpuemu_engines(self, device: str) -> Iterable[Engine]:

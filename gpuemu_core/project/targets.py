@@ -25,7 +25,7 @@ from gpuemu_core.model.options import Options
 from gpuemu_core.model.registration import registration_of, suspended
 from gpuemu_core.ops import resolve_op
 from gpuemu_core.plugin.device import SessionRequest
-from gpuemu_core.plugin.emulation import find_session
+from gpuemu_core.plugin.emulation import find_engines, find_session
 from gpuemu_core.project.discovery import find_by_name
 from gpuemu_core.project.settings import load_settings
 
@@ -53,8 +53,8 @@ def resolve_target(target: str) -> str:
     source, _, name = target.rpartition(":")
     if (source or name).endswith(_NOT_PYTHON):
         raise UsageError(
-            f"{source or name} is not Python, and only Triton is emulated; judge its outputs with `gpuemu cases` "
-            "and `gpuemu check`, or gate its code with `gpuemu lint`"
+            f"{source or name} is not Python; name a function that calls it through torch's `load`, run a whole "
+            "program with `gpuemu run`, or judge its outputs with `gpuemu cases` and `gpuemu check`"
         )
     if source and name:
         return target
@@ -194,7 +194,7 @@ def _device_for_import(path: Path | None, options: Options) -> Iterator[None]:
     may_use_cuda = (
         not tops <= _NEEDS_NO_GPU and options.framework in (None, "torch") and options.device != "cpu"
     )
-    installed = may_use_cuda and all(map(importlib.util.find_spec, ("torch", "triton")))
+    installed = may_use_cuda and importlib.util.find_spec("torch") and find_engines("emulated")
     if installed and adapter_for("torch").choose_device(options.device) == "emulated":
         session = find_session(SessionRequest(arch=options.arch))
     with session or contextlib.nullcontext():

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuemu_core.adapters import to_host
 from gpuemu_core.base import dtypes
-from gpuemu_core.base.errors import KernelFault, Unsupported, UsageError, missing_extra
+from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported, UsageError, missing_extra
 from gpuemu_core.inputs.case import UPSTREAM, Case
 from gpuemu_core.model.calling import collect_outputs, kernel_arguments
 from gpuemu_core.model.layouts import Layout, dense_strides
@@ -61,7 +61,7 @@ def call_kernel(
                 observation = run.execute()
             observation = replace(observation, effects=run.effects())
         except (Exception, SystemExit) as error:
-            if isinstance(error, UsageError) and not run.entered:
+            if isinstance(error, BuildError if run.entered else UsageError):
                 raise
             if (cause := recorded_cause(error)) is not None:
                 reported.append(cause.with_traceback(None))

@@ -34,7 +34,7 @@ from gpuemu_core.run.source import ASSERTING, Aspect, expression_at, has_its_res
 
 # What a kernel is built from. An error from inside one of these is not the kernel's own word.
 _LIBRARIES = re.compile(
-    r"(?!jax\.experimental\.pallas\.ops)(gpuemu(_(core|device|triton|torch|jax|tf))?|"
+    r"(?!jax\.experimental\.pallas\.ops)(gpuemu(_(core|device|cuda|ptx|triton|torch|jax|tf))?|"
     r"numpy|scipy|ml_dtypes|torch|triton|jax|jaxlib|tensorflow|keras|einops|opt_einsum|numba|cupy)(\.|$)"
 )
 _MOST_NUMBERS = 16
@@ -84,8 +84,9 @@ def examine(error: BaseException, kernel: object) -> Raised:
         raise UsageError(f"the kernel does not take the op's arguments: {text}") from error
     if NEEDS_GPU.search(str(error)):
         raise UsageError(
-            "the kernel runs CUDA C++, which needs a GPU; only Triton is emulated. Judge its outputs with "
-            f"`gpuemu cases` and `gpuemu check`, or gate its code with `gpuemu lint` ({text})"
+            "the kernel runs prebuilt CUDA code, which needs a GPU. To emulate it, build its sources with torch's "
+            "`load` or `load_inline` and the extra `cuda`; or judge its outputs with `gpuemu cases` and "
+            f"`gpuemu check` ({text})"
         ) from error
     if isinstance(error, ImportError):
         raise UsageError(f"the kernel needs a module that is missing: {text}") from error

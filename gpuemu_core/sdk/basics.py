@@ -7,6 +7,7 @@ from gpuemu_core.base.errors import (
     EXIT_PASSED,
     EXIT_UNJUDGED,
     NO_SCHEMA,
+    BuildError,
     KernelFault,
     Kind,
     Undefined,

@@ -222,15 +222,18 @@ class Function:
         self.arguments = [Val(self, "i64", 0, f"%a{index}") for index in range(arity)]
         self.lines: list[str] = []
         self._slots: list[str] = []
-        self._declarations: set[str] = set()
+        self.declarations: set[str] = set()
         self._names = 0
 
     def text(self, name: str) -> str:
-        head = f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind {{"
-        return "\n".join([*sorted(self._declarations), head, *self._slots, *self.lines, "unreachable", "}"])
+        return "\n".join([*sorted(self.declarations), self.definition(name)])
+
+    def definition(self, name: str, linkage: str = "") -> str:
+        head = f"define {linkage} i64 @{name}({', '.join(map(str, self.arguments))}) nounwind {{"
+        return "\n".join([head, *self._slots, *self.lines, "unreachable", "}"])
 
     def emit(self, type: str, lanes: int, text: str) -> Val:
-        name = f"%{self._name()}"
+        name = f"%{self.new_name()}"
         self.lines.append(text if type == "void" else f"{name} = {text}")
         return Val(self, type, lanes, name)
 
@@ -246,7 +249,7 @@ class Function:
 
     def declared(self, name: str, type: str, lanes: int, arguments: Sequence[Val]) -> Val:
         types = ", ".join(_spell(value.type, value.lanes) for value in arguments)
-        self._declarations.add(f"declare {_spell(type, lanes)} @{name}({types})")
+        self.declarations.add(f"declare {_spell(type, lanes)} @{name}({types})")
         return self.emit(type, lanes, f"call {_spell(type, lanes)} @{name}({', '.join(map(str, arguments))})")
 
     def call(self, address: Val, *arguments: Val) -> Val:
@@ -255,35 +258,41 @@ class Function:
 
     def variable(self, initial: Operand) -> Variable:
         model = initial if isinstance(initial, Val) else self.word(initial)
-        variable = Variable(model, f"%{self._name()}")
+        variable = Variable(model, f"%{self.new_name()}")
         self._slots.append(f"{variable.slot} = alloca {_spell(model.type, model.lanes)}")
         variable.set(model)
         return variable
 
+    def stack(self, size: int) -> Val:
+        """A `ptr` to bytes in this function's frame."""
+        name = f"%{self.new_name()}"
+        self._slots.append(f"{name} = alloca [{size} x i8], align 16")
+        return Val(self, "ptr", 0, name)
+
     def give(self, value: Operand) -> None:
-        self.lines += [f"ret {self.word(value)}", f"{self._name()}:"]
+        self.lines += [f"ret {self.word(value)}", f"{self.new_name()}:"]
 
     @contextmanager
     def block(self) -> Iterator[Callable[[], None]]:
         """Yields a function that leaves the block."""
-        end = self._name()
-        yield lambda: self._jump(end, self._name())
-        self._jump(end, end)
+        end = self.new_name()
+        yield lambda: self.jump(end, self.new_name())
+        self.jump(end, end)
 
     @contextmanager
     def when(self, condition: Val) -> Iterator[None]:
-        body, end = self._name(), self._name()
+        body, end = self.new_name(), self.new_name()
         self.lines += [f"br {condition}, label %{body}, label %{end}", f"{body}:"]
         yield
-        self._jump(end, end)
+        self.jump(end, end)
 
     @contextmanager
     def repeat(self, condition: Callable[[], Val]) -> Iterator[None]:
-        head = self._name()
-        self._jump(head, head)
+        head = self.new_name()
+        self.jump(head, head)
         with self.when(condition()):
             yield
-            self._jump(head, self._name())
+            self.jump(head, self.new_name())
 
     @contextmanager
     def loop(self, stop: Operand, step: Operand = 1) -> Iterator[Val]:
@@ -293,9 +302,9 @@ class Function:
             yield index
             counter.set(index + step)
 
-    def _jump(self, target: str, following: str) -> None:
+    def jump(self, target: str, following: str) -> None:
         self.lines += [f"br label %{target}", f"{following}:"]
 
-    def _name(self) -> str:
+    def new_name(self) -> str:
         self._names += 1
         return f"v{self._names}"

@@ -18,7 +18,7 @@ from gpuemu_device.llvm.builder import Function, Operand, Val
 _lock = threading.RLock()
 _addresses: dict[Routine, int] = {}
 _symbols: dict[Routine, str] = {}
-_UNNAMED = "unnamed_routine"
+UNNAMED = "unnamed_routine"
 
 
 @dataclass(frozen=True)
@@ -38,23 +38,33 @@ class Routine:
             with _lock:
                 function = Function(self.arity)
                 self.write(function, *self.parameters)
-                _symbols[self], _addresses[self] = _load(function.text(_UNNAMED))
+                _symbols[self], _addresses[self] = _load(function.text(UNNAMED), folds=False)
         return _addresses[self]
 
 
+def scalar_code(text: str) -> int:
+    """The address of the function UNNAMED in a module that is written naively, and so needs tidying."""
+    with _lock:
+        return _load(text, folds=True)[1]
+
+
 @cache
-def _load(text: str) -> tuple[str, int]:
+def _load(text: str, *, folds: bool) -> tuple[str, int]:
     """The function's symbol and address. It is named after its text, as the cached code of its callers is."""
     machine, engine, context, description = _backend()
     name = f"gpuemu_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
     def compile_object() -> bytes:
-        module = llvm.parse_assembly(text.replace(_UNNAMED, name), context)
+        module = llvm.parse_assembly(text.replace(UNNAMED, name), context)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        # The routines are vectorised by hand, so only their variables need the optimiser.
+        # Routines that are vectorised by hand need the optimiser only for their variables.
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
+        if folds:
+            passes.add_sccp_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_aggressive_dce_pass()
         passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
         return bytes(machine.emit_object(module))
@@ -65,9 +75,10 @@ def _load(text: str) -> tuple[str, int]:
 
 
 @cache
-def c_function(name: str) -> str:
-    """The symbol by which routines call a function of the C library, which Python itself links."""
-    llvm.add_symbol(f"gpuemu_c_{name}", ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value)
+def c_function(name: str, library: ctypes.CDLL | None = None) -> str:
+    """The symbol by which routines call a function: by default of the C library, which Python itself links."""
+    function = getattr(library or ctypes.CDLL(None), name)
+    llvm.add_symbol(f"gpuemu_c_{name}", ctypes.cast(function, ctypes.c_void_p).value)
     return f"gpuemu_c_{name}"
 
 

@@ -139,3 +139,4 @@ class Module:
     functions: Mapping[str, Function]  # a definition replaces its declaration; aliases are included
     variables: Mapping[str, Variable]
     digest: str  # of the text
+    debug: bool = False  # built with -G

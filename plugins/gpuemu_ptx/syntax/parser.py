@@ -52,7 +52,7 @@ def parse(text: str) -> Module:
     if not reader.target:
         raise Malformed("the PTX has no .target directive that names an architecture")
     digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-    return Module(reader.version, reader.target, reader.functions, reader.variables, digest)
+    return Module(reader.version, reader.target, reader.functions, reader.variables, digest, reader.debug)
 
 
 def parse_statements(text: str) -> tuple[Instruction, ...]:
@@ -84,7 +84,7 @@ class _Reader:
         self.variables: dict[str, Variable] = {}
         self._text, self._offset, self._counted = text, 0, 0
         self._files: dict[int, str] = {}
-        self._debug = False
+        self.debug = False
         self._aliases: dict[str, str] = {}
 
     def read(self) -> None:
@@ -115,7 +115,7 @@ class _Reader:
         elif kind == "version":
             self.version = int(found["major"]), int(found["minor"])
         elif kind == "target" and (architecture := _ARCHITECTURE.search(found[kind])):
-            self.target, self._debug = architecture[0], "debug" in found[kind]
+            self.target, self.debug = architecture[0], "debug" in found[kind]
         elif kind == "alias":
             self._aliases[found["new"]] = found["old"]
         elif kind == "code":
@@ -141,7 +141,7 @@ class _Reader:
             self.functions.setdefault(name, declared)
             return
         self._move_to(self._offset)
-        read = partial(Body, self._body_text(name), self.line, results + parameters, self._files, self._debug)
+        read = partial(Body, self._body_text(name), self.line, results + parameters, self._files, self.debug)
         self.functions[name] = _Deferred(read, **header)
 
     def _body_text(self, name: str) -> str:

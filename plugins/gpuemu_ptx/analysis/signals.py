@@ -1,0 +1,145 @@
+"""Which accesses are meant to meet those of other threads, and which loops only wait for them."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpuemu_ptx.analysis.flow import Flow, address_of, registers_in, results_of, sources_of
+from gpuemu_ptx.syntax.model import Address, Instruction, Register, Special
+
+_ORDERED = frozenset({"relaxed", "acquire", "release", "mmio"})
+_UNCACHED = frozenset({"volatile", "cv", "cg"})
+_ATOMICS = ("atom", "red")
+
+
+@dataclass(frozen=True)
+class Signals:
+    strong: frozenset[Instruction]  # these do not race with each other
+    guesses: frozenset[Instruction]  # of those, plain loads that an atomic then confirms
+    waiting_loops: frozenset[int]  # by head: with memory unchanged, each turn would repeat the last
+
+
+def find_signals(flow: Flow) -> Signals:
+    exits = {head: _deciding_exit(flow, blocks) for head, blocks in flow.loops.items()}
+    polled = {each for deciding in exits.values() for each in deciding}
+    accesses = [each for each in flow.instructions if each.name in ("ld", "st", *_ATOMICS)]
+    strong = {each for each in accesses if each.name in _ATOMICS or not _ORDERED.isdisjoint(each.modifiers)}
+    strong |= {each for each in polled if each.name == "mbarrier"}
+    guesses: set[Instruction] = set()
+    uncached = [each for each in accesses if not _UNCACHED.isdisjoint(each.modifiers)]
+    if strong or uncached:
+        tested = set(flow.feeding(_tests_and_results(flow)))
+        strong |= {each for each in uncached if each.name == "ld" and _is_flag(each, polled, tested)}
+        polls_l2 = any("cg" in each.modifiers for each in strong)
+        strong |= {
+            each for each in uncached if each.name == "st" and (polls_l2 or "cg" not in each.modifiers)
+        }
+        guesses = set(_guesses(flow, accesses, tested)) - strong
+    strong |= {*guesses, *_stores_after_fences(flow)}
+    waiting = (head for head, deciding in exits.items() if _only_waits(flow, deciding, strong))
+    return Signals(frozenset(strong), frozenset(guesses), frozenset(waiting))
+
+
+def _is_flag(load: Instruction, polled: set[Instruction], tested: set[Instruction]) -> bool:
+    """`volatile` also marks data, as in the old reduction that counts on a warp running in step."""
+    return load in (polled if "shared" in load.opcode or "cg" in load.modifiers else tested)
+
+
+def _tests_and_results(flow: Flow) -> Iterator[Register]:
+    results = {each.name for each in flow.function.results}
+    for each in flow.instructions:
+        address = address_of(each)
+        if each.name == "setp" or (address and getattr(address.base, "name", None) in results):
+            yield from sources_of(each)
+
+
+def _deciding_exit(flow: Flow, blocks: set[int]) -> list[Instruction]:
+    """The instructions in a loop that decide whether it goes on."""
+    jumps = {block: flow.blocks[block][-1] for block in blocks if len(flow.successors[block]) > 1}
+    leaving = [jump for block, jump in jumps.items() if not blocks.issuperset(flow.successors[block])]
+    leaving += [flow.blocks[block][-1] for block in blocks if flow.blocks[block][-1].name in ("ret", "exit")]
+    deciding = flow.feeding((each for jump in leaving for each in sources_of(jump)), blocks)
+    # A register that is set in two places in the loop depends on the branches between them.
+    names = [register.name for each in deciding for register in results_of(each)]
+    if len(set(names)) < len(names):
+        return flow.feeding(
+            (each for jump in (*leaving, *jumps.values()) for each in sources_of(jump)), blocks
+        )
+    return deciding
+
+
+def _only_waits(flow: Flow, deciding: list[Instruction], strong: set[Instruction]) -> bool:
+    inside = set(deciding)
+    if inside.isdisjoint(strong):
+        return False
+    for each in inside - strong:
+        clocks = (
+            o for o in each.operands if isinstance(o, Special) and o.name.startswith(("%clock", "%globalt"))
+        )
+        if each.name in ("ld", "ldu", "call") or any(clocks):
+            return False
+    needs = {
+        each: [
+            other
+            for source in sources_of(each)
+            for other in flow.definitions.get(source.name, ())
+            if other in inside
+        ]
+        for each in deciding
+    }
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError:  # a counter
+        return False
+    return True
+
+
+def _guesses(flow: Flow, accesses: list[Instruction], tested: set[Instruction]) -> Iterator[Instruction]:
+    """`old = *p` before a compare-and-swap loop, or `if (*p < x)` before atomicMax."""
+    atomics: dict[object, list[Instruction]] = {}
+    for each in accesses:
+        if each.name in _ATOMICS:
+            atomics.setdefault(_location(flow, address_of(each)), []).append(each)
+    for load in (each for each in accesses if each.name == "ld"):
+        for atomic in atomics.get(_location(flow, address_of(load)), ()):
+            is_compared = "cas" in atomic.modifiers and load in flow.feeding(
+                registers_in(atomic.operands[2:3])
+            )
+            is_skipped = load in tested and flow.block_of[load] != flow.block_of[atomic]
+            if is_compared or (
+                is_skipped and flow.precedes(load, atomic) and not _has_barrier(flow, load, atomic)
+            ):
+                yield load
+
+
+def _has_barrier(flow: Flow, first: Instruction, second: Instruction) -> bool:
+    return any(
+        each.name in ("bar", "barrier") for each in flow.body[flow.position[first] : flow.position[second]]
+    )
+
+
+def _location(flow: Flow, address: Address | None) -> object:
+    """Equal for two addresses that are computed alike."""
+
+    def spelt(operand: object, depth: int) -> object:
+        source = flow.only_definition(operand.name) if isinstance(operand, Register) and depth else None
+        if source is None or source.name not in ("mov", "cvta", "add", "mul", "shl", "cvt"):
+            return operand
+        if source.name in ("mov", "cvta"):
+            return spelt(source.operands[1], depth)
+        return source.opcode, *(spelt(each, depth - 1) for each in source.operands[1:])
+
+    return address and (spelt(address.base, 3), address.offset)
+
+
+def _stores_after_fences(flow: Flow) -> Iterator[Instruction]:
+    """`__threadfence(); *lock = 0;` works on a GPU, volatile or not."""
+    for block in flow.order:
+        is_fenced = False
+        for each in flow.blocks[block]:
+            if is_fenced and each.name == "st":
+                yield each
+            if each.name in ("membar", "fence", "st", "ld", *_ATOMICS) and "param" not in each.modifiers:
+                is_fenced = each.name in ("membar", "fence")

@@ -1,0 +1,99 @@
+"""A kernel to machine code, with the tables that the runtime needs beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuemu_core.sdk.basics import Unsupported
+from gpuemu_device.llvm import jit
+from gpuemu_ptx.analysis.flow import closure
+from gpuemu_ptx.analysis.precision import Precision, analyse
+from gpuemu_ptx.engine import layout
+from gpuemu_ptx.engine.emitter import BRANCH_WEIGHTS
+from gpuemu_ptx.engine.functions import lower
+from gpuemu_ptx.engine.image import Image
+from gpuemu_ptx.engine.layout import Space, Trait
+from gpuemu_ptx.engine.sites import Pointer, SiteInfo
+from gpuemu_ptx.engine.unit import Unit
+from gpuemu_ptx.syntax.names import short_name
+
+_SMALLEST_STACK = 128 << 10  # the runtime keeps part of it for itself
+_STACK_FOR_RECURSION = 1 << 20
+_CLUSTER_DIRECTIVES = ("reqnctapercluster", "explicitcluster")
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    entry: int
+    sites: Sequence[SiteInfo]
+    table: np.ndarray  # of layout.Site, as each launch begins
+    pointers: Sequence[Pointer]  # what the bits of a site's roots stand for
+    narrowest_stores: Mapping[int, int]  # in bytes, by roots
+    variables: np.ndarray  # their addresses
+    reaches: np.ndarray  # a row of bits for each basic block
+    stack_bytes: int
+    precision: Precision
+
+
+def compile_kernel(image: Image, *, follows_wraps: bool) -> Program:
+    if any(each in image.kernel.directives for each in _CLUSTER_DIRECTIVES):
+        raise Unsupported(
+            f"{short_name(image.kernel.name)} uses thread block clusters, which the emulator cannot run"
+        )
+    unit = Unit(image, follows_wraps=follows_wraps)
+    unit.symbols[image.kernel] = jit.UNNAMED
+    lowered = {function: lower(unit, function) for function in image.functions}
+    parts = sorted(set().union(*(fn.declarations for fn in lowered.values())))
+    for content, name in unit.constants.items():
+        spelt = "".join(f"\\{byte:02x}" for byte in content)
+        parts.append(f'{name} = private constant [{len(content)} x i8] c"{spelt}", align 16')
+    for function, fn in lowered.items():
+        parts.append(fn.definition(unit.symbols[function], "" if function is image.kernel else "internal"))
+    return Program(
+        jit.scalar_code("\n".join([*parts, BRANCH_WEIGHTS])),
+        unit.sites,
+        _table(unit.sites),
+        list(unit.pointers),
+        _narrowest_stores(unit.sites),
+        np.array([span.buffer.address for span in unit.variables], np.uint64),
+        _reaches(unit),
+        _stack_bytes(unit),
+        analyse(image.functions),
+    )
+
+
+def _table(sites: Sequence[SiteInfo]) -> np.ndarray:
+    table = np.zeros(len(sites), layout.Site)
+    for name in ("traits", "space", "kind", "roots", "node"):
+        table[name] = [getattr(site, name) for site in sites]
+    return table
+
+
+def _narrowest_stores(sites: Sequence[SiteInfo]) -> dict[int, int]:
+    found: dict[int, int] = {}
+    for site in sites:
+        if Trait.WRITES in site.traits and site.space in (Space.GLOBAL, Space.GENERIC):
+            found[site.roots] = min(site.size, found.get(site.roots, site.size))
+    return found
+
+
+def _reaches(unit: Unit) -> np.ndarray:
+    size = (unit.nodes // 64 + 1) * 8
+    rows = (
+        (row << unit.first_nodes[function]).to_bytes(size, "little")
+        for function, flow in unit.image.flows.items()
+        for row in flow.reaches
+    )
+    return np.frombuffer(b"".join(rows), np.uint64).reshape(unit.nodes, -1)
+
+
+def _stack_bytes(unit: Unit) -> int:
+    """A power of two, so that the next kernel can probably use the same stacks."""
+    image = unit.image
+    callees = {function: list(image.callees(function)) for function in image.functions}
+    recurses = any(function in closure(callees[function], callees.__getitem__) for function in callees)
+    needed = sum(unit.frame_bytes.values()) + _SMALLEST_STACK // 2 + recurses * _STACK_FOR_RECURSION
+    return max(_SMALLEST_STACK, 1 << needed.bit_length())

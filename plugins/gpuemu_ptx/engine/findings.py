@@ -1,0 +1,235 @@
+"""What the sanitizer found, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gpuemu_core.sdk.basics import KernelFault
+from gpuemu_ptx.engine.layout import (
+    LOCAL_WINDOW,
+    NO_REGION,
+    ORIGIN_SHIFT,
+    SHARED_WINDOW,
+    WARP,
+    WINDOW_SHIFT,
+    Status,
+    Trait,
+)
+from gpuemu_ptx.engine.scene import Actor, Scene, line_of, spelt
+from gpuemu_ptx.engine.sites import SiteInfo
+from gpuemu_ptx.syntax.model import Instruction
+
+_MEETINGS = {"bar": "barrier", "barrier": "barrier", "shfl": "shuffle", "redux": "warp reduction"}
+
+
+def _verb(site: SiteInfo) -> str:
+    if site.instruction.name in ("atom", "red"):
+        return "atomically updates"
+    return "writes" if Trait.WRITES in site.traits else "reads"
+
+
+def _meeting(instruction: Instruction) -> str:
+    return (
+        "__syncwarp" if "warp" in instruction.modifiers else _MEETINGS.get(instruction.name, instruction.name)
+    )
+
+
+def _who(other: Actor, beside: Actor) -> str:
+    return f"block {spelt(other.block)} " * (other.block != beside.block) + f"thread {spelt(other.thread)}"
+
+
+def _where(other: Actor, beside: Actor) -> str:
+    place = other.site.place
+    return f"line {place.line}" if place.file == beside.site.place.file else line_of(place)
+
+
+def _other_details(other: Actor) -> dict[str, Any]:
+    return {
+        "other_program": list(other.block),
+        "other_thread": list(other.thread),
+        "other_line": other.site.place.line,
+    }
+
+
+def _access(scene: Scene, *, blames_region: bool = False) -> tuple[str, dict[str, Any]]:
+    site, words = scene.culprit.site, scene.words
+    region = scene.regions.reached[words.region] if blames_region else None
+    element, details = scene.element(words.address, site.element, region)
+    size = f"{site.size} bytes at " * (site.size > site.element)
+    return f"{_verb(site)} {size}{element}", details
+
+
+def _out_of_bounds(scene: Scene) -> KernelFault:
+    words, site = scene.words, scene.culprit.site
+    window = words.address >> WINDOW_SHIFT << WINDOW_SHIFT
+    if words.region != NO_REGION:
+        region = scene.regions.reached[words.region]
+        text, details = _access(scene, blames_region=True)
+        first, end = (
+            (each - region.pointer) // site.element
+            for each in (region.record.base, region.record.base + region.record.bytes)
+        )
+        span = f"{end} elements" if first == 0 else f"elements {first} to {end - 1}"
+        what = f", {region.span.what}" * bool(region.span.what)
+        return scene.fault(
+            "out_of_bounds", f"{text}, which is outside its allocation ({span}{what})", **details
+        )
+    text, details = _access(scene)
+    if window == LOCAL_WINDOW and words.bytes:
+        index = (words.address - window - words.start) // site.element
+        text = f"{_verb(site)} element {index} of a local array of {words.bytes // site.element}"
+        return scene.fault("out_of_bounds", text, argument="a local array", offset=index)
+    if window == SHARED_WINDOW and (slot := scene.shared_slot(words.address)):
+        size = words.dynamic_bytes if slot.is_dynamic else slot.variable.size
+        source = f", from the launch's {size} bytes of dynamic shared memory" * slot.is_dynamic
+        return scene.fault(
+            "out_of_bounds", f"{text}, which has {size // site.element} elements{source}", **details
+        )
+    if window in (LOCAL_WINDOW, SHARED_WINDOW):
+        return scene.fault("out_of_bounds", f"{text}, which is in no array")
+    cause = (
+        "a null pointer"
+        if words.address < 1 << 20
+        else "in no device allocation; is it host memory, or freed?"
+    )
+    return scene.fault("out_of_bounds", f"{text}, which is {cause}")
+
+
+def _freed(scene: Scene) -> KernelFault:
+    text, details = _access(scene, blames_region=True)
+    what = scene.regions.reached[scene.words.region].span.what
+    return scene.fault("out_of_bounds", f"{text} after it was freed" + f" ({what})" * bool(what), **details)
+
+
+def _read_only(scene: Scene) -> KernelFault:
+    text, details = _access(scene, blames_region=True)
+    return scene.fault("crash", f"{text}, which is constant", **details)
+
+
+def _misaligned(scene: Scene) -> KernelFault:
+    text, details = _access(scene)
+    return scene.fault(
+        "crash",
+        f"{text}, which is a misaligned address: it must be a multiple of {scene.words.bytes}",
+        **details,
+    )
+
+
+def _wrapped(scene: Scene) -> KernelFault:
+    text = f"the offset {scene.words.address} wrapped around in 32 bits; compute it in 64"
+    return scene.fault("out_of_bounds", text, wrapped=True)
+
+
+def _race(scene: Scene) -> KernelFault:
+    first, second = sorted((scene.culprit, scene.other), key=lambda each: Trait.WRITES in each.site.traits)
+    element, details = scene.element(scene.words.address, scene.culprit.site.element)
+    if Trait.STRONG in first.site.traits & second.site.traits:
+        remedy = "though one of the two is atomic only within its block"
+    elif first.block != second.block:
+        remedy = "with no fence and atomic to order the two"
+    elif scene.words.thread // WARP == scene.words.other_thread // WARP:
+        remedy = "with no barrier or __syncwarp between"
+    else:
+        remedy = "with no barrier between"
+    theirs = f"{_who(second, first)} {_verb(second.site)} at {_where(second, first)}"
+    return scene.fault(
+        "race",
+        f"{_verb(first.site)} {element}, which {theirs} {remedy}",
+        first,
+        **details,
+        **_other_details(second),
+    )
+
+
+def _not_awaited(scene: Scene) -> KernelFault:
+    (text, details), actor, other = _access(scene), scene.culprit, scene.other
+    copy = f"the cp.async that {_who(other, actor)} began at {_where(other, actor)}"
+    return scene.fault("race", f"{text} before {copy} is awaited", **details, **_other_details(other))
+
+
+def describe_origin(scene: Scene, origin: int) -> tuple[str, dict[str, Any]]:
+    """Where a thread last met an undefined value: a phrase, and details."""
+    if not origin:
+        return "a variable that was never set", {}
+    site, address = scene.sites[(origin >> ORIGIN_SHIFT) - 1], origin % (1 << ORIGIN_SHIFT)
+    file, line = site.place
+    if not site.size:
+        return (
+            f"lane {address}, which has exited or is not in the mask of the {_meeting(site.instruction)} at line {line}",
+            {
+                "file": file,
+                "line": line,
+                "argument": f"lane {address}",
+            },
+        )
+    element, details = scene.element(address, site.element)
+    known = {"file": file, "line": line, "argument": element} | details
+    return f"{element}, which was never written (read at line {line})", known
+
+
+def undefined_use(scene: Scene, use: str) -> KernelFault:
+    source, details = describe_origin(scene, scene.words.origin)
+    known = {key: details[key] for key in ("argument", "offset") if key in details}
+    return scene.fault("uninitialised_read", f"an undefined value {use}; it comes from {source}", **known)
+
+
+def _pair(scene: Scene, text: str) -> KernelFault:
+    actor, other = scene.culprit, scene.other
+    words = {
+        "mine": _meeting(actor.site.instruction),
+        "theirs": _meeting(other.site.instruction),
+        "who": _who(other, actor),
+        "where": _where(other, actor),
+    }
+    return scene.fault("race", text.format(**words), **_other_details(other))
+
+
+def _stuck(scene: Scene) -> KernelFault:
+    if scene.words.thread == scene.words.other_thread:
+        return scene.fault("timeout", "deadlock: waits at a barrier for more threads than will ever arrive")
+    if scene.culprit.site.instruction is scene.other.site.instruction:
+        return _pair(scene, "waits at a {mine} for {who}, which is there with another mask or barrier")
+    return _pair(
+        scene, "waits at a {mine} for {who}, which never reaches it, and waits at the {theirs} at {where}"
+    )
+
+
+def _deadlock(scene: Scene) -> KernelFault:
+    text = "deadlock: waits in a loop for a write that no running thread will make"
+    if left := scene.words.result:
+        text += f"; {left} more blocks cannot start until one of the {scene.words.capacity} that fit the device ends"
+    return scene.fault("timeout", text, deadlock=True)
+
+
+FINDINGS: dict[Status, Callable[[Scene], KernelFault]] = {
+    Status.OUT_OF_BOUNDS: _out_of_bounds,
+    Status.FREED: _freed,
+    Status.READ_ONLY: _read_only,
+    Status.MISALIGNED: _misaligned,
+    Status.WRAPPED: _wrapped,
+    Status.RACE: _race,
+    Status.NOT_AWAITED: _not_awaited,
+    Status.UNDEFINED_ADDRESS: lambda scene: undefined_use(scene, "is used as an address"),
+    Status.UNDEFINED_BRANCH: lambda scene: undefined_use(scene, "decides a branch"),
+    Status.DIVERGED: lambda scene: _pair(
+        scene, "waits at a barrier while {who} waits at another, at {where}"
+    ),
+    Status.SKIPPED: lambda scene: _pair(
+        scene, "waits at a {mine} that {who} goes around, on its way to {where}"
+    ),
+    Status.NOT_IN_MASK: lambda scene: scene.fault(
+        "race",
+        f"takes part in a {_meeting(scene.culprit.site.instruction)} whose mask {scene.words.address:#010x} leaves it out",
+    ),
+    Status.STUCK: _stuck,
+    Status.DEADLOCK: _deadlock,
+    Status.STACK_OVERFLOW: lambda scene: scene.fault("crash", "the calls nest too deeply for the stack"),
+    Status.WILD_JUMP: lambda scene: scene.fault(
+        "crash", f"jumps through {scene.words.address:#x}, where there is no such function or label"
+    ),
+    Status.BAD_BARRIER: lambda scene: scene.fault(
+        "crash", "the barrier's count of threads is not one that it can have"
+    ),
+    Status.TRAPPED: lambda scene: scene.fault("crash", "the kernel traps"),
+}

@@ -1,0 +1,119 @@
+"""All that one kernel may run and name, and where its shared arrays lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from gpuemu_ptx.analysis.flow import Flow, closure
+from gpuemu_ptx.engine.frames import aligned, packed
+from gpuemu_ptx.engine.layout import SHARED_SLOT_SHIFT
+from gpuemu_ptx.engine.linking import Linked
+from gpuemu_ptx.syntax.model import (
+    BITS,
+    Address,
+    Function,
+    Group,
+    Instruction,
+    Operand,
+    Special,
+    Symbol,
+    Variable,
+)
+
+_STAGGER = 1024  # arrays a whole slot apart would share the sets of the processor's cache
+_WIDEST_GRANULE = 4
+# What the driver sets aside in each block. Cooperative groups use it for tiles of several warps.
+RESERVED = Variable("(reserved)", "shared", "b8", 1024, 16)
+RESERVED_STARTS = tuple(f"%reserved_smem_offset_{name}" for name in ("0", "1", "begin"))
+
+
+@dataclass(frozen=True)
+class SharedSlot:
+    variable: Variable  # every `extern` array is the one of the launch's size
+    start: int
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.variable.linkage == "extern"
+
+
+def callee_of(call: Instruction) -> Operand | None:
+    return next((each for each in call.operands if not isinstance(each, Group)), None)
+
+
+def element_type(instruction: Instruction) -> str | None:
+    return next((each for each in reversed(instruction.modifiers) if each in BITS), None)
+
+
+def vector_length(instruction: Instruction) -> int:
+    return next((int(each[1]) for each in instruction.modifiers if each in ("v2", "v4", "v8")), 1)
+
+
+class Image:
+    def __init__(self, linked: Linked, kernel: Function) -> None:
+        self.linked, self.kernel = linked, kernel
+        self.functions = closure([kernel], self.callees)
+        self.slots: list[SharedSlot] = []  # slot 0 stays empty, for null pointers
+        self._shared_starts: dict[int, int] = {}
+        for variable in self._shared_variables():
+            dynamic = (each for each in self.slots if each.is_dynamic and variable.linkage == "extern")
+            if (slot := next(dynamic, None)) is None:
+                number = len(self.slots) + 1
+                start = (number << SHARED_SLOT_SHIFT) + aligned(number % 4 * _STAGGER, variable.alignment)
+                self.slots.append(slot := SharedSlot(variable, start))
+            self._shared_starts[id(variable)] = slot.start
+        self.static_shared = packed(
+            each.variable for each in self.slots if not each.is_dynamic and each.variable is not RESERVED
+        )[1]
+        self.shared_limit = 1 << (len(self.slots) + 1).bit_length() + SHARED_SLOT_SHIFT
+
+    @cached_property
+    def flows(self) -> dict[Function, Flow]:
+        return {function: Flow(function) for function in self.functions}
+
+    @cached_property
+    def shared_granule(self) -> int:
+        """The narrowest store that may reach shared memory: races are told apart down to this size."""
+        sizes = [_WIDEST_GRANULE]
+        for each in (step for function in self.functions for step in function.body or ()):
+            is_elsewhere = any(word.startswith(("global", "local", "param")) for word in each.modifiers)
+            type = element_type(each)
+            if (
+                type
+                and not is_elsewhere
+                and (each.name in ("st", "atom", "red") or "store" in each.modifiers)
+            ):
+                sizes.append(max(1, BITS[type] // 8) * vector_length(each))
+        return min(sizes)
+
+    def shared_start(self, variable: Variable) -> int:
+        return self._shared_starts[id(variable)]
+
+    def variable(self, function: Function, name: str) -> Variable | None:
+        own = function.variables.get(name) or next(
+            (each for each in (*function.parameters, *function.results) if each.name == name), None
+        )
+        return own or self.linked.variable(self.linked.module_of[function], name)
+
+    def callees(self, function: Function) -> Iterator[Function]:
+        for call in (each for each in function.body or () if each.name == "call"):
+            callee = callee_of(call)
+            if isinstance(callee, Symbol):
+                found = [self.linked.function(self.linked.module_of[function], callee.name)]
+            else:
+                found = list(self.linked.pointed_to)
+            yield from (each for each in found if each and each.body is not None)
+
+    def _shared_variables(self) -> Iterator[Variable]:
+        for function in self.functions:
+            operands = [each for step in function.body or () for each in step.operands]
+            reserves = any(isinstance(each, Special) and each.name in RESERVED_STARTS for each in operands)
+            if reserves and id(RESERVED) not in self._shared_starts:
+                yield RESERVED
+            bases = (each.base if isinstance(each, Address) else each for each in operands)
+            for name in dict.fromkeys(each.name for each in bases if isinstance(each, Symbol)):
+                variable = None if name in function.labels else self.variable(function, name)
+                if variable and variable.space == "shared" and id(variable) not in self._shared_starts:
+                    yield variable

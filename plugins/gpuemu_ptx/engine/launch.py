@@ -1,0 +1,205 @@
+"""One launch of a kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuemu_core.sdk.basics import Unsupported
+from gpuemu_device.archs import Arch
+from gpuemu_device.launches import Grid, LaunchResult
+from gpuemu_ptx.engine import layout, runtime
+from gpuemu_ptx.engine.compiler import Program
+from gpuemu_ptx.engine.findings import FINDINGS, describe_origin
+from gpuemu_ptx.engine.frames import aligned
+from gpuemu_ptx.engine.image import callee_of
+from gpuemu_ptx.engine.layout import WARP, Status
+from gpuemu_ptx.engine.modules import Kernel
+from gpuemu_ptx.engine.regions import Regions
+from gpuemu_ptx.engine.scene import Scene
+from gpuemu_ptx.engine.services import SERVICES
+from gpuemu_ptx.engine.spans import Finder, Span, new_span
+from gpuemu_ptx.engine.wraps import LARGE_BYTES
+from gpuemu_ptx.syntax.model import Malformed, Symbol
+
+_ONE_AT_A_TIME = threading.Lock()  # the runtime has one machine
+_BLOCKS_A_MULTIPROCESSOR = {75: 16, 86: 16, 87: 16, 89: 24, 110: 24, 120: 24, 121: 24}  # otherwise 32
+_SHARED_PADDING = 16  # between the shadows of two arrays; the runtime reads them a word at a time
+_WORKSPACE_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Configuration:
+    grid: Grid
+    block: Grid
+    shared_bytes: int = 0
+    cooperative: bool = False
+
+
+def resident_blocks(kernel: Kernel, threads: int, shared_bytes: int, arch: Arch) -> int:
+    """On one multiprocessor. Only ptxas knows the registers, so they are taken to be no limit."""
+    shared = aligned(kernel.static_shared + shared_bytes, 128) + 1024 * (arch.capability >= 80)
+    return min(
+        _BLOCKS_A_MULTIPROCESSOR.get(arch.capability, 32),
+        arch.threads_per_multiprocessor // aligned(max(1, threads), WARP),
+        (arch.shared_kib_per_multiprocessor << 10) // max(1, shared),
+    )
+
+
+def launch(
+    kernel: Kernel,
+    configuration: Configuration,
+    parameters: bytes,
+    *,
+    find: Finder,
+    arch: Arch,
+    timeout: float = 60.0,
+    output: Callable[[bytes], None] | None = None,
+) -> LaunchResult:
+    """Raises KernelFault for a defect, and Unsupported, before running, for code that cannot be emulated."""
+    block = new_span(kernel.parameter_bytes, read_only=True, name="(the parameters)")
+    assert block.memory is not None
+    block.memory[:] = memoryview(parameters.ljust(kernel.parameter_bytes, b"\0")[: kernel.parameter_bytes])
+    workspace = [new_span(_WORKSPACE_BYTES, name="(the grid's barrier)")] if configuration.cooperative else []
+    try:
+        program = kernel.program()
+    except Malformed as error:
+        raise Unsupported(f"the PTX of {kernel.name} cannot be read: {error}") from None
+    regions = Regions(find, [block, *workspace, *kernel.linked.spans])
+    spans = (regions.find(value) for value, _ in _pointers(program, block))
+    if any(span and span.buffer.nbytes >= LARGE_BYTES for span in spans):
+        program = kernel.program(follows_wraps=True)
+    sites, arrays = program.table.copy(), _shared_arrays(kernel, configuration.shared_bytes)
+    words = _words(kernel, program, configuration, arch)
+    words.sites, words.site_count, words.parameters = sites.ctypes.data, len(sites), block.buffer.address
+    words.arrays, words.array_count, words.shared_bytes = (
+        arrays.ctypes.data,
+        len(arrays) - 1,
+        int(arrays[-1]["offset"]),
+    )
+    words.workspace = workspace[0].buffer.address if workspace else 0
+    scene = Scene(
+        kernel.image,
+        program.sites,
+        configuration.grid,
+        configuration.block,
+        kernel.parameters,
+        regions,
+        words,
+        output or _print,
+    )
+    with _ONE_AT_A_TIME:
+        runtime.library().gpuemu_start(ctypes.addressof(words))
+        try:
+            regions.bind(_pointers(program, block), program.narrowest_stores)
+            words.roots = regions.roots.ctypes.data
+            _run(scene, timeout)
+            return _result(scene, program, sites)
+        finally:
+            _note_origins(scene)
+            regions.settle()
+            runtime.library().gpuemu_finish()
+
+
+def _print(text: bytes) -> None:
+    sys.stdout.write(text.decode(errors="replace"))
+
+
+def _pointers(program: Program, block: Span) -> list[tuple[int, int | None]]:
+    """The value of each root, and its offset if it is a parameter."""
+    assert block.memory is not None
+    found: list[tuple[int, int | None]] = []
+    for pointer in program.pointers:
+        if isinstance(pointer, int):
+            found.append((int.from_bytes(block.memory[pointer : pointer + 8].tobytes(), "little"), pointer))
+        else:
+            span = block if pointer == "parameters" else pointer
+            found.append((span.buffer.address if isinstance(span, Span) else 0, None))
+    return found
+
+
+def _shared_arrays(kernel: Kernel, dynamic_bytes: int) -> np.ndarray:
+    """By slot. One more, at the end, has the size of the shadows as its offset."""
+    rows, offset = [(0, 0, 0)], 0
+    for slot in kernel.image.slots:
+        size = dynamic_bytes if slot.is_dynamic else slot.variable.size
+        rows.append((slot.start, size, offset))
+        offset += aligned(size, _SHARED_PADDING) + _SHARED_PADDING
+    return np.array([*rows, (0, 0, offset)], np.dtype(layout.SharedArray))
+
+
+def _words(kernel: Kernel, program: Program, configuration: Configuration, arch: Arch) -> Any:
+    words, image = layout.Launch(), kernel.image
+    words.entry, words.stack_bytes, words.variables = (
+        program.entry,
+        program.stack_bytes,
+        program.variables.ctypes.data,
+    )
+    words.reaches, words.reach_words = program.reaches.ctypes.data, program.reaches.shape[1]
+    words.grid_x, words.grid_y, words.grid_z = configuration.grid
+    words.block_x, words.block_y, words.block_z = configuration.block
+    resident = resident_blocks(kernel, math.prod(configuration.block), configuration.shared_bytes, arch)
+    words.multiprocessors, words.capacity = arch.multiprocessors, arch.multiprocessors * max(1, resident)
+    words.cooperative, words.dynamic_bytes = configuration.cooperative, configuration.shared_bytes
+    words.shared_limit, words.shared_shift = image.shared_limit, image.shared_granule.bit_length() - 1
+    words.region = layout.NO_REGION
+    return words
+
+
+def _run(scene: Scene, timeout: float) -> None:
+    words, resume, deadline = scene.words, runtime.library().gpuemu_resume, time.monotonic() + timeout
+    while (status := Status(resume())) is not Status.DONE:
+        if status is Status.NEEDS_REGION:
+            scene.regions.add(words.address)
+        elif status is Status.NEEDS_STATES:
+            scene.regions.give_states(words.region)
+        elif status is Status.HOST_CALL:
+            callee = callee_of(scene.culprit.site.instruction)
+            assert isinstance(callee, Symbol)
+            words.result = SERVICES[callee.name](scene, words.argument_0, words.argument_1) % 2**64
+        elif status is Status.OUT_OF_MEMORY:
+            raise MemoryError("the emulator cannot reserve memory for the launch's threads and checks")
+        elif status is not Status.TICK:
+            raise FINDINGS[status](scene)
+        if time.monotonic() > deadline:
+            raise scene.fault("timeout", f"still running after {timeout:g} s")
+
+
+def _note_origins(scene: Scene) -> None:
+    """Whoever meets a tainted element later reports where its undefined value was read."""
+    for each in (each for each in scene.regions.reached if each.record.taint_site):
+        record, buffer = each.record, each.span.buffer
+        source = scene.regions.holding(record.taint_origin % (1 << layout.ORIGIN_SHIFT))
+        storer = scene.actor(record.taint_site - 1, record.taint_block, record.taint_thread)
+        own = scene.details(storer) | describe_origin(scene, record.taint_origin)[1]
+        buffer.origin = buffer.origin or (source and source.span.buffer.origin) or own
+
+
+def _result(scene: Scene, program: Program, sites: np.ndarray) -> LaunchResult:
+    regions, precision = scene.regions, program.precision
+    read, written, reloaded = (
+        tuple(each.span.buffer for each in regions.having(word))
+        for word in ("was_read", "stored_bytes", "read_back")
+    )
+    records = {ctypes.addressof(each.record): each.span.buffer for each in regions.having("stored_bytes")}
+    rounded = []
+    for site, region in zip(
+        program.sites if precision.rounded_stores else (), sites["region"].tolist(), strict=False
+    ):
+        if region and (step := precision.rounded_stores.get(site.instruction)):
+            # A site remembers only the last allocation that it reached.
+            rounded += [
+                (buffer, step)
+                for address, buffer in records.items()
+                if address == region or site.roots.bit_count() != 1
+            ]
+    narrowings = (*precision.narrowings, *(step for buffer, step in rounded if buffer in reloaded))
+    return LaunchResult((), read, written, tuple(rounded), tuple(dict.fromkeys(narrowings)))

@@ -1,0 +1,132 @@
+"""The records of 64-bit words that Python, compiled kernels and the native runtime share."""
+
+from __future__ import annotations
+
+import ctypes
+from enum import IntEnum, IntFlag
+from typing import Any
+
+# Generic addresses of what is not global memory. No process maps anything there.
+WINDOW_SHIFT = 40
+SHARED_WINDOW, LOCAL_WINDOW, CODE_WINDOW = (number << WINDOW_SHIFT for number in (0xF0, 0xF1, 0xF2))
+# Each shared or local array has a slot to itself, so that an overrun of one is in no other.
+SHARED_SLOT_SHIFT = 20
+LOCAL_SLOT_SHIFT = 24
+SITE_BITS = 16  # a stamp is a tick, a site and a thread
+MAX_ROOTS = 64  # `Site.roots` has a bit for each
+WARP = 32
+NO_REGION = 2**64 - 1
+ORIGIN_SHIFT = 48  # an origin is a site, plus one, above the generic address that it read
+LANE_SLOTS = 64  # of a Lane in native/lanes.h
+
+
+class Space(IntEnum):
+    GENERIC = 0
+    GLOBAL = 1
+    SHARED = 2
+    LOCAL = 3
+
+
+class Trait(IntFlag):
+    NONE = 0
+    WRITES = 1
+    STRONG = 2  # an atomic, or another access that is meant to meet those of other threads
+    OBSERVES = 4  # what it reads is used, so it can order what follows
+    RELEASES = 8
+    BLOCK_SCOPE = 16
+    ALIGNED = 32  # a barrier that a whole warp must reach together
+    ARRIVES_ONLY = 64
+    MAY_BE_SKIPPED_TO = 128  # a store that has a source line of its own
+
+
+class Meeting(IntEnum):
+    """What the lanes of a warp do when they meet."""
+
+    SYNC = 0
+    SHUFFLE = 1
+    BALLOT = 2
+    MATCH = 3
+    ADD = 4
+    MIN = 5
+    MAX = 6
+    UMIN = 7
+    UMAX = 8
+    AND = 9
+    OR = 10
+    XOR = 11
+    EXCHANGE = 12
+
+
+class Status(IntEnum):
+    """Why the runtime came back to Python. It can go on after those before OUT_OF_BOUNDS."""
+
+    DONE = 0
+    TICK = 1
+    NEEDS_REGION = 2
+    NEEDS_STATES = 3
+    HOST_CALL = 4
+    OUT_OF_BOUNDS = 5
+    FREED = 6
+    READ_ONLY = 7
+    MISALIGNED = 8
+    WRAPPED = 9
+    RACE = 10
+    NOT_AWAITED = 11
+    UNDEFINED_ADDRESS = 12
+    UNDEFINED_BRANCH = 13
+    DIVERGED = 14
+    SKIPPED = 15
+    NOT_IN_MASK = 16
+    STUCK = 17
+    DEADLOCK = 18
+    STACK_OVERFLOW = 19
+    WILD_JUMP = 20
+    BAD_BARRIER = 21
+    TRAPPED = 22
+    OUT_OF_MEMORY = 23
+
+
+def _record(name: str, words: str) -> Any:
+    fields = [(word, ctypes.c_uint64) for word in words.split()]
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+# An instruction that the runtime carries out or may blame. `span` loads from `base` on need no check.
+# `node` is its basic block, `roots` the pointers that its address may come from, or 0 if unknown.
+Site = _record("Site", "base span region traits space kind roots node")
+# An allocation. `shift` gives the narrowest store that the launch may make to it.
+Region = _record(
+    "Region",
+    "index base bytes states fill freed read_only may_write shift "
+    "was_read read_back stored_bytes taint_origin taint_site taint_block taint_thread",
+)
+SharedArray = _record("SharedArray", "start bytes offset")  # by slot; `offset` is in the shadows
+# `value` and `undefined` carry the operand of a call to the runtime, and its result.
+Thread = _record(
+    "Thread",
+    "value value_high undefined undefined_high tick shared x y z index block launch stack_limit members",
+)
+Block = _record("Block", "x y z number")
+Launch = _record(
+    "Launch",
+    "fuel time sites site_count parameters variables entry stack_bytes roots "
+    "grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
+    "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift reaches reach_words "
+    "site address thread block other_site other_thread other_block origin region start bytes "
+    "argument_0 argument_1 argument_2 argument_3 argument_4 result",
+)
+
+
+def header() -> str:
+    """All of the above, for C++."""
+    lines = ["#pragma once", "#include <cstdint>"]
+    for name, value in globals().items():
+        if name.isupper() and isinstance(value, int):
+            lines.append(f"constexpr uint64_t {name} = {value}u;")
+    for kind in (Space, Trait, Meeting, Status):
+        members = ", ".join(f"{name} = {member.value}" for name, member in kind.__members__.items())
+        lines.append(f"namespace {kind.__name__} {{ enum : uint64_t {{ {members} }}; }}")
+    for record in (Site, Region, SharedArray, Thread, Block, Launch):
+        words = ", ".join(name for name, _ in record._fields_)
+        lines.append(f"struct {record.__name__}Words {{ uint64_t {words}; }};")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,75 @@
+"""Loaded PTX and its kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+from gpuemu_device.launches import Grid
+from gpuemu_ptx.engine.compiler import Program, compile_kernel
+from gpuemu_ptx.engine.frames import packed
+from gpuemu_ptx.engine.image import Image
+from gpuemu_ptx.engine.linking import Linked
+from gpuemu_ptx.engine.spans import Span
+from gpuemu_ptx.syntax.model import Function
+from gpuemu_ptx.syntax.names import short_name
+from gpuemu_ptx.syntax.parser import parse
+
+MAX_THREADS = 1024
+
+
+class Kernel:
+    """It is compiled at its first launch."""
+
+    def __init__(self, linked: Linked, function: Function) -> None:
+        self.linked, self.function = linked, function
+        self.name = short_name(function.name)
+        offsets, self.parameter_bytes = packed(function.parameters)
+        self.parameters = tuple((offsets[each.name], each.size) for each in function.parameters)
+        self.max_threads = math.prod(function.directives.get("maxntid", (MAX_THREADS,)))
+        x, y, z = (*function.directives.get("reqntid", (0,)), 1, 1)[:3]
+        self.required_block: Grid | None = (x, y, z) if x else None
+        self._programs: dict[bool, Program] = {}
+
+    @cached_property
+    def image(self) -> Image:
+        return Image(self.linked, self.function)
+
+    @property
+    def static_shared(self) -> int:
+        return self.image.static_shared
+
+    @property
+    def local_bytes(self) -> int:
+        return sum(each.size for each in self.function.variables.values() if each.space == "local")
+
+    def program(self, *, follows_wraps: bool = False) -> Program:
+        if follows_wraps not in self._programs:
+            self._programs[follows_wraps] = compile_kernel(self.image, follows_wraps=follows_wraps)
+        return self._programs[follows_wraps]
+
+
+class LoadedModule:
+    """Several texts are linked, as for `nvcc -rdc`."""
+
+    def __init__(self, *texts: str) -> None:
+        self._linked = linked = Linked([parse(text) for text in texts])
+        self._functions = {each.name: each for each in linked.module_of if each.is_kernel}
+        self._kernels: dict[str, Kernel] = {}
+        self.kernel_names = tuple(self._functions)
+        self.variables: Mapping[str, Span] = {
+            name: linked.span(variable)
+            for module in linked.modules
+            for name in module.variables
+            if (variable := linked.variable(module, name))
+            and variable.space in ("global", "const")
+            and variable.linkage != "extern"
+        }
+
+    def kernel(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            declared = self._functions[name]
+            function = self._linked.function(self._linked.module_of[declared], name) or declared
+            self._kernels[name] = Kernel(self._linked, function)
+        return self._kernels[name]

@@ -1,0 +1,227 @@
+// The state of one launch. Python runs one launch at a time, so there is one machine.
+#pragma once
+#include <cstring>
+#include <deque>
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "lanes.h"
+#include "layout.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define LIKELY(condition) __builtin_expect(bool(condition), 1)
+#define UNLIKELY(condition) __builtin_expect(bool(condition), 0)
+#define INLINE inline __attribute__((always_inline))
+#define FOR_EACH_BIT(bit, mask) for (u32 left_ = (mask), bit; left_ && (bit = __builtin_ctz(left_), true); left_ &= left_ - 1)
+
+using u8 = uint8_t;
+using u32 = uint32_t;
+using u64 = uint64_t;
+using Site = SiteWords;
+
+// A stamp says who made an access, and when. Each synchronisation takes a new tick of one clock that
+// outlives the launch, so a stamp from an earlier launch is simply old, and shadows need no clearing.
+constexpr int THREAD_BITS = 10;
+constexpr int TICK_SHIFT = THREAD_BITS + SITE_BITS;
+constexpr u64 IN_FLIGHT = ~u64{0} >> TICK_SHIFT;  // the tick of a cp.async that nobody has awaited
+constexpr u32 WHOLE_BLOCK = ~0u;
+
+struct Knowledge;
+
+// Learnt at `since`: all that these threads did before `until`, or all that `via` knew by `until`.
+struct Fact {
+  u64 since, until;
+  Knowledge* via;
+  u64 block;
+  u32 warp, lanes;
+};
+
+// What a thread, warp, block, barrier or flag is ordered after. Facts are in the order of `since`.
+struct Knowledge {
+  std::vector<Fact> facts;
+  u64 search = 0, searched_until = 0;
+  u64 barrier_tick = 0;  // of the last fact about a whole block
+};
+
+struct Region : RegionWords {
+  u64* writers = nullptr;
+  u64* readers = nullptr;
+};
+
+struct LocalArray {
+  u8* data;
+  u8* undefined;
+  u64 start, bytes;
+  std::unique_ptr<u8[]> owned;  // by alloca
+};
+
+struct Copy {
+  u64 address, bytes, group;
+};
+
+struct Warp;
+struct Block;
+
+struct Thread : ThreadWords {
+  u64 stamp;
+  Warp* warp;
+  Block* owner;
+  void* context;  // null until it first waits
+  u8* stack;
+  Site* waiting_at;
+  Site* last_store;
+  u32 bit, mask;
+  // Reset for each block, if `is_used`.
+  bool is_used;
+  u32 polls;
+  u64 origin, fence_tick, seen_changes, copy_groups;
+  Knowledge* known;
+  Fact last_found;
+  Lane* lane;
+  std::vector<LocalArray> locals;
+  std::vector<Copy> copies;
+
+  void move_to(u64 new_tick) {
+    tick = new_tick;
+    stamp = new_tick << TICK_SHIFT | index;
+  }
+};
+
+struct Tally {
+  u64 ones, total, undefined, origin;
+};
+
+struct Warp {
+  Thread* lanes;
+  u32 number, present;
+  u32 live, ready, yielded, meeting, converging;
+  u32 learnt;  // lanes that know something which the warp does not
+  u32 left_after_storing;
+  bool has_learnt;
+  u64 sync_tick;
+  Knowledge* known;
+  Tally tally;
+  std::unique_ptr<u64[][WARP]> seen;  // [lane][other]: before which tick they last met in part of the warp
+};
+
+struct Barrier {
+  u32 lanes[WARP];  // by warp
+  u32 arrived, waiting, expected;
+  bool is_mixed;  // reached from more than one site
+  Thread* first;
+  Site* site;
+  Tally tally;
+  Knowledge* known;
+};
+
+struct Cell {
+  u64 writer, reader;
+};
+
+struct Flag {
+  Knowledge* known;
+  u64 completed;  // an mbarrier's last phase
+};
+
+struct Block : BlockWords {
+  u64 first_tick, run_tick, barrier_tick;
+  u64 barrier_floor;  // stamps below this are from before the last barrier
+  u32 live_warps;
+  bool has_used_barriers, has_origins, has_escaped;
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  Barrier barriers[16];
+  Knowledge *known, *fenced_for_block, *fenced_for_device;
+  std::unordered_map<u64, Flag> flags;
+  std::vector<std::unique_ptr<Knowledge>> knowledge;
+  // Shared memory is sparse, by address. `readable` has, for each granule, a tick at which any thread may
+  // load it unchecked. The shadows are dense.
+  u8* shared = nullptr;
+  u32* readable;
+  std::vector<u8> undefined;
+  std::vector<Cell> cells;
+  std::vector<u64> origins;
+
+  ~Block();
+};
+
+struct Run {
+  u64 tick, block;
+};
+
+struct Machine {
+  LaunchWords* launch;
+  Site* sites;
+  u64 floor;  // stamps below this are from earlier launches
+  u64 changes;  // to memory that a thread may be waiting on
+  Thread* running;
+  std::deque<Region> regions;
+  std::map<u64, Region*> by_address;
+  std::vector<Run> runs;  // which block ran from each tick on
+  std::unordered_map<u64, Knowledge*> flags;
+  std::vector<std::unique_ptr<Knowledge>> knowledge;
+};
+
+extern Machine machine;
+extern u64 now;
+
+// A tick whose low half is 0 would match `readable` where nothing was ever written.
+INLINE u64 next_tick() { return LIKELY(u32(++now)) ? now : ++now; }
+INLINE u64 number_of(const Site* site) { return site - machine.sites; }
+INLINE u64 stamp_of(const Thread* thread, const Site* site) { return thread->stamp | number_of(site) << THREAD_BITS; }
+INLINE Site* site_in(u64 stamp) { return machine.sites + (stamp >> THREAD_BITS & ((1 << SITE_BITS) - 1)); }
+INLINE u32 thread_in(u64 stamp) { return stamp & ((1 << THREAD_BITS) - 1); }
+
+INLINE void note_origin(Thread* thread, u64 origin) {
+  thread->origin = origin;
+  thread->is_used = true;
+}
+INLINE u64 origin_at(const Site* site, u64 address) { return (number_of(site) + 1) << ORIGIN_SHIFT | address; }
+
+// pages.cpp
+void* map_pages(u64 bytes);
+void unmap_pages(void* pages, u64 bytes);
+u64* take_shadow(u64 stamps);
+u8* take_stack();
+void give_stack(u8* stack);
+void begin_pages(u64 stack_bytes);
+void end_pages(bool forget_stamps);
+
+// scheduler.cpp
+void ask(u64 status, const Thread* thread, const Site* site, u64 address = 0);
+[[noreturn]] void report(u64 status, const Thread* thread, const Site* site, u64 address = 0);
+[[noreturn]] void report_pair(u64 status, const Thread* thread, const Site* site, const Thread* other, const Site* other_site);
+void suspend(Thread* thread);
+void polled(Thread* thread, Site* site);
+
+// ordering.cpp
+u64 block_at(u64 tick);
+bool is_ordered(Thread* thread, u64 stamp);
+void order_lanes(Warp* warp, u32 lanes);
+void order_block(Block* block);
+void release_warp(Warp* warp, Knowledge*& into);
+void acquire_warp(Warp* warp, Knowledge* from);
+void release_thread(Thread* thread, Knowledge*& into);
+void acquire_thread(Thread* thread, Knowledge* from, u64 until);
+void publish(Thread* thread, const Site* site, u64 address);
+void observe(Thread* thread, u64 address);
+
+// meetings.cpp
+void after_exit(Thread* thread);
+void converge(Warp* warp);
+[[noreturn]] void report_stuck(Block* block);
+
+// memory.cpp
+struct Reached {
+  u8* data;
+  u64 offset;  // in the block's shadows
+  u64 left;  // bytes to the end of the array
+};
+Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes);
+void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment);
+void store_shared(Thread* thread, Site* site, u64 address, u64 bytes, u64 stamp);
+
+// copies.cpp
+void land_copies(Thread* thread, u64 before_group);

@@ -1,0 +1,357 @@
+// Loads, stores and atomics in each state space, with their checks. Values and their undefined bits travel
+// in the thread's own words.
+#include <algorithm>
+
+#include "races.h"
+
+namespace {
+constexpr u8 TAINTED = 1;  // as in gpuemu_device.buffers
+constexpr u64 WINDOW_MASK = (u64{1} << WINDOW_SHIFT) - 1;
+
+INLINE u8* value_of(Thread* thread) { return reinterpret_cast<u8*>(&thread->value); }
+INLINE u8* undefined_of(Thread* thread) { return reinterpret_cast<u8*>(&thread->undefined); }
+
+INLINE bool any_set(const u8* bytes, u64 count) {
+  u64 words[2] = {};
+  memcpy(words, bytes, count);
+  return words[0] | words[1];
+}
+
+INLINE u64 space_of(const Site* site, u64& address) {
+  if (site->space != Space::GENERIC) return site->space;
+  u64 window = address & ~WINDOW_MASK;
+  if (window != SHARED_WINDOW && window != LOCAL_WINDOW) return Space::GLOBAL;
+  address &= WINDOW_MASK;
+  return window == SHARED_WINDOW ? Space::SHARED : Space::LOCAL;
+}
+
+[[noreturn]] void report_in(u64 status, Thread* thread, const Site* site, u64 address, u64 start, u64 bytes) {
+  machine.launch->region = NO_REGION;
+  machine.launch->start = start;
+  machine.launch->bytes = bytes;
+  report(status, thread, site, address);
+}
+
+INLINE bool fits(u64 offset, u64 bytes, u64 size) { return offset < size && bytes <= size - offset; }
+
+// Global memory.
+
+Region* known_region(u64 address) {
+  auto after = machine.by_address.upper_bound(address);
+  if (after == machine.by_address.begin()) return nullptr;
+  Region* region = std::prev(after)->second;
+  return address - region->base < region->bytes ? region : nullptr;
+}
+
+u64 distance(const Region* region, u64 address) {
+  return address < region->base ? region->base - address : address - region->base < region->bytes ? 0 : address - region->base - region->bytes + 1;
+}
+
+// Where the address comes from known pointers, it must stay in their allocations, not merely hit some other.
+Region* region_for(Thread* thread, const Site* site, u64 address) {
+  Region* nearest = nullptr;
+  for (u64 roots = site->roots; roots; roots &= roots - 1) {
+    Region* region = reinterpret_cast<Region**>(machine.launch->roots)[__builtin_ctzll(roots)];
+    if (region && (!nearest || distance(region, address) < distance(nearest, address))) nearest = region;
+  }
+  if (nearest || (nearest = known_region(address))) return nearest;
+  ask(Status::NEEDS_REGION, thread, site, address);
+  return known_region(address);
+}
+
+void stop_trusting(const Region* region) {
+  for (u64 number = 0; number < machine.launch->site_count; ++number)
+    if (machine.sites[number].region == u64(region)) machine.sites[number].span = 0;
+}
+
+void prepare_to_write(Region* region, u64 bytes) {
+  if (!region->may_write || bytes < u64{1} << region->shift) {  // the analysis did not foresee this store
+    region->may_write = true;
+    region->shift = std::min<u64>(region->shift, __builtin_ctzll(bytes));
+    region->writers = region->readers = nullptr;
+    stop_trusting(region);
+  }
+  if (!region->writers) region->writers = take_shadow((region->bytes >> region->shift) + 1);
+}
+
+__attribute__((noinline)) Region* enter_region(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
+  Region* region = region_for(thread, site, address);
+  auto last = reinterpret_cast<Region*>(site->region);
+  if (!region && last && distance(last, address) <= last->bytes) region = last;  // which it has probably run off
+  machine.launch->region = region ? region->index : NO_REGION;
+  if (!region || !fits(address - region->base, bytes, region->bytes)) report(Status::OUT_OF_BOUNDS, thread, site, address);
+  if (region->freed) report(Status::FREED, thread, site, address);
+  if (address & (alignment - 1)) report_in(Status::MISALIGNED, thread, site, address, 0, alignment);
+  site->region = u64(region);
+  site->span = 0;
+  if (site->traits & Trait::WRITES) {
+    if (region->read_only) report(Status::READ_ONLY, thread, site, address);
+    prepare_to_write(region, bytes);
+    region->was_read |= !!(site->traits & Trait::OBSERVES);
+    return region;
+  }
+  region->was_read = true;
+  if (!region->may_write && !region->states && !region->fill && !(site->traits & Trait::STRONG)) {
+    site->base = (region->base + alignment - 1) & -alignment;
+    site->span = (region->base + region->bytes - site->base) / alignment;
+  }
+  return region;
+}
+
+INLINE Region* reach_global(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
+  auto region = reinterpret_cast<Region*>(site->region);
+  if (LIKELY(region && fits(address - region->base, bytes, region->bytes) && !(address & (alignment - 1)))) return region;
+  return enter_region(thread, site, address, bytes, alignment);
+}
+
+INLINE void read_states(Thread* thread, const Site* site, const Region* region, u64 address, u64 bytes) {
+  u8* undefined = undefined_of(thread);
+  if (region->states) {
+    const u8* states = reinterpret_cast<u8*>(region->states) + (address - region->base);
+    for (u64 at = 0; at < bytes; ++at) undefined[at] = -(states[at] != region->fill);
+  } else {
+    memset(undefined, region->fill ? 0xFF : 0, bytes);
+  }
+  if (UNLIKELY(any_set(undefined, bytes))) note_origin(thread, origin_at(site, address));
+}
+
+INLINE void check_global_read(Thread* thread, Site* site, Region* region, u64 address, u64 bytes) {
+  if (!region->may_write) return;
+  if (UNLIKELY(!region->writers)) prepare_to_write(region, u64{1} << region->shift);
+  bool is_strong = site->traits & Trait::STRONG;
+  if (UNLIKELY(!region->readers && !is_strong)) region->readers = take_shadow((region->bytes >> region->shift) + 1);
+  Access access{thread, site, address, stamp_of(thread, site), machine.floor};
+  u64 offset = address - region->base;
+  for (u64 cell = offset >> region->shift; cell <= (offset + bytes - 1) >> region->shift; ++cell) {
+    if (region->writers[cell] >= machine.floor) region->read_back = true;
+    if (is_strong) check_strong_read(access, region->writers[cell]);
+    else check_read(access, region->writers[cell], region->readers[cell]);
+  }
+}
+
+__attribute__((noinline)) void write_undefined(Thread* thread, const Site* site, Region* region, u64 offset, u64 bytes) {
+  if (!region->states) {
+    machine.launch->region = region->index;
+    ask(Status::NEEDS_STATES, thread, site);
+  }
+  u8* states = reinterpret_cast<u8*>(region->states) + offset;
+  for (u64 at = 0; at < bytes; ++at) states[at] = (undefined_of(thread)[at] ? TAINTED : 0) ^ region->fill;
+  if (!region->taint_site && any_set(undefined_of(thread), bytes)) {
+    region->taint_site = number_of(site) + 1;
+    region->taint_origin = thread->origin;
+    region->taint_block = thread->owner->number;
+    region->taint_thread = thread->index;
+  }
+}
+
+// Which kind of write this is to the `count` bytes from `at` on.
+INLINE Write write_kind(Thread* thread, const u8* data, u64 at, u64 count, bool is_update) {
+  return is_update ? Write::UPDATE : memcmp(data + at, value_of(thread) + at, count) ? Write::PLAIN : Write::SAME_BITS;
+}
+
+INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address, u64 bytes, bool is_update) {
+  u8* data = reinterpret_cast<u8*>(address);
+  Access access{thread, site, address, stamp_of(thread, site), machine.floor};
+  u64 offset = address - region->base, granule = u64{1} << region->shift, cell = offset >> region->shift;
+  for (u64 at = 0; at < bytes; at += granule, ++cell)
+    check_write(access, region->writers[cell], region->readers ? region->readers + cell : nullptr,
+                [&] { return write_kind(thread, data, at, granule, is_update); });
+  if (UNLIKELY(any_set(undefined_of(thread), bytes) || (region->fill && !region->states))) write_undefined(thread, site, region, offset, bytes);
+  else if (region->states) memset(reinterpret_cast<u8*>(region->states) + offset, region->fill, bytes);
+  region->stored_bytes += bytes;
+  memcpy(data, value_of(thread), bytes);
+}
+
+// Shared memory.
+
+INLINE const SharedArrayWords* shared_array(u64 address) {
+  static constexpr SharedArrayWords NONE{};
+  u64 slot = (address + (u64{1} << SHARED_SLOT_SHIFT) / 2) >> SHARED_SLOT_SHIFT;
+  return slot < machine.launch->array_count ? reinterpret_cast<const SharedArrayWords*>(machine.launch->arrays) + slot : &NONE;
+}
+
+INLINE Reached in_shared(Thread* thread, const Site* site, u64 address, u64 bytes) {
+  const SharedArrayWords* array = shared_array(address);
+  u64 offset = address - array->start;
+  if (UNLIKELY(!fits(offset, bytes, array->bytes))) report_in(Status::OUT_OF_BOUNDS, thread, site, SHARED_WINDOW + u32(address), 0, bytes);
+  if (UNLIKELY(address & (bytes - 1))) report_in(Status::MISALIGNED, thread, site, SHARED_WINDOW + address, 0, bytes);
+  return {thread->owner->shared + address, array->offset + offset, array->bytes - offset};
+}
+
+INLINE void read_shared_states(Thread* thread, const Site* site, u64 address, u64 offset, u64 bytes) {
+  const Block* block = thread->owner;
+  memcpy(undefined_of(thread), &block->undefined[offset], bytes);
+  if (LIKELY(!any_set(undefined_of(thread), bytes))) return;
+  u64 at = 0;
+  while (!undefined_of(thread)[at]) ++at;
+  u64 earlier = block->origins[(offset + at) >> machine.launch->shared_shift];
+  note_origin(thread, earlier ? earlier : origin_at(site, SHARED_WINDOW + address + at));
+}
+
+INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes) {
+  Block* block = thread->owner;
+  const Warp* warp = thread->warp;
+  u64 shift = machine.launch->shared_shift, granule = u64{1} << shift;
+  Access access{thread, site, SHARED_WINDOW + address, stamp_of(thread, site), block->barrier_floor};
+  for (u64 at = 0; at < bytes; at += granule) {
+    u64 number = (reached.offset + at) >> shift;
+    Cell& cell = block->cells[number];
+    if (UNLIKELY(site->traits & Trait::STRONG)) {
+      check_strong_read(access, cell.writer);
+      continue;
+    }
+    check_read(access, cell.writer, cell.reader);
+    // Threads with one tick have left one barrier, or one meeting of a warp. The padding is always undefined.
+    bool is_for_all = cell.writer < access.floor || (thread_in(cell.writer) / WARP == warp->number && cell.writer >> TICK_SHIFT < warp->sync_tick);
+    u32 undefined;
+    memcpy(&undefined, &block->undefined[number << shift], sizeof undefined);
+    if (is_for_all && !(undefined << (32 - 8 * granule))) block->readable[(address + at) >> shift] = thread->tick;
+  }
+}
+
+INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes, u64 stamp, bool is_update) {
+  Block* block = thread->owner;
+  u64 shift = machine.launch->shared_shift, granule = u64{1} << shift;
+  Access access{thread, site, SHARED_WINDOW + address, stamp, block->barrier_floor};
+  for (u64 at = 0; at < bytes; at += granule) {
+    Cell& cell = block->cells[(reached.offset + at) >> shift];
+    check_write(access, cell.writer, &cell.reader, [&] { return write_kind(thread, reached.data, at, granule, is_update); });
+    block->readable[(address + at) >> shift] = 0;
+  }
+  if (UNLIKELY(any_set(undefined_of(thread), bytes))) {
+    block->has_origins = true;
+    std::fill_n(&block->origins[reached.offset >> shift], bytes >> shift, thread->origin);
+  }
+  memcpy(&block->undefined[reached.offset], undefined_of(thread), bytes);
+  memcpy(reached.data, value_of(thread), bytes);
+}
+
+// Local memory.
+
+const LocalArray NO_LOCAL_ARRAY{};
+
+INLINE const LocalArray* local_array(const Thread* thread, u64 address) {
+  u64 slot = (address >> LOCAL_SLOT_SHIFT) - 1;
+  return slot < thread->locals.size() ? &thread->locals[slot] : &NO_LOCAL_ARRAY;
+}
+
+INLINE const LocalArray* in_local(Thread* thread, const Site* site, u64 address, u64 bytes) {
+  const LocalArray* array = local_array(thread, address);
+  u64 generic = LOCAL_WINDOW + (address & WINDOW_MASK);
+  if (UNLIKELY(!fits(address - array->start, bytes, array->bytes))) report_in(Status::OUT_OF_BOUNDS, thread, site, generic, array->start, array->bytes);
+  if (UNLIKELY(address & (bytes - 1))) report_in(Status::MISALIGNED, thread, site, generic, 0, bytes);
+  return array;
+}
+
+INLINE void read_local(Thread* thread, const Site* site, u64 address, u64 bytes) {
+  const LocalArray* array = in_local(thread, site, address, bytes);
+  memcpy(value_of(thread), array->data + (address - array->start), bytes);
+  memcpy(undefined_of(thread), array->undefined + (address - array->start), bytes);
+  if (UNLIKELY(any_set(undefined_of(thread), bytes)) && !thread->origin) note_origin(thread, origin_at(site, LOCAL_WINDOW + address));
+}
+
+INLINE void write_local(Thread* thread, const Site* site, u64 address, u64 bytes) {
+  const LocalArray* array = in_local(thread, site, address, bytes);
+  memcpy(array->data + (address - array->start), value_of(thread), bytes);
+  memcpy(array->undefined + (address - array->start), undefined_of(thread), bytes);
+}
+
+// Any space. With `only_peeks`, an atomic fetches the old value, and `update` then makes its checks.
+
+INLINE void load(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment, bool only_peeks) {
+  u64 space = space_of(site, address);
+  if (space == Space::LOCAL) return read_local(thread, site, address, bytes);
+  if (space == Space::SHARED) {
+    Reached reached = in_shared(thread, site, address, bytes);
+    if (!only_peeks) check_shared_read(thread, site, address, reached, bytes);
+    read_shared_states(thread, site, address, reached.offset, bytes);
+    memcpy(value_of(thread), reached.data, bytes);
+    address += SHARED_WINDOW;
+  } else {
+    Region* region = reach_global(thread, site, address, bytes, alignment);
+    if (!only_peeks) check_global_read(thread, site, region, address, bytes);
+    read_states(thread, site, region, address, bytes);
+    memcpy(value_of(thread), reinterpret_cast<u8*>(address), bytes);
+  }
+  if (UNLIKELY(site->traits & Trait::OBSERVES)) {
+    observe(thread, address);
+    if (!only_peeks) polled(thread, site);
+  }
+}
+
+INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_update) {
+  u64 space = space_of(site, address);
+  if (space == Space::LOCAL) return write_local(thread, site, address, bytes);
+  if (site->traits & Trait::MAY_BE_SKIPPED_TO) thread->last_store = site;
+  bool is_shared = space == Space::SHARED, is_strong = site->traits & Trait::STRONG;
+  Region* region = is_shared ? nullptr : reach_global(thread, site, address, bytes, bytes);
+  Reached reached = is_shared ? in_shared(thread, site, address, bytes) : Reached{reinterpret_cast<u8*>(address), 0, 0};
+  bool changes = is_strong && memcmp(reached.data, value_of(thread), bytes);
+  bool only_reads = is_update && !changes && !any_set(undefined_of(thread), bytes) && site->traits & Trait::OBSERVES;
+  if (only_reads && is_shared && !any_set(&thread->owner->undefined[reached.offset], bytes)) {
+    check_shared_read(thread, site, address, reached, bytes);
+  } else if (only_reads && !is_shared && !region->states && !region->fill) {
+    check_global_read(thread, site, region, address, bytes);
+  } else if (is_shared) {
+    write_shared(thread, site, address, reached, bytes, stamp_of(thread, site), is_update);
+  } else {
+    write_global(thread, site, region, address, bytes, is_update);
+  }
+  if (LIKELY(!is_strong)) return;
+  machine.changes += changes;
+  publish(thread, site, address + is_shared * SHARED_WINDOW);
+  if (is_update && !changes && site->traits & Trait::OBSERVES) polled(thread, site);
+}
+}  // namespace
+
+#define ACCESSES(BYTES) \
+  EXPORT void gpuemu_load##BYTES(Thread* thread, Site* site, u64 address) { load(thread, site, address, BYTES, BYTES, false); } \
+  EXPORT void gpuemu_store##BYTES(Thread* thread, Site* site, u64 address) { store(thread, site, address, BYTES, false); } \
+  EXPORT void gpuemu_peek##BYTES(Thread* thread, Site* site, u64 address) { load(thread, site, address, BYTES, BYTES, true); } \
+  EXPORT void gpuemu_update##BYTES(Thread* thread, Site* site, u64 address) { store(thread, site, address, BYTES, true); }
+ACCESSES(1)
+ACCESSES(2)
+ACCESSES(4)
+ACCESSES(8)
+ACCESSES(16)
+
+Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes) { return in_shared(thread, site, address, bytes); }
+
+void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) { load(thread, site, address, bytes, alignment, false); }
+
+void store_shared(Thread* thread, Site* site, u64 address, u64 bytes, u64 stamp) {
+  write_shared(thread, site, address, in_shared(thread, site, address, bytes), bytes, stamp, false);
+}
+
+// The rest is for Python.
+
+EXPORT RegionWords* gpuemu_add_region(u64 base, u64 bytes) {
+  Region* region = &machine.regions.emplace_back();
+  region->index = machine.regions.size() - 1;
+  region->base = base;
+  region->bytes = bytes;
+  if (bytes) machine.by_address[base] = region;
+  return region;
+}
+
+EXPORT void gpuemu_free_region(Region* region) {
+  region->freed = true;
+  stop_trusting(region);
+  for (u64 number = 0; number < machine.launch->site_count; ++number)
+    if (machine.sites[number].region == u64(region)) machine.sites[number].region = 0;
+}
+
+// The running thread's shared or local memory from a generic address on: its data, undefined bits and size.
+EXPORT void gpuemu_expose(u64 address, u64* found) {
+  const Thread* thread = machine.running;
+  u64 at = address & WINDOW_MASK;
+  found[2] = 0;
+  if (address - at == LOCAL_WINDOW) {
+    const LocalArray* array = local_array(thread, at);
+    if (u64 offset = at - array->start; offset < array->bytes)
+      found[0] = u64(array->data + offset), found[1] = u64(array->undefined + offset), found[2] = array->bytes - offset;
+  } else if (const SharedArrayWords* array = shared_array(at); at - array->start < array->bytes) {
+    u64 offset = at - array->start;
+    found[0] = u64(thread->owner->shared + at), found[1] = u64(&thread->owner->undefined[array->offset + offset]), found[2] = array->bytes - offset;
+  }
+}

@@ -1,0 +1,205 @@
+// Happens-before. Barriers are a comparison of ticks. What fences and atomics order is a graph, searched
+// only when two accesses conflict: vector clocks would cost the square of the number of blocks.
+#include <algorithm>
+
+#include "machine.h"
+
+namespace {
+struct Scan {
+  const Knowledge* knowledge;
+  u64 position, until;
+};
+
+u64 searches;
+std::vector<Scan> scans;
+
+Knowledge* made(Block* block, Knowledge*& knowledge) {
+  if (!knowledge) knowledge = block->knowledge.emplace_back(std::make_unique<Knowledge>()).get();
+  return knowledge;
+}
+
+void learn_threads(Knowledge* into, const Block* block, u32 warp, u32 lanes, u64 until) {
+  into->facts.push_back({next_tick(), until, nullptr, block->number, warp, lanes});
+}
+
+void learn_from(Knowledge* into, Knowledge* from, u64 until) {
+  if (!from || from->facts.empty() || from->facts.front().since > until) return;
+  if (!into->facts.empty()) {
+    const Fact& last = into->facts.back();
+    if (last.via == from && last.until >= std::min(until, from->facts.back().since)) return;
+  }
+  into->facts.push_back({next_tick(), until, from, 0, 0, 0});
+}
+
+bool covers(const Fact& fact, u64 block, u32 thread, u64 tick) {
+  return fact.block == block && tick < fact.until &&
+         (fact.warp == WHOLE_BLOCK || (fact.warp == thread / WARP && fact.lanes >> thread % WARP & 1));
+}
+
+// Nothing that was learnt by `tick` can tell of an access at `tick`.
+void begin_scan(Knowledge* knowledge, u64 tick, u64 until) {
+  if (!knowledge || until <= tick) return;
+  u64 from = knowledge->search == searches ? knowledge->searched_until : tick;
+  if (until <= from) return;
+  knowledge->search = searches;
+  knowledge->searched_until = until;
+  auto& facts = knowledge->facts;
+  auto first = std::partition_point(facts.begin(), facts.end(), [&](const Fact& fact) { return fact.since <= from; });
+  scans.push_back({knowledge, u64(first - facts.begin()), until});
+}
+
+// Depth first and oldest first, since an access is usually released soon after it is made.
+bool search(Thread* thread, u64 block, u32 other, u64 tick) {
+  if (covers(thread->last_found, block, other, tick)) return true;
+  ++searches;
+  scans.clear();
+  for (Knowledge* root : {thread->known, thread->warp->known, thread->owner->known}) begin_scan(root, tick, now);
+  while (!scans.empty()) {
+    Scan& scan = scans.back();
+    auto& facts = scan.knowledge->facts;
+    if (scan.position == facts.size() || facts[scan.position].since > scan.until) {
+      scans.pop_back();
+      continue;
+    }
+    const Fact& fact = facts[scan.position++];
+    if (fact.via) {
+      begin_scan(fact.via, tick, fact.until);
+    } else if (covers(fact, block, other, tick)) {
+      thread->last_found = fact;
+      return thread->is_used = true;
+    }
+  }
+  return false;
+}
+
+void release_common(Warp* warp, Knowledge* into) {
+  Block* block = warp->lanes->owner;
+  if (into->barrier_tick != block->barrier_tick) {
+    into->barrier_tick = block->barrier_tick;
+    learn_threads(into, block, WHOLE_BLOCK, 0, block->barrier_tick);
+    learn_from(into, block->known, now);
+  }
+  if (warp->sync_tick > block->barrier_tick) {
+    learn_threads(into, block, warp->number, ~0u, warp->sync_tick);
+    learn_from(into, warp->known, now);
+  }
+}
+
+void pool_lanes(Warp* warp) {
+  Block* block = warp->lanes->owner;
+  FOR_EACH_BIT(lane, warp->learnt) learn_from(made(block, warp->known), warp->lanes[lane].known, now);
+  warp->learnt = 0;
+  warp->has_learnt = true;
+}
+
+void order_part_of_warp(Warp* warp, u32 lanes) {
+  if (u32 knowing = warp->learnt & lanes) {
+    Knowledge* pooled = nullptr;
+    made(warp->lanes->owner, pooled);
+    FOR_EACH_BIT(lane, knowing) learn_from(pooled, warp->lanes[lane].known, now);
+    FOR_EACH_BIT(lane, lanes) acquire_thread(warp->lanes + lane, pooled, now);
+  }
+  if (!warp->seen) warp->seen.reset(new u64[WARP][WARP]());
+  u64 merged[WARP] = {}, tick = next_tick();
+  FOR_EACH_BIT(lane, lanes)
+    for (u32 other = 0; other < WARP; ++other) merged[other] = std::max(merged[other], warp->seen[lane][other]);
+  FOR_EACH_BIT(lane, lanes) merged[lane] = tick;
+  FOR_EACH_BIT(lane, lanes) memcpy(warp->seen[lane], merged, sizeof merged);
+}
+
+void fence(Thread* thread, const Site* site) {
+  Block* block = thread->owner;
+  release_thread(thread, site->traits & Trait::BLOCK_SCOPE ? block->fenced_for_block : block->fenced_for_device);
+  thread->fence_tick = now;
+  thread->is_used = true;
+}
+}  // namespace
+
+u64 block_at(u64 tick) {
+  auto& runs = machine.runs;
+  return std::partition_point(runs.begin(), runs.end(), [&](const Run& run) { return run.tick <= tick; })[-1].block;
+}
+
+bool is_ordered(Thread* thread, u64 stamp) {
+  const Block* block = thread->owner;
+  const Warp* warp = thread->warp;
+  u64 tick = stamp >> TICK_SHIFT;
+  u32 other = thread_in(stamp);
+  if (tick == IN_FLIGHT) return false;
+  bool is_here = tick >= block->run_tick || (tick >= block->first_tick && block_at(tick) == block->number);
+  if (is_here) {
+    if (other == thread->index || tick < block->barrier_tick) return true;
+    if (other / WARP == warp->number) {
+      if (tick < warp->sync_tick) return true;
+      if (warp->seen && tick < warp->seen[thread->index % WARP][other % WARP]) return true;
+    }
+  }
+  if (!thread->known && !warp->known && !block->known) return false;
+  return search(thread, is_here ? block->number : block_at(tick), other, tick);
+}
+
+// Afterwards, `now` is the tick at which these lanes go on.
+void order_lanes(Warp* warp, u32 lanes) {
+  if (lanes != warp->live) return order_part_of_warp(warp, lanes);
+  if (warp->learnt) pool_lanes(warp);
+  warp->sync_tick = next_tick();
+}
+
+void order_block(Block* block) {
+  for (Warp& warp : block->warps) {
+    if (warp.has_learnt) learn_from(made(block, block->known), warp.known, now);
+    warp.has_learnt = false;
+  }
+  block->barrier_tick = next_tick();
+  block->barrier_floor = block->barrier_tick << TICK_SHIFT;
+}
+
+void release_warp(Warp* warp, Knowledge*& into) { release_common(warp, made(warp->lanes->owner, into)); }
+
+void acquire_warp(Warp* warp, Knowledge* from) {
+  learn_from(made(warp->lanes->owner, warp->known), from, now);
+  warp->has_learnt = true;
+  warp->sync_tick = next_tick();
+}
+
+void release_thread(Thread* thread, Knowledge*& into) {
+  Block* block = thread->owner;
+  Warp* warp = thread->warp;
+  release_common(warp, made(block, into));
+  if (warp->seen) {
+    const u64* seen = warp->seen[thread->index % WARP];
+    FOR_EACH_BIT(lane, warp->present)
+      if (seen[lane] > std::max(warp->sync_tick, block->barrier_tick)) learn_threads(into, block, warp->number, 1u << lane, seen[lane]);
+  }
+  learn_from(into, thread->known, now);
+  thread->move_to(next_tick());
+  learn_threads(into, block, warp->number, thread->bit, thread->tick);
+}
+
+void acquire_thread(Thread* thread, Knowledge* from, u64 until) {
+  learn_from(made(thread->owner, thread->known), from, until);
+  thread->warp->learnt |= thread->bit;
+  thread->is_used = true;
+}
+
+// A strong write hands on what was fenced before it, by this thread or by one that a barrier put before it.
+void publish(Thread* thread, const Site* site, u64 address) {
+  Block* block = thread->owner;
+  if (site->traits & Trait::RELEASES) fence(thread, site);
+  u64 until = std::max({thread->fence_tick, thread->warp->sync_tick, block->barrier_tick});
+  if (block->fenced_for_block) learn_from(made(block, block->flags[address].known), block->fenced_for_block, until);
+  if (!block->fenced_for_device) return;
+  if (site->traits & Trait::BLOCK_SCOPE || address >= SHARED_WINDOW)
+    return learn_from(made(block, block->flags[address].known), block->fenced_for_device, until);
+  block->has_escaped = true;
+  learn_from(made(block, machine.flags[address]), block->fenced_for_device, until);
+}
+
+// The reader needs no fence: NVIDIA's own last-block reduction has none.
+void observe(Thread* thread, u64 address) {
+  auto& nearby = thread->owner->flags;
+  if (auto flag = nearby.find(address); flag != nearby.end()) acquire_thread(thread, flag->second.known, now);
+  if (auto flag = machine.flags.find(address); flag != machine.flags.end()) acquire_thread(thread, flag->second, now);
+}
+
+EXPORT void gpuemu_fence(Thread* thread, Site* site) { fence(thread, site); }

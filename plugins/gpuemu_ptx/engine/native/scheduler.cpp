@@ -1,0 +1,359 @@
+// Which thread runs. Each runs until it must wait, a warp goes as far as it can before the next, and a
+// block runs to its end unless it waits for another. A thread gets a stack of its own only once it waits.
+#include <algorithm>
+
+#include "fibres.h"
+#include "machine.h"
+
+Machine machine;
+u64 now = 1;
+
+namespace {
+constexpr u64 FUEL = 1 << 18;  // loops, calls and threads between two looks at the time
+constexpr u64 RUNTIME_STACK = 48 << 10;  // what this runtime, the C library and a signal may need
+constexpr u32 PATIENT_POLLS = 1024;  // a loop that may be doing work gives way after this many
+constexpr u32 ROUNDS_A_TURN = 64, BUSY_PASSES = 4;
+constexpr u64 IDLE_PASSES = 1000, IDLE_WAITS = 1 << 20;  // either makes a deadlock certain enough
+constexpr u64 LAST_TICK = IN_FLIGHT / 2;
+constexpr u8 POISON = 0xFF;  // a NaN in every float format
+
+struct Schedule {
+  std::vector<std::unique_ptr<Block>> resident, spare;
+  u64 blocks, started, turn, rounds, changes_at_round;
+  // Of this pass over the resident blocks.
+  u64 changes_at_pass, busy_passes, idle_passes, idle_waits;
+  bool has_finished_block, may_be_working;
+  Thread* waiter;
+  u64 status;
+  void *host, *paused;
+  u8* stack;  // for the fibre that starts next
+} schedule;
+
+u64 shared_mapping_bytes() {
+  const LaunchWords& launch = *machine.launch;
+  u64 addresses = launch.shared_limit + (u64{1} << SHARED_SLOT_SHIFT);  // kernels add small offsets unchecked
+  return launch.shared_limit + (addresses >> launch.shared_shift) * sizeof(u32);
+}
+
+std::unique_ptr<Block> new_block() {
+  const LaunchWords& launch = *machine.launch;
+  auto block = std::make_unique<Block>();
+  u64 count = launch.block_x * launch.block_y * launch.block_z;
+  block->threads.resize(count);
+  block->warps.resize((count + WARP - 1) / WARP);
+  block->shared = static_cast<u8*>(map_pages(shared_mapping_bytes()));
+  block->readable = reinterpret_cast<u32*>(block->shared + launch.shared_limit);
+  block->undefined.resize(launch.shared_bytes);
+  block->cells.resize(launch.shared_bytes >> launch.shared_shift);
+  block->origins.resize(block->cells.size());
+  for (u64 index = 0; index < count; ++index) {
+    Thread& thread = block->threads[index];
+    Warp& warp = block->warps[index / WARP];
+    thread.index = index;
+    thread.x = index % launch.block_x;
+    thread.y = index / launch.block_x % launch.block_y;
+    thread.z = index / launch.block_x / launch.block_y;
+    thread.block = u64(static_cast<BlockWords*>(block.get()));
+    thread.launch = u64(machine.launch);
+    thread.shared = u64(block->shared);
+    thread.owner = block.get();
+    thread.warp = &warp;
+    thread.bit = 1u << index % WARP;
+    warp.lanes = &block->threads[index / WARP * WARP];
+    warp.number = index / WARP;
+    warp.present |= thread.bit;
+  }
+  return block;
+}
+
+void take_turn(Block* block) {
+  if (machine.runs.empty() || machine.runs.back().block != block->number) {
+    block->run_tick = next_tick();
+    machine.runs.push_back({block->run_tick, block->number});
+  }
+  schedule.rounds = 0;
+  schedule.changes_at_round = machine.changes;
+}
+
+void admit() {
+  const LaunchWords& launch = *machine.launch;
+  if (schedule.spare.empty()) schedule.spare.push_back(new_block());
+  schedule.resident.push_back(std::move(schedule.spare.back()));
+  schedule.spare.pop_back();
+  Block* block = schedule.resident.back().get();
+  u64 number = block->number = schedule.started++;
+  block->x = number % launch.grid_x;
+  block->y = number / launch.grid_x % launch.grid_y;
+  block->z = number / launch.grid_x / launch.grid_y;
+  take_turn(block);
+  block->first_tick = block->barrier_tick = block->run_tick;
+  block->barrier_floor = block->barrier_tick << TICK_SHIFT;
+  block->live_warps = ~0u >> (WARP - block->warps.size());
+  for (Warp& warp : block->warps) {
+    warp.live = warp.ready = warp.present;
+    warp.learnt = warp.left_after_storing = warp.has_learnt = 0;
+    warp.known = nullptr;
+  }
+  auto arrays = reinterpret_cast<const SharedArrayWords*>(launch.arrays);
+  for (u64 slot = 0; slot < launch.array_count; ++slot) memset(block->shared + arrays[slot].start, POISON, arrays[slot].bytes);
+  std::fill(block->undefined.begin(), block->undefined.end(), 0xFF);
+}
+
+void retire(Block* block) {
+  if (block->has_escaped)
+    for (auto& each : block->knowledge) machine.knowledge.push_back(std::move(each));
+  block->knowledge.clear();
+  if (!block->flags.empty()) block->flags.clear();
+  if (block->has_used_barriers) std::fill_n(block->barriers, 16, Barrier{});
+  if (block->has_origins) std::fill(block->origins.begin(), block->origins.end(), 0);
+  block->known = block->fenced_for_block = block->fenced_for_device = nullptr;
+  block->has_escaped = block->has_used_barriers = block->has_origins = false;
+  schedule.spare.push_back(std::move(schedule.resident[schedule.turn]));
+  schedule.resident.erase(schedule.resident.begin() + schedule.turn);
+  schedule.has_finished_block = true;
+}
+
+// Every resident block has had a turn. If they only wait, it may be for one that has not started.
+void end_pass() {
+  const LaunchWords& launch = *machine.launch;
+  bool is_idle = !schedule.has_finished_block && machine.changes == schedule.changes_at_pass;
+  u64 resident = schedule.resident.size();
+  u64 room = std::min(launch.capacity - resident, schedule.blocks - schedule.started);
+  schedule.turn = 0;
+  if (!resident && !room) report(Status::DONE, nullptr, nullptr);
+  if (room && (!resident || is_idle || ++schedule.busy_passes >= BUSY_PASSES)) {
+    u64 count = resident && (launch.cooperative || !schedule.may_be_working) ? std::min(room, resident) : 1;
+    schedule.turn = resident;
+    schedule.busy_passes = schedule.idle_passes = schedule.idle_waits = 0;
+    while (count--) admit();
+  } else if (!is_idle || schedule.may_be_working) {
+    schedule.idle_passes = schedule.idle_waits = 0;
+  } else if (++schedule.idle_passes > IDLE_PASSES || (schedule.idle_passes > BUSY_PASSES && schedule.idle_waits > IDLE_WAITS)) {
+    machine.launch->result = schedule.blocks - schedule.started;
+    report(Status::DEADLOCK, schedule.waiter, schedule.waiter->waiting_at);
+  }
+  schedule.changes_at_pass = machine.changes;
+  schedule.has_finished_block = schedule.may_be_working = false;
+}
+
+Thread* first_ready(Block* block, u32 from) {
+  for (u32 warps : {block->live_warps & ~0u << from, block->live_warps}) {
+    FOR_EACH_BIT(number, warps) {
+      Warp& warp = block->warps[number];
+      if (!warp.ready && warp.converging) converge(&warp);
+      if (warp.ready) return warp.lanes + __builtin_ctz(warp.ready);
+    }
+  }
+  return nullptr;
+}
+
+bool wake_yielded(Block* block) {
+  u32 any = 0;
+  for (Warp& warp : block->warps) {
+    any |= warp.ready |= warp.yielded;
+    warp.yielded = 0;
+  }
+  return any;
+}
+
+Thread* next_turn() {
+  if (schedule.turn == schedule.resident.size()) end_pass();
+  Block* block = schedule.resident[schedule.turn].get();
+  take_turn(block);
+  return first_ready(block, 0);
+}
+
+__attribute__((noinline)) Thread* pick_in_another_warp(Thread* last) {
+  Block* block = last->owner;
+  if (Thread* next = first_ready(block, last->warp->number)) return next;
+  if (!block->live_warps) {
+    retire(block);
+    return next_turn();
+  }
+  if (!wake_yielded(block)) report_stuck(block);
+  if (machine.changes != schedule.changes_at_round && ++schedule.rounds < ROUNDS_A_TURN) {
+    schedule.changes_at_round = machine.changes;
+    return first_ready(block, 0);
+  }
+  ++schedule.turn;
+  return next_turn();
+}
+
+INLINE Thread* pick(Thread* last) {
+  Warp* warp = last->warp;
+  Thread* next = LIKELY(warp->ready) ? warp->lanes + __builtin_ctz(warp->ready) : pick_in_another_warp(last);
+  next->warp->ready &= ~next->bit;
+  return machine.running = next;
+}
+
+void refuel(Thread* thread, Site* site) {
+  machine.launch->fuel = FUEL;
+  ask(Status::TICK, thread, site);
+}
+
+void forget(Thread* thread) {
+  thread->is_used = false;
+  thread->polls = thread->origin = thread->fence_tick = thread->copy_groups = 0;
+  thread->known = nullptr;
+  thread->last_found = {};
+  thread->locals.clear();
+}
+
+INLINE void finish(Thread* thread) {
+  Warp* warp = thread->warp;
+  Block* block = thread->owner;
+  thread->context = nullptr;
+  if (UNLIKELY(thread->is_used)) {
+    land_copies(thread, ~u64{0});
+    warp->learnt &= ~thread->bit;
+    forget(thread);
+  }
+  if (thread->last_store) warp->left_after_storing |= thread->bit;
+  if (!(warp->live &= ~thread->bit)) {
+    block->live_warps &= ~(1u << warp->number);
+    schedule.may_be_working = true;
+    if (int64_t(machine.launch->fuel -= WARP) < 0) refuel(thread, nullptr);
+  }
+  if (warp->meeting || block->has_used_barriers) after_exit(thread);
+}
+
+void run_threads() {
+  u8* stack = schedule.stack;
+  auto entry = reinterpret_cast<u64 (*)(ThreadWords*)>(machine.launch->entry);
+  Thread* thread = machine.running;
+  do {
+    thread->stack = stack;
+    thread->stack_limit = u64(stack) + RUNTIME_STACK;
+    thread->last_store = nullptr;
+    thread->move_to(thread->owner->first_tick);
+    entry(thread);
+    finish(thread);
+    thread = pick(thread);
+  } while (!thread->context);
+  give_stack(stack);
+  void* unused;
+  switch_context(&unused, thread->context);
+}
+
+INLINE void* context_of(Thread* thread) {
+  if (LIKELY(thread->context)) return thread->context;
+  return new_context(schedule.stack = take_stack(), machine.launch->stack_bytes, run_threads);
+}
+
+void yield(Thread* thread, Site* site) {
+  thread->waiting_at = site;
+  thread->warp->yielded |= thread->bit;
+  suspend(thread);
+}
+
+// Whether nothing that this thread could be waiting for has happened since it last asked.
+bool has_no_news(Thread* thread) {
+  bool same = thread->seen_changes == machine.changes;
+  thread->seen_changes = machine.changes;
+  return same;
+}
+
+void begin() {
+  Thread* first = machine.running = next_turn();
+  first->warp->ready &= ~first->bit;
+  void* unused;
+  switch_context(&unused, context_of(first));
+}
+}  // namespace
+
+Block::~Block() {
+  if (shared) unmap_pages(shared, shared_mapping_bytes());
+}
+
+void ask(u64 status, const Thread* thread, const Site* site, u64 address) {
+  LaunchWords& launch = *machine.launch;
+  launch.site = site ? number_of(site) : ~u64{0};
+  launch.address = address;
+  if (thread) {
+    launch.thread = thread->index;
+    launch.block = thread->owner->number;
+    launch.origin = thread->origin;
+  }
+  schedule.status = status;
+  switch_context(&schedule.paused, schedule.host);
+}
+
+void report(u64 status, const Thread* thread, const Site* site, u64 address) {
+  for (;;) ask(status, thread, site, address);
+}
+
+void report_pair(u64 status, const Thread* thread, const Site* site, const Thread* other, const Site* other_site) {
+  machine.launch->other_site = number_of(other_site);
+  machine.launch->other_thread = other->index;
+  machine.launch->other_block = other->owner->number;
+  report(status, thread, site);
+}
+
+void suspend(Thread* thread) {
+  thread->context = thread;  // it has started, whoever is picked
+  Thread* next = pick(thread);
+  if (next != thread) switch_context(&thread->context, context_of(next));
+}
+
+void polled(Thread* thread, Site* site) {
+  thread->is_used = true;
+  if (++thread->polls < PATIENT_POLLS) return;
+  thread->polls = 0;
+  schedule.may_be_working = true;
+  yield(thread, site);
+}
+
+// The back edge of a loop that only another thread can end.
+EXPORT void gpuemu_wait(Thread* thread, Site* site) {
+  if (!has_no_news(thread)) return;
+  thread->polls = 0;
+  schedule.waiter = thread;
+  ++schedule.idle_waits;
+  yield(thread, site);
+}
+
+EXPORT void gpuemu_refuel(Thread* thread, Site* site) {
+  refuel(thread, site);
+  // It may be spinning on plain loads, which is a race that shows only once the other side has run.
+  thread->is_used = true;
+  thread->polls += PATIENT_POLLS / 8;
+  polled(thread, site);
+}
+
+EXPORT void gpuemu_exit(Thread* thread) {
+  u8* stack = thread->stack;
+  finish(thread);
+  void* next = context_of(pick(thread));
+  give_stack(stack);
+  void* unused;
+  switch_context(&unused, next);
+}
+
+EXPORT void gpuemu_report(Thread* thread, Site* site, u64 status, u64 address) { report(status, thread, site, address); }
+
+EXPORT void gpuemu_call_host(Thread* thread, Site* site) { ask(Status::HOST_CALL, thread, site); }
+
+// The rest is for Python.
+
+EXPORT void gpuemu_start(LaunchWords* launch) {
+  alignas(64) static u8 first_stack[RUNTIME_STACK];
+  machine.launch = launch;
+  machine.sites = reinterpret_cast<Site*>(launch->sites);
+  machine.floor = next_tick() << TICK_SHIFT;
+  launch->fuel = FUEL;
+  begin_pages(launch->stack_bytes);
+  schedule.blocks = launch->grid_x * launch->grid_y * launch->grid_z;
+  schedule.paused = new_context(first_stack, sizeof first_stack, begin);
+}
+
+EXPORT u64 gpuemu_resume() {
+  switch_context(&schedule.host, schedule.paused);
+  return schedule.status;
+}
+
+EXPORT void gpuemu_finish() {
+  schedule = {};
+  machine = {};
+  end_pages(now > LAST_TICK);
+  if (now > LAST_TICK) now = 1;
+}

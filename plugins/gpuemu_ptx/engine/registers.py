@@ -1,0 +1,54 @@
+"""A function's registers as LLVM values."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+from gpuemu_device.llvm import builder
+from gpuemu_ptx.analysis.flow import Flow
+from gpuemu_ptx.engine.bits import Bits
+from gpuemu_ptx.syntax.model import BITS, Register
+
+
+def integer_type(type: str) -> str:
+    return f"i{BITS[type]}"
+
+
+class Registers:
+    """One that is set once, before all its uses, is a plain value. The rest are variables, at first undefined."""
+
+    def __init__(self, fn: builder.Function, flow: Flow) -> None:
+        self._fn, self._flow = fn, flow
+        self._values: dict[str, Bits] = {}
+        self._slots: dict[str, tuple[builder.Variable, builder.Variable]] = {}
+        self.initialisers: list[str] = []
+        # What has been read or worked out since the basic block began: registers by name, and anything else.
+        self.recent: dict[Hashable, Any] = {}
+
+    def get(self, register: Register) -> Bits:
+        known: Bits | None = self._values.get(register.name) or self.recent.get(register.name)
+        if known is None:
+            value, undefined = self._slot(register)
+            known = self.recent[register.name] = Bits(value.get(), undefined.get())
+        return known
+
+    def set(self, register: Register, bits: Bits) -> None:
+        if register.name not in self._slots and self._flow.only_definition(register.name):
+            self._values[register.name] = bits
+            return
+        for slot, part in zip(self._slot(register), bits, strict=True):
+            slot.set(part)
+        self.recent[register.name] = bits
+
+    def variable(self, initial: builder.Val) -> builder.Variable:
+        """One that has this value when the function begins."""
+        variable = self._fn.variable(initial)
+        self.initialisers.append(self._fn.lines.pop())
+        return variable
+
+    def _slot(self, register: Register) -> tuple[builder.Variable, builder.Variable]:
+        if register.name not in self._slots:
+            zero = self._fn.constant(integer_type(register.type), 0)
+            self._slots[register.name] = self.variable(zero), self.variable(zero.like(-1))
+        return self._slots[register.name]

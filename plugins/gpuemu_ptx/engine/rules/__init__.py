@@ -1,0 +1,1 @@
+"""The code for each kind of instruction."""

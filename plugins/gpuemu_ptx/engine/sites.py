@@ -1,0 +1,32 @@
+"""The instructions that the runtime carries out or may blame, with what is known of each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gpuemu_ptx.engine.layout import Space, Trait
+from gpuemu_ptx.engine.spans import Span
+from gpuemu_ptx.syntax.model import Function, Instruction, Place
+from gpuemu_ptx.syntax.names import users_place
+
+# The offset of a word of the parameters, a variable, or "parameters" or "elsewhere" (shared or local).
+Pointer = int | Span | str
+
+
+@dataclass(frozen=True)
+class SiteInfo:
+    instruction: Instruction
+    function: Function
+    node: int  # its basic block, among those of all functions
+    traits: Trait = Trait.NONE
+    space: Space = Space.GLOBAL
+    kind: int = 0
+    roots: int = 0
+    size: int = 0  # of an access, in bytes
+    element: int = 1  # the bytes in which its offsets are given
+
+    @property
+    def place(self) -> Place:
+        return (
+            users_place(self.instruction.places) or self.function.place or Place("PTX", self.instruction.line)
+        )

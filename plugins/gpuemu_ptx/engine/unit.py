@@ -1,0 +1,42 @@
+"""What the functions of one kernel share while they are compiled."""
+
+from __future__ import annotations
+
+from gpuemu_ptx.engine.image import Image
+from gpuemu_ptx.engine.layout import MAX_ROOTS
+from gpuemu_ptx.engine.sites import Pointer, SiteInfo
+from gpuemu_ptx.engine.spans import Span
+
+_BYTES_A_REGISTER = 32  # a value and its undefined bits, spilt twice over
+_BYTES_A_FRAME = 4096
+
+
+class Unit:
+    def __init__(self, image: Image, *, follows_wraps: bool) -> None:
+        self.image, self.follows_wraps = image, follows_wraps
+        self.symbols = {function: f"function{number}" for number, function in enumerate(image.functions)}
+        self.first_nodes, self.nodes = {}, 0
+        for function, flow in image.flows.items():
+            self.first_nodes[function] = self.nodes
+            self.nodes += len(flow.blocks)
+        # More than each function's frame can need here.
+        self.frame_bytes = {
+            function: _BYTES_A_FRAME
+            + _BYTES_A_REGISTER * len(flow.definitions)
+            + sum(
+                4 * (each.size + 16)
+                for each in (*function.variables.values(), *function.parameters)
+                if each.space in ("local", "param")
+            )
+            for function, flow in image.flows.items()
+        }
+        self.sites: list[SiteInfo] = []
+        self.pointers: dict[Pointer, int] = {}
+        self.variables: dict[Span, int] = {}
+        self.constants: dict[bytes, str] = {}
+
+    def roots(self, pointers: list[Pointer]) -> int:
+        """A bit for each, or 0 if there are too many to follow."""
+        if len(self.pointers.keys() | set(pointers)) > MAX_ROOTS:
+            return 0
+        return sum({1 << self.pointers.setdefault(each, len(self.pointers)) for each in pointers})
