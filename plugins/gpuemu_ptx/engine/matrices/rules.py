@@ -1,0 +1,52 @@
+"""The instructions of the tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuemu_ptx.engine.context import Context
+from gpuemu_ptx.engine.matrices import moves, products
+from gpuemu_ptx.engine.operands import BadOperand
+from gpuemu_ptx.engine.rules.forms import Rule, chosen
+from gpuemu_ptx.syntax.model import Instruction, Integer, Operand
+
+
+def _multiply(
+    context: Context, instruction: Instruction, product: products.Product, sources: Sequence[Operand]
+) -> None:
+    given = [
+        register
+        for operand, fragment in zip(sources, product.sources, strict=True)
+        for register in moves.registers_of(context, operand, fragment)
+    ]
+    types = [product.d.register_type] * product.d.registers
+    results = context.exchange(instruction, "gpuemu_multiply", given, types, product.packed())
+    context.write_each(instruction.operands[0], results)
+
+
+def _mma(context: Context, instruction: Instruction) -> None:
+    _, *sources = instruction.operands
+    selector = None
+    if any(each.startswith("sp") for each in instruction.modifiers):
+        if not isinstance(last := sources.pop(), Integer):
+            raise BadOperand
+        selector = last.value
+    _multiply(context, instruction, products.of_mma(instruction.modifiers, selector), sources)
+
+
+def _wmma_mma(context: Context, instruction: Instruction) -> None:
+    _multiply(context, instruction, products.of_wmma(instruction.modifiers), instruction.operands[1:])
+
+
+def _wmma(context: Context, instruction: Instruction) -> None:
+    rules: dict[str, Rule] = {"load": moves.load_fragment, "store": moves.store_fragment, "mma": _wmma_mma}
+    rules[chosen(instruction, rules)](context, instruction)
+
+
+RULES: dict[str, Rule] = {
+    "mma": _mma,
+    "wmma": _wmma,
+    "ldmatrix": moves.load_tiles,
+    "stmatrix": moves.store_tiles,
+    "movmatrix": moves.transpose_tile,
+}
