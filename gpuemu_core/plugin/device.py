@@ -6,9 +6,10 @@ A session spans one call. On the `emulated` device it also makes "cuda" work; on
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -65,3 +66,8 @@ class Engine:
     packages: tuple[str, ...] = ()
     # Environment variables that would take launches past the engine. `gpuemu run` unsets them.
     bypasses: tuple[str, ...] = ()
+    # By a source's suffix, how `gpuemu run` builds and runs it, given its arguments and the compiler's flags.
+    # Each returns the exit status.
+    programs: Mapping[str, Callable[[Path, Sequence[str], str, SessionRequest], int]] = field(
+        default_factory=dict
+    )

@@ -1,6 +1,5 @@
 """Entry point. Imports no framework."""
 
-import contextlib
 import functools
 import importlib.util
 from collections.abc import Iterable, Sequence
@@ -24,7 +23,9 @@ def _require() -> None:
 
 
 def _attach(session: Any) -> AbstractContextManager[object]:
-    return contextlib.nullcontext()
+    from gpuemu_cuda.extensions.attachment import attached
+
+    return attached()
 
 
 def _run_program(source: Path, arguments: Sequence[str], flags: str, request: SessionRequest) -> int:

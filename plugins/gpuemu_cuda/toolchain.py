@@ -14,6 +14,7 @@ from pathlib import Path
 
 from gpuemu_core.sdk.basics import UsageError, missing_extra
 from gpuemu_cuda.builds import built
+from gpuemu_cuda.libraries import refusal_behind
 
 OVERLAY = Path(__file__).with_name("include")  # our headers for libraries that the toolkit's wheels lack
 
@@ -97,7 +98,10 @@ def _nvcc_candidates() -> Iterator[Path]:
 def compile_file(command: Sequence[str | Path], product: Path, *, cwd: Path | None = None) -> list[Path]:
     """Runs nvcc or g++ on one source. Returns the files that it read, less the toolkit's and the system's."""
     rule = product.with_name(f"{product.name}.d")
-    run_compiler([*command, "-MD", "-MF", rule, "-o", product], cwd=cwd)
+    try:
+        run_compiler([*command, "-MD", "-MF", rule, "-o", product], cwd=cwd)
+    except CompileError as error:
+        raise refusal_behind(str(error)) or error from None
     _, _, needs = rule.read_text(errors="surrogateescape").replace("\\\n", " ").partition(": ")
     rule.unlink()
     names = {

@@ -37,6 +37,15 @@ class Launcher:
         found = MEMORY.holding(address)
         return None if found is None else self._reached.setdefault(found.buffer, found).buffer
 
+    def copied(self, source: Buffer | None, target: Buffer) -> None:
+        """The engine's runtime moved bytes into `target`, from `source` if the device knows that."""
+        target.inexact = True
+        origin = self._reached.get(source) if source else None
+        if allocation := self._reached.get(target):
+            allocation.rounded = precision.coarsest([origin.rounded if origin else None, allocation.rounded])
+        else:
+            precision.consume(self._session, [origin])
+
     def run(
         self, grid: Sequence[int], constants: Mapping[str, int], execute: Callable[[Grid], LaunchResult]
     ) -> None:
@@ -59,12 +68,14 @@ class Launcher:
         """From what the launch read to what it wrote."""
         session = self._session
         session.narrow(result.narrowings)
-        inherited = precision.consume(session, [self._reached[buffer] for buffer in result.read])
+        inherited = precision.consume(session, [self._reached.get(buffer) for buffer in result.read])
         inexact = not (session.request.exact and result.exact) or any(
             buffer.inexact for buffer in result.read
         )
         stored = dict(result.rounded)
         for buffer in result.written:
-            allocation = self._reached[buffer]
-            allocation.rounded = precision.coarsest([stored.get(buffer), inherited, allocation.rounded])
+            if allocation := self._reached.get(buffer):
+                allocation.rounded = precision.coarsest([stored.get(buffer), inherited, allocation.rounded])
+            elif buffer in stored:  # the engine's own memory, which is no result, so something will read it
+                session.narrow([stored[buffer]])
             buffer.inexact |= inexact

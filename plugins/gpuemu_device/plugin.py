@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Annotated, Any
 
 from gpuemu_core.sdk.basics import UsageError, hookimpl, missing_extra
@@ -44,15 +45,28 @@ def gpuemu_commands(app: Any) -> None:
     @app.command(context_settings={"allow_interspersed_args": False})  # type: ignore[untyped-decorator]
     def run(
         command: Annotated[
-            list[str], typer.Argument(metavar="SCRIPT", help="A script or module, then its own arguments.")
+            list[str],
+            typer.Argument(metavar="SCRIPT", help="A script, module or .cu program, then its own arguments."),
         ],
         module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
         arch: Annotated[str, typer.Option(help="The GPU to emulate.")] = DEFAULT_ARCH,
         timeout: Annotated[float, typer.Option(help="Seconds that one launch may take.")] = 60.0,
+        nvcc: Annotated[
+            list[str] | None,
+            typer.Option(metavar="FLAGS", help="More flags and sources for a .cu program's compiler."),
+        ] = None,
     ) -> None:
-        """Run a CUDA-targeted Python script or module without a GPU."""
+        """Run a CUDA-targeted Python script or module, or a CUDA C++ program, without a GPU."""
         request = SessionRequest(arch=arch, timeout=timeout, spans="program")
         _check(request)
+        source = Path(command[0])
+        for engine in () if module else find_engines("emulated"):
+            if run_program := engine.programs.get(source.suffix):
+                raise typer.Exit(run_program(source, command[1:], " ".join(nvcc or ()), request))
+        if source.suffix == ".cu" and not module:
+            raise missing_extra("What runs a .cu program", "cuda")
+        if nvcc:
+            raise UsageError(f"--nvcc is for a .cu program, which {command[0]!r} is not")
         if not _is_usable("emulated"):
             raise missing_extra("Triton, PyTorch or llvmlite, which emulation needs,", "triton")
         from gpuemu_device.run import script

@@ -56,6 +56,11 @@ class Ledger:
         self._concluded = status, size
         return _summarise(seen, self._arch, status)
 
+    def has(self, event: Event) -> bool:
+        begins = json.dumps([event])[:-1]
+        with open(self.path) as lines:
+            return any(line.startswith(begins) for line in lines)
+
     def exit(self, status: int) -> None:
         """In place of `os._exit`."""
         try:

@@ -1,0 +1,1 @@
+"""The functions of the CUDA runtime, by subject."""

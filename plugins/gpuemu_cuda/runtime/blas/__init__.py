@@ -1,0 +1,1 @@
+"""The common products of cuBLAS, computed on the host."""

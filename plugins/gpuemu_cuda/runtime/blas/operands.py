@@ -1,0 +1,178 @@
+"""Reads and writes a cuBLAS call's arrays with the checks that a kernel would get."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Concatenate, Literal, ParamSpec
+
+import numpy as np
+
+from gpuemu_core.sdk.basics import KernelFault, Kind
+from gpuemu_core.sdk.kernels import Narrowing
+from gpuemu_cuda.runtime import sites
+from gpuemu_cuda.runtime.blas.handles import handle_of
+from gpuemu_cuda.runtime.calls import Call, Failure
+from gpuemu_cuda.runtime.undefined import require_untainted, undefined_states
+from gpuemu_device.buffers import TAINTED, Buffer, View
+from gpuemu_device.formats import numpy_dtype
+from gpuemu_device.launches import Grid, LaunchResult
+
+_Arguments = ParamSpec("_Arguments")
+_DTYPES = {"S": "float32", "D": "float64", "H": "float16"}
+
+
+@dataclass(frozen=True)
+class Array:
+    """Where an operand is. A negative stride counts from the far end, as in BLAS."""
+
+    name: str
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Values:
+    data: np.ndarray
+    undefined: np.ndarray  # broadcasts to the data's shape
+
+
+def require(holds: bool, reason: str) -> None:
+    if not holds:
+        raise Failure("CUBLAS_STATUS_INVALID_VALUE", reason)
+
+
+class Operation:
+    def __init__(self, call: Call, handle: int) -> None:
+        self.call, self.handle = call, handle_of(handle)
+        self.dtype = _DTYPES.get(call.name.removeprefix("cublas").removeprefix("I")[0].upper(), "")
+        self._read: dict[Buffer, None] = {}
+        self._written: dict[Buffer, None] = {}
+        self._rounded: dict[Buffer, Narrowing] = {}
+        self._narrowings: dict[Narrowing, None] = {}
+        self._origin: Mapping[str, Any] | None = None
+
+    def result(self) -> LaunchResult:
+        return LaunchResult(
+            read=tuple(self._read),
+            written=tuple(self._written),
+            rounded=tuple(self._rounded.items()),
+            narrowings=tuple(self._narrowings),
+        )
+
+    def narrow(self, role: Literal["dot_operand", "accumulator"], dtype: str) -> None:
+        self._narrowings[Narrowing(role, dtype, *self._line(), looped=role == "accumulator")] = None
+
+    def read(self, array: Array) -> Values:
+        view = self._view(array, "reads")
+        states = undefined_states(view)
+        self._read[view.buffer] = None
+        if states is None:
+            return Values(_turned(array, view.values()), np.zeros((1,) * len(array.shape), bool))
+        self._origin = self._origin or view.buffer.origin or self._details(array)
+        return Values(_turned(array, view.values()), _turned(array, states != 0))
+
+    def write(self, array: Array, values: Values) -> None:
+        view = self._view(array, "writes")
+        _turned(array, view.values())[...] = values.data
+        view.mark_written()
+        if values.undefined.any():
+            view.set_states(
+                _turned(array, np.broadcast_to(values.undefined, view.shape)) * TAINTED, self._origin
+            )
+        self._written[view.buffer] = None
+        if array.dtype in ("float16", "bfloat16"):
+            self._rounded[view.buffer] = Narrowing("intermediate", array.dtype, *self._line())
+
+    def defined(self, array: Array) -> np.ndarray:
+        """Values that decide what is done, and so must not be undefined."""
+        values = self.read(array)
+        if values.undefined.any():
+            raise self._fault("uninitialised_read", f"reads {array.name}, which was never written", array)
+        return values.data
+
+    def scalar(self, name: str, address: int, dtype: str) -> Any:
+        require(bool(address), f"{name} is null")
+        if self.handle.scalars_on_device:
+            return self.defined(Array(name, address, dtype, (1,), (1,)))[0]
+        return self._on_host(name, address, dtype)[0]
+
+    def give(self, address: int, value: Any, undefined: bool, dtype: str) -> None:
+        """Returns one number, to wherever the pointer mode says."""
+        require(bool(address), "result is null")
+        if self.handle.scalars_on_device:
+            self.write(Array("result", address, dtype, (1,), (1,)), Values(value, np.asarray(undefined)))
+            return
+        self._on_host("result", address, dtype)[0] = value
+        self.call.visit.synchronise()
+        if undefined:
+            view = View(Buffer(address, numpy_dtype(dtype).itemsize), dtype, 0, (1,), (1,))
+            view.buffer.origin = self._origin
+            require_untainted(
+                view, np.full(1, TAINTED), f"the result of {self.call.name} at {self.call.where}"
+            )
+
+    def _on_host(self, name: str, address: int, dtype: str) -> np.ndarray:
+        block = self.call.block_at(address)
+        if block and (block.span.freed or not block.host_sees):
+            text = f"{name} points to {block}, but the pointer mode is CUBLAS_POINTER_MODE_HOST"
+            raise self._fault("crash", text, Array(name, address, dtype, (), ()))
+        memory = (ctypes.c_char * numpy_dtype(dtype).itemsize).from_address(address)
+        return np.frombuffer(memoryview(memory), numpy_dtype(dtype))
+
+    def _view(self, array: Array, verb: str) -> View:
+        block, size = self.call.block_at(array.address), numpy_dtype(array.dtype).itemsize
+        if block is None:
+            text = f"{verb} {array.name} at {array.address:#x}, which is not device memory"
+            raise self._fault("out_of_bounds", text, array)
+        offset, strides = array.address - block.buffer.address, tuple(map(abs, array.strides))
+        extent = size * (
+            1 + sum((count - 1) * step for count, step in zip(array.shape, strides, strict=True))
+        )
+        if block.span.freed or offset + extent > block.buffer.nbytes:
+            shape = " x ".join(map(str, array.shape))
+            text = (
+                f"{verb} {array.name} ({shape}), which spans {extent} bytes from offset {offset} of {block}"
+            )
+            raise self._fault("out_of_bounds", text, array)
+        if offset % size:
+            raise self._fault("crash", f"{verb} {array.name} at a misaligned address", array)
+        return View(block.buffer, array.dtype, offset // size, array.shape, strides)
+
+    def _line(self) -> tuple[str, int]:
+        return sites.place_of(self.call.frames) or ("", 0)
+
+    def _details(self, array: Array) -> dict[str, Any]:
+        file, line = self._line()
+        return {"kernel": self.call.name, "argument": array.name} | (
+            {"file": file, "line": line} if line else {}
+        )
+
+    def _fault(self, kind: Kind, text: str, array: Array) -> KernelFault:
+        return KernelFault(kind, f"{self.call.name} at {self.call.where}: {text}", self._details(array))
+
+
+def _turned(array: Array, values: np.ndarray) -> np.ndarray:
+    return np.flip(values, tuple(axis for axis, stride in enumerate(array.strides) if stride < 0))
+
+
+def operation(
+    compute: Callable[Concatenate[Operation, int, _Arguments], None],
+) -> Callable[Concatenate[Call, int, _Arguments], None]:
+    """Makes a function of the table from one that takes an `Operation` in place of the `Call`."""
+
+    @functools.wraps(compute)
+    def run(call: Call, handle: int, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        def execute(grid: Grid) -> LaunchResult:
+            work = Operation(call, handle)
+            with np.errstate(all="ignore"):
+                compute(work, handle, *args, **kwargs)
+            return work.result()
+
+        call.run((1, 1, 1), execute)
+
+    return run

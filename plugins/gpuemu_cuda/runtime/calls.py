@@ -1,0 +1,163 @@
+"""Calls in both directions: of native code by Python, and of the runtime by native code."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuemu_core.sdk.basics import KernelFault, Kind
+from gpuemu_core.sdk.kernels import SessionRequest
+from gpuemu_cuda.runtime import sites
+from gpuemu_cuda.runtime.heap import Block, Heap
+from gpuemu_cuda.runtime.visits import Launching, Visit, with_lines
+from gpuemu_device.archs import find_arch
+from gpuemu_device.buffers import Buffer
+from gpuemu_device.launches import Grid, LaunchResult
+from gpuemu_device.recording import Recording, emulating
+from gpuemu_ptx.engine.spans import Span
+
+HEAP = Heap()
+LOCK = threading.RLock()  # the runtime does one thing at a time
+_open: list[tuple[int, Visit]] = []  # with the thread that began each
+
+
+class Failure(Exception):
+    """The call returns this error, as on a GPU. `defect` says that correct code never causes it."""
+
+    def __init__(self, error: str, reason: str = "", defect: Kind | None = None) -> None:
+        super().__init__(reason or error)
+        self.error, self.reason, self.defect = error, reason, defect
+        self.kernel: str | None = None  # whose launch failed
+
+
+@dataclass
+class Call:
+    """One call of a function of the runtime."""
+
+    name: str
+    frames: sites.Frames
+    visit: Visit
+
+    @property
+    def where(self) -> str:
+        return sites.mark(self.frames)
+
+    @functools.cached_property
+    def launcher(self) -> Launching:
+        return self.visit.launcher(self.visit.session, self.name)
+
+    def block_at(self, address: int) -> Block | None:
+        """What holds an address, ready for use until the call returns. None for the host's own memory."""
+        if block := HEAP.around(address):
+            HEAP.show(block)
+            return block
+        buffer = self.launcher.resolve(address)
+        return None if buffer is None else Block(Span(buffer), "tensor")
+
+    def run(self, grid: Sequence[int], execute: Callable[[Grid], LaunchResult]) -> None:
+        """Does work on the device, which counts as a launch of `name`."""
+
+        def watched(sizes: Grid) -> LaunchResult:
+            try:
+                result = execute(sizes)
+            except KernelFault as fault:
+                self.visit.report_complaints()
+                raise with_lines(fault) from None
+            written = filter(None, (HEAP.around(buffer.address) for buffer in result.written))
+            self.visit.unread.update(block for block in written if block.host_sees)
+            return result
+
+        self.launcher.run(grid, {}, watched)
+
+
+def put(address: int, kind: Any, value: Any) -> None:
+    """Stores a result through one of the caller's pointers."""
+    if not address:
+        raise Failure("cudaErrorInvalidValue")
+    kind.from_address(address).value = value
+
+
+def put_word(address: int, value: int) -> None:
+    put(address, ctypes.c_uint64, value)
+
+
+def put_int(address: int, value: int) -> None:
+    put(address, ctypes.c_int32, value)
+
+
+class PlainLauncher:
+    """Keeps a session's books where there are no tensors."""
+
+    def __init__(self, session: Recording, kernel: str) -> None:
+        self._session, self._kernel = session, kernel
+
+    def resolve(self, address: int) -> Buffer | None:
+        return None
+
+    def copied(self, source: Buffer | None, target: Buffer) -> None:
+        """No oracle asks how a program's values were rounded."""
+
+    def run(
+        self, grid: Sequence[int], constants: Mapping[str, int], execute: Callable[[Grid], LaunchResult]
+    ) -> None:
+        x, y, z = grid
+        self._session.launched(self._kernel, grid, constants)
+        self._session.launches.clear()  # it has told of the launch, and a program may make millions
+        for warning in execute((x, y, z)).warnings:
+            self._session.note(sites.with_lines(warning))
+
+
+def new_visit() -> Visit:
+    if session := emulating():
+        from gpuemu_device.engines import Launcher
+
+        return Visit(session, Launcher)
+    # As when a library's static constructors run. With no record to be on, a finding is printed.
+    request = SessionRequest()
+    session = Recording(request, find_arch(request.arch))
+    session.tell = _print
+    return Visit(session, PlainLauncher)
+
+
+def _print(event: str, text: str) -> None:
+    if event != "launch":
+        print(f"gpuemu: {event}: {text}", file=sys.stderr)
+
+
+def open_visit() -> Visit | None:
+    """This thread's. One that native code started has no session, and takes part in the latest visit."""
+    thread, visits = threading.get_ident(), _open[::-1]
+    own = next((visit for owner, visit in visits if owner == thread), None)
+    return own or (visits[0][1] if visits and not emulating() else None)
+
+
+@contextlib.contextmanager
+def visiting(visit: Visit) -> Iterator[None]:
+    entry = threading.get_ident(), visit
+    _open.append(entry)
+    try:
+        yield
+    finally:
+        _open.remove(entry)
+        with LOCK:
+            visit.finish()
+
+
+@contextlib.contextmanager
+def native_call() -> Iterator[None]:
+    """Goes around a call into an extension, and raises what the runtime could not raise through it."""
+    visit = new_visit()
+    try:
+        with visiting(visit):
+            yield
+    except Exception:
+        if visit.stopped_by is None:
+            raise
+    if visit.stopped_by is not None:
+        raise visit.stopped_by

@@ -1,0 +1,50 @@
+"""Links compiled code against the stand-in runtime."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuemu_cuda.builds import file_digest
+from gpuemu_cuda.libraries import library_of
+from gpuemu_cuda.toolchain import run_compiler, toolkit
+
+_SHIM = Path(__file__).with_name("shim.cpp")
+# For a link that allows no undefined symbols: those that the shim finds in the process.
+PYTHONS_SYMBOLS = [
+    f"-Wl,--ignore-unresolved-symbol={name}"
+    for name in sorted(set(re.findall(r"\b(Py\w+)\(", _SHIM.read_text())))
+]
+
+
+@functools.cache
+def identity() -> list[str]:
+    """For the key of whatever is linked: the stubs follow the signatures of the functions in Python."""
+    sources = sorted([_SHIM, *_SHIM.parent.rglob("*.py"), _SHIM.parent.with_name("libraries.py")])
+    return [file_digest(path) for path in sources]
+
+
+def runtime_flags(objects: Sequence[Path], folder: Path) -> list[str]:
+    """What to add to the command that links these objects, of which something is built in `folder`."""
+    listing = run_compiler(["nm", "--portability", "--extern-only", *objects])
+    symbols = re.findall(r"^(\w+) (\w)\b", listing, re.M)
+    needed = {name for name, kind in symbols if kind == "U"} - {name for name, kind in symbols if kind != "U"}
+    stubs = [_stub(symbol) for symbol in sorted(needed) if library_of(symbol)]
+    source, product = folder / "gpuemu_runtime.cpp", folder / "gpuemu_runtime.o"
+    source.write_text("\n".join([_SHIM.read_text(), *stubs]))
+    run_compiler([toolkit().gxx, "-c", "-std=c++17", "-fPIC", "-fvisibility=hidden", source, "-o", product])
+    source.unlink()
+    return [str(product)]
+
+
+def _stub(symbol: str) -> str:
+    from gpuemu_cuda.runtime.functions import export_of, plain_name
+
+    export = export_of(plain_name(symbol))
+    sizes = [passed.words for passed in export.passed] if export else []
+    parameters = ", ".join(f"words<{size}> a{index}" for index, size in enumerate(sizes))
+    values = "".join(f"a{index}.at[{at}], " for index, size in enumerate(sizes) for at in range(size))
+    body = f'word all[] = {{{values}0}}; return forward("{symbol}", all);'
+    return f'extern "C" word {symbol}({parameters}) {{ {body} }}'

@@ -1,0 +1,77 @@
+"""What a kernel takes of a multiprocessor, and so how many of its blocks fit one."""
+
+from __future__ import annotations
+
+import functools
+import re
+import tempfile
+from pathlib import Path
+
+from gpuemu_cuda.runtime.fatbins import Image
+from gpuemu_cuda.toolchain import CompileError, run_compiler, toolkit
+from gpuemu_device.archs import Arch
+from gpuemu_device.cache import cached
+
+REGISTERS = 65536  # of a multiprocessor, and of a block
+DEFAULT_SHARED = 48 << 10
+WARP = 32
+ALWAYS_FITS = 256  # threads, however many registers each takes
+_ASSUMED_REGISTERS = 32  # when ptxas cannot say; any block then fits
+_SCHEDULERS = 4
+
+
+def max_blocks(arch: Arch) -> int:
+    return {75: 16, 86: 16, 87: 16, 89: 24, 110: 24, 120: 24, 121: 24}.get(arch.capability, 32)
+
+
+def reserved_shared(arch: Arch) -> int:
+    return 1024 if arch.capability >= 80 else 0
+
+
+@functools.cache
+def registers_of(image: Image, symbol: str, arch: Arch) -> int:
+    """Only ptxas knows, so it assembles the kernel."""
+    if "--compile-only" in image.options:  # the linker would decide
+        return _ASSUMED_REGISTERS
+    tools = toolkit()
+    special = "a" if f".target {arch.name}a" in image.text else ""
+    command = [
+        str(tools.nvcc.with_name("ptxas")),
+        f"-arch={arch.name}{special}",
+        *image.options,
+        "-v",
+        "-e",
+        symbol,
+    ]
+
+    def assemble() -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.ptx").write_text(image.text, encoding="utf-8")
+            try:
+                said = run_compiler([*command, "kernel.ptx"], cwd=Path(folder))
+            except CompileError:
+                said = ""
+        found = re.search(r"Used (\d+) registers", said)
+        return (found[1] if found else str(_ASSUMED_REGISTERS)).encode()
+
+    return int(cached("\0".join([*tools.identity, *command, image.text]), assemble))
+
+
+def warps_that_fit(registers: int) -> int:
+    """Each of the four schedulers has a quarter of the registers, and gives them out by 256."""
+    return REGISTERS // _SCHEDULERS // _round_up(max(registers, 1) * WARP, 256) * _SCHEDULERS
+
+
+def blocks_that_fit(threads: int, registers: int, shared: int, arch: Arch) -> int:
+    warps = -(-threads // WARP)
+    taken = _round_up(shared + reserved_shared(arch), 128 if arch.capability >= 80 else 256)
+    return min(
+        max_blocks(arch),
+        arch.threads_per_multiprocessor // WARP // warps,
+        warps_that_fit(registers) // warps,
+        (arch.shared_kib_per_multiprocessor << 10) // max(taken, 1),
+    )
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
