@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuemu_core.sdk.basics import UsageError
 from gpuemu_cuda.libraries import LINKED
-from gpuemu_cuda.toolchain import OVERLAY
+from gpuemu_cuda.toolchain import OVERLAY_FLAGS
 from gpuemu_device.archs import Arch
 
 SOURCES = (".cu", ".c", ".cc", ".cpp", ".cxx")
@@ -79,7 +79,7 @@ def split_flags(given: Sequence[str], arch: Arch) -> Flags:
         "--no-compress",
         *(() if debugging else ("-lineinfo",)),
         "-Xcompiler=-fPIC,-g1",
-        f"-isystem={OVERLAY}",
+        *OVERLAY_FLAGS,
     ]
     sources = tuple(path for path in files if path.suffix in SOURCES)
     return Flags(

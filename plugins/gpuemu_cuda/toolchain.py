@@ -12,11 +12,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import UsageError, missing_extra
+from gpuemu_core.sdk.basics import BuildError, missing_extra
 from gpuemu_cuda.builds import built
 from gpuemu_cuda.libraries import refusal_behind
 
 OVERLAY = Path(__file__).with_name("include")  # our headers for libraries that the toolkit's wheels lack
+# The toolkit's own come first. CUB would take our few NVTX marks for the whole library.
+OVERLAY_FLAGS = ("-isystem", str(OVERLAY), "-DCCCL_DISABLE_NVTX")
 
 _ERROR = re.compile(
     r"\b(error|fatal)\b[^:\n/]*:|undefined reference|multiple definition|cannot find -l", re.I
@@ -26,7 +28,7 @@ _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 
 
-class CompileError(UsageError):
+class CompileError(BuildError):
     """The message is the compiler's first error. `output` is all that it said."""
 
     def __init__(self, message: str, output: str = "") -> None:
@@ -75,10 +77,10 @@ def toolkit() -> Toolkit:
     """The wheels of the extra `cuda` if they are installed, and else CUDA_HOME's or PATH's nvcc."""
     nvcc = next((path for path in _nvcc_candidates() if path.is_file()), None)
     if nvcc is None:
-        raise missing_extra("nvcc, which compiles CUDA C++,", "cuda")
+        raise BuildError(str(missing_extra("nvcc, which compiles CUDA C++,", "cuda")))
     gxx = shutil.which("g++")
     if gxx is None:
-        raise UsageError(
+        raise BuildError(
             "g++, which nvcc needs, is not installed; run: apt install g++ (or: dnf install gcc-c++)"
         )
     return Toolkit(nvcc.resolve(), Path(gxx))
@@ -134,7 +136,7 @@ def run_compiler(command: Sequence[str | Path], *, cwd: Path | None = None) -> s
             check=False,
         )
     except OSError as error:
-        raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:
         said = first_error(done.stdout) or f"{Path(command[0]).name} failed with status {done.returncode}"
         raise CompileError(said, done.stdout)
@@ -145,7 +147,7 @@ def ptx_of(source: str, *, arch: str = "sm_90", flags: Sequence[str] = (), name:
     """What nvcc makes of the source, with line information that calls its file `name`."""
     tools = toolkit()
     lines = () if "-G" in flags else ("-lineinfo",)
-    command = [str(tools.nvcc), "-ptx", f"-arch={arch}", *lines, *flags, f"-I{OVERLAY}"]
+    command = [str(tools.nvcc), "-ptx", f"-arch={arch}", *lines, *flags, *OVERLAY_FLAGS]
 
     def make(folder: Path) -> list[Path]:
         path, product = folder / Path(name).name, folder / "kernel.ptx"
