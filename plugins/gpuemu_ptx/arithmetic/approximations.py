@@ -54,7 +54,7 @@ def _tanh(x: Val) -> Val:
 
 FUNCTIONS: dict[str, Callable[[Val], Val]] = {
     "rcp": lambda x: x.like(1) / x,
-    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "sqrt": exact.nearest_root,
     "rsqrt": lambda x: (x.fn.constant("double", 1) / x.to("double").intrinsic("sqrt")).to(x.type),
     "sin": lambda x: _sine_of_turns(_turns(x)),
     "cos": _cosine,

@@ -39,7 +39,7 @@ _BASIC = {
     "mad": _FUSED,
     "div": _Basic(2, operator.truediv, exact.divide),
     "rcp": _Basic(1, lambda a: a.like(1) / a, lambda a: exact.divide(a.like(1), a)),
-    "sqrt": _Basic(1, lambda a: a.intrinsic("sqrt"), exact.square_root),
+    "sqrt": _Basic(1, exact.nearest_root, exact.square_root),
 }
 _SUMS = ("add", "sub", "fma", "mad")
 # Modifiers that the hardware's fma has and PTX cannot spell.
