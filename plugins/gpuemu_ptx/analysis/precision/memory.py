@@ -114,7 +114,7 @@ class Memory:
         for load, access in self.loads.items():
             until = access.base if isinstance(access.base, Step) else None
             keys = [key for key in access.keys if key in written and load.name == "ld"]
-            if keys:
+            if keys and len(self.certain.get(load, ())) != 1:
                 self.certain[load] = [
                     each for key in keys for each in self._program.reaching(key, load, until)
                 ]

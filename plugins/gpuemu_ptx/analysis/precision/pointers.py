@@ -118,7 +118,7 @@ class Pointers:
         if step in self.passed:
             return self.passed[step]
         if step.name == "st":
-            return step.inputs[-1]
+            return step.inputs[-1] if step.inputs else ()
         chosen = {"sub": step.inputs[:1], "shfl": step.inputs[:1], "mad": step.inputs[2:]}.get(
             step.name, step.inputs
         )

@@ -110,8 +110,11 @@ class Roundings:
 
     def narrow_arguments(self) -> Iterator[tuple[Step, str]]:
         """The host has rounded a scalar that it passes as a half."""
-        for format in NARROW:
-            readers = [step for step in self._everything if _reads(step) == format]
+        by_format: defaultdict[str, list[Step]] = defaultdict(list)
+        for step in self._everything:
+            if step.name and (format := _reads(step)):
+                by_format[format].append(step)
+        for format, readers in by_format.items():
             copied = closure(
                 (source for step in readers for source in self.operand_sources(step)),
                 lambda step: self.sources(step) if self._copies(step) else (),

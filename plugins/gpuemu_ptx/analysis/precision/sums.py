@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, reduce
+from operator import or_
 from typing import NamedTuple
 
 from gpuemu_ptx.analysis.precision.graphs import closure, components
@@ -16,6 +18,7 @@ _LONG_CHAIN = 12
 _TREE_LEVEL = 4  # as a share of that
 _ONES = (0x3F80, 0xBF80, 0x3F803F80, 0xBF80BF80)  # before sm_90, bfloat16 adds by multiplying with ±1
 _NEGATIVE_ZEROS = (0x8000, 0x80008000)  # and multiplies by adding this
+_EXCHANGED = 1  # among the bits of origins: it may come from another thread
 _COPIES = frozenset({"", "mov", "selp", "ld", "st", "prmt"})
 
 
@@ -128,26 +131,42 @@ class Sums:
 
     def _joins_threads(self, addition: Step) -> bool:
         """Whether it adds another thread's copy of a value to its own."""
-        roundings = self._roundings
-
-        def earlier(step: Step) -> Sequence[Step]:
-            return (
-                roundings.sources(step)
-                if step.name == "shfl" or step in roundings.memory.loads
-                else self._copied(step)
-            )
-
-        def exchanges(step: Step) -> bool:
-            access = roundings.memory.loads.get(step)
-            return step.name == "shfl" or bool(
-                access and any(root.space == "shared" for root in access.roots)
-            )
-
         addends = _addends(addition)
         if len(addends) != 2 or addition.name == "sub":
             return False
-        own, other = (closure(addition.inputs[index], earlier) for index in addends)
-        return any(map(exchanges, own | other)) and any(step.name not in ("", "mov") for step in own & other)
+        own, other = (
+            reduce(or_, map(self._origins.__getitem__, addition.inputs[index]), 0) for index in addends
+        )
+        return bool((own | other) & _EXCHANGED and own & other & ~_EXCHANGED)
+
+    @cached_property
+    def _origins(self) -> dict[Step, int]:
+        """For each value that an addition may copy, a bit for each step that may have made it."""
+        loads = self._roundings.memory.loads
+
+        def earlier(step: Step) -> Sequence[Step]:
+            return (
+                self._roundings.sources(step) if step.name == "shfl" or step in loads else self._copied(step)
+            )
+
+        additions = (addition for additions in self._addition.values() for addition in additions)
+        origins: dict[Step, int] = {}
+        latest = _EXCHANGED
+        for group in components(
+            (each for step in additions for some in step.inputs for each in some), earlier
+        ):
+            bits = 0
+            for step in group:
+                sources = earlier(step)
+                bits = reduce(or_, (origins.get(source, 0) for source in sources), bits)
+                if not sources and step.name not in ("", "mov", "st"):
+                    bits |= (latest := latest << 1)
+                if step.name == "shfl" or (
+                    step in loads and any(root.space == "shared" for root in loads[step].roots)
+                ):
+                    bits |= _EXCHANGED
+            origins.update(dict.fromkeys(group, bits))
+        return origins
 
 
 def _addends(step: Step) -> Sequence[int]:
