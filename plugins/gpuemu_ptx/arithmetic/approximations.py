@@ -31,7 +31,7 @@ def _log2(x: Val) -> Val:
 
 def _turns(x: Val) -> Val:
     """The angle in turns, from -1/2 to 1/2. The hardware truncates to float32 first, so large angles are poor."""
-    turns = F32.round(exact.multiply(x, x.like(1 / math.tau)), "rz").bits("float").to("double")
+    turns = F32.value(F32.round(exact.multiply(x, x.like(1 / math.tau)), "rz"), flushes=True).to("double")
     return turns.eq(0).select(turns, turns - turns.intrinsic("rint"))
 
 
@@ -54,7 +54,7 @@ def _tanh(x: Val) -> Val:
 
 FUNCTIONS: dict[str, Callable[[Val], Val]] = {
     "rcp": lambda x: x.like(1) / x,
-    "sqrt": exact.nearest_root,
+    "sqrt": lambda x: x.intrinsic("sqrt"),
     "rsqrt": lambda x: (x.fn.constant("double", 1) / x.to("double").intrinsic("sqrt")).to(x.type),
     "sin": lambda x: _sine_of_turns(_turns(x)),
     "cos": _cosine,

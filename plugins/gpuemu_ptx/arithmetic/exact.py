@@ -44,13 +44,6 @@ def divide(a: Val, b: Val) -> Exact:
     return Exact(quotient, b.eq(0).select(0, _side(quotient, (b < 0).select(-left, left), a, b)))
 
 
-def nearest_root(a: Val) -> Val:
-    if a.type == "double":
-        return a.intrinsic("sqrt")
-    # LLVM drops a choice between a plain root and a NaN, whatever that NaN's bits.
-    return (a < 0).select(math.nan, abs(a).intrinsic("sqrt").intrinsic("copysign", a))
-
-
 def square_root(a: Val) -> Exact:
     if a.type == "float":
         return Exact(a.to("double").intrinsic("sqrt"))

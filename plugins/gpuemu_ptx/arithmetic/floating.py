@@ -39,11 +39,12 @@ _BASIC = {
     "mad": _FUSED,
     "div": _Basic(2, operator.truediv, exact.divide),
     "rcp": _Basic(1, lambda a: a.like(1) / a, lambda a: exact.divide(a.like(1), a)),
-    "sqrt": _Basic(1, exact.nearest_root, exact.square_root),
+    "sqrt": _Basic(1, lambda a: a.intrinsic("sqrt"), exact.square_root),
 }
 _SUMS = ("add", "sub", "fma", "mad")
 # Modifiers that the hardware's fma has and PTX cannot spell.
 NEGATED_PRODUCT, NEGATED_ADDEND = "-product", "-addend"
+ANY_NAN = "any NaN"  # for float32: making a NaN the GPU's own costs as much as the arithmetic
 
 
 def _flushes(form: Form, format: Format) -> bool:
@@ -78,7 +79,9 @@ def _basic(form: Form) -> Operation:
     default = "rn" if name in ("add", "sub", "mul") else None
     rounding = form.choice(ROUNDINGS if format.bits > 16 else ("rn",), default)
     clamps = ["sat"] * (is_ring and format in (F16, F32)) + ["relu"] * (name == "fma" and format.bits == 16)
-    finish = Finish(format, rounding, _flushes(form, format), form.choice(clamps, ""))
+    finish = Finish(
+        format, rounding, _flushes(form, format), form.choice(clamps, ""), any_nan=form.has(ANY_NAN)
+    )
 
     negated = [index for index, sign in ((0, NEGATED_PRODUCT), (2, NEGATED_ADDEND)) if form.has(sign)]
 
@@ -146,6 +149,7 @@ def _extreme(form: Form) -> Operation:
     flushes, keeps_nan = _flushes(form, format), format is not F64 and form.has("NaN")
     of_sizes = format is not F64 and form.has("xorsign")
     require(of_sizes == form.has("abs"))
+    any_nan = form.has(ANY_NAN)
 
     def rank(raw: Val) -> Val:
         """An integer that sorts as the float does, with -0 below +0."""
@@ -153,6 +157,9 @@ def _extreme(form: Form) -> Operation:
 
     def compute(*raw: Val) -> Val:
         a, b = (format.flush(each) if flushes else each for each in raw)
+        if format is F32 and not of_sizes:  # stays in vector registers
+            value = floats.extreme(a.bits("float"), b.bits("float"), form.name == "max", keeps_nan)
+            return value.bits() if any_nan else format.settle_nan(value.bits(), value.is_nan())
         sign = (a ^ b) & format.sign
         if of_sizes:
             a, b = a & format.magnitude, b & format.magnitude

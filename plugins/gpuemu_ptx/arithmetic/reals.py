@@ -91,9 +91,14 @@ class Format:
 
     def settle_nan(self, raw: Val, is_nan: Val) -> Val:
         """float64 passes on an operand's NaN, as the processor does. The other formats have one of their own."""
-        if self is F32:  # choosing between floats keeps the value in a vector register
-            return is_nan.select(raw.like(self.magnitude).bits("float"), raw.bits("float")).bits()
-        return raw if self is F64 else is_nan.select(self.magnitude, raw)
+        if self is not F32:
+            return raw if self is F64 else is_nan.select(self.magnitude, raw)
+        # A select would double the latency of a running sum. A branch that is not taken adds none.
+        settled = raw.fn.variable(raw)
+        with raw.fn.when(is_nan):
+            raw.fn.declared("llvm.sideeffect", "void", 0, [])  # keeps it a branch
+            settled.set(self.magnitude)
+        return settled.get()
 
 
 F16, BF16, F32, F64 = (
@@ -128,12 +133,15 @@ class Finish:
     flushes: bool = False
     clamp: str = ""  # "sat", to [0, 1], or "relu"
     finite: bool = False
+    any_nan: bool = False  # nothing will look at a NaN's bits
 
     def __call__(self, exact: Exact, doubled: Exact | None = None) -> Val:
         """`doubled` is twice the result, for one that has already been rounded among the subnormals."""
         format, is_nan = self.format, exact.nearest.is_nan()
         raw = format.round(exact, self.rounding)
-        if self.flushes:
+        if self.flushes and format is F32 and exact.nearest.type == "float" and not doubled:
+            raw = format.flush(raw)  # a sum, which is exact down there, or an approximation
+        elif self.flushes:
             # What counts is whether it would be too small if the exponent had no limit.
             twice = format.round(doubled or Exact(exact.nearest * 2, exact.error), self.rounding)
             raw = (twice & format.magnitude < 2 * format.smallest_normal).select(raw & format.sign, raw)
@@ -143,4 +151,4 @@ class Finish:
             raw = raw.intrinsic("smax", 0)
         if self.clamp == "sat":
             return is_nan.select(0, raw.intrinsic("smin", format.one))
-        return format.settle_nan(raw, is_nan)
+        return raw if self.any_nan else format.settle_nan(raw, is_nan)
