@@ -32,14 +32,23 @@ def find_signals(flow: Flow) -> Signals:
     if strong or uncached:
         tested = set(flow.feeding(_tests_and_results(flow)))
         strong |= {each for each in uncached if each.name == "ld" and _is_flag(each, polled, tested)}
+        # The compiler peels the first turn off a loop.
+        flags = {_location(flow, address_of(each)) for each in uncached if each in strong and each in polled}
+        strong |= {each for each in uncached if each in tested and _location(flow, address_of(each)) in flags}
         polls_l2 = any("cg" in each.modifiers for each in strong)
         strong |= {
             each for each in uncached if each.name == "st" and (polls_l2 or "cg" not in each.modifiers)
         }
         guesses = set(_guesses(flow, accesses, tested)) - strong
-    strong |= {*guesses, *_stores_after_fences(flow)}
+    strong |= guesses
+    if not flow.function.is_kernel or any(each.name != "st" for each in strong) or _calls(flow):
+        strong |= set(_stores_after_fences(flow))  # else nothing could be waiting for them
     waiting = (head for head, deciding in exits.items() if _only_waits(flow, deciding, strong))
     return Signals(frozenset(strong), frozenset(guesses), frozenset(waiting))
+
+
+def _calls(flow: Flow) -> bool:
+    return any(each.name == "call" for each in flow.instructions)
 
 
 def _is_flag(load: Instruction, polled: set[Instruction], tested: set[Instruction]) -> bool:

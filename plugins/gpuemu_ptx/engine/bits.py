@@ -101,6 +101,11 @@ def apply(instruction: Instruction, operation: Operation, sources: Sequence[Bits
     if name in ("and", "or"):
         first, second = ((each.value if name == "and" else ~each.value) | each.undefined for each in sources)
         return [Bits(value, (sources[0].undefined | sources[1].undefined) & first & second)]
+    if name in ("mul", "mad") and operation.results[0][0] in "us" and len(values) == 1:
+        first, second = (each.value | each.undefined for each in sources[:2])
+        product = derived(value, *sources[:2])  # zero times any integer is zero
+        product = Bits(value, (first.eq(0) | second.eq(0)).select(0, product.undefined))
+        return [derived(value, product, *sources[2:])]
     if name == "lop3" and len(values) == 1:
         return [Bits(value, _either([other ^ value for other in _with_bits_flipped(operation, sources)]))]
     if name == "cvt" and operation.results[0].endswith("x2"):

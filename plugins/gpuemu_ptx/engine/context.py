@@ -11,9 +11,10 @@ from gpuemu_ptx.analysis.flow import address_of
 from gpuemu_ptx.analysis.provenance import Provenance, Root
 from gpuemu_ptx.analysis.signals import Signals, find_signals
 from gpuemu_ptx.arithmetic.contraction import fused_sums
+from gpuemu_ptx.arithmetic.nans import registers_seen_as_bits
 from gpuemu_ptx.engine import layout
-from gpuemu_ptx.engine.bits import Bits
-from gpuemu_ptx.engine.emitter import field, get_at, put_at
+from gpuemu_ptx.engine.bits import Bits, defined
+from gpuemu_ptx.engine.emitter import TICK, field, get_at, put_at
 from gpuemu_ptx.engine.frames import FRAME_REGISTERS, call_area, signature
 from gpuemu_ptx.engine.image import element_type
 from gpuemu_ptx.engine.layout import LANE_SLOTS, Meeting, Space, Status, Trait
@@ -37,6 +38,10 @@ class Context(Operands):
     @cached_property
     def fused(self) -> dict[Instruction, Instruction]:
         return {} if self.unit.image.linked.module_of[self.function].debug else fused_sums(self.flow)
+
+    @cached_property
+    def seen_as_bits(self) -> set[str]:
+        return registers_seen_as_bits(self.flow)
 
     @cached_property
     def _provenance(self) -> Provenance:
@@ -120,18 +125,32 @@ class Context(Operands):
         size = builder.size_of(type) * count
         site = self.access(instruction, space, size, traits)
 
+        offsets = [at * builder.size_of(type) for at in range(count)]
+
         def checked() -> list[Bits]:
             self.call(f"load{size}", site, address)
             return self.take_back(type, count)
 
         if traits or space is Space.LOCAL:
             return checked()
-        is_trusted, data = (
-            self._in_shared(address, size) if space is Space.SHARED else _in_span(site, address, size)
+        if space is Space.GENERIC:
+            quick = _in_span(site, address, size)
+            return self._either(
+                quick, lambda: [defined((address + at).load(type)) for at in offsets], checked
+            )
+
+        def undefined() -> list[Bits]:
+            self.call(f"load_{space.name.lower()}{size}", site, address)
+            return [Bits(zero, each.undefined) for each in self.take_back(type, count)]
+
+        zero = self.fn.constant(type, 0)
+        quick, data = (
+            self._in_shared(address, size)
+            if space is Space.SHARED
+            else (_in_span(site, address, size), address)
         )
-        return self._either(
-            is_trusted, [data + at * builder.size_of(type) for at in range(count)], type, checked
-        )
+        marks = self._either(quick, lambda: [defined(zero)] * count, undefined)
+        return [Bits((data + at).load(type), mark.undefined) for at, mark in zip(offsets, marks, strict=True)]
 
     def store_each(
         self,
@@ -144,7 +163,8 @@ class Context(Operands):
         size = builder.size_of(parts[0].value.type) * len(parts)
         site = self.access(instruction, space, size, traits | Trait.WRITES)
         self.hand_over(parts)
-        self.call(f"store{size}", site, address)
+        has_shortcut = not traits and space in (Space.GLOBAL, Space.SHARED)
+        self.call(f"store_{space.name.lower()}{size}" if has_shortcut else f"store{size}", site, address)
 
     def meet(
         self, instruction: Instruction, kind: Meeting = Meeting.SYNC, mask: builder.Operand = _WHOLE_WARP
@@ -188,32 +208,32 @@ class Context(Operands):
             base, offset = address, 0
         granule, key = image.shared_granule, ("shared", base.name, size)
         if key not in recent:
-            wide = base.to("i64")
+            wide = base.to("i32").to("i64")
             safe = (wide & -image.shared_limit + size - 1).eq(0).select(wide, 0)
-            recent[key] = self.shared + safe, self.shared + (safe & -granule) * (4 // granule)
+            recent[key] = self.shared + wide, self.shared + (safe & -granule) * (4 // granule)
         data, marks = recent[key]
         count = max(1, size // granule)
         found = (marks + (image.shared_limit + offset * (4 // granule))).load("i32", count * (count > 1))
-        return ~found.ne(self.of_thread("tick").load("i32")).any(), data + offset
+        if TICK not in recent:
+            recent[TICK] = self.of_thread("tick").load("i32")
+        return ~found.ne(recent[TICK]).any(), data + offset
 
-    def _either(
-        self, is_trusted: Val, addresses: list[Val], type: str, checked: Callable[[], list[Bits]]
-    ) -> list[Bits]:
+    def _either(self, is_quick: Val, *ways: Callable[[], list[Bits]]) -> list[Bits]:
+        """The quick way and the checked one are each a single basic block."""
         quick, slow, end = (self.fn.new_name() for _ in range(3))
-        self.branch(is_trusted, quick, slow, likely=True)
-        self.begin(quick)
-        values = [each.load(type) for each in addresses]
-        self.fn.jump(end, slow)
-        others = checked()
-        self.fn.jump(end, end)
+        self.branch(is_quick, quick, slow, likely=True)
+        results = []
+        for label, way in zip((quick, slow), ways, strict=True):
+            self.begin(label)
+            results.append(way())
+            self.fn.lines.append(f"br label %{end}")
+        self.begin(end)
 
-        def merged(first: str, second: Val) -> Val:
-            return self.fn.emit(type, 0, f"phi {type} [{first}, %{quick}], [{second.name}, %{slow}]")
+        def merged(one: Val, other: Val) -> Val:
+            text = f"phi {one.type} [{one.name}, %{quick}], [{other.name}, %{slow}]"
+            return one if one is other else self.fn.emit(one.type, 0, text)
 
-        return [
-            Bits(merged(value.name, other.value), merged("0", other.undefined))
-            for value, other in zip(values, others, strict=True)
-        ]
+        return [Bits(*map(merged, *pair)) for pair in zip(*results, strict=True)]
 
     def _pointer(self, root: Root) -> Pointer:
         if isinstance(root, Address):
@@ -227,9 +247,8 @@ class Context(Operands):
         return self.unit.image.linked.span(variable) if variable and is_global else "elsewhere"
 
 
-def _in_span(site: Val, address: Val, size: int) -> tuple[Val, Val]:
+def _in_span(site: Val, address: Val, size: int) -> Val:
     """Rotating makes a misaligned offset huge, so that one comparison checks both."""
-    offset = address - field(site, layout.Site, "base").load("i64")
-    return offset.intrinsic("fshr", offset, size.bit_length() - 1).below(
-        field(site, layout.Site, "span").load("i64")
-    ), address
+    base, span = (field(site, layout.Site, name).load("i64") for name in ("base", "span"))
+    offset = address - base
+    return offset.intrinsic("fshr", offset, size.bit_length() - 1).below(span)

@@ -21,6 +21,7 @@ from gpuemu_ptx.syntax.model import Function, Instruction
 from gpuemu_ptx.syntax.names import short_name
 
 BRANCH_WEIGHTS = '!0 = !{!"branch_weights", i32 4000, i32 1}'
+TICK = "the thread's tick"  # a key of `Registers.recent`
 MAX_SITES = 1 << layout.SITE_BITS
 
 
@@ -81,6 +82,8 @@ class Emitter:
 
     def call(self, name: str, *arguments: builder.Operand) -> Val:
         """A function of the runtime, whose first argument is the thread."""
+        if not name.startswith(("load_", "store_", "report")):  # plain accesses do not synchronise
+            self.registers.recent.pop(TICK, None)
         words = [self.thread, *map(self.fn.word, arguments)]
         return self.fn.declared(self.native(f"gpuemu_{name}"), "i64", 0, words)
 

@@ -155,8 +155,9 @@ def describe_origin(scene: Scene, origin: int) -> tuple[str, dict[str, Any]]:
     site, address = scene.sites[(origin >> ORIGIN_SHIFT) - 1], origin % (1 << ORIGIN_SHIFT)
     file, line = site.place
     if not site.size:
+        meeting = _meeting(site.instruction)
         return (
-            f"lane {address}, which has exited or is not in the mask of the {_meeting(site.instruction)} at line {line}",
+            f"lane {address}, which has exited or is not in the mask of the {meeting} at line {line}",
             {
                 "file": file,
                 "line": line,
@@ -183,6 +184,13 @@ def _pair(scene: Scene, text: str) -> KernelFault:
         "where": _where(other, actor),
     }
     return scene.fault("race", text.format(**words), **_other_details(other))
+
+
+def _not_in_mask(scene: Scene) -> KernelFault:
+    meeting = _meeting(scene.culprit.site.instruction)
+    return scene.fault(
+        "race", f"takes part in a {meeting} whose mask {scene.words.address:#010x} leaves it out"
+    )
 
 
 def _stuck(scene: Scene) -> KernelFault:
@@ -218,10 +226,7 @@ FINDINGS: dict[Status, Callable[[Scene], KernelFault]] = {
     Status.SKIPPED: lambda scene: _pair(
         scene, "waits at a {mine} that {who} goes around, on its way to {where}"
     ),
-    Status.NOT_IN_MASK: lambda scene: scene.fault(
-        "race",
-        f"takes part in a {_meeting(scene.culprit.site.instruction)} whose mask {scene.words.address:#010x} leaves it out",
-    ),
+    Status.NOT_IN_MASK: _not_in_mask,
     Status.STUCK: _stuck,
     Status.DEADLOCK: _deadlock,
     Status.STACK_OVERFLOW: lambda scene: scene.fault("crash", "the calls nest too deeply for the stack"),

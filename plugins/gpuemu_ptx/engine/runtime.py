@@ -24,7 +24,7 @@ FLAGS = (
     "-fvisibility=hidden",
     "-fno-strict-aliasing",
     "-ffp-contract=off",
-    "-fcf-protection=none",
+    "-fno-semantic-interposition",
 )
 _WORD, _POINTER = ctypes.c_uint64, ctypes.c_void_p
 _FOR_PYTHON = {

@@ -23,7 +23,7 @@ Phase& mbarrier_at(Thread* thread, Site* site, u64& address, bool initialises = 
 
 void land_copies(Thread* thread, u64 before_group) {
   Block* block = thread->owner;
-  u64 shift = machine.launch->shared_shift;
+  u64 shift = machine.shared_shift;
   auto copy = thread->copies.begin();
   for (; copy != thread->copies.end() && copy->group < before_group; ++copy) {
     for (u64 cell = copy->address >> shift; cell < (copy->address + copy->bytes) >> shift; ++cell) {

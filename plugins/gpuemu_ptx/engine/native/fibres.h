@@ -5,26 +5,24 @@
 #if defined(__x86_64__) && !defined(GPUEMU_PORTABLE_FIBRES)
 
 // swapcontext makes a system call, which would cost fifty times as much as the rest of a barrier.
-extern "C" void switch_context(void** save, void* context);
-asm(R"(
-  .pushsection .text
-  .hidden switch_context
-  .type switch_context, @function
-  .p2align 4
-switch_context:
-  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
-  mov %rsp, (%rdi)
-  mov %rsi, %rsp
-  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret
-  .popsection
-)");
+// The compiler saves whichever registers it needs, below which lies the 128-byte red zone.
+inline __attribute__((always_inline)) void switch_context(void** save, void* context) {
+  asm volatile(
+      "lea -128(%%rsp), %%rsp; push %%rbp; lea 1f(%%rip), %%rax; push %%rax\n"
+      "mov %%rsp, (%0); mov %1, %%rsp\n"
+      "pop %%rax; jmp *%%rax\n"
+      "1: pop %%rbp; lea 128(%%rsp), %%rsp"
+      : "+D"(save), "+S"(context)
+      :
+      : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0", "xmm1", "xmm2", "xmm3",
+        "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+}
 
 inline void* new_context(uint8_t* stack, uint64_t bytes, void (*start)()) {
   auto top = reinterpret_cast<void**>(stack + bytes);
-  top[-1] = nullptr;
+  top[-1] = nullptr;  // where a call would have put its return address
   top[-2] = reinterpret_cast<void*>(start);
-  return top - 8;
+  return top - 2;
 }
 
 #else

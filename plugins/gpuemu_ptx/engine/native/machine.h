@@ -1,4 +1,5 @@
 // The state of one launch. Python runs one launch at a time, so there is one machine.
+// The files of this folder are compiled as one unit, so a function may be inline in all of them.
 #pragma once
 #include <cstring>
 #include <deque>
@@ -14,6 +15,7 @@
 #define LIKELY(condition) __builtin_expect(bool(condition), 1)
 #define UNLIKELY(condition) __builtin_expect(bool(condition), 0)
 #define INLINE inline __attribute__((always_inline))
+#define NOT_INLINE __attribute__((noinline))
 #define FOR_EACH_BIT(bit, mask) for (u32 left_ = (mask), bit; left_ && (bit = __builtin_ctz(left_), true); left_ &= left_ - 1)
 
 using u8 = uint8_t;
@@ -64,7 +66,7 @@ struct Copy {
 struct Warp;
 struct Block;
 
-struct Thread : ThreadWords {
+struct alignas(64) Thread : ThreadWords {
   u64 stamp;
   Warp* warp;
   Block* owner;
@@ -157,6 +159,8 @@ struct Machine {
   u64 floor;  // stamps below this are from earlier launches
   u64 changes;  // to memory that a thread may be waiting on
   Thread* running;
+  const SharedArrayWords* arrays;
+  u64 array_count, shared_shift;  // as in `launch`, but nearer
   std::deque<Region> regions;
   std::map<u64, Region*> by_address;
   std::vector<Run> runs;  // which block ran from each tick on
@@ -193,7 +197,7 @@ void end_pages(bool forget_stamps);
 void ask(u64 status, const Thread* thread, const Site* site, u64 address = 0);
 [[noreturn]] void report(u64 status, const Thread* thread, const Site* site, u64 address = 0);
 [[noreturn]] void report_pair(u64 status, const Thread* thread, const Site* site, const Thread* other, const Site* other_site);
-void suspend(Thread* thread);
+INLINE void suspend(Thread* thread);
 void polled(Thread* thread, Site* site);
 
 // ordering.cpp

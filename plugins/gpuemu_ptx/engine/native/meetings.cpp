@@ -15,7 +15,7 @@ bool comes_after(const Site* later, const Site* earlier) { return reaches(earlie
 void check_not_skipped(const Thread* waiter, const Warp* warp, u32 lanes) {
   FOR_EACH_BIT(lane, lanes & warp->left_after_storing) {
     const Thread* other = warp->lanes + lane;
-    if (comes_after(other->last_store, waiter->waiting_at))
+    if (other->last_store->traits & Trait::MAY_BE_SKIPPED_TO && comes_after(other->last_store, waiter->waiting_at))
       report_pair(Status::SKIPPED, waiter, waiter->waiting_at, other, other->last_store);
   }
 }

@@ -2,20 +2,12 @@
 // in the thread's own words.
 #include <algorithm>
 
+#include "arrays.h"
 #include "races.h"
 
 namespace {
 constexpr u8 TAINTED = 1;  // as in gpuemu_device.buffers
 constexpr u64 WINDOW_MASK = (u64{1} << WINDOW_SHIFT) - 1;
-
-INLINE u8* value_of(Thread* thread) { return reinterpret_cast<u8*>(&thread->value); }
-INLINE u8* undefined_of(Thread* thread) { return reinterpret_cast<u8*>(&thread->undefined); }
-
-INLINE bool any_set(const u8* bytes, u64 count) {
-  u64 words[2] = {};
-  memcpy(words, bytes, count);
-  return words[0] | words[1];
-}
 
 INLINE u64 space_of(const Site* site, u64& address) {
   if (site->space != Space::GENERIC) return site->space;
@@ -31,8 +23,6 @@ INLINE u64 space_of(const Site* site, u64& address) {
   machine.launch->bytes = bytes;
   report(status, thread, site, address);
 }
-
-INLINE bool fits(u64 offset, u64 bytes, u64 size) { return offset < size && bytes <= size - offset; }
 
 // Global memory.
 
@@ -74,7 +64,7 @@ void prepare_to_write(Region* region, u64 bytes) {
   if (!region->writers) region->writers = take_shadow((region->bytes >> region->shift) + 1);
 }
 
-__attribute__((noinline)) Region* enter_region(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
+NOT_INLINE Region* enter_region(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
   Region* region = region_for(thread, site, address);
   auto last = reinterpret_cast<Region*>(site->region);
   if (!region && last && distance(last, address) <= last->bytes) region = last;  // which it has probably run off
@@ -129,7 +119,7 @@ INLINE void check_global_read(Thread* thread, Site* site, Region* region, u64 ad
   }
 }
 
-__attribute__((noinline)) void write_undefined(Thread* thread, const Site* site, Region* region, u64 offset, u64 bytes) {
+NOT_INLINE void write_undefined(Thread* thread, const Site* site, Region* region, u64 offset, u64 bytes) {
   if (!region->states) {
     machine.launch->region = region->index;
     ask(Status::NEEDS_STATES, thread, site);
@@ -153,6 +143,8 @@ INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address
   u8* data = reinterpret_cast<u8*>(address);
   Access access{thread, site, address, stamp_of(thread, site), machine.floor};
   u64 offset = address - region->base, granule = u64{1} << region->shift, cell = offset >> region->shift;
+  if (!region->readers && UNLIKELY(hides_plain_write(access, region->writers[cell])))
+    region->readers = take_shadow((region->bytes >> region->shift) + 1);
   for (u64 at = 0; at < bytes; at += granule, ++cell)
     check_write(access, region->writers[cell], region->readers ? region->readers + cell : nullptr,
                 [&] { return write_kind(thread, data, at, granule, is_update); });
@@ -163,12 +155,6 @@ INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address
 }
 
 // Shared memory.
-
-INLINE const SharedArrayWords* shared_array(u64 address) {
-  static constexpr SharedArrayWords NONE{};
-  u64 slot = (address + (u64{1} << SHARED_SLOT_SHIFT) / 2) >> SHARED_SLOT_SHIFT;
-  return slot < machine.launch->array_count ? reinterpret_cast<const SharedArrayWords*>(machine.launch->arrays) + slot : &NONE;
-}
 
 INLINE Reached in_shared(Thread* thread, const Site* site, u64 address, u64 bytes) {
   const SharedArrayWords* array = shared_array(address);
@@ -184,14 +170,14 @@ INLINE void read_shared_states(Thread* thread, const Site* site, u64 address, u6
   if (LIKELY(!any_set(undefined_of(thread), bytes))) return;
   u64 at = 0;
   while (!undefined_of(thread)[at]) ++at;
-  u64 earlier = block->origins[(offset + at) >> machine.launch->shared_shift];
+  u64 earlier = block->origins[(offset + at) >> machine.shared_shift];
   note_origin(thread, earlier ? earlier : origin_at(site, SHARED_WINDOW + address + at));
 }
 
 INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes) {
   Block* block = thread->owner;
   const Warp* warp = thread->warp;
-  u64 shift = machine.launch->shared_shift, granule = u64{1} << shift;
+  u64 shift = machine.shared_shift, granule = u64{1} << shift;
   Access access{thread, site, SHARED_WINDOW + address, stamp_of(thread, site), block->barrier_floor};
   for (u64 at = 0; at < bytes; at += granule) {
     u64 number = (reached.offset + at) >> shift;
@@ -211,7 +197,7 @@ INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Rea
 
 INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes, u64 stamp, bool is_update) {
   Block* block = thread->owner;
-  u64 shift = machine.launch->shared_shift, granule = u64{1} << shift;
+  u64 shift = machine.shared_shift, granule = u64{1} << shift;
   Access access{thread, site, SHARED_WINDOW + address, stamp, block->barrier_floor};
   for (u64 at = 0; at < bytes; at += granule) {
     Cell& cell = block->cells[(reached.offset + at) >> shift];
@@ -227,13 +213,6 @@ INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached&
 }
 
 // Local memory.
-
-const LocalArray NO_LOCAL_ARRAY{};
-
-INLINE const LocalArray* local_array(const Thread* thread, u64 address) {
-  u64 slot = (address >> LOCAL_SLOT_SHIFT) - 1;
-  return slot < thread->locals.size() ? &thread->locals[slot] : &NO_LOCAL_ARRAY;
-}
 
 INLINE const LocalArray* in_local(Thread* thread, const Site* site, u64 address, u64 bytes) {
   const LocalArray* array = local_array(thread, address);
@@ -282,7 +261,7 @@ INLINE void load(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignme
 INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_update) {
   u64 space = space_of(site, address);
   if (space == Space::LOCAL) return write_local(thread, site, address, bytes);
-  if (site->traits & Trait::MAY_BE_SKIPPED_TO) thread->last_store = site;
+  thread->last_store = site;
   bool is_shared = space == Space::SHARED, is_strong = site->traits & Trait::STRONG;
   Region* region = is_shared ? nullptr : reach_global(thread, site, address, bytes, bytes);
   Reached reached = is_shared ? in_shared(thread, site, address, bytes) : Reached{reinterpret_cast<u8*>(address), 0, 0};
@@ -304,16 +283,12 @@ INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_up
 }
 }  // namespace
 
-#define ACCESSES(BYTES) \
-  EXPORT void gpuemu_load##BYTES(Thread* thread, Site* site, u64 address) { load(thread, site, address, BYTES, BYTES, false); } \
-  EXPORT void gpuemu_store##BYTES(Thread* thread, Site* site, u64 address) { store(thread, site, address, BYTES, false); } \
+#define CHECKED_ACCESSES(BYTES) \
+  EXPORT NOT_INLINE void gpuemu_load##BYTES(Thread* thread, Site* site, u64 address) { load(thread, site, address, BYTES, BYTES, false); } \
+  EXPORT NOT_INLINE void gpuemu_store##BYTES(Thread* thread, Site* site, u64 address) { store(thread, site, address, BYTES, false); } \
   EXPORT void gpuemu_peek##BYTES(Thread* thread, Site* site, u64 address) { load(thread, site, address, BYTES, BYTES, true); } \
   EXPORT void gpuemu_update##BYTES(Thread* thread, Site* site, u64 address) { store(thread, site, address, BYTES, true); }
-ACCESSES(1)
-ACCESSES(2)
-ACCESSES(4)
-ACCESSES(8)
-ACCESSES(16)
+FOR_EACH_SIZE(CHECKED_ACCESSES)
 
 Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes) { return in_shared(thread, site, address, bytes); }
 

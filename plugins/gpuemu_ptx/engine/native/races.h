@@ -43,6 +43,11 @@ inline void check_strong_read(const Access& access, u64& writer) {
   if (access.site->traits & Trait::OBSERVES) writer = stamp_of(access.thread, site_in(writer));
 }
 
+// `*total = 0; atomicAdd(total, x);` must still race with the atomics of others, so it is kept as the reader.
+INLINE bool hides_plain_write(const Access& access, u64 writer) {
+  return access.site->traits & Trait::STRONG && writer >= access.floor && !(site_in(writer)->traits & Trait::STRONG);
+}
+
 // `kind` is asked only if there is a conflict.
 template <typename Kind>
 INLINE void check_write(const Access& access, u64& writer, u64* reader, Kind kind) {
@@ -57,5 +62,6 @@ INLINE void check_write(const Access& access, u64& writer, u64* reader, Kind kin
     }
   }
   if (reader && UNLIKELY(!follows(access, *reader))) report_race(access, *reader);
+  if (reader && UNLIKELY(hides_plain_write(access, writer)) && writer > *reader && follows(access, writer)) *reader = writer;
   if (!keeps_writer) writer = access.stamp;
 }

@@ -94,8 +94,8 @@ void admit() {
     warp.learnt = warp.left_after_storing = warp.has_learnt = 0;
     warp.known = nullptr;
   }
-  auto arrays = reinterpret_cast<const SharedArrayWords*>(launch.arrays);
-  for (u64 slot = 0; slot < launch.array_count; ++slot) memset(block->shared + arrays[slot].start, POISON, arrays[slot].bytes);
+  for (u64 slot = 1; slot < machine.array_count; ++slot)
+    memset(block->shared + machine.arrays[slot].start, POISON, machine.arrays[slot].bytes);
   std::fill(block->undefined.begin(), block->undefined.end(), 0xFF);
 }
 
@@ -163,7 +163,7 @@ Thread* next_turn() {
   return first_ready(block, 0);
 }
 
-__attribute__((noinline)) Thread* pick_in_another_warp(Thread* last) {
+NOT_INLINE Thread* pick_in_another_warp(Thread* last) {
   Block* block = last->owner;
   if (Thread* next = first_ready(block, last->warp->number)) return next;
   if (!block->live_warps) {
@@ -181,7 +181,11 @@ __attribute__((noinline)) Thread* pick_in_another_warp(Thread* last) {
 
 INLINE Thread* pick(Thread* last) {
   Warp* warp = last->warp;
-  Thread* next = LIKELY(warp->ready) ? warp->lanes + __builtin_ctz(warp->ready) : pick_in_another_warp(last);
+  if (u32 ready = warp->ready; LIKELY(ready)) {
+    warp->ready = ready & (ready - 1);
+    return machine.running = warp->lanes + __builtin_ctz(ready);
+  }
+  Thread* next = pick_in_another_warp(last);
   next->warp->ready &= ~next->bit;
   return machine.running = next;
 }
@@ -289,7 +293,7 @@ void report_pair(u64 status, const Thread* thread, const Site* site, const Threa
   report(status, thread, site);
 }
 
-void suspend(Thread* thread) {
+INLINE void suspend(Thread* thread) {
   thread->context = thread;  // it has started, whoever is picked
   Thread* next = pick(thread);
   if (next != thread) switch_context(&thread->context, context_of(next));
@@ -340,6 +344,9 @@ EXPORT void gpuemu_start(LaunchWords* launch) {
   machine.launch = launch;
   machine.sites = reinterpret_cast<Site*>(launch->sites);
   machine.floor = next_tick() << TICK_SHIFT;
+  machine.arrays = reinterpret_cast<const SharedArrayWords*>(launch->arrays);
+  machine.array_count = launch->array_count;
+  machine.shared_shift = launch->shared_shift;
   launch->fuel = FUEL;
   begin_pages(launch->stack_bytes);
   schedule.blocks = launch->grid_x * launch->grid_y * launch->grid_z;

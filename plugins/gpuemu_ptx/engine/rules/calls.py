@@ -123,9 +123,8 @@ def _call_through(
         for function in linked.pointed_to:
             if function.body is not None and _accepts(context, function, results, arguments):
                 with context.fn.when(address.eq(linked.address_of(function))):
-                    recent = context.registers.recent.copy()
                     _invoke(context, instruction, function, results, arguments)
-                    context.registers.recent = recent
+                    context.registers.recent = {}
                     leave()
         context.call("report", context.site(instruction), Status.WILD_JUMP, address)
 

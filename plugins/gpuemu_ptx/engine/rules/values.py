@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuemu_ptx.arithmetic.nans import with_any_nan
 from gpuemu_ptx.arithmetic.table import operation
 from gpuemu_ptx.engine.bits import apply, defined, derived
 from gpuemu_ptx.engine.context import WINDOWS, Context
@@ -17,7 +18,7 @@ _CARRY = Register("carry flag", "pred")
 
 
 def compute(context: Context, instruction: Instruction) -> None:
-    instruction = context.fused.get(instruction, instruction)
+    instruction = with_any_nan(context.fused.get(instruction, instruction), context.seen_as_bits)
     found = operation(instruction)
     if found is None:
         raise BadOperand
