@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra, probed
@@ -45,6 +46,14 @@ def _probe() -> str:
 def gpuemu_engines(device: str) -> list[Engine]:
     engine = Engine("ptx", _attach, packages=("gpuemu_cuda", "gpuemu_ptx"), programs={".cu": _run_program})
     return [engine] if device == "emulated" and _installed() else []
+
+
+@hookimpl
+def gpuemu_torch_extensions(builder: ModuleType) -> None:
+    if _installed():
+        from gpuemu_cuda.extensions.builder import take_over
+
+        take_over(builder)
 
 
 @hookimpl

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpuemu_device.torch_cuda.native_operators import is_emulated
 from gpuemu_device.torch_cuda.storage import storage_of, tensors_in
 
 # Calls a function without the function modes, but leaves them on for what it calls. Newer than torch 2.11.
@@ -23,7 +24,7 @@ class Effect(enum.Enum):
     MOVE = enum.auto()  # selects and rearranges values without rounding any
     COMPUTE = enum.auto()
     COMPOSITE = enum.auto()  # defined by other operators; seen whole only where autograd is off
-    PYTHON = enum.auto()  # a custom operator written in Python
+    PYTHON = enum.auto()  # a custom operator written in Python, or in C++ that was built for the emulator
     OPAQUE = enum.auto()  # an extension's native code
 
 
@@ -164,12 +165,13 @@ def has_kernel(func: Any, key: str) -> bool:
 
 @functools.cache
 def python_kernel(func: Any) -> Any:
-    """The dispatch key of the kernel that a GPU would run, if Python implements that kernel."""
+    """The dispatch key of the kernel that a GPU would run, if Python implements it or an engine runs it."""
     # Only the dump says who registered a kernel: one from Python has no unboxed form.
     kernels = dict(line.partition(": ")[::2] for line in torch._C._dispatch_dump(func.name()).splitlines())
     for key in ("CUDA", "CompositeExplicitAutograd[alias]"):
         if key in kernels:
-            return None if "unboxed" in kernels[key] else torch._C.DispatchKey.CUDA
+            hidden = "unboxed" in kernels[key] and not is_emulated(func, key.removesuffix("[alias]"))
+            return None if hidden else torch._C.DispatchKey.CUDA
     return None
 
 

@@ -12,9 +12,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
 from gpuemu_device.patches import Patch, around
-from gpuemu_device.recording import Recording, emulating
-from gpuemu_device.torch_cuda import definedness, exactness
-from gpuemu_device.torch_cuda.aten import ALLOCATORS, Effect, describe, python_kernel, redispatch_function
+from gpuemu_device.recording import Recording, emulating, unsupported
+from gpuemu_device.torch_cuda import definedness, exactness, native_operators
+from gpuemu_device.torch_cuda.aten import (
+    ALLOCATORS,
+    Effect,
+    describe,
+    has_kernel,
+    python_kernel,
+    redispatch_function,
+)
 from gpuemu_device.torch_cuda.autocast import call_with_autocast
 from gpuemu_device.torch_cuda.default_device import default_device
 from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, FUNCTION_MODES
@@ -68,7 +75,8 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         if session is None or func in _METADATA:
             return func(*args, **(kwargs or {}))
         if isinstance(func, _OPERATORS) and not str(func).startswith("aten."):
-            return _custom_operator(func, types, args, kwargs or {})
+            with native_operators.guarded():
+                return _custom_operator(func, types, args, kwargs or {})
         return _HANDLERS.get(func, _call)(session, func, args, dict(kwargs or {}))
 
 
@@ -94,21 +102,40 @@ def emulated_torch() -> Iterator[None]:
 def _custom_operator(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """It may run the user's Python before it reaches the dispatch mode, so this mode has to stay on."""
     overload = func.default if getattr(func, "overloads", list)() == ["default"] else func
-    composite = isinstance(overload, torch._ops.OpOverload) and describe(overload).effect is Effect.COMPOSITE
-    # A kernel for CUDA outranks the composite one, which is all that the dispatcher would find.
-    cuda = (
-        composite
-        and python_kernel(overload)
-        and any(map(_is_on_device, tensors_in((*args, *kwargs.values()))))
-    )
-    if cuda or (composite and not redispatch_function):
-        key = torch._C.DispatchKey.CUDA if cuda else torch._C.DispatchKey.CPU
+    key = None
+    if isinstance(overload, torch._ops.OpOverload):
+        key = _key_to_force(overload, any(map(_is_on_device, tensors_in((*args, *kwargs.values())))))
+    if key is not None:
         with FUNCTION_MODES.holding(PLACEMENT):
             return overload.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
     if redispatch_function:
         with FUNCTION_MODES.holding(PLACEMENT):
             return redispatch_function(func, types, args, kwargs)
     return func(*args, **kwargs)
+
+
+def _key_to_force(overload: Any, cuda: bool) -> Any:
+    """The dispatch key of the kernel to run, where the dispatcher would not find it for a CPU tensor."""
+    keys = torch._C.DispatchKey
+    if cuda and native_operators.is_prebuilt(overload) and not has_kernel(overload, "CPU"):
+        raise unsupported(f"{overload} {native_operators.PREBUILT}")
+    if (
+        cuda
+        and native_operators.is_emulated(overload, "AutogradCUDA")
+        and not torch.is_inference_mode_enabled()
+    ):
+        return keys.AutogradCUDA
+    if describe(overload).effect is not Effect.COMPOSITE:
+        return None
+    # A kernel for CUDA outranks the composite one.
+    return keys.CUDA if cuda and python_kernel(overload) else None if redispatch_function else keys.CPU
+
+
+def call_native(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call C++ that was built for the emulator. The operators that it calls pass no function mode."""
+    cuda = any(map(_is_on_device, tensors_in((*args, *kwargs.values()))))
+    with _sending(None, cuda):
+        return call_with_autocast(function, args, kwargs) if cuda else function(*args, **kwargs)
 
 
 def _call(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -296,11 +323,10 @@ def _with_device(text: str) -> str:
     return f"{text[: min(ends)]}, device='cuda:0'{text[min(ends) :]}" if ends else text
 
 
-def _pin(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensor = args[0]
+def pin(tensor: Any) -> Any:
     if _is_on_device(tensor):
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
-    if _is_pinned(session, func, args, kwargs):
+    if is_pinned(tensor):
         return tensor
     pinned = tensor.clone()
     with unobserved():
@@ -308,9 +334,9 @@ def _pin(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, A
     return pinned
 
 
-def _is_pinned(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def is_pinned(tensor: Any) -> bool:
     with unobserved():
-        allocation = known(args[0])
+        allocation = known(tensor)
     return allocation is not None and allocation.pinned
 
 
@@ -352,7 +378,11 @@ def _run_backward(original: Callable[..., Any], outputs: Sequence[Any], *args: A
     if not emulating():
         return original(outputs, *args, **kwargs)
     cuda = any(map(_is_on_device, tensors_in((outputs, args[:1]))))
-    with FUNCTION_MODES.holding(PLACEMENT), _sending(None, cuda, in_backward=True):
+    with (
+        FUNCTION_MODES.holding(PLACEMENT),
+        _sending(None, cuda, in_backward=True),
+        native_operators.guarded(),
+    ):
         return original(outputs, *args, **kwargs)
 
 
@@ -389,8 +419,8 @@ _HANDLERS: dict[Any, Handler] = {
     Tensor.__repr__: _read_by_host,
     Tensor.resize_: _resize,
     Tensor.resize_as_: _resize,
-    Tensor.pin_memory: _pin,
-    Tensor.is_pinned: _is_pinned,
+    Tensor.pin_memory: lambda session, func, args, kwargs: pin(args[0]),
+    Tensor.is_pinned: lambda session, func, args, kwargs: is_pinned(args[0]),
     torch.nn.functional.scaled_dot_product_attention: _attention,
     torch.device: _numbered,
     torch._C._nn._parse_to: _numbered,

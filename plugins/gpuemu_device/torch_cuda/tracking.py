@@ -13,7 +13,7 @@ import torch
 
 from gpuemu_core.sdk.basics import Unsupported, one_line
 from gpuemu_device.recording import Recording, emulating, unsupported
-from gpuemu_device.torch_cuda import definedness, exactness, precision
+from gpuemu_device.torch_cuda import definedness, exactness, native_operators, precision
 from gpuemu_device.torch_cuda.aten import Call, Effect, describe, describe_call, has_kernel, run_inside
 from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, Watcher, is_tracing
 from gpuemu_device.torch_cuda.overrides import is_overridden
@@ -28,6 +28,7 @@ from gpuemu_device.torch_cuda.storage import (
 )
 from gpuemu_device.torch_cuda.substitutes import SUBSTITUTES
 
+_HOST = torch.device("cpu", 0)
 _CPU_GAP = re.compile("'CPU' backend|not implemented for")
 
 
@@ -74,6 +75,7 @@ class Tracking(Watcher):
             if call.effect is not Effect.COMPOSITE and not (cuda and call.effect is Effect.PYTHON):
                 return session.run_op(call, cuda, lambda: run(session, call, cuda))
         with self._user_code():
+            destination.implied = cuda and native_operators.is_emulated(func, "CUDA")
             return run_inside(self, call)
 
     def _launch_from_graph(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -88,11 +90,18 @@ class Tracking(Watcher):
 def _runs_on_device(call: Call) -> bool:
     if not call.tensors:
         devices = [each for each in (*call.args, *call.kwargs.values()) if isinstance(each, torch.device)]
+        if destination.named is None and "device" in call.operator.arguments and _names_the_host(call):
+            return False
         return destination.implied or any(each.type == "cuda" for each in devices)
     cuda = any(map(on_device, call.tensors))
     if destination.in_backward and any(tensor.dim() for tensor in call.tensors):
         destination.implied = cuda
     return cuda
+
+
+def _names_the_host(call: Call) -> bool:
+    """torch's own C++ passes on a tensor's device, which is a plain "cpu". An extension says "cpu:0"."""
+    return call.kwargs.get("device") == _HOST or not (call.tensors or call.kwargs.get("device"))
 
 
 def _stays_on_device(call: Call) -> bool:
@@ -116,14 +125,18 @@ def run(session: Recording, call: Call, cuda: bool) -> Any:
     if call.effect is not Effect.OPAQUE and getattr(call.kwargs.get("device"), "type", None) == "cuda":
         # Only native code, below the function mode, still names the device here.
         call, named = replace(call, kwargs={**call.kwargs, "device": torch.device("cpu")}), True
+    elif call.kwargs.get("device") == _HOST:
+        named = False
     if not (cuda or named or any(map(known, call.tensors))):
         return call.run()
     if cuda:
         _check_devices(call)
         if call.effect is Effect.OPAQUE:
             session.unseen = True
-            if has_kernel(call.func, "CUDA") and not has_kernel(call.func, "CPU"):
-                raise unsupported(f"{call.func} is native CUDA code, which cannot be emulated")
+            if has_kernel(call.func, "CUDA"):
+                if not has_kernel(call.func, "CPU"):
+                    raise unsupported(f"{call.func} {native_operators.PREBUILT}")
+                session.note(f"{call.func} ran its CPU kernel, since its CUDA kernel is a prebuilt binary")
         if call.func in SUBSTITUTES:
             call = replace(call, func=SUBSTITUTES[call.func])
         if call.effect is Effect.COPY and _leaves_device(call, named):

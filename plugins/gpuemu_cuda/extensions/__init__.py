@@ -1,0 +1,1 @@
+"""torch extensions, built from their sources for the emulated GPU."""

@@ -1,0 +1,143 @@
+"""Compiles and links an extension for the emulator. Each object, and the library, is cached by content."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from gpuemu_cuda.builds import built, file_digest
+from gpuemu_cuda.extensions import headers
+from gpuemu_cuda.extensions.halves import compile_halves
+from gpuemu_cuda.extensions.model import Extension, Source, standard_in
+from gpuemu_cuda.extensions.scanning import Unsure, masked
+from gpuemu_cuda.extensions.splitting import only_declares
+from gpuemu_cuda.nvcc_flags import split_flags
+from gpuemu_cuda.runtime import linking
+from gpuemu_cuda.toolchain import CompileError, compile_file, run_compiler, toolkit
+
+_LOG = logging.getLogger(__name__)
+_MAKERS = ("building.py", "halves.py", "scanning.py", "splitting.py")
+# Host code is not optimised, since that is most of a build's time and would void the precompiled header.
+_OPTIMISING = re.compile(r"-O[0-3sg]?|-g\d?")
+_MAY_BE_IN_TORCH = re.compile(
+    r"\b(torch|at|c10|std|py|pybind11)\b(?!/)|\b(TORCH|C10|AT|PYBIND11)_|incomplete"
+)
+_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python")
+_REAL_CUDA = re.compile(r"-l(c10_cuda|torch_cuda|torch)")
+
+
+def build(extension: Extension) -> Path:
+    """The shared library."""
+    identity = [*headers.identity(), *(file_digest(Path(__file__).with_name(name)) for name in _MAKERS)]
+    key = [*identity, repr((extension.cxx_flags, extension.nvcc_flags, extension.arch.name))]
+    key.append(str(extension.folder))
+    folders = [
+        built([*key, repr(unit)], lambda folder, unit=unit: _compile(extension, unit, folder))  # type: ignore[misc]
+        for unit in _units(extension)
+    ]
+    folders.append(_support(standard_in(extension.cxx_flags)))
+    objects = [path for folder in folders for path in sorted(folder.glob("*.o"))]
+    given = [flag for flag in extension.link_flags if not _REAL_CUDA.fullmatch(flag)]
+    flags = split_flags([flag for flag in given if flag.startswith("-l")], extension.arch).link
+    flags = [*(flag for flag in given if not flag.startswith("-l")), *flags]
+    name = f"{extension.name}.so"
+
+    def link(folder: Path) -> Iterable[Path]:
+        # libtorch has its own copies of the inline functions that were patched. Ours must win.
+        command = [toolkit().gxx, "-shared", "-Wl,-Bsymbolic-functions", *objects, "-o", folder / name]
+        command += [
+            *linking.runtime_flags(objects, folder),
+            *flags,
+            f"-L{headers.TORCH / 'lib'}",
+            *_LIBRARIES,
+        ]
+        run_compiler(command, cwd=extension.folder)
+        return [path for flag in flags if (path := extension.folder / flag).is_file()]
+
+    return built([*identity, *linking.identity(), *map(str, objects), *flags, name], link) / name
+
+
+def _units(extension: Extension) -> list[tuple[Source, ...]]:
+    """Most of g++'s time goes on torch's templates, so mere bindings are compiled with the kernels' file."""
+    match extension.sources:
+        case (bindings, cuda) if (
+            cuda.is_cuda
+            and not bindings.is_cuda
+            and bindings.path.parent == cuda.path.parent
+            and only_declares(bindings.text)
+            and all(
+                flag in extension.nvcc_flags or _OPTIMISING.fullmatch(flag) for flag in extension.cxx_flags
+            )
+        ):
+            return [(bindings, cuda)]
+    return [(source,) for source in extension.sources]
+
+
+def _compile(extension: Extension, unit: tuple[Source, ...], folder: Path) -> list[Path]:
+    *bindings, last = unit
+    if last.is_cuda:
+        try:
+            read = compile_halves(
+                extension, last, "".join(each.text for each in bindings), folder / "halves.o"
+            )
+        except (Unsure, CompileError) as reason:
+            _LOG.info("%s is compiled whole by nvcc: %s", last.path.name, reason)
+        else:
+            return [path for path in read if not headers.is_ours(path)]
+    read = [path for source in reversed(unit) for path in _compile_whole(extension, source, folder)]
+    return [path for path in read if not headers.is_ours(path)]
+
+
+def _compile_whole(extension: Extension, source: Source, folder: Path) -> list[Path]:
+    path = folder / f"whole{'.cu' if source.is_cuda else '.cpp'}"
+    path.write_text(source.text, encoding="utf-8")
+    if source.is_cuda:
+        flags = split_flags(extension.nvcc_flags, extension.arch).compile
+        command = [str(toolkit().nvcc), *(flag for flag in flags if not re.fullmatch(r"-O\d", flag))]
+        command += headers.search_flags()
+    else:
+        standard = standard_in(extension.cxx_flags)
+        command = headers.gxx(standard)
+        command += [flag for flag in extension.cxx_flags if not _OPTIMISING.fullmatch(flag)]
+        if re.match(r"(#line.*|\s)*#include <torch/extension\.h>", masked(source.text)):
+            command += headers.precompiled(standard)
+    command += ["-c", f"-I{source.path.parent}", str(path)]
+    product = folder / f"{path.name}.o"
+    return _with_enough_headers(
+        source, lambda parts: compile_file([*command, *parts], product, cwd=extension.folder)
+    )
+
+
+def _with_enough_headers(source: Source, compile_with: Callable[[list[str]], list[Path]]) -> list[Path]:
+    """All of torch/extension.h takes minutes and gigabytes, and is read only if less will not do."""
+    parts = headers.parts_for(masked(source.text))
+    try:
+        return compile_with(parts)
+    except CompileError as error:
+        lines = [" ".join(line.split()) for line in error.output.splitlines()]
+        at = lines.index(str(error)) if str(error) in lines else 0
+        said = " ".join(lines[at : at + 2]).partition("error")[2]  # with the source line, without the path
+        opens_torch = re.search(r"using\s+namespace\s+(torch|at|c10|std)\b", source.text)
+        is_unknown = re.search(r"undefined|declared|member|incomplete|name a type|namespace|template", said)
+        if headers.WHOLE_TORCH in parts or not (
+            is_unknown and (opens_torch or _MAY_BE_IN_TORCH.search(said))
+        ):
+            raise
+    return compile_with([*parts, headers.WHOLE_TORCH])
+
+
+def _support(standard: str) -> Path:
+    def make(folder: Path) -> list[Path]:
+        command = [
+            *headers.gxx(standard),
+            *headers.precompiled(standard),
+            "-c",
+            headers.NATIVE / "support.cpp",
+        ]
+        run_compiler([*command, "-o", folder / "support.o"])
+        return []
+
+    own = (headers.NATIVE / name for name in ("support.cpp", "gpuemu/device.h"))
+    return built([*headers.gxx(standard), *map(file_digest, own)], make)

@@ -1,0 +1,105 @@
+"""Loads a library that was built for the emulator, and stands at its doors."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import inspect
+import re
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from gpuemu_core.sdk.basics import KernelFault, UsageError
+from gpuemu_cuda.runtime.calls import native_call
+from gpuemu_cuda.toolchain import CompileError
+from gpuemu_device.recording import emulating, unsupported
+from gpuemu_device.torch_cuda import native_operators
+from gpuemu_device.torch_cuda.placement import call_native
+from gpuemu_ptx.syntax.names import demangle
+
+_LOCK = threading.RLock()
+_loaded: dict[tuple[Path, bool], ModuleType | str] = {}
+
+
+def load(library: Path, is_python_module: bool) -> ModuleType | str:
+    """What torch would return: the module, or the path of a library of operators."""
+    with _LOCK:
+        if (library, is_python_module) not in _loaded:
+            try:
+                with native_operators.adopting(native_call), native_call():
+                    _loaded[library, is_python_module] = (_import if is_python_module else _open)(library)
+            except (ImportError, OSError) as error:
+                _explain_missing_symbol(f"{error} {error.__cause__}", library.stem)
+                raise
+        return _loaded[library, is_python_module]
+
+
+def _open(library: Path) -> str:
+    torch.ops.load_library(str(library))
+    return str(library)
+
+
+def _import(library: Path) -> ModuleType:
+    # pybind11 keeps one module for each name.
+    spec = importlib.util.spec_from_file_location(f"build_{library.parent.name[:12]}.{library.stem}", library)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    _guard_members(module, module.__name__)
+    module.__name__ = library.stem
+    return module
+
+
+def _guard_members(owner: Any, module: str) -> None:
+    for name, member in list(vars(owner).items()):
+        if inspect.isbuiltin(member):
+            setattr(
+                owner, name, _guarded(member) if inspect.ismodule(owner) else staticmethod(_guarded(member))
+            )
+        elif type(member).__name__ == "instancemethod":
+            setattr(owner, name, _guarded(member.__func__))
+        elif isinstance(member, staticmethod):
+            setattr(owner, name, staticmethod(_guarded(member.__func__)))
+        elif isinstance(member, type) and member.__module__.startswith(module):
+            if not hasattr(member, "__members__"):  # an enum's methods are pybind11's own
+                _guard_members(member, module)
+        elif inspect.ismodule(member) and member.__name__.startswith(f"{module}."):
+            _guard_members(member, module)
+
+
+def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        # The core knows a TORCH_CHECK by a frame that calls a native function by its plain name.
+        return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if emulating():
+            with native_call():
+                return call_native(enter, args, kwargs)
+        if not any(getattr(each, "is_cuda", False) is True for each in args):
+            # It may have a path for the CPU.
+            with suppress(KernelFault), native_call():
+                return enter(*args, **kwargs)
+        raise UsageError(
+            f"{function.__name__} was built for the emulator, so its kernels run only in gpuemu.emulate(), "
+            "`gpuemu run` or a campaign on the emulated device"
+        )
+
+    return call
+
+
+def _explain_missing_symbol(text: str, extension: str) -> None:
+    if found := re.search(r"undefined symbol: ([\w$.]+)", text):
+        name = demangle(found[1])
+        if re.search(r"\b(at|c10)::(\w+::)*(cuda::|\w*(CUDA|[Cc]udnn))", name.partition("(")[0]):
+            raise unsupported(
+                f"{extension} calls {name}, a part of torch's CUDA library that is not emulated"
+            )
+        raise CompileError(f"{extension}: undefined reference to {name}")
