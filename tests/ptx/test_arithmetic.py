@@ -11,7 +11,7 @@ import pytest
 from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import Function
 from gpuemu_device.llvm.jit import Routine
-from gpuemu_ptx.arithmetic import reals
+from gpuemu_ptx.arithmetic import reals, shortcuts
 from gpuemu_ptx.arithmetic.table import operation, operation_of
 from gpuemu_ptx.syntax.model import BITS
 from gpuemu_ptx.syntax.parser import parse_statements
@@ -37,6 +37,10 @@ def compute(opcode, rows):
     rows, results = np.ascontiguousarray(rows, np.uint64), np.zeros(len(rows[0]), np.uint64)
     ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(address)(rows.ctypes.data, results.ctypes.data, len(results))
     return results
+
+
+def without_avx512(monkeypatch):
+    monkeypatch.setattr(shortcuts, "vector_registers", lambda: (16, 32))
 
 
 def without_f16c(monkeypatch):
@@ -102,7 +106,22 @@ def test_halves_are_the_same_on_a_processor_that_cannot_convert_them(opcode, mon
     np.testing.assert_array_equal(compute(opcode, rows), native)
 
 
+@pytest.mark.parametrize("name", ["add", "mul", "fma", "div", "sqrt"])
+@pytest.mark.parametrize("modifiers", ["rz", "rm", "rp", "rn.ftz"])
+def test_a_shortcut_gives_what_the_long_way_does(name, modifiers, monkeypatch):
+    opcode = f"{name}.{modifiers}.f32"
+    rows = operands(Seeded(opcode), 100_000, ["f32"] * {"fma": 3, "sqrt": 1}.get(name, 2))
+    native = compute(opcode, rows)
+    without_avx512(monkeypatch)
+    portable = compute(opcode, rows)
+    monkeypatch.setattr(shortcuts, "rarely", lambda condition, usual, otherwise: otherwise())
+    long = compute(opcode, rows)
+    np.testing.assert_array_equal(portable, native)
+    np.testing.assert_array_equal(long, native)
+
+
 def test_the_oldest_processor_needs_nothing_beyond_the_c_library(monkeypatch):
+    without_avx512(monkeypatch)
     without_f16c(monkeypatch)
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -115,6 +134,7 @@ def test_the_oldest_processor_needs_nothing_beyond_the_c_library(monkeypatch):
         "fma.rn.bf16": 3,
         "cvt.rni.u64.f32": 1,
         "popc.b64": 1,
+        "fma.rm.f32": 3,
     }
     called = set()
     for opcode, arity in arities.items():

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, cast
 
 from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import Val
-from gpuemu_ptx.arithmetic import approximations, exact
+from gpuemu_ptx.arithmetic import approximations, exact, shortcuts
 from gpuemu_ptx.arithmetic.forms import Family, Form, Operation, by_element, require, uniform
 from gpuemu_ptx.arithmetic.reals import (
     BF16,
@@ -44,7 +46,6 @@ _BASIC = {
 _SUMS = ("add", "sub", "fma", "mad")
 # Modifiers that the hardware's fma has and PTX cannot spell.
 NEGATED_PRODUCT, NEGATED_ADDEND = "-product", "-addend"
-ANY_NAN = "any NaN"  # for float32: making a NaN the GPU's own costs as much as the arithmetic
 
 
 def _flushes(form: Form, format: Format) -> bool:
@@ -66,6 +67,19 @@ def _on_values(
     return uniform(type, arity, by_element(type, compute))
 
 
+def _unless_doubtful(
+    shortcut: shortcuts.Shortcut, general: Operation, nans: Finish | None = None
+) -> Operation:
+    """`nans` is for a shortcut that does not doubt a NaN."""
+
+    def compute(*raw: Val) -> Val:
+        value, is_doubtful = shortcut(*(each.bits("float") for each in raw))
+        value = shortcuts.rarely(is_doubtful, value, lambda: cast(Val, general.compute(*raw)).bits("float"))
+        return nans.settled(value.bits(), value.is_nan()) if nans else value.bits()
+
+    return replace(general, compute=compute)
+
+
 def _negative(value: Val) -> Val:
     return value.is_nan().select(value, -value) if value.type == "double" else -value
 
@@ -79,25 +93,35 @@ def _basic(form: Form) -> Operation:
     default = "rn" if name in ("add", "sub", "mul") else None
     rounding = form.choice(ROUNDINGS if format.bits > 16 else ("rn",), default)
     clamps = ["sat"] * (is_ring and format in (F16, F32)) + ["relu"] * (name == "fma" and format.bits == 16)
-    finish = Finish(
-        format, rounding, _flushes(form, format), form.choice(clamps, ""), any_nan=form.has(ANY_NAN)
-    )
-
+    finish = Finish(format, rounding, _flushes(form, format), form.choice(clamps, ""), any_nan=form.any_nan)
     negated = [index for index, sign in ((0, NEGATED_PRODUCT), (2, NEGATED_ADDEND)) if form.has(sign)]
 
+    def signed(given: Sequence[Val]) -> list[Val]:
+        return [_negative(each) if index in negated else each for index, each in enumerate(given)]
+
+    def nearest(*given: Val) -> Val:
+        return basic.nearest(*signed(given))
+
     def function(*given: Val) -> Exact:
-        values = [_negative(each) if index in negated else each for index, each in enumerate(given)]
         # Rounding a sum or a product to float32 first does not change which half is nearest.
         if rounding == "rn" and (format.bits > 16 or basic is not _FUSED):
-            return Exact(basic.nearest(*values))
-        if rounding == "rm" and name in _SUMS:  # terms that cancel give -0, as the mirror image gives +0
-            nearest, error = basic.exact(-values[0], *values[1:-1], -values[-1])
-            nearest = nearest.is_nan().select(basic.nearest(*values), -nearest) if format is F64 else -nearest
+            return Exact(nearest(*given))
+        values = signed(given)
 
-            return Exact(nearest, error and -error)
+        if rounding == "rm" and name in _SUMS:  # terms that cancel give -0, as the mirror image gives +0
+            mirrored, error = basic.exact(-values[0], *values[1:-1], -values[-1])
+            value = mirrored.is_nan().select(nearest(*given), -mirrored) if format is F64 else -mirrored
+            return Exact(value, error and -error)
         return basic.exact(*values)
 
-    return _on_values(type, basic.arity, function, finish, name in ("mul", "fma", "mad", "div"))
+    general = _on_values(type, basic.arity, function, finish, name in ("mul", "fma", "mad", "div"))
+    if format is not F32 or finish.clamp or finish.flushes == (rounding != "rn"):
+        return general
+    if finish.flushes:
+        return _unless_doubtful(shortcuts.flushing(nearest), general, finish)
+    if basic is _FUSED and not negated:
+        return _unless_doubtful(partial(shortcuts.directed_fma, rounding=rounding), general)
+    return _unless_doubtful(shortcuts.directed(nearest, rounding), general)
 
 
 def _approximation(form: Form) -> Operation:
@@ -106,8 +130,9 @@ def _approximation(form: Form) -> Operation:
     if name == "div":
         require(format is F32)
         divide = floats.divide_fast if form.choice(("approx", "full")) == "approx" else operator.truediv
-        finish = Finish(F32, flushes=form.has("ftz"))
-        return _on_values(type, 2, lambda a, b: Exact(divide(a, b)), finish, is_product=True)
+        finish = Finish(F32, flushes=form.has("ftz"), any_nan=form.any_nan)
+        general = _on_values(type, 2, lambda a, b: Exact(divide(a, b)), finish, is_product=True)
+        return _unless_doubtful(shortcuts.flushing(divide), general, finish) if finish.flushes else general
     require(form.has("approx") and name in approximations.FUNCTIONS)
     function, flushes = approximations.FUNCTIONS[name], name != "tanh" and form.has("ftz")
     if format is F64:
@@ -116,7 +141,9 @@ def _approximation(form: Form) -> Operation:
             return uniform(type, 1, lambda a: _on_upper_word(function, a))
     elif format is not F32:
         require(name == "tanh" or (name == "ex2" and flushes == (format is BF16)))
-    return _on_values(type, 1, lambda a: Exact(function(a)), Finish(format, flushes=flushes))
+    finish = Finish(format, flushes=flushes, any_nan=form.any_nan)
+    general = _on_values(type, 1, lambda a: Exact(function(a)), finish)
+    return _unless_doubtful(shortcuts.exp2, general) if (name, type) == ("ex2", "f32") else general
 
 
 def _on_upper_word(function: Callable[[Val], Val], raw: Val) -> Val:
@@ -137,6 +164,9 @@ def _change_sign(form: Form) -> Operation:
 
     def compute(raw: Val) -> Val:
         raw = format.flush(raw) if flushes else raw
+        if format is F32:
+            value = abs(raw.bits("float")) if form.name == "abs" else -raw.bits("float")
+            return value.bits() if form.any_nan else format.settle_nan(value.bits(), value.is_nan())
         changed = raw & format.magnitude if form.name == "abs" else raw ^ format.sign
         return _unless_nan(format, changed, format.is_nan(raw), raw)
 
@@ -149,7 +179,6 @@ def _extreme(form: Form) -> Operation:
     flushes, keeps_nan = _flushes(form, format), format is not F64 and form.has("NaN")
     of_sizes = format is not F64 and form.has("xorsign")
     require(of_sizes == form.has("abs"))
-    any_nan = form.has(ANY_NAN)
 
     def rank(raw: Val) -> Val:
         """An integer that sorts as the float does, with -0 below +0."""
@@ -157,9 +186,6 @@ def _extreme(form: Form) -> Operation:
 
     def compute(*raw: Val) -> Val:
         a, b = (format.flush(each) if flushes else each for each in raw)
-        if format is F32 and not of_sizes:  # stays in vector registers
-            value = floats.extreme(a.bits("float"), b.bits("float"), form.name == "max", keeps_nan)
-            return value.bits() if any_nan else format.settle_nan(value.bits(), value.is_nan())
         sign = (a ^ b) & format.sign
         if of_sizes:
             a, b = a & format.magnitude, b & format.magnitude
@@ -169,7 +195,10 @@ def _extreme(form: Form) -> Operation:
         is_nan = a_is_nan | b_is_nan if keeps_nan else a_is_nan & b_is_nan
         return _unless_nan(format, chosen | sign if of_sizes else chosen, is_nan, b)
 
-    return uniform(type, 2, by_element(type, compute))
+    general = uniform(type, 2, by_element(type, compute))
+    if format is not F32 or of_sizes:
+        return general
+    return _unless_doubtful(shortcuts.extreme(form.name == "max", flushes), general)
 
 
 def _copy_sign(form: Form) -> Operation:

@@ -23,6 +23,10 @@ class Operation:
     writes_carry: bool = False  # and one more, last, result
 
 
+# A modifier that PTX cannot spell: nothing will look at the bits of a float32 result that is a NaN.
+ANY_NAN = "any NaN"
+
+
 class UnknownForm(Exception):
     pass
 
@@ -34,6 +38,7 @@ class Form:
         self.name = name
         self.left = list(modifiers)
         self.selectors = selectors  # of each operand, the destination first
+        self.any_nan = self.has(ANY_NAN)
 
     def has(self, modifier: str) -> bool:
         return bool(self.choice((modifier,), ""))

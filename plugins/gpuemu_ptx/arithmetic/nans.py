@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpuemu_ptx.analysis.flow import Flow, closure, results_of, sources_of
-from gpuemu_ptx.arithmetic.floating import ANY_NAN
+from gpuemu_ptx.arithmetic.approximations import FUNCTIONS
+from gpuemu_ptx.arithmetic.forms import ANY_NAN
 from gpuemu_ptx.syntax.model import Instruction, Register
 
-_MAY_SKIP = frozenset({"add", "sub", "mul", "fma", "min", "max"})
-_BLIND = _MAY_SKIP | {"div", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh", "setp", "neg", "abs"}
+_ARITHMETIC = frozenset({"add", "sub", "mul", "fma", "div", "min", "max", "neg", "abs", *FUNCTIONS})
 
 
 def registers_seen_as_bits(flow: Flow) -> set[str]:
@@ -29,11 +29,15 @@ def registers_seen_as_bits(flow: Flow) -> set[str]:
 
 
 def with_any_nan(instruction: Instruction, seen_as_bits: set[str]) -> Instruction:
-    may_skip = instruction.name in _MAY_SKIP and "f32" in instruction.modifiers
+    may_skip = instruction.name in _ARITHMETIC and "f32" in instruction.modifiers
     if not may_skip or any(each.name in seen_as_bits for each in results_of(instruction)):
         return instruction
     return replace(instruction, modifiers=(ANY_NAN, *instruction.modifiers))
 
 
 def _is_blind(step: Instruction) -> bool:
-    return step.name in _BLIND and step.modifiers[-1:] == ("f32",) and "xorsign" not in step.modifiers
+    if step.modifiers[-1:] != ("f32",):
+        return False
+    if step.name == "cvt":
+        return "sat" in step.modifiers
+    return step.name == "setp" or (step.name in _ARITHMETIC and "xorsign" not in step.modifiers)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import Val
 from gpuemu_device.llvm.jit import converts_halves
+from gpuemu_ptx.arithmetic.shortcuts import rarely
 
 HALF_TYPES = frozenset({"f16", "f16x2", "bf16", "bf16x2"})
 FLOAT_TYPES = HALF_TYPES | {"f32", "f64"}
@@ -93,12 +94,7 @@ class Format:
         """float64 passes on an operand's NaN, as the processor does. The other formats have one of their own."""
         if self is not F32:
             return raw if self is F64 else is_nan.select(self.magnitude, raw)
-        # A select would double the latency of a running sum. A branch that is not taken adds none.
-        settled = raw.fn.variable(raw)
-        with raw.fn.when(is_nan):
-            raw.fn.declared("llvm.sideeffect", "void", 0, [])  # keeps it a branch
-            settled.set(self.magnitude)
-        return settled.get()
+        return rarely(is_nan, raw.bits("float"), lambda: raw.like(self.magnitude).bits("float")).bits()
 
 
 F16, BF16, F32, F64 = (
@@ -147,8 +143,15 @@ class Finish:
             raw = (twice & format.magnitude < 2 * format.smallest_normal).select(raw & format.sign, raw)
         if self.finite:
             raw -= (raw & format.magnitude).eq(format.infinity).to(raw.type)
+        if self.clamp == "sat" and format is F32:  # two instructions, which also turn a NaN into 0
+            value = raw.bits("float")
+            value = (value > 0).select(value, 0)
+            return (value < 1).select(value, 1).bits()
         if self.clamp:
             raw = raw.intrinsic("smax", 0)
         if self.clamp == "sat":
             return is_nan.select(0, raw.intrinsic("smin", format.one))
-        return raw if self.any_nan else format.settle_nan(raw, is_nan)
+        return self.settled(raw, is_nan)
+
+    def settled(self, raw: Val, is_nan: Val) -> Val:
+        return raw if self.any_nan else self.format.settle_nan(raw, is_nan)
