@@ -51,7 +51,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/demo.stamp: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) -c constraints.txt -e '.[triton]'
+	$(PIP) -c constraints.txt -e '.[triton,cuda]'
 	@$(COMPILE)
 	@touch $@
 

@@ -53,6 +53,7 @@ class DeviceRecord:
     # Why a launch raised before it ran, for each kernel that was not launched afterwards either.
     failed_launches: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()  # doubtful code that is harmless on hardware
+    replayable: bool = True  # False if no launch can be run again in float64
 
     @property
     def only_ran_eagerly(self) -> bool:

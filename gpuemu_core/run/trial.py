@@ -76,7 +76,7 @@ def _finish(subject: Subject, case: Case, call: Call, earlier: Call, tolerance: 
 
 def with_replays(op: Op, seen: Observation, replay: Callable[[bool], Observation]) -> Observation:
     """`replay` makes an emulated call again in float64, and is told whether to round the sums that loops carry."""
-    if not (seen.device.launches and op.reference) or op.atol or op.rtol:
+    if not (seen.device.launches and seen.device.replayable and op.reference) or op.atol or op.rtol:
         return seen
     exact = replay(False)
     looped = op.precision is None and any(step.looped for step in seen.device.narrowings or ())

@@ -6,6 +6,7 @@ from gpuemu_core.base.errors import (
     EXIT_FAULT,
     EXIT_PASSED,
     EXIT_UNJUDGED,
+    EXIT_USAGE,
     NO_SCHEMA,
     BuildError,
     KernelFault,

@@ -68,6 +68,7 @@ class Launcher:
         """From what the launch read to what it wrote."""
         session = self._session
         session.narrow(result.narrowings)
+        session.replayable |= result.replayable
         inherited = precision.consume(session, [self._reached.get(buffer) for buffer in result.read])
         inexact = not (session.request.exact and result.exact) or any(
             buffer.inexact for buffer in result.read

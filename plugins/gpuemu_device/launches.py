@@ -22,6 +22,7 @@ class LaunchResult:
     rounded: tuple[tuple[Buffer, Narrowing], ...] = ()
     narrowings: tuple[Narrowing, ...] = ()
     exact: bool = False  # it kept float64 twins of what it wrote, as an `exact` session asks
+    replayable: bool = True  # its engine can do that
 
 
 def checked_grid(grid: Sequence[int]) -> Grid:

@@ -42,6 +42,7 @@ class Recording:
         self.unseen = False  # something computed where neither an engine nor torch's dispatcher shows it
         self.results: list[Any] = []  # allocations that the caller collects, which no kernel gets back
         self.computed = False  # a torch op did arithmetic on the device
+        self.replayable = False  # some launch could be run again in float64
         self._failed_launches: dict[str, str] = {}
         self._narrowings: dict[Narrowing, None] = {}
         self._warnings: dict[str, None] = {}
@@ -66,6 +67,7 @@ class Recording:
             ),
             failed_launches=dict(self._failed_launches),
             warnings=self.warnings,
+            replayable=self.replayable,
         )
 
     def narrow(self, narrowings: Iterable[Narrowing]) -> None:

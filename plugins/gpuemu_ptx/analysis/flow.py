@@ -137,11 +137,11 @@ class Flow:
         found: dict[int, set[int]] = {}
         for head in self.order:
             if ends := [block for block in self.predecessors[head] if self.goes_back(block, head)]:
-                inside = closure(
-                    ends, lambda block, head=head: () if block == head else self.predecessors[block]
-                )  # type: ignore[misc]
-                found[head] = {head, *inside}
+                found[head] = self._between(head, ends)
         return found
+
+    def _between(self, head: int, ends: list[int]) -> set[int]:
+        return {head, *closure(ends, lambda block: () if block == head else self.predecessors[block])}
 
     @cached_property
     def reaches(self) -> list[int]:

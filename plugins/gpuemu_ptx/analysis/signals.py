@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuemu_ptx.analysis.flow import Flow, address_of, registers_in, results_of, sources_of
-from gpuemu_ptx.syntax.model import Address, Instruction, Register, Special
+from gpuemu_ptx.syntax.model import Address, Instruction, Integer, Operand, Register, Special
 
 _ORDERED = frozenset({"relaxed", "acquire", "release", "mmio"})
 _UNCACHED = frozenset({"volatile", "cv", "cg"})
 _ATOMICS = ("atom", "red")
+_SELECTIVE = frozenset({"fence", "membar", "mbarrier", "activemask"})
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,25 @@ def find_signals(flow: Flow) -> Signals:
 
 def _calls(flow: Flow) -> bool:
     return any(each.name == "call" for each in flow.instructions)
+
+
+def orders_some_threads(flow: Flow) -> bool:
+    """Whether it has any way to order threads, or make them wait, but barriers and meetings of whole warps."""
+    for each in flow.instructions:
+        if each.name in _SELECTIVE or not {"release", "acq_rel"}.isdisjoint(each.modifiers):
+            return True
+        if each.name in ("shfl", "vote", "match", "redux") or "warp" in each.modifiers:
+            if not each.operands or not _is_whole_warp(flow, each.operands[-1]):
+                return True
+        elif each.name in ("bar", "barrier") and len(each.operands) > (3 if "red" in each.modifiers else 1):
+            return True
+    return False
+
+
+def _is_whole_warp(flow: Flow, mask: Operand) -> bool:
+    while isinstance(mask, Register) and (step := flow.only_definition(mask.name)) and step.name == "mov":
+        mask = step.operands[-1]
+    return isinstance(mask, Integer) and mask.value % 2**32 == 2**32 - 1
 
 
 def _is_flag(load: Instruction, polled: set[Instruction], tested: set[Instruction]) -> bool:

@@ -27,6 +27,9 @@ class Bits(NamedTuple):
         value = move(self.value)
         return defined(value) if self.is_defined else Bits(value, move(self.undefined))
 
+    def shifted(self, left: int) -> Bits:
+        return self.map(lambda each: each << left if left > 0 else each >> -left)
+
     def to(self, type: str, signed: bool = False) -> Bits:
         return self.map(lambda each: each.to(type, signed))
 
@@ -50,16 +53,13 @@ def smeared(value: Val, *sources: Bits) -> Bits:
 def joined(parts: Sequence[Bits]) -> Bits:
     """The first is the least significant."""
     width = BITS[parts[0].value.type]
-    wide = [
-        part.to(f"i{width * len(parts)}").map(lambda each, at=at: each << at * width)
-        for at, part in enumerate(parts)
-    ]  # type: ignore[misc]
+    wide = [part.to(f"i{width * len(parts)}").shifted(at * width) for at, part in enumerate(parts)]
     return derived(_either([each.value for each in wide]), *wide)
 
 
 def split(whole: Bits, count: int) -> list[Bits]:
     width = BITS[whole.value.type] // count
-    return [whole.map(lambda each, at=at: (each >> at * width).to(f"i{width}")) for at in range(count)]  # type: ignore[misc]
+    return [whole.shifted(-at * width).to(f"i{width}") for at in range(count)]
 
 
 def _either(values: Sequence[Val]) -> Val:

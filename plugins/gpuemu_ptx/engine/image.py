@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpuemu_ptx.analysis.flow import Flow, closure
+from gpuemu_ptx.analysis.signals import orders_some_threads
 from gpuemu_ptx.engine.frames import aligned, packed
 from gpuemu_ptx.engine.layout import SHARED_SLOT_SHIFT
 from gpuemu_ptx.engine.linking import Linked
@@ -87,6 +88,10 @@ class Image:
             ):
                 sizes.append(max(1, BITS[type] // 8) * vector_length(each))
         return min(sizes)
+
+    @cached_property
+    def orders_some_threads(self) -> bool:
+        return any(map(orders_some_threads, self.flows.values()))
 
     def shared_start(self, variable: Variable) -> int:
         return self._shared_starts[id(variable)]

@@ -150,6 +150,7 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     words.multiprocessors, words.capacity = arch.multiprocessors, arch.multiprocessors * max(1, resident)
     words.cooperative, words.dynamic_bytes = configuration.cooperative, configuration.shared_bytes
     words.shared_limit, words.shared_shift = image.shared_limit, image.shared_granule.bit_length() - 1
+    words.lists_readers = image.orders_some_threads
     words.region = layout.NO_REGION
     return words
 
@@ -202,4 +203,4 @@ def _result(scene: Scene, program: Program, sites: np.ndarray) -> LaunchResult:
                 if address == region or site.roots.bit_count() != 1
             ]
     narrowings = (*precision.narrowings, *(step for buffer, step in rounded if buffer in reloaded))
-    return LaunchResult((), read, written, tuple(rounded), tuple(dict.fromkeys(narrowings)))
+    return LaunchResult((), read, written, tuple(rounded), tuple(dict.fromkeys(narrowings)), replayable=False)

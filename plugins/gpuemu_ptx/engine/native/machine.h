@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "lanes.h"
@@ -28,6 +29,7 @@ using Site = SiteWords;
 constexpr int THREAD_BITS = 10;
 constexpr int TICK_SHIFT = THREAD_BITS + SITE_BITS;
 constexpr u64 IN_FLIGHT = ~u64{0} >> TICK_SHIFT;  // the tick of a cp.async that nobody has awaited
+constexpr u64 FIRST_TICK = u64{1} << (32 - TICK_SHIFT);  // so that any 32-bit number is an old stamp
 constexpr u32 WHOLE_BLOCK = ~0u;
 
 struct Knowledge;
@@ -50,6 +52,31 @@ struct Knowledge {
 struct Region : RegionWords {
   u64* writers = nullptr;
   u64* readers = nullptr;
+  u64* other_readers = nullptr;
+};
+
+// Lanes of one warp that read a granule at one site and tick. `stamp` is as lane 0's would be.
+struct Readers {
+  u64 stamp;
+  u32 lanes, next;
+};
+
+// Linked lists of those. Entry 0 ends each.
+struct ReaderLists {
+  u64 longest;  // past this, a new reader takes the place of the latest
+  std::vector<Readers> entries{1};
+  u32 spare = 0;
+
+  u32 add(Readers readers) {
+    u32 at = spare ? spare : entries.size();
+    if (spare) spare = entries[at].next, entries[at] = readers;
+    else entries.push_back(readers);
+    return at;
+  }
+  void drop(u32 at) {
+    while (at) at = std::exchange(entries[at].next, std::exchange(spare, at));
+  }
+  void clear() { entries.resize(1), spare = 0; }
 };
 
 struct LocalArray {
@@ -78,7 +105,7 @@ struct alignas(64) Thread : ThreadWords {
   // Reset for each block, if `is_used`.
   bool is_used;
   u32 polls;
-  u64 origin, fence_tick, seen_changes, copy_groups;
+  u64 origin, fence_ticks[2], seen_changes, copy_groups;
   Knowledge* known;
   Fact last_found;
   Lane* lane;
@@ -135,7 +162,8 @@ struct Block : BlockWords {
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   Barrier barriers[16];
-  Knowledge *known, *fenced_for_block, *fenced_for_device;
+  Knowledge* known;
+  Knowledge* fenced[2];  // by its threads, for the block and for the device
   std::unordered_map<u64, Flag> flags;
   std::vector<std::unique_ptr<Knowledge>> knowledge;
   // Shared memory is sparse, by address. `readable` has, for each granule, a tick at which any thread may
@@ -144,7 +172,8 @@ struct Block : BlockWords {
   u32* readable;
   std::vector<u8> undefined;
   std::vector<Cell> cells;
-  std::vector<u64> origins;
+  std::vector<u64> origins, other_readers;
+  ReaderLists lists{1 << THREAD_BITS};
 
   ~Block();
 };
@@ -161,6 +190,8 @@ struct Machine {
   Thread* running;
   const SharedArrayWords* arrays;
   u64 array_count, shared_shift;  // as in `launch`, but nearer
+  bool lists_readers;
+  ReaderLists lists{8};  // for global memory, where every block may read one granule
   std::deque<Region> regions;
   std::map<u64, Region*> by_address;
   std::vector<Run> runs;  // which block ran from each tick on
@@ -202,6 +233,7 @@ void polled(Thread* thread, Site* site);
 
 // ordering.cpp
 u64 block_at(u64 tick);
+bool is_ordered_in_block(const Thread* thread, u64 stamp);
 bool is_ordered(Thread* thread, u64 stamp);
 void order_lanes(Warp* warp, u32 lanes);
 void order_block(Block* block);

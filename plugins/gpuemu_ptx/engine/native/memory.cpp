@@ -54,14 +54,23 @@ void stop_trusting(const Region* region) {
     if (machine.sites[number].region == u64(region)) machine.sites[number].span = 0;
 }
 
+u64* new_shadow(const Region* region) { return take_shadow((region->bytes >> region->shift) + 1); }
+
+void add_readers(Region* region) {
+  region->readers = new_shadow(region);
+  if (machine.lists_readers) region->other_readers = new_shadow(region);
+}
+
+INLINE u64* cell_of(u64* shadow, u64 number) { return shadow ? shadow + number : nullptr; }
+
 void prepare_to_write(Region* region, u64 bytes) {
   if (!region->may_write || bytes < u64{1} << region->shift) {  // the analysis did not foresee this store
     region->may_write = true;
     region->shift = std::min<u64>(region->shift, __builtin_ctzll(bytes));
-    region->writers = region->readers = nullptr;
+    region->writers = region->readers = region->other_readers = nullptr;
     stop_trusting(region);
   }
-  if (!region->writers) region->writers = take_shadow((region->bytes >> region->shift) + 1);
+  if (!region->writers) region->writers = new_shadow(region);
 }
 
 NOT_INLINE Region* enter_region(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
@@ -109,13 +118,13 @@ INLINE void check_global_read(Thread* thread, Site* site, Region* region, u64 ad
   if (!region->may_write) return;
   if (UNLIKELY(!region->writers)) prepare_to_write(region, u64{1} << region->shift);
   bool is_strong = site->traits & Trait::STRONG;
-  if (UNLIKELY(!region->readers && !is_strong)) region->readers = take_shadow((region->bytes >> region->shift) + 1);
-  Access access{thread, site, address, stamp_of(thread, site), machine.floor};
+  if (UNLIKELY(!region->readers && !is_strong)) add_readers(region);
+  Access access{thread, site, address, stamp_of(thread, site), machine.floor, &machine.lists};
   u64 offset = address - region->base;
   for (u64 cell = offset >> region->shift; cell <= (offset + bytes - 1) >> region->shift; ++cell) {
     if (region->writers[cell] >= machine.floor) region->read_back = true;
     if (is_strong) check_strong_read(access, region->writers[cell]);
-    else check_read(access, region->writers[cell], region->readers[cell]);
+    else check_read(access, region->writers[cell], region->readers[cell], cell_of(region->other_readers, cell));
   }
 }
 
@@ -141,12 +150,11 @@ INLINE Write write_kind(Thread* thread, const u8* data, u64 at, u64 count, bool 
 
 INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address, u64 bytes, bool is_update) {
   u8* data = reinterpret_cast<u8*>(address);
-  Access access{thread, site, address, stamp_of(thread, site), machine.floor};
+  Access access{thread, site, address, stamp_of(thread, site), machine.floor, &machine.lists};
   u64 offset = address - region->base, granule = u64{1} << region->shift, cell = offset >> region->shift;
-  if (!region->readers && UNLIKELY(hides_plain_write(access, region->writers[cell])))
-    region->readers = take_shadow((region->bytes >> region->shift) + 1);
+  if (!region->readers && UNLIKELY(hides_plain_write(access, region->writers[cell]))) add_readers(region);
   for (u64 at = 0; at < bytes; at += granule, ++cell)
-    check_write(access, region->writers[cell], region->readers ? region->readers + cell : nullptr,
+    check_write(access, region->writers[cell], cell_of(region->readers, cell), cell_of(region->other_readers, cell),
                 [&] { return write_kind(thread, data, at, granule, is_update); });
   if (UNLIKELY(any_set(undefined_of(thread), bytes) || (region->fill && !region->states))) write_undefined(thread, site, region, offset, bytes);
   else if (region->states) memset(reinterpret_cast<u8*>(region->states) + offset, region->fill, bytes);
@@ -178,7 +186,7 @@ INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Rea
   Block* block = thread->owner;
   const Warp* warp = thread->warp;
   u64 shift = machine.shared_shift, granule = u64{1} << shift;
-  Access access{thread, site, SHARED_WINDOW + address, stamp_of(thread, site), block->barrier_floor};
+  Access access{thread, site, SHARED_WINDOW + address, stamp_of(thread, site), block->barrier_floor, &block->lists};
   for (u64 at = 0; at < bytes; at += granule) {
     u64 number = (reached.offset + at) >> shift;
     Cell& cell = block->cells[number];
@@ -186,7 +194,8 @@ INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Rea
       check_strong_read(access, cell.writer);
       continue;
     }
-    check_read(access, cell.writer, cell.reader);
+    check_read(access, cell.writer, cell.reader, cell_of(block->other_readers.data(), number));
+    if (machine.lists_readers) continue;
     // Threads with one tick have left one barrier, or one meeting of a warp. The padding is always undefined.
     bool is_for_all = cell.writer < access.floor || (thread_in(cell.writer) / WARP == warp->number && cell.writer >> TICK_SHIFT < warp->sync_tick);
     u32 undefined;
@@ -198,10 +207,12 @@ INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Rea
 INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes, u64 stamp, bool is_update) {
   Block* block = thread->owner;
   u64 shift = machine.shared_shift, granule = u64{1} << shift;
-  Access access{thread, site, SHARED_WINDOW + address, stamp, block->barrier_floor};
+  Access access{thread, site, SHARED_WINDOW + address, stamp, block->barrier_floor, &block->lists};
   for (u64 at = 0; at < bytes; at += granule) {
-    Cell& cell = block->cells[(reached.offset + at) >> shift];
-    check_write(access, cell.writer, &cell.reader, [&] { return write_kind(thread, reached.data, at, granule, is_update); });
+    u64 number = (reached.offset + at) >> shift;
+    Cell& cell = block->cells[number];
+    check_write(access, cell.writer, &cell.reader, cell_of(block->other_readers.data(), number),
+                [&] { return write_kind(thread, reached.data, at, granule, is_update); });
     block->readable[(address + at) >> shift] = 0;
   }
   if (UNLIKELY(any_set(undefined_of(thread), bytes))) {

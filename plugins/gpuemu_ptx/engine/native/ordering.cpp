@@ -107,11 +107,33 @@ void order_part_of_warp(Warp* warp, u32 lanes) {
   FOR_EACH_BIT(lane, lanes) memcpy(warp->seen[lane], merged, sizeof merged);
 }
 
-void fence(Thread* thread, const Site* site) {
+// All that the thread is ordered after, and what it did itself before `until`.
+void tell(Thread* thread, Knowledge* into, u64 until) {
   Block* block = thread->owner;
-  release_thread(thread, site->traits & Trait::BLOCK_SCOPE ? block->fenced_for_block : block->fenced_for_device);
-  thread->fence_tick = now;
+  Warp* warp = thread->warp;
+  if (!into->facts.empty() && into->facts.back().until == until && !into->facts.back().via && into->facts.back().lanes == thread->bit) return;
+  release_common(warp, into);
+  if (warp->seen) {
+    const u64* seen = warp->seen[thread->index % WARP];
+    FOR_EACH_BIT(lane, warp->present & ~thread->bit)
+      if (seen[lane] > std::max(warp->sync_tick, block->barrier_tick)) learn_threads(into, block, warp->number, 1u << lane, seen[lane]);
+  }
+  learn_from(into, thread->known, now);
+  learn_threads(into, block, warp->number, thread->bit, until);
+}
+
+void fence(Thread* thread, const Site* site) {
+  bool is_for_device = !(site->traits & Trait::BLOCK_SCOPE);
+  release_thread(thread, thread->owner->fenced[is_for_device]);
+  thread->fence_ticks[is_for_device] = thread->tick;
   thread->is_used = true;
+}
+
+// The thread's own fence, unless it has met other threads since, whose fences then count too.
+void hand_on(Thread* thread, bool is_for_device, Knowledge*& flag) {
+  Block* block = thread->owner;
+  if (thread->fence_ticks[is_for_device] == thread->tick) tell(thread, made(block, flag), thread->tick);
+  else learn_from(made(block, flag), block->fenced[is_for_device], thread->tick);
 }
 }  // namespace
 
@@ -120,22 +142,23 @@ u64 block_at(u64 tick) {
   return std::partition_point(runs.begin(), runs.end(), [&](const Run& run) { return run.tick <= tick; })[-1].block;
 }
 
-bool is_ordered(Thread* thread, u64 stamp) {
+// By barriers and the meetings of its warp alone.
+bool is_ordered_in_block(const Thread* thread, u64 stamp) {
   const Block* block = thread->owner;
   const Warp* warp = thread->warp;
   u64 tick = stamp >> TICK_SHIFT;
   u32 other = thread_in(stamp);
+  if (tick < block->run_tick && (tick < block->first_tick || block_at(tick) != block->number)) return false;
+  if (other == thread->index || tick < block->barrier_tick) return true;
+  if (other / WARP != warp->number) return false;
+  return tick < warp->sync_tick || (warp->seen && tick < warp->seen[thread->index % WARP][other % WARP]);
+}
+
+bool is_ordered(Thread* thread, u64 stamp) {
+  u64 tick = stamp >> TICK_SHIFT;
   if (tick == IN_FLIGHT) return false;
-  bool is_here = tick >= block->run_tick || (tick >= block->first_tick && block_at(tick) == block->number);
-  if (is_here) {
-    if (other == thread->index || tick < block->barrier_tick) return true;
-    if (other / WARP == warp->number) {
-      if (tick < warp->sync_tick) return true;
-      if (warp->seen && tick < warp->seen[thread->index % WARP][other % WARP]) return true;
-    }
-  }
-  if (!thread->known && !warp->known && !block->known) return false;
-  return search(thread, is_here ? block->number : block_at(tick), other, tick);
+  if (is_ordered_in_block(thread, stamp)) return true;
+  return (thread->known || thread->warp->known || thread->owner->known) && search(thread, block_at(tick), thread_in(stamp), tick);
 }
 
 // Afterwards, `now` is the tick at which these lanes go on.
@@ -150,6 +173,7 @@ void order_block(Block* block) {
     if (warp.has_learnt) learn_from(made(block, block->known), warp.known, now);
     warp.has_learnt = false;
   }
+  block->lists.clear();
   block->barrier_tick = next_tick();
   block->barrier_floor = block->barrier_tick << TICK_SHIFT;
 }
@@ -163,17 +187,8 @@ void acquire_warp(Warp* warp, Knowledge* from) {
 }
 
 void release_thread(Thread* thread, Knowledge*& into) {
-  Block* block = thread->owner;
-  Warp* warp = thread->warp;
-  release_common(warp, made(block, into));
-  if (warp->seen) {
-    const u64* seen = warp->seen[thread->index % WARP];
-    FOR_EACH_BIT(lane, warp->present)
-      if (seen[lane] > std::max(warp->sync_tick, block->barrier_tick)) learn_threads(into, block, warp->number, 1u << lane, seen[lane]);
-  }
-  learn_from(into, thread->known, now);
   thread->move_to(next_tick());
-  learn_threads(into, block, warp->number, thread->bit, thread->tick);
+  tell(thread, made(thread->owner, into), thread->tick);
 }
 
 void acquire_thread(Thread* thread, Knowledge* from, u64 until) {
@@ -186,13 +201,10 @@ void acquire_thread(Thread* thread, Knowledge* from, u64 until) {
 void publish(Thread* thread, const Site* site, u64 address) {
   Block* block = thread->owner;
   if (site->traits & Trait::RELEASES) fence(thread, site);
-  u64 until = std::max({thread->fence_tick, thread->warp->sync_tick, block->barrier_tick});
-  if (block->fenced_for_block) learn_from(made(block, block->flags[address].known), block->fenced_for_block, until);
-  if (!block->fenced_for_device) return;
-  if (site->traits & Trait::BLOCK_SCOPE || address >= SHARED_WINDOW)
-    return learn_from(made(block, block->flags[address].known), block->fenced_for_device, until);
-  block->has_escaped = true;
-  learn_from(made(block, machine.flags[address]), block->fenced_for_device, until);
+  bool stays_in_block = site->traits & Trait::BLOCK_SCOPE || address >= SHARED_WINDOW;
+  if (block->fenced[false]) hand_on(thread, false, block->flags[address].known);
+  if (block->fenced[true]) hand_on(thread, true, stays_in_block ? block->flags[address].known : machine.flags[address]);
+  block->has_escaped |= block->fenced[true] && !stays_in_block;
 }
 
 // The reader needs no fence: NVIDIA's own last-block reduction has none.

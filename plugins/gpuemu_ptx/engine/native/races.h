@@ -1,5 +1,6 @@
-// The checks on one granule. It remembers one writer, and the first reader that no later one is ordered after:
-// since threads run in order, a write that races with another reader races with that one too, or comes first.
+// The checks on one granule. It remembers its last writer, and the first reader that later ones do not follow.
+// Threads run in order, so with only whole barriers and whole warps' meetings, a write that races with another
+// reader races with that one too. Where a kernel can order just some threads, the others are listed as well.
 #pragma once
 #include "machine.h"
 
@@ -9,6 +10,7 @@ struct Access {
   u64 address;  // generic
   u64 stamp;
   u64 floor;  // stamps below this are ordered before it
+  ReaderLists* lists;
 };
 
 enum class Write { PLAIN, SAME_BITS, UPDATE };
@@ -31,9 +33,43 @@ inline bool may_meet(const Access& access, u64 other) {
   return !((mine | theirs) & Trait::BLOCK_SCOPE) || block_at(other >> TICK_SHIFT) == access.thread->owner->number;
 }
 
-INLINE void check_read(const Access& access, u64 writer, u64& reader) {
+inline void list_reader(const Access& access, u64& first) {
+  const Thread* thread = access.thread;
+  ReaderLists& lists = *access.lists;
+  u64 stamp = access.stamp - thread->index % WARP, length = 0;
+  Readers* replaced = nullptr;
+  for (u64 at = first; at; at = lists.entries[at].next) {
+    Readers& entry = lists.entries[at];
+    if (entry.stamp == stamp) return void(entry.lanes |= thread->bit);
+    u64 tick = entry.stamp >> TICK_SHIFT;
+    bool is_my_warp = thread_in(entry.stamp) == thread_in(stamp) && tick >= thread->owner->run_tick;
+    if (is_my_warp && (tick < thread->warp->sync_tick || !(entry.lanes &= ~thread->bit))) replaced = &entry;
+    ++length;
+  }
+  if (!replaced && length >= lists.longest) replaced = &lists.entries[first];
+  if (replaced) *replaced = {stamp, thread->bit, replaced->next};
+  else first = lists.add({stamp, thread->bit, u32(first)});
+}
+
+// `others` is null unless readers are listed, and means nothing while `reader` is below the floor.
+INLINE void check_read(const Access& access, u64 writer, u64& reader, u64* others) {
   if (UNLIKELY(!follows(access, writer))) report_race(access, writer);
-  if (reader >> TICK_SHIFT < access.thread->tick && follows(access, reader)) reader = access.stamp;
+  if (reader < access.floor) {
+    reader = access.stamp;
+    if (others) *others = 0;
+  } else if (is_ordered_in_block(access.thread, reader)) {
+    reader = access.stamp;
+  } else if (others) {
+    list_reader(access, *others);
+  }
+}
+
+inline void check_readers(const Access& access, u64 reader, u64 others) {
+  if (!is_ordered(access.thread, reader)) report_race(access, reader);
+  for (; others; others = access.lists->entries[others].next) {
+    const Readers& entry = access.lists->entries[others];
+    FOR_EACH_BIT(lane, entry.lanes) if (!is_ordered(access.thread, entry.stamp + lane)) report_race(access, entry.stamp + lane);
+  }
 }
 
 inline void check_strong_read(const Access& access, u64& writer) {
@@ -50,18 +86,23 @@ INLINE bool hides_plain_write(const Access& access, u64 writer) {
 
 // `kind` is asked only if there is a conflict.
 template <typename Kind>
-INLINE void check_write(const Access& access, u64& writer, u64* reader, Kind kind) {
-  bool keeps_writer = false;
+INLINE void check_write(const Access& access, u64& writer, u64* reader, u64* others, Kind kind) {
+  bool keeps_writer = false, is_repeat = false;
   if (UNLIKELY(!follows(access, writer))) {
-    if (may_meet(access, writer)) {
-      keeps_writer = kind() == Write::UPDATE && !(access.site->traits & Trait::OBSERVES);
-    } else if (kind() == Write::SAME_BITS) {
-      if (reader) *reader = 0;  // they read these bits either way
-    } else {
-      report_race(access, writer);
+    if (may_meet(access, writer)) keeps_writer = kind() == Write::UPDATE && !(access.site->traits & Trait::OBSERVES);
+    else if (!(is_repeat = kind() == Write::SAME_BITS)) report_race(access, writer);
+  }
+  if (reader && *reader >= access.floor) {
+    if (!is_repeat) check_readers(access, *reader, others ? *others : 0);  // or they read these bits either way
+    // What must follow this write then follows them. Another strong write need not.
+    if (is_repeat || !(access.site->traits & Trait::STRONG)) {
+      if (others) access.lists->drop(*others);
+      *reader = 0;
     }
   }
-  if (reader && UNLIKELY(!follows(access, *reader))) report_race(access, *reader);
-  if (reader && UNLIKELY(hides_plain_write(access, writer)) && writer > *reader && follows(access, writer)) *reader = writer;
+  if (reader && UNLIKELY(hides_plain_write(access, writer)) && writer > *reader && follows(access, writer)) {
+    if (others && *reader < access.floor) *others = 0;
+    *reader = writer;
+  }
   if (!keeps_writer) writer = access.stamp;
 }

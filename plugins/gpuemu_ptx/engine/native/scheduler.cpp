@@ -6,7 +6,7 @@
 #include "machine.h"
 
 Machine machine;
-u64 now = 1;
+u64 now = FIRST_TICK;
 
 namespace {
 constexpr u64 FUEL = 1 << 18;  // loops, calls and threads between two looks at the time
@@ -46,6 +46,7 @@ std::unique_ptr<Block> new_block() {
   block->undefined.resize(launch.shared_bytes);
   block->cells.resize(launch.shared_bytes >> launch.shared_shift);
   block->origins.resize(block->cells.size());
+  block->other_readers.resize(machine.lists_readers ? block->cells.size() : 0);
   for (u64 index = 0; index < count; ++index) {
     Thread& thread = block->threads[index];
     Warp& warp = block->warps[index / WARP];
@@ -103,10 +104,11 @@ void retire(Block* block) {
   if (block->has_escaped)
     for (auto& each : block->knowledge) machine.knowledge.push_back(std::move(each));
   block->knowledge.clear();
+  block->lists.clear();
   if (!block->flags.empty()) block->flags.clear();
   if (block->has_used_barriers) std::fill_n(block->barriers, 16, Barrier{});
   if (block->has_origins) std::fill(block->origins.begin(), block->origins.end(), 0);
-  block->known = block->fenced_for_block = block->fenced_for_device = nullptr;
+  block->known = block->fenced[false] = block->fenced[true] = nullptr;
   block->has_escaped = block->has_used_barriers = block->has_origins = false;
   schedule.spare.push_back(std::move(schedule.resident[schedule.turn]));
   schedule.resident.erase(schedule.resident.begin() + schedule.turn);
@@ -197,7 +199,7 @@ void refuel(Thread* thread, Site* site) {
 
 void forget(Thread* thread) {
   thread->is_used = false;
-  thread->polls = thread->origin = thread->fence_tick = thread->copy_groups = 0;
+  thread->polls = thread->origin = thread->copy_groups = 0;
   thread->known = nullptr;
   thread->last_found = {};
   thread->locals.clear();
@@ -345,6 +347,7 @@ EXPORT void gpuemu_start(LaunchWords* launch) {
   machine.sites = reinterpret_cast<Site*>(launch->sites);
   machine.floor = next_tick() << TICK_SHIFT;
   machine.arrays = reinterpret_cast<const SharedArrayWords*>(launch->arrays);
+  machine.lists_readers = launch->lists_readers;
   machine.array_count = launch->array_count;
   machine.shared_shift = launch->shared_shift;
   launch->fuel = FUEL;
@@ -362,5 +365,5 @@ EXPORT void gpuemu_finish() {
   schedule = {};
   machine = {};
   end_pages(now > LAST_TICK);
-  if (now > LAST_TICK) now = 1;
+  if (now > LAST_TICK) now = FIRST_TICK;
 }

@@ -84,7 +84,7 @@ INLINE bool store_to_shared(Thread* thread, Site* site, u64 address, u64 bytes) 
 #define SHORTCUT(NAME, TRY, CHECKED, BYTES) \
   EXPORT void CHECKED##BYTES(Thread*, Site*, u64); \
   EXPORT void NAME##BYTES(Thread* thread, Site* site, u64 address) { \
-    if (UNLIKELY(!TRY(thread, site, address, BYTES))) CHECKED##BYTES(thread, site, address); \
+    if (UNLIKELY(machine.lists_readers || !TRY(thread, site, address, BYTES))) CHECKED##BYTES(thread, site, address); \
   }
 #define SHORTCUTS(BYTES) \
   SHORTCUT(gpuemu_load_global, load_global, gpuemu_load, BYTES) \

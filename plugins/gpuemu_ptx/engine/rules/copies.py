@@ -69,7 +69,7 @@ def _mbarrier(context: Context, instruction: Instruction) -> None:
             _number(context, instruction, operands[1]),
         )
     elif kind == "pending_count":
-        context.write(operands[0], context.read(operands[1], "b64").map(lambda state: state >> 32))
+        context.write(operands[0], context.read(operands[1], "b64").shifted(-32))
     elif kind != "inval":
         target, location, *rest = operands
         barrier, number = (

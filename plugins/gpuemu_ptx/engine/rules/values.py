@@ -41,14 +41,15 @@ def _move(context: Context, instruction: Instruction) -> None:
     if vector_length(instruction) == 1:
         context.write(target, context.read(source, type))
         return
+    parts = members(source)
     if isinstance(source, Special):  # %tid as a whole
         parts = [
-            context.read(each, type)
-            for each in (*(Special(f"{source.name}.{axis}") for axis in "xyz"), Integer(0))
+            Special(f"{source.name}.x"),
+            Special(f"{source.name}.y"),
+            Special(f"{source.name}.z"),
+            Integer(0),
         ]
-    else:
-        parts = [context.read(each, type) for each in members(source)]
-    context.write_each(target, parts)
+    context.write_each(target, [context.read(each, type) for each in parts])
 
 
 def _convert_address(context: Context, instruction: Instruction) -> None:
