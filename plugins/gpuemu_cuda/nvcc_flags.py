@@ -78,7 +78,7 @@ def split_flags(given: Sequence[str], arch: Arch) -> Flags:
         f"-gencode=arch=compute_{target},code=compute_{target}",
         "--no-compress",
         *(() if debugging else ("-lineinfo",)),
-        "-Xcompiler=-fPIC,-g1",
+        "-Xcompiler=-fPIC,-gdwarf-4,-g1",  # addr2line misplaces templates in DWARF 5
         *OVERLAY_FLAGS,
     ]
     sources = tuple(path for path in files if path.suffix in SOURCES)

@@ -29,6 +29,15 @@ class Arch:
     def version(self) -> tuple[int, int]:
         return divmod(self.capability, 10)
 
+    @property
+    def blocks_per_multiprocessor(self) -> int:
+        return {75: 16, 86: 16, 87: 16, 89: 24, 110: 24, 120: 24, 121: 24}.get(self.capability, 32)
+
+    @property
+    def reserved_shared_bytes(self) -> int:
+        """What the driver takes for each block."""
+        return 1024 if self.capability >= 80 else 0
+
 
 ARCHS = {
     arch.name: arch

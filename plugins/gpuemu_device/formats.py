@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -29,4 +28,8 @@ FLOATS = {
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # takes up to a second, which most CUDA programs can save
+
     return np.dtype(getattr(ml_dtypes, name, name))

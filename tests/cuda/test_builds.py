@@ -105,7 +105,7 @@ def test_a_binary_without_ptx_is_refused_with_the_way_out(tmp_path):
     )
     data = ctypes.create_string_buffer((tmp_path / "k.fatbin").read_bytes())
     wrapper = (ctypes.c_uint64 * 2)(0x1466243B1, ctypes.addressof(data))
-    with pytest.raises(Unsupported, match="holds no PTX.*give gpuemu its source"):
+    with pytest.raises(Unsupported, match=r"holds no PTX.*give gpuemu its source"):
         image_in(ctypes.addressof(wrapper))
 
 

@@ -66,6 +66,8 @@ FINDINGS = {
     "after_free": ["out_of_bounds: fill", at("fill"), "freed", at("x")],
     "host_pointer": ["out_of_bounds: fill", "host memory"],
     "segfault": ["crash: the host code", at("segfault"), "SIGSEGV"],
+    "wild_copy": ["crash: cudaMemcpy", at("wild_copy"), "SIGSEGV"],
+    "reads_late": [at("reads_late"), "touches byte 0 of device memory"],
     "abort": ["crash: the host code", at("abort"), "SIGABRT"],
     "tainted": ["uninitialised_read: 128 of 128 bytes", at("tainted"), "read by twice"],
     "managed_unset": ["uninitialised_read: 8 of 128 bytes of managed memory"],
@@ -98,6 +100,12 @@ def test_unwritten_bytes_reach_the_host_as_nans_with_a_warning(cli):
     status, out, err = cli("run", MISUSE, "half_written")
     assert (status, out) == (0, "1 1")
     assert "warning: cudaMemcpy" in err
+
+
+def test_static_shared_memory_that_no_gpu_build_would_take(cli):
+    status, _, err = cli("run", MISUSE, "oversized")
+    assert status == 2
+    assert "too much shared data" in err
 
 
 def test_an_endless_kernel_times_out(cli):

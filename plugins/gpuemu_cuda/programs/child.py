@@ -14,8 +14,17 @@ import threading
 import traceback
 from typing import NoReturn
 
-from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_UNJUDGED, KernelFault, Unsupported, one_line
+from gpuemu_core.sdk.basics import (
+    EXIT_FAULT,
+    EXIT_UNJUDGED,
+    EXIT_USAGE,
+    KernelFault,
+    Unsupported,
+    UsageError,
+    one_line,
+)
 from gpuemu_core.sdk.kernels import SessionRequest
+from gpuemu_cuda.runtime import sites
 from gpuemu_cuda.runtime.calls import HEAP, Call, PlainLauncher, visiting
 from gpuemu_cuda.runtime.exports import exports
 from gpuemu_cuda.runtime.visits import Visit
@@ -33,7 +42,9 @@ class ProgramVisit(Visit):
 
     def stop(self, error: BaseException) -> None:
         told = self.stopped_by is None and isinstance(error, KernelFault) and error.kind == "crash"
-        if not isinstance(error, (KernelFault, Unsupported)):
+        if isinstance(error, UsageError):
+            print(f"gpuemu: {error}", file=sys.stderr, flush=True)
+        elif not isinstance(error, (KernelFault, Unsupported)):
             traceback.print_exception(error)
             error = Unsupported(f"gpuemu itself failed: {one_line(error)}")
         super().stop(error)
@@ -46,20 +57,27 @@ class ProgramVisit(Visit):
     def abandon(self) -> NoReturn:
         self.report_complaints()
         _libc.fflush(None)
-        os._exit(EXIT_FAULT if isinstance(self.stopped_by, KernelFault) else EXIT_UNJUDGED)
+        statuses = {KernelFault: EXIT_FAULT, UsageError: EXIT_USAGE}
+        os._exit(
+            next(
+                (code for kind, code in statuses.items() if isinstance(self.stopped_by, kind)), EXIT_UNJUDGED
+            )
+        )
 
 
 @exports("gpuemuCrashed", after_fault="works")
 def crashed(call: Call, number: int, address: int) -> None:
     """The shim's handler for signals calls this."""
     name = signal.Signals(number).name
-    text = f"the host code at {call.where} was killed by {name}"
+    function, frames = call.visit.doing or (call.name, call.frames)
+    who = f"{'the host code' if function == call.name else function} at {sites.mark(frames)}"
+    text = f"{who} was killed by {name}"
     if number in (signal.SIGSEGV, signal.SIGBUS):
         block = HEAP.around(address)
         if block is None:
             text += f" at address {address:#x}"
         else:
-            text = f"the host code at {call.where} touches byte {address - block.buffer.address} of {block}"
+            text = f"{who} touches byte {address - block.buffer.address} of {block}"
             text += "" if block.span.freed else ", which only the device can; copy it with cudaMemcpy"
     call.visit.stop(KernelFault("crash", text))
     call.visit.abandon()

@@ -23,6 +23,7 @@ def _enter(symbol: bytes, words: Any, frames: Any, depth: int) -> int:
     visit = (opened := open_visit()) or new_visit()
     with contextlib.nullcontext() if opened else visiting(visit), LOCK:
         call = Call(plain_name(symbol.decode()), tuple(frames[:depth]), visit)
+        outer, visit.doing = visit.doing, visit.doing or (call.name, call.frames)
         try:
             return _answer(call, words)
         except Failure as failure:
@@ -31,6 +32,7 @@ def _enter(symbol: bytes, words: Any, frames: Any, depth: int) -> int:
             visit.stop(error)
             return _sticky(call)
         finally:
+            visit.doing = outer
             HEAP.hide()
 
 

@@ -22,6 +22,10 @@ QUARANTINED_BYTES = 1 << 40
 # Repeated, these bytes are a NaN in every float format of two bytes or more.
 POISON = b"\xf5\xff"
 MAX_POISONED_BYTES = 256 << 20
+# Watching the host costs time by the page at every call. So after its first few uses, a block that is larger
+# than this has only its beginning hidden, or if it is managed, counts as written.
+CLOSELY_WATCHED_USES = 4
+ALWAYS_WATCHED_BYTES = 256 << 10
 
 _POISON_WORD = int.from_bytes(POISON * 4, "little")
 _NO_ACCESS, _ACCESS = 0, mmap.PROT_READ | mmap.PROT_WRITE
@@ -38,7 +42,8 @@ class Block:
     span: Span
     kind: Kind
     mapped: int = 0  # bytes, if the pages are ours
-    hidden: bool = False  # the host may not touch it
+    hidden: int = 0  # so many bytes at its beginning fault when the host touches them
+    uses: int = 0
 
     @property
     def buffer(self) -> Buffer:
@@ -79,7 +84,7 @@ class Heap:
         if poisoned:
             _words(buffer)[:] = _POISON_WORD
         self.used += size if kind == "device" else 0
-        return self.add(Block(Span(buffer, f"allocated at {where}"), kind, mapped, hidden))
+        return self.add(Block(Span(buffer, f"allocated at {where}"), kind, mapped, mapped if hidden else 0))
 
     def add(self, block: Block) -> Block:
         if block.buffer.address not in self._blocks:
@@ -122,16 +127,19 @@ class Heap:
         if block in self._shown or block.span.freed:
             return
         self._shown.add(block)
+        block.uses += 1
+        closely = block.uses <= CLOSELY_WATCHED_USES or block.buffer.nbytes <= ALWAYS_WATCHED_BYTES
         if block.hidden:
-            _libc.mprotect(block.buffer.address, block.mapped, _ACCESS)
+            _libc.mprotect(block.buffer.address, block.hidden, _ACCESS)
+            block.hidden = block.hidden if closely else ALWAYS_WATCHED_BYTES
         elif block.host_sees and not block.buffer.defined:
-            _notice_host_writes(block)
+            _notice_host_writes(block, closely=closely)
 
     def hide(self) -> None:
         while self._shown:
             block = self._shown.pop()
             if block.hidden:
-                _libc.mprotect(block.buffer.address, block.mapped, _NO_ACCESS)
+                _libc.mprotect(block.buffer.address, block.hidden, _NO_ACCESS)
 
 
 def _words(buffer: Buffer) -> np.ndarray:
@@ -139,15 +147,14 @@ def _words(buffer: Buffer) -> np.ndarray:
     return np.frombuffer(memoryview(memory), np.uint64)
 
 
-def _notice_host_writes(block: Block) -> None:
+def _notice_host_writes(block: Block, *, closely: bool) -> None:
     """Eight bytes at a time, which data does not equal by chance."""
     view = whole(block.buffer)
-    states = view.states()
-    unwritten = states == UNWRITTEN
-    if unwritten.any():
-        poisoned = _words(block.buffer) == _POISON_WORD if block.mapped else np.zeros(1, bool)
-        kept = np.repeat(poisoned, 8)[: len(states)] if poisoned.any() else False
-        states = np.where(unwritten & ~np.asarray(kept), np.uint8(0), states)
+    kept = np.uint8(~UNWRITTEN & 0xFF)  # the bits of each state that stay
+    if closely and block.mapped and (poisoned := _words(block.buffer) == _POISON_WORD).any():
+        states = view.states() & np.repeat(kept | poisoned * np.uint8(UNWRITTEN), 8)[: view.shape[0]]
+    else:
+        states = view.states() & kept
     if states.any():
         view.set_states(states)
     else:

@@ -1,4 +1,4 @@
-"""What a kernel takes of a multiprocessor, and so how many of its blocks fit one."""
+"""The registers that a kernel takes, and so how many of its warps fit a multiprocessor."""
 
 from __future__ import annotations
 
@@ -14,23 +14,16 @@ from gpuemu_device.cache import cached
 
 REGISTERS = 65536  # of a multiprocessor, and of a block
 DEFAULT_SHARED = 48 << 10
+CONSTANT_BYTES = 64 << 10
 WARP = 32
 ALWAYS_FITS = 256  # threads, however many registers each takes
 _ASSUMED_REGISTERS = 32  # when ptxas cannot say; any block then fits
 _SCHEDULERS = 4
 
 
-def max_blocks(arch: Arch) -> int:
-    return {75: 16, 86: 16, 87: 16, 89: 24, 110: 24, 120: 24, 121: 24}.get(arch.capability, 32)
-
-
-def reserved_shared(arch: Arch) -> int:
-    return 1024 if arch.capability >= 80 else 0
-
-
 @functools.cache
 def registers_of(image: Image, symbol: str, arch: Arch) -> int:
-    """Only ptxas knows, so it assembles the kernel."""
+    """Only ptxas knows, so it assembles the kernel. Raises CompileError if that takes too much memory."""
     if "--compile-only" in image.options:  # the linker would decide
         return _ASSUMED_REGISTERS
     tools = toolkit()
@@ -49,7 +42,9 @@ def registers_of(image: Image, symbol: str, arch: Arch) -> int:
             Path(folder, "kernel.ptx").write_text(image.text, encoding="utf-8")
             try:
                 said = run_compiler([*command, "kernel.ptx"], cwd=Path(folder))
-            except CompileError:
+            except CompileError as error:
+                if "too much" in str(error):
+                    raise
                 said = ""
         found = re.search(r"Used (\d+) registers", said)
         return (found[1] if found else str(_ASSUMED_REGISTERS)).encode()
@@ -60,17 +55,6 @@ def registers_of(image: Image, symbol: str, arch: Arch) -> int:
 def warps_that_fit(registers: int) -> int:
     """Each of the four schedulers has a quarter of the registers, and gives them out by 256."""
     return REGISTERS // _SCHEDULERS // _round_up(max(registers, 1) * WARP, 256) * _SCHEDULERS
-
-
-def blocks_that_fit(threads: int, registers: int, shared: int, arch: Arch) -> int:
-    warps = -(-threads // WARP)
-    taken = _round_up(shared + reserved_shared(arch), 128 if arch.capability >= 80 else 256)
-    return min(
-        max_blocks(arch),
-        arch.threads_per_multiprocessor // WARP // warps,
-        warps_that_fit(registers) // warps,
-        (arch.shared_kib_per_multiprocessor << 10) // max(taken, 1),
-    )
 
 
 def _round_up(value: int, unit: int) -> int:

@@ -18,7 +18,7 @@ def undefined_states(view: View) -> np.ndarray | None:
 
 def require_untainted(view: View, states: np.ndarray, what: str) -> None:
     """Bytes that are merely unwritten may be padding. Those computed from such bytes are a wrong result."""
-    tainted = states % UNWRITTEN != 0
+    tainted = states & np.uint8(UNWRITTEN - 1) != 0
     if not tainted.any():
         return
     origin = dict(view.buffer.origin or {})
@@ -31,6 +31,10 @@ def require_untainted(view: View, states: np.ndarray, what: str) -> None:
         text += f"; read by {origin['kernel']}"
         text += " at {file}:{line}".format_map(origin) if "line" in origin else ""
         labels = {"program": "block", "thread": "thread", "argument": "from", "offset": "offset"}
-        parts = [f"{label} {origin[key]}" for key, label in labels.items() if key in origin]
+        parts = [f"{label} {_spelt(origin[key])}" for key, label in labels.items() if key in origin]
         text += f" ({', '.join(parts)})" if parts else ""
     raise KernelFault("uninitialised_read", text, origin)
+
+
+def _spelt(value: object) -> str:
+    return f"({','.join(map(str, value))})" if isinstance(value, list) else str(value)

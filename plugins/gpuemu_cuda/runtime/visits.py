@@ -51,6 +51,8 @@ class Visit:
         assert session.arch is not None
         self.session, self.arch, self.launcher = session, session.arch, launcher
         self.last_errors: dict[int, int] = {}  # by thread
+        self.chevrons: dict[int, sites.Frames] = {}  # by thread, where the <<< >>> of its next launch are
+        self.doing: tuple[str, sites.Frames] | None = None  # the call of the runtime that is under way
         self.stopped_by: BaseException | None = None
         self.sticky = 0  # the error that every call returns from then on
         self.skipped = 0  # calls since then that did nothing

@@ -11,6 +11,7 @@
 __global__ void fill(float* x) { x[threadIdx.x] = 1; }  // fill
 __global__ void twice(float* x, const float* y) { x[threadIdx.x] = 2 * y[threadIdx.x]; }
 __global__ void endless(float* x) { for (;;) atomicAdd(x, 1); }
+__global__ void oversized(float* x) { __shared__ volatile float tile[20000]; tile[threadIdx.x] = 1; }
 __global__ void doubting(int n) { assert(n == 1); }
 
 int main(int count, char** words) {
@@ -39,6 +40,13 @@ int main(int count, char** words) {
   if (name == "host_pointer") fill<<<1, 32>>>(host);
   if (name == "host_reads") fill<<<1, 32>>>(x), printf("before"), printf("%f", x[3]);  // host_reads
   if (name == "segfault") *(volatile int*)(size_t)count = 1;  // segfault
+  if (name == "wild_copy") cudaMemcpy(x, (void*)(size_t)count, 4, cudaMemcpyHostToDevice);  // wild_copy
+  if (name == "reads_late") {
+    cudaMalloc(&x, 1 << 20);
+    for (int i = 0; i < 8; i++) fill<<<1, 32>>>(x + 200000);
+    one = *(volatile float*)x;  // reads_late
+  }
+  if (name == "oversized") oversized<<<1, 1>>>(x);
   if (name == "abort") abort();  // abort
   if (name == "tainted") {
     twice<<<1, 32>>>(x, y);

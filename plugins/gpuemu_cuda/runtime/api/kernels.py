@@ -18,7 +18,7 @@ from gpuemu_cuda.runtime.declarations import enumeration, fill
 from gpuemu_cuda.runtime.exports import Dim3, Int, exports
 from gpuemu_device.archs import Arch
 from gpuemu_device.launches import MAX_GRID, Grid, LaunchResult
-from gpuemu_ptx.engine.launch import Configuration, launch
+from gpuemu_ptx.engine.launch import Configuration, launch, resident_blocks
 from gpuemu_ptx.engine.spans import Span
 
 MAX_BLOCK = (1024, 1024, 64)
@@ -30,7 +30,6 @@ _COOPERATIVE, _CLUSTER = 2, 4
 
 # By thread, what stands between <<< and >>>, and where. A kernel's argument may itself launch one.
 _pushed: dict[int, list[tuple[Configuration, int, sites.Frames]]] = defaultdict(list)
-_popped_at: dict[int, sites.Frames] = {}
 
 
 def _registers(function: Function, arch: Arch) -> int:
@@ -45,12 +44,17 @@ def _dynamic_limit(function: Function) -> int:
 def _resident(function: Function, threads: int, shared: int, arch: Arch) -> int:
     if threads > MAX_THREADS or shared > _dynamic_limit(function):
         return 0
-    total = shared + function.kernel.static_shared
-    return occupancy.blocks_that_fit(threads, _registers(function, arch), total, arch)
+    by_registers = occupancy.warps_that_fit(_registers(function, arch)) // -(-threads // occupancy.WARP)
+    return min(by_registers, resident_blocks(function.kernel, threads, shared, arch))
 
 
 def _check(function: Function, wanted: Configuration, arch: Arch) -> None:
     kernel, threads = function.kernel, math.prod(wanted.block)
+    if (
+        kernel.static_shared > occupancy.DEFAULT_SHARED
+        or function.module.constant_bytes > occupancy.CONSTANT_BYTES
+    ):
+        _registers(function, arch)  # a build for a GPU would have failed, and ptxas says why
     for name, sizes, limits in (("grid", wanted.grid, MAX_GRID), ("block", wanted.block, MAX_BLOCK)):
         if not all(0 < size <= limit for size, limit in zip(sizes, limits, strict=True)):
             raise Failure("cudaErrorInvalidValue", f"its {name} {sizes} is outside (1, 1, 1) to {limits}")
@@ -82,7 +86,7 @@ def _check(function: Function, wanted: Configuration, arch: Arch) -> None:
 def _launch(call: Call, address: int, wanted: Configuration, arguments: int, stream: int) -> None:
     visit, function = call.visit, function_at(address)
     # Only a launch by <<< >>> has no status of its own that the code may have looked at.
-    chevrons = _popped_at.pop(threading.get_native_id(), None)
+    chevrons = call.visit.chevrons.pop(threading.get_native_id(), None)
     call.frames = chevrons or call.frames
     kernel = function.kernel
     visit.flush()
@@ -101,7 +105,7 @@ def _launch(call: Call, address: int, wanted: Configuration, arguments: int, str
 
     def find(address: int) -> Span | None:
         block = work.block_at(address)
-        return block.span if block and address - block.buffer.address <= block.buffer.nbytes else None
+        return block.span if block and address - block.buffer.address < block.buffer.nbytes else None
 
     def execute(grid: Grid) -> LaunchResult:
         timeout, output = visit.session.request.timeout, visit.printed.extend
@@ -123,7 +127,7 @@ def pop(call: Call, grid_out: int, block_out: int, shared_out: int, stream_out: 
     thread = threading.get_native_id()
     if not _pushed[thread]:
         raise Failure("cudaErrorMissingConfiguration", "a kernel was called without <<< >>>", "crash")
-    wanted, stream, _popped_at[thread] = _pushed[thread].pop()
+    wanted, stream, call.visit.chevrons[thread] = _pushed[thread].pop()
     ctypes.memmove(grid_out, _DIM3.pack(*wanted.grid), _DIM3.size)
     ctypes.memmove(block_out, _DIM3.pack(*wanted.block), _DIM3.size)
     put_word(shared_out, wanted.shared_bytes)
@@ -135,7 +139,7 @@ def launch_kernel(
     call: Call, address: int, grid: Dim3, block: Dim3, arguments: int, shared: int, stream: int
 ) -> None:
     if call.name == "__cudaLaunchKernel":
-        _popped_at.setdefault(threading.get_native_id(), call.frames)
+        call.visit.chevrons.setdefault(threading.get_native_id(), call.frames)
     _launch(call, address, Configuration(grid, block, shared, "Cooperative" in call.name), arguments, stream)
 
 

@@ -39,6 +39,10 @@ class Module:
                 HEAP.add(blocks[name])
         return blocks
 
+    @functools.cached_property
+    def constant_bytes(self) -> int:
+        return sum(span.buffer.nbytes for span in self.loaded.variables.values() if span.read_only)
+
 
 @dataclass(eq=False)
 class Function:

@@ -113,7 +113,7 @@ class Operation:
             view = View(Buffer(address, numpy_dtype(dtype).itemsize), dtype, 0, (1,), (1,))
             view.buffer.origin = self._origin
             require_untainted(
-                view, np.full(1, TAINTED), f"the result of {self.call.name} at {self.call.where}"
+                view, np.full(1, TAINTED, np.uint8), f"the result of {self.call.name} at {self.call.where}"
             )
 
     def _on_host(self, name: str, address: int, dtype: str) -> np.ndarray:
