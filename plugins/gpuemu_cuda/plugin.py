@@ -44,7 +44,8 @@ def _probe() -> str:
 
 @hookimpl
 def gpuemu_engines(device: str) -> list[Engine]:
-    engine = Engine("ptx", _attach, packages=("gpuemu_cuda", "gpuemu_ptx"), programs={".cu": _run_program})
+    programs = dict.fromkeys((".cu", ".cpp", ".cc", ".cxx"), _run_program)
+    engine = Engine("ptx", _attach, packages=("gpuemu_cuda", "gpuemu_ptx"), programs=programs)
     return [engine] if device == "emulated" and _installed() else []
 
 

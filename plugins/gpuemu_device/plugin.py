@@ -62,7 +62,10 @@ def gpuemu_commands(app: Any) -> None:
         source = Path(command[0])
         for engine in () if module else find_engines("emulated"):
             if run_program := engine.programs.get(source.suffix):
-                raise typer.Exit(run_program(source, command[1:], " ".join(nvcc or ()), request))
+                flags, arguments = list(nvcc or ()), command[1:]
+                while arguments[:1] == ["--nvcc"] and arguments[1:]:  # no program's own, so it may follow too
+                    flags, arguments = [*flags, arguments[1]], arguments[2:]
+                raise typer.Exit(run_program(source, arguments, " ".join(flags), request))
         if source.suffix == ".cu" and not module:
             raise missing_extra("What runs a .cu program", "cuda")
         if nvcc:

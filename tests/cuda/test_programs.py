@@ -187,6 +187,8 @@ def test_code_that_does_not_build_gets_one_line(cli, tmp_path, source, status, s
         (["--nvcc", "--frobnicate", REDUCE], "Unknown option '--frobnicate'"),
         (["--nvcc", "-ptx", REDUCE], "nothing that can be run"),
         (["--nvcc", "-arch=sm_100", REDUCE], "--arch sm_100"),
+        ([sys.executable], "is a compiled program"),
+        ([REDUCE, "--nvcc", "-ptx", 5], "nothing that can be run"),
         (["--nvcc", "-G", __file__], "--nvcc is for a .cu program"),
     ],
 )

@@ -42,6 +42,13 @@ def test_values_and_their_states_pass_between_tensors_and_the_runtimes_memory(ca
             session.check_written(y)
 
 
+def test_a_copy_of_unwritten_memory_writes_nothing(call):
+    with gpuemu.emulate() as session:
+        call("copy_fresh", y := torch.empty(8, device="cuda"))
+        with pytest.raises(gpuemu.KernelFault, match="8 of 8 elements of the result were never written"):
+            session.check_written(y)
+
+
 def test_a_finding_is_raised_on_return_and_does_not_outlast_the_call(call):
     with gpuemu.emulate() as session:
         x, y = torch.ones(8, device="cuda"), torch.zeros(16, device="cuda")

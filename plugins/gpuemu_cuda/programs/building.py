@@ -21,6 +21,10 @@ def build(source: Path, given: Sequence[str], arch: Arch) -> Path:
     for path in (source, *flags.sources, *flags.objects):
         if not path.is_file():
             raise unknown("file", str(path), map(str, path.parent.glob(f"*{path.suffix}")))
+        if path.suffix == ".so" and b".nv_fatbin" in path.read_bytes():
+            raise UsageError(
+                f"{path} was linked for a GPU, so its kernels cannot be checked; give its sources"
+            )
     sources = {path.resolve(): path for path in (source, *flags.sources)}.values()
     objects = [*(_object_of(path, flags.compile) for path in sources), *map(Path.absolute, flags.objects)]
 

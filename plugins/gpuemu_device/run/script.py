@@ -22,6 +22,7 @@ from gpuemu_core.sdk.basics import (
     EXIT_UNJUDGED,
     Unsupported,
     UsageError,
+    os_errors,
     unknown,
 )
 from gpuemu_core.sdk.kernels import SessionRequest
@@ -83,6 +84,10 @@ def _find_script(name: str) -> Callable[[], object]:
         if name.isidentifier() and not path.exists() and importlib.util.find_spec(name):
             raise UsageError(f"there is no script {name!r}; to run the module, write: gpuemu run -m {name}")
         raise unknown("script", name, map(str, path.parent.glob("*.py")))
+    if path.is_file():
+        with os_errors(f"cannot read {name}"), path.open("rb") as file:
+            if file.read(4) == b"\x7fELF":
+                raise UsageError(f"{name} is a compiled program; give `gpuemu run` its source")
     return lambda: runpy.run_path(os.path.abspath(name), run_name="__main__")
 
 

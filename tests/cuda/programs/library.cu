@@ -14,6 +14,12 @@ int through_scratch(float* y, float* x, int threads, int looks) {
   return status;
 }
 
+void copy_fresh(float* y) {
+  float* scratch;
+  cudaMalloc(&scratch, 32);
+  cudaMemcpy(y, scratch, 32, cudaMemcpyDeviceToDevice);
+}
+
 int square(void* c, void* a, int n, int type, int compute, int math) {
   cublasHandle_t blas;
   float one = 1, zero = 0;

@@ -68,17 +68,14 @@ def copy(call: Call, target: Side, source: Side, shape: Sequence[int], kind: int
         written.mark_written()
     else:
         written.set_states(states, read.buffer.origin)
-    if to_host and states is not None:
-        _spoil(call, written, states == UNWRITTEN)
+    if states is not None:
+        # Our fresh pages hold zeros, with which a program's own check might pass by luck.
+        poison = np.tile(np.frombuffer(POISON, np.uint8), shape[-1] // 2 + 1)[: shape[-1]]
+        np.copyto(written.values(), poison, where=states == UNWRITTEN)
+        if to_host:
+            call.visit.note(f"{call.name} at {call.where} copies bytes to the host that were never written")
     if block:
         call.launcher.copied(read.buffer, block.buffer)
-
-
-def _spoil(call: Call, written: View, unwritten: np.ndarray) -> None:
-    """Our fresh pages hold zeros, with which a program's own check might pass by luck."""
-    poison = np.resize(np.frombuffer(POISON, np.uint8), written.shape[-1])
-    np.copyto(written.values(), poison, where=unwritten)
-    call.visit.note(f"{call.name} at {call.where} copies bytes to the host that were never written")
 
 
 def _set(call: Call, target: Side, shape: Sequence[int], value: int) -> None:

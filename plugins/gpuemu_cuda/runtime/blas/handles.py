@@ -41,13 +41,13 @@ def handle_of(handle: int) -> Handle:
     return _handles[handle]
 
 
-@exports("cublasCreate")
+@exports("cublasCreate", "cublasLtCreate")
 def create(call: Call, out: int) -> None:
     put_word(out, handle := new_handle())
     _handles[handle] = Handle()
 
 
-@exports("cublasDestroy")
+@exports("cublasDestroy", "cublasLtDestroy")
 def destroy(call: Call, handle: int) -> None:
     handle_of(handle)
     del _handles[handle]
