@@ -7,7 +7,8 @@ from functools import cached_property
 
 from gpuemu_device.llvm import builder
 from gpuemu_device.llvm.builder import Val
-from gpuemu_ptx.analysis.flow import address_of
+from gpuemu_ptx.analysis.branches import may_be_merged
+from gpuemu_ptx.analysis.flow import address_of, closure, registers_in
 from gpuemu_ptx.analysis.provenance import Provenance, Root
 from gpuemu_ptx.analysis.signals import Signals, find_signals
 from gpuemu_ptx.arithmetic.contraction import fused_sums
@@ -28,6 +29,7 @@ MAX_ACCESS_BYTES = 16
 _SPACES = {"global": Space.GLOBAL, "const": Space.GLOBAL, "shared": Space.SHARED, "local": Space.LOCAL}
 _NEAR = 1 << layout.SHARED_SLOT_SHIFT - 1  # no array is this close to shared address 0
 _WHOLE_WARP = 2**32 - 1
+_MOVES = {"ld": 0, "st": 1, "mov": 1, "shfl": 1, "selp": 2, "prmt": 2}  # and how many of its sources are data
 
 
 class Context(Operands):
@@ -102,8 +104,10 @@ class Context(Operands):
             else {None}
         )
         mask = 0 if None in roots else self.unit.roots([self._pointer(each) for each in roots])
-        if Trait.WRITES in traits and instruction.places:
+        if Trait.WRITES in traits and instruction.places and not may_be_merged(self.flow, instruction):
             traits |= Trait.MAY_BE_SKIPPED_TO
+        if instruction.name == "st" and space in (Space.GLOBAL, Space.GENERIC) and self._copies(instruction):
+            traits |= Trait.COPIES
         element = min(size, max(1, BITS[element_type(instruction) or "b8"] // 8))
         return self.site(instruction, traits=traits, space=space, roots=mask, size=size, element=element)
 
@@ -198,6 +202,16 @@ class Context(Operands):
         return [
             Bits(*(get_at(self._lane, 8 * at, integer_type(type)) for at in (slot, LANE_SLOTS + slot)))
             for slot, type in enumerate(result_types)
+        ]
+
+    def _copies(self, store: Instruction) -> bool:
+        return all(each.name in _MOVES for each in closure(self._setting(store), self._setting))
+
+    def _setting(self, move: Instruction) -> list[Instruction]:
+        """What sets the data that it passes on."""
+        data = move.operands[1 : 1 + _MOVES.get(move.name, 0)]
+        return [
+            each for register in registers_in(data) for each in self.flow.definitions.get(register.name, ())
         ]
 
     def _in_shared(self, address: Val, size: int) -> tuple[Val, Val]:

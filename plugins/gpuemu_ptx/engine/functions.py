@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from gpuemu_device.llvm import builder
+from gpuemu_ptx.analysis.flow import JUMPS
+from gpuemu_ptx.engine.choices import Choices
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.layout import Status
 from gpuemu_ptx.engine.matrices import rules as matrices
@@ -21,21 +23,24 @@ RULES: dict[str, Rule] = {
     **calls.RULES,
     **matrices.RULES,
 }
+_ACTING = JUMPS | (RULES.keys() - values.RULES.keys())
 
 
 def lower(unit: Unit, function: Function) -> builder.Function:
     context = Context(unit, function)
     fn, flow = context.fn, context.flow
     wraps = Wraps(context) if unit.follows_wraps else None
+    choices = Choices(context, _ACTING)
     calls.receive_arguments(context)
     fn.lines.append("br label %block0")
     for block in flow.order:
         context.begin(f"block{block}")
         context.registers.recent = {}
+        choices.join(block)
         for instruction in flow.blocks[block]:
             try:
                 if instruction.name in ("bra", "brx"):
-                    _jump(context, block, instruction)
+                    _jump(context, block, instruction, choices.test_of(instruction))
                 else:
                     _guarded(context, instruction, wraps)
             except BadOperand as error:
@@ -71,10 +76,9 @@ def _carry_out(context: Context, instruction: Instruction, wraps: Wraps | None) 
         wraps.after(instruction, twin)
 
 
-def _jump(context: Context, block: int, jump: Instruction) -> None:
+def _jump(context: Context, block: int, jump: Instruction, test: builder.Val) -> None:
     """Leaves the code that follows to run when the guard is false."""
     fn = context.fn
-    test = context.checked(context.read(jump.guard, "pred"), jump) if jump.guard else fn.constant("i1", 1)
     targets = context.flow.targets(jump)
     index = context.checked(context.read(jump.operands[0], "u32"), jump) if jump.name == "brx" else None
     for number, target in enumerate(targets):

@@ -37,6 +37,7 @@ class Trait(IntFlag):
     ALIGNED = 32  # a barrier that a whole warp must reach together
     ARRIVES_ONLY = 64
     MAY_BE_SKIPPED_TO = 128  # a store that has a source line of its own
+    COPIES = 256  # a store of what was loaded, with no arithmetic between
 
 
 class Meeting(IntEnum):

@@ -6,7 +6,7 @@
 #include "races.h"
 
 namespace {
-constexpr u8 TAINTED = 1;  // as in gpuemu_device.buffers
+constexpr u8 TAINTED = 1, UNWRITTEN = 0x80;  // as in gpuemu_device.buffers
 constexpr u64 WINDOW_MASK = (u64{1} << WINDOW_SHIFT) - 1;
 
 INLINE u64 space_of(const Site* site, u64& address) {
@@ -134,7 +134,9 @@ NOT_INLINE void write_undefined(Thread* thread, const Site* site, Region* region
     ask(Status::NEEDS_STATES, thread, site);
   }
   u8* states = reinterpret_cast<u8*>(region->states) + offset;
-  for (u64 at = 0; at < bytes; ++at) states[at] = (undefined_of(thread)[at] ? TAINTED : 0) ^ region->fill;
+  // A struct is copied in words of its alignment, so its padding always comes with defined bytes.
+  bool is_padding = site->traits & Trait::COPIES && memchr(undefined_of(thread), 0, bytes);
+  for (u64 at = 0; at < bytes; ++at) states[at] = (!undefined_of(thread)[at] ? 0 : is_padding ? UNWRITTEN : TAINTED) ^ region->fill;
   if (!region->taint_site && any_set(undefined_of(thread), bytes)) {
     region->taint_site = number_of(site) + 1;
     region->taint_origin = thread->origin;
