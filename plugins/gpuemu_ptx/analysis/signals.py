@@ -160,7 +160,18 @@ def _location(flow: Flow, address: Address | None) -> object:
             return spelt(source.operands[1], depth)
         return source.opcode, *(spelt(each, depth - 1) for each in source.operands[1:])
 
-    return address and (spelt(address.base, 3), address.offset)
+    if address is None:
+        return None
+    base: object = address.base
+    offset = address.offset
+    # The compiler folds a field's offset into a load, and not into an atomic.
+    while isinstance(base, Register) and (step := flow.only_definition(base.name)):
+        if step.name == "add" and isinstance(step.operands[2], Integer):
+            offset += step.operands[2].value
+        elif step.name not in ("mov", "cvta"):
+            break
+        base = step.operands[1]
+    return spelt(base, 3), offset
 
 
 def _stores_after_fences(flow: Flow) -> Iterator[Instruction]:

@@ -102,6 +102,7 @@ struct alignas(64) Thread : ThreadWords {
   Site* waiting_at;
   Site* last_store;
   u32 bit, mask;
+  u64 shown_tick;  // its writes until then have been followed by more than a shuffle or vote
   // Reset for each block, if `is_used`.
   bool is_used;
   u32 polls;

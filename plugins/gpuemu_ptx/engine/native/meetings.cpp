@@ -89,7 +89,7 @@ bool joins(const Thread* thread, const Thread* other) {
   return thread->mask == other->mask && (mine == theirs || (mine->kind == theirs->kind && mine->kind != Meeting::EXCHANGE));
 }
 
-// The lanes are converged here and their accesses stay in order, so every meeting counts as a __syncwarp.
+// The lanes are converged here, so every meeting counts as a __syncwarp, but for `is_held_back` in races.h.
 void try_to_meet(Thread* thread) {
   Warp* warp = thread->warp;
   u32 members = thread->mask & warp->live;
@@ -238,6 +238,7 @@ EXPORT void gpuemu_meet(Thread* thread, Site* site, u64 mask) {
   if (UNLIKELY(!(mask & thread->bit))) report(Status::NOT_IN_MASK, thread, site, mask);
   thread->waiting_at = site;
   thread->mask = mask;
+  if (site->kind == Meeting::SYNC || site->kind == Meeting::EXCHANGE) thread->shown_tick = thread->tick;
   warp->meeting |= thread->bit;
   if (!(mask & warp->live & ~warp->meeting)) try_to_meet(thread);
   suspend(thread);

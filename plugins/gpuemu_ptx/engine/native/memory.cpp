@@ -197,7 +197,9 @@ INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Rea
       continue;
     }
     check_read(access, cell.writer, cell.reader, cell_of(block->other_readers.data(), number));
-    if (machine.lists_readers) continue;
+    bool is_private = is_held_back(access, cell.writer);
+    if (UNLIKELY(is_private && thread_in(cell.writer) != thread->index)) report_race(access, cell.writer);
+    if (machine.lists_readers || is_private) continue;
     // Threads with one tick have left one barrier, or one meeting of a warp. The padding is always undefined.
     bool is_for_all = cell.writer < access.floor || (thread_in(cell.writer) / WARP == warp->number && cell.writer >> TICK_SHIFT < warp->sync_tick);
     u32 undefined;

@@ -178,7 +178,10 @@ void order_block(Block* block) {
   block->barrier_floor = block->barrier_tick << TICK_SHIFT;
 }
 
-void release_warp(Warp* warp, Knowledge*& into) { release_common(warp, made(warp->lanes->owner, into)); }
+void release_warp(Warp* warp, Knowledge*& into) {
+  FOR_EACH_BIT(lane, warp->present) warp->lanes[lane].shown_tick = warp->lanes[lane].tick;
+  release_common(warp, made(warp->lanes->owner, into));
+}
 
 void acquire_warp(Warp* warp, Knowledge* from) {
   learn_from(made(warp->lanes->owner, warp->known), from, now);
@@ -187,6 +190,7 @@ void acquire_warp(Warp* warp, Knowledge* from) {
 }
 
 void release_thread(Thread* thread, Knowledge*& into) {
+  thread->shown_tick = thread->tick;
   thread->move_to(next_tick());
   tell(thread, made(thread->owner, into), thread->tick);
 }

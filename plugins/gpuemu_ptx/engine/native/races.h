@@ -33,6 +33,13 @@ inline bool may_meet(const Access& access, u64 other) {
   return !((mine | theirs) & Trait::BLOCK_SCOPE) || block_at(other >> TICK_SHIFT) == access.thread->owner->number;
 }
 
+// A shuffle or vote keeps lanes in step, but the compiler may move a plain write of theirs past it.
+INLINE bool is_held_back(const Access& access, u64 writer) {
+  const Warp* warp = access.thread->warp;
+  return writer >= access.floor && thread_in(writer) / WARP == warp->number &&
+         writer >> TICK_SHIFT > warp->lanes[thread_in(writer) % WARP].shown_tick && !(site_in(writer)->traits & Trait::STRONG);
+}
+
 inline void list_reader(const Access& access, u64& first) {
   const Thread* thread = access.thread;
   ReaderLists& lists = *access.lists;
@@ -91,6 +98,7 @@ INLINE void check_write(const Access& access, u64& writer, u64* reader, u64* oth
   if (UNLIKELY(!follows(access, writer))) {
     if (may_meet(access, writer)) keeps_writer = kind() == Write::UPDATE && !(access.site->traits & Trait::OBSERVES);
     else if (!(is_repeat = kind() == Write::SAME_BITS)) report_race(access, writer);
+    if (is_repeat) access.thread->shown_tick = access.thread->tick;  // a reader may have written the same itself
   }
   if (reader && *reader >= access.floor) {
     if (!is_repeat) check_readers(access, *reader, others ? *others : 0);  // or they read these bits either way
