@@ -223,7 +223,7 @@ class Function:
         self.lines: list[str] = []
         self._slots: list[str] = []
         self.declarations: set[str] = set()
-        self._names = 0
+        self._names = self._stack_bytes = 0
 
     def text(self, name: str) -> str:
         return "\n".join([*sorted(self.declarations), self.definition(name)])
@@ -231,6 +231,11 @@ class Function:
     def definition(self, name: str, linkage: str = "") -> str:
         head = f"define {linkage} i64 @{name}({', '.join(map(str, self.arguments))}) nounwind {{"
         return "\n".join([head, *self._slots, *self.lines, "unreachable", "}"])
+
+    @property
+    def frame_bytes(self) -> int:
+        """More than scalar code can need, even if each value is spilt to a place of its own."""
+        return self._stack_bytes + 32 * self._names + 1024
 
     def emit(self, type: str, lanes: int, text: str) -> Val:
         name = f"%{self.new_name()}"
@@ -267,6 +272,7 @@ class Function:
         """A `ptr` to bytes in this function's frame."""
         name = f"%{self.new_name()}"
         self._slots.append(f"{name} = alloca [{size} x i8], align 16")
+        self._stack_bytes += size
         return Val(self, "ptr", 0, name)
 
     def give(self, value: Operand) -> None:

@@ -42,17 +42,20 @@ class Routine:
         return _addresses[self]
 
 
-def scalar_code(text: str) -> int:
-    """The address of the function UNNAMED in a module that is written naively, and so needs tidying."""
+def scalar_code(text: str, *, hurries: bool) -> int:
+    """The address of the function UNNAMED in a module that is written naively, and so needs tidying.
+
+    `hurries` takes time in proportion to the text, not to its square, for code that is two or three times slower.
+    """
     with _lock:
-        return _load(text, folds=True)[1]
+        return _load(text, folds=True, level=0 if hurries else 1)[1]
 
 
 @cache
-def _load(text: str, *, folds: bool) -> tuple[str, int]:
+def _load(text: str, *, folds: bool, level: int = 1) -> tuple[str, int]:
     """The function's symbol and address. It is named after its text, as the cached code of its callers is."""
-    machine, engine, context, description = _backend()
-    name = f"gpuemu_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    (engine, context, description), machine = _backend(), _machine(level)
+    name = f"gpuemu_{hashlib.sha256(f'{folds} {level} {text}'.encode()).hexdigest()[:32]}"
 
     def compile_object() -> bytes:
         module = llvm.parse_assembly(text.replace(UNNAMED, name), context)
@@ -101,12 +104,19 @@ def converts_halves() -> bool:
     return bool(llvm.get_host_cpu_features().get("f16c", not llvm.get_process_triple().startswith("x86")))
 
 
+def _processor() -> tuple[str, str]:
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
 @cache
-def _backend() -> tuple[Any, Any, Any, str]:
+def _machine(level: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_default_triple()
-    processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    machine, context = target.create_target_machine(*processor, opt=1, jit=True), llvm.create_context()
+    return llvm.Target.from_default_triple().create_target_machine(*_processor(), opt=level, jit=True)
+
+
+@cache
+def _backend() -> tuple[Any, Any, str]:
+    machine, context = _machine(1), llvm.create_context()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), machine)
-    return machine, engine, context, repr((llvm.llvm_version_info, machine.triple, processor))
+    return engine, context, repr((llvm.llvm_version_info, machine.triple, _processor()))

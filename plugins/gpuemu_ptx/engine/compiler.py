@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,8 +21,10 @@ from gpuemu_ptx.engine.sites import Pointer, SiteInfo
 from gpuemu_ptx.engine.unit import Unit
 from gpuemu_ptx.syntax.names import short_name
 
-_SMALLEST_STACK = 128 << 10  # the runtime keeps part of it for itself
-_STACK_FOR_RECURSION = 1 << 20
+_SMALLEST_STACK = 256 << 10
+_STACK_FOR_RUNTIME = 64 << 10
+_STACK_FOR_RECURSION = 2 << 20
+_BY_ONE_THREAD = re.compile(r"(load|store|peek|update)\w+|\w+_locals?|report|refuel|call_host")
 _CLUSTER_DIRECTIVES = ("reqnctapercluster", "explicitcluster")
 
 
@@ -35,10 +38,11 @@ class Program:
     variables: np.ndarray  # their addresses
     reaches: np.ndarray  # a row of bits for each basic block
     stack_bytes: int
+    never_waits: bool
     precision: Precision
 
 
-def compile_kernel(image: Image, *, follows_wraps: bool) -> Program:
+def compile_kernel(image: Image, *, follows_wraps: bool, hurries: bool) -> Program:
     if any(each in image.kernel.directives for each in _CLUSTER_DIRECTIVES):
         raise Unsupported(
             f"{short_name(image.kernel.name)} uses thread block clusters, which the emulator cannot run"
@@ -52,15 +56,17 @@ def compile_kernel(image: Image, *, follows_wraps: bool) -> Program:
         parts.append(f'{name} = private constant [{len(content)} x i8] c"{spelt}", align 16')
     for function, fn in lowered.items():
         parts.append(fn.definition(unit.symbols[function], "" if function is image.kernel else "internal"))
+        parts.append(f"@{unit.symbols[function]}_frame = private constant i64 {fn.frame_bytes}")
     return Program(
-        jit.scalar_code("\n".join([*parts, BRANCH_WEIGHTS])),
+        jit.scalar_code("\n".join([*parts, BRANCH_WEIGHTS]), hurries=hurries),
         unit.sites,
         _table(unit.sites),
         list(unit.pointers),
         _narrowest_stores(unit.sites),
         np.array([span.buffer.address for span in unit.variables], np.uint64),
         _reaches(unit),
-        _stack_bytes(unit),
+        _stack_bytes(image, sum(fn.frame_bytes for fn in lowered.values())),
+        _never_waits(unit),
         analyse(image.functions),
     )
 
@@ -90,10 +96,14 @@ def _reaches(unit: Unit) -> np.ndarray:
     return np.frombuffer(b"".join(rows), np.uint64).reshape(unit.nodes, -1)
 
 
-def _stack_bytes(unit: Unit) -> int:
+def _never_waits(unit: Unit) -> bool:
+    polls = any(Trait.OBSERVES in site.traits for site in unit.sites)
+    return not polls and all(_BY_ONE_THREAD.fullmatch(name) for name in unit.called)
+
+
+def _stack_bytes(image: Image, frames: int) -> int:
     """A power of two, so that the next kernel can probably use the same stacks."""
-    image = unit.image
     callees = {function: list(image.callees(function)) for function in image.functions}
     recurses = any(function in closure(callees[function], callees.__getitem__) for function in callees)
-    needed = sum(unit.frame_bytes.values()) + _SMALLEST_STACK // 2 + recurses * _STACK_FOR_RECURSION
+    needed = frames + _STACK_FOR_RUNTIME + recurses * _STACK_FOR_RECURSION
     return max(_SMALLEST_STACK, 1 << needed.bit_length())

@@ -84,6 +84,7 @@ class Emitter:
         """A function of the runtime, whose first argument is the thread."""
         if not name.startswith(("load_", "store_", "report")):  # plain accesses do not synchronise
             self.registers.recent.pop(TICK, None)
+        self.unit.called.add(name)
         words = [self.thread, *map(self.fn.word, arguments)]
         return self.fn.declared(self.native(f"gpuemu_{name}"), "i64", 0, words)
 

@@ -98,10 +98,12 @@ def launch(
     )
     with _ONE_AT_A_TIME:
         runtime.library().gpuemu_start(ctypes.addressof(words))
+        began = time.monotonic()
         try:
             regions.bind(_pointers(program, block), program.narrowest_stores)
             words.roots = regions.roots.ctypes.data
             _run(scene, timeout)
+            kernel.seconds_run += time.monotonic() - began
             return _result(scene, program, sites)
         finally:
             _note_origins(scene)
@@ -150,6 +152,7 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     words.multiprocessors, words.capacity = arch.multiprocessors, arch.multiprocessors * max(1, resident)
     words.cooperative, words.dynamic_bytes = configuration.cooperative, configuration.shared_bytes
     words.shared_limit, words.shared_shift = image.shared_limit, image.shared_granule.bit_length() - 1
+    words.never_waits = program.never_waits
     words.lists_readers = image.orders_some_threads
     words.region = layout.NO_REGION
     return words

@@ -112,7 +112,8 @@ Launch = _record(
     "Launch",
     "fuel time sites site_count parameters variables entry stack_bytes roots "
     "grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
-    "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift lists_readers reaches reach_words "
+    "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift "
+    "lists_readers never_waits reaches reach_words "
     "site address thread block other_site other_thread other_block origin region start bytes "
     "argument_0 argument_1 argument_2 argument_3 argument_4 result",
 )

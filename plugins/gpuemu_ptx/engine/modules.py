@@ -17,6 +17,7 @@ from gpuemu_ptx.syntax.names import short_name
 from gpuemu_ptx.syntax.parser import parse
 
 MAX_THREADS = 1024
+_INSTRUCTIONS_IN_A_SECOND = 1000  # LLVM's register allocator takes the square: 7 s for an unrolled 3,000
 
 
 class Kernel:
@@ -30,7 +31,8 @@ class Kernel:
         self.max_threads = math.prod(function.directives.get("maxntid", (MAX_THREADS,)))
         x, y, z = (*function.directives.get("reqntid", (0,)), 1, 1)[:3]
         self.required_block: Grid | None = (x, y, z) if x else None
-        self._programs: dict[bool, Program] = {}
+        self._programs: dict[tuple[bool, bool], Program] = {}
+        self.seconds_run = 0.0
 
     @cached_property
     def image(self) -> Image:
@@ -45,9 +47,13 @@ class Kernel:
         return sum(each.size for each in self.function.variables.values() if each.space == "local")
 
     def program(self, *, follows_wraps: bool = False) -> Program:
-        if follows_wraps not in self._programs:
-            self._programs[follows_wraps] = compile_kernel(self.image, follows_wraps=follows_wraps)
-        return self._programs[follows_wraps]
+        """A large kernel is compiled in a hurry, until it has run for as long as doing it well would take."""
+        size = sum(len(flow.body) for flow in self.image.flows.values()) / _INSTRUCTIONS_IN_A_SECOND
+        hurries = size > 1 and self.seconds_run < size**2
+        if (follows_wraps, hurries) not in self._programs:
+            program = compile_kernel(self.image, follows_wraps=follows_wraps, hurries=hurries)
+            self._programs[follows_wraps, hurries] = program
+        return self._programs[follows_wraps, hurries]
 
 
 class LoadedModule:

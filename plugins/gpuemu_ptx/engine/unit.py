@@ -7,9 +7,6 @@ from gpuemu_ptx.engine.layout import MAX_ROOTS
 from gpuemu_ptx.engine.sites import Pointer, SiteInfo
 from gpuemu_ptx.engine.spans import Span
 
-_BYTES_A_REGISTER = 32  # a value and its undefined bits, spilt twice over
-_BYTES_A_FRAME = 4096
-
 
 class Unit:
     def __init__(self, image: Image, *, follows_wraps: bool) -> None:
@@ -19,20 +16,10 @@ class Unit:
         for function, flow in image.flows.items():
             self.first_nodes[function] = self.nodes
             self.nodes += len(flow.blocks)
-        # More than each function's frame can need here.
-        self.frame_bytes = {
-            function: _BYTES_A_FRAME
-            + _BYTES_A_REGISTER * len(flow.definitions)
-            + sum(
-                4 * (each.size + 16)
-                for each in (*function.variables.values(), *function.parameters)
-                if each.space in ("local", "param")
-            )
-            for function, flow in image.flows.items()
-        }
         self.sites: list[SiteInfo] = []
         self.pointers: dict[Pointer, int] = {}
         self.variables: dict[Span, int] = {}
+        self.called: set[str] = set()  # of the runtime's functions
         self.constants: dict[bytes, str] = {}
 
     def roots(self, pointers: list[Pointer]) -> int:

@@ -25,8 +25,17 @@ inline void* new_context(uint8_t* stack, uint64_t bytes, void (*start)()) {
   return top - 2;
 }
 
+// A function that switches goes back to another thread's call, which is seldom at the same place. The processor
+// predicts that wrongly for a return, and well for a jump.
+#define EXPORT_SWITCHING(NAME, PARAMETERS) \
+  asm(".pushsection .text; .globl " #NAME "; .type " #NAME ", @function; .p2align 4\n" #NAME \
+      ": push %rax; call " #NAME "_body; pop %rcx; pop %rcx; jmp *%rcx; .popsection"); \
+  extern "C" __attribute__((used)) void NAME##_body PARAMETERS
+
 #else
 #include <ucontext.h>
+
+#define EXPORT_SWITCHING(NAME, PARAMETERS) extern "C" __attribute__((visibility("default"))) void NAME PARAMETERS
 
 inline void switch_context(void** save, void* context) {
   ucontext_t here;

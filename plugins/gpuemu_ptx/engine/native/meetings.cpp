@@ -1,6 +1,7 @@
 // Where threads wait for each other: the barriers of a block, and the shuffles and votes of a warp.
 #include <algorithm>
 
+#include "fibres.h"
 #include "machine.h"
 
 namespace {
@@ -218,7 +219,7 @@ void report_stuck(Block* block) {
   report_pair(Status::STUCK, first, first->waiting_at, other, other->waiting_at);
 }
 
-EXPORT void gpuemu_barrier(Thread* thread, Site* site, u64 number, u64 expected) { wait_at_barrier(thread, site, number, expected); }
+EXPORT_SWITCHING(gpuemu_barrier, (Thread* thread, Site* site, u64 number, u64 expected)) { wait_at_barrier(thread, site, number, expected); }
 
 // Takes a predicate. Gives how many were true, and in `members` how many there were.
 EXPORT void gpuemu_counting_barrier(Thread* thread, Site* site, u64 number, u64 expected) {
@@ -233,7 +234,7 @@ EXPORT void gpuemu_counting_barrier(Thread* thread, Site* site, u64 number, u64 
   if ((thread->undefined = result.undefined)) note_origin(thread, result.origin);
 }
 
-EXPORT void gpuemu_meet(Thread* thread, Site* site, u64 mask) {
+static INLINE void meet(Thread* thread, Site* site, u64 mask) {
   Warp* warp = thread->warp;
   if (UNLIKELY(!(mask & thread->bit))) report(Status::NOT_IN_MASK, thread, site, mask);
   thread->waiting_at = site;
@@ -244,11 +245,13 @@ EXPORT void gpuemu_meet(Thread* thread, Site* site, u64 mask) {
   suspend(thread);
 }
 
-EXPORT void gpuemu_exchange(Thread* thread, Site* site, WarpRoutine routine, const void* constants, Lane* lane) {
+EXPORT_SWITCHING(gpuemu_meet, (Thread* thread, Site* site, u64 mask)) { meet(thread, site, mask); }
+
+EXPORT_SWITCHING(gpuemu_exchange, (Thread* thread, Site* site, WarpRoutine routine, const void* constants, Lane* lane)) {
   thread->value = u64(routine);
   thread->value_high = u64(constants);
   thread->lane = lane;
-  gpuemu_meet(thread, site, ~0u);
+  meet(thread, site, ~0u);
 }
 
 EXPORT u64 gpuemu_active_lanes(Thread* thread, Site* site) {

@@ -158,12 +158,14 @@ bool wake_yielded(Block* block) {
   return any;
 }
 
-Thread* next_turn() {
+Block* next_block() {
   if (schedule.turn == schedule.resident.size()) end_pass();
   Block* block = schedule.resident[schedule.turn].get();
   take_turn(block);
-  return first_ready(block, 0);
+  return block;
 }
+
+Thread* next_turn() { return first_ready(next_block(), 0); }
 
 NOT_INLINE Thread* pick_in_another_warp(Thread* last) {
   Block* block = last->owner;
@@ -241,6 +243,33 @@ void run_threads() {
   switch_context(&unused, thread->context);
 }
 
+// Where no thread can wait, one record serves them all in turn, and stays in the processor's cache.
+void run_threads_that_never_wait() {
+  LaunchWords& launch = *machine.launch;
+  auto entry = reinterpret_cast<u64 (*)(ThreadWords*)>(launch.entry);
+  for (;;) {
+    Block* block = next_block();
+    Thread* thread = machine.running = block->threads.data();
+    thread->stack_limit = u64(schedule.stack) + RUNTIME_STACK;
+    u64 index = 0, tick = block->first_tick, width = launch.block_x;
+    for (thread->z = 0; thread->z < launch.block_z; ++thread->z) {
+      for (thread->y = 0; thread->y < launch.block_y; ++thread->y) {
+        for (u64 x = 0; x < width; ++x, ++index) {
+          thread->x = x;
+          thread->index = index;
+          thread->warp = &block->warps[index / WARP];
+          thread->move_to(tick);
+          entry(thread);
+          if (UNLIKELY(thread->is_used)) forget(thread);
+        }
+      }
+    }
+    thread->index = 0;
+    if (int64_t(launch.fuel -= index) < 0) refuel(thread, nullptr);
+    retire(block);
+  }
+}
+
 INLINE void* context_of(Thread* thread) {
   if (LIKELY(thread->context)) return thread->context;
   return new_context(schedule.stack = take_stack(), machine.launch->stack_bytes, run_threads);
@@ -260,9 +289,11 @@ bool has_no_news(Thread* thread) {
 }
 
 void begin() {
+  void* unused;
+  if (machine.launch->never_waits)
+    switch_context(&unused, new_context(schedule.stack = take_stack(), machine.launch->stack_bytes, run_threads_that_never_wait));
   Thread* first = machine.running = next_turn();
   first->warp->ready &= ~first->bit;
-  void* unused;
   switch_context(&unused, context_of(first));
 }
 }  // namespace
@@ -298,6 +329,9 @@ void report_pair(u64 status, const Thread* thread, const Site* site, const Threa
 INLINE void suspend(Thread* thread) {
   thread->context = thread;  // it has started, whoever is picked
   Thread* next = pick(thread);
+  if (next->bit << 1 & next->warp->ready) {  // the one after it
+    for (int line = 0; line < 3; ++line) __builtin_prefetch(static_cast<u8*>(next[1].context) + 64 * line);
+  }
   if (next != thread) switch_context(&thread->context, context_of(next));
 }
 
@@ -320,6 +354,7 @@ EXPORT void gpuemu_wait(Thread* thread, Site* site) {
 
 EXPORT void gpuemu_refuel(Thread* thread, Site* site) {
   refuel(thread, site);
+  if (machine.launch->never_waits) return;
   // It may be spinning on plain loads, which is a race that shows only once the other side has run.
   thread->is_used = true;
   thread->polls += PATIENT_POLLS / 8;

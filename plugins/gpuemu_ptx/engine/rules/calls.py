@@ -147,11 +147,13 @@ def _invoke(
         else:
             _put(pointers, context.read(operand, variable.type))
     top = context.fn.declared("llvm.stacksave.p0", "ptr", 0, []).cast("ptrtoint", "i64")
-    has_room = context.of_thread("stack_limit").load("i64").below(top - context.unit.frame_bytes[function])
+    symbol = context.unit.symbols[function]
+    needed = context.fn.emit("i64", 0, f"load i64, ptr @{symbol}_frame")
+    has_room = context.of_thread("stack_limit").load("i64").below(top - needed)
     context.require(has_room, instruction, Status.STACK_OVERFLOW)
     context.burn_fuel(instruction)
     address = area.cast("ptrtoint", "i64")
-    context.fn.emit("i64", 0, f"call i64 @{context.unit.symbols[function]}({context.thread}, {address})")
+    context.fn.emit("i64", 0, f"call i64 @{symbol}({context.thread}, {address})")
     for operand, variable, pointers in zip(results, function.results, places, strict=False):
         if isinstance(operand, Symbol):
             _copy(context, context.passed[operand.name], pointers, variable.size)
