@@ -1,5 +1,6 @@
 #!/bin/sh
 # A correct kernel passes, its buggy twin is caught, and the failure replays from its seed.
+# Then the same pair in CUDA C++, whose first build on a machine takes a minute.
 set -eu
 cd "$(dirname "$0")/.."
 
@@ -17,3 +18,5 @@ expect() {
 expect 0 gpuemu fuzz flash_attention --iterations "${ITERATIONS:-100}"
 expect 1 gpuemu fuzz flash_attention_buggy --iterations "${ITERATIONS:-100}"
 expect 1 gpuemu reproduce "$(printf '%s\n' "$output" | sed -n 's/^FAIL seed=\(0x[0-9a-f]*\).*/\1/p' | head -n 1)"
+expect 0 gpuemu fuzz examples/cuda_rmsnorm.py:rmsnorm --iterations "${ITERATIONS:-100}"
+expect 1 gpuemu fuzz examples/cuda_rmsnorm.py:rmsnorm_buggy --op rmsnorm --iterations "${ITERATIONS:-100}"

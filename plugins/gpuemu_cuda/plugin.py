@@ -26,7 +26,7 @@ def _require() -> None:
 def _attach(session: Any) -> AbstractContextManager[object]:
     from gpuemu_cuda.extensions.attachment import attached
 
-    return attached()
+    return attached(session)
 
 
 def _run_program(source: Path, arguments: Sequence[str], flags: str, request: SessionRequest) -> int:

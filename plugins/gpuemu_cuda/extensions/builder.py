@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from gpuemu_core.sdk.basics import UsageError, read_text
+from gpuemu_cuda.extensions import failures
 from gpuemu_cuda.extensions.lines import line_directive, located
 from gpuemu_cuda.extensions.model import Extension, Source
 from gpuemu_cuda.extensions.prebuilt import refuse_when_emulating
@@ -66,7 +67,8 @@ def _compile(builder: ModuleType, original: Callable[..., Any], /, *args: Any, *
     from gpuemu_cuda.extensions.building import build
     from gpuemu_cuda.extensions.loading import load
 
-    return load(build(_extension(builder, given, texts)), given["is_python_module"])
+    with failures.attempting():
+        return load(build(_extension(builder, given, texts)), given["is_python_module"])
 
 
 def _has_gpu() -> bool:

@@ -21,8 +21,9 @@ _LOG = logging.getLogger(__name__)
 _MAKERS = ("building.py", "halves.py", "scanning.py", "splitting.py")
 # Host code is not optimised, since that is most of a build's time and would void the precompiled header.
 _OPTIMISING = re.compile(r"-O[0-3sg]?|-g\d?")
+_UNKNOWN = re.compile(r"undefined|declared|member|incomplete|name a type|namespace|template")
 _MAY_BE_IN_TORCH = re.compile(
-    r"\b(torch|at|c10|std|py|pybind11)\b(?!/)|\b(TORCH|C10|AT|PYBIND11)_|incomplete"
+    r"\b(torch|at|c10|std|py|pybind11)\b(?!::cuda)|\b(TORCH_|AT_|PYBIND11_|THP|RECORD_|Py)|incomplete|followed by"
 )
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python")
 _REAL_CUDA = re.compile(r"-l(c10_cuda|torch_cuda|torch)")
@@ -85,9 +86,9 @@ def _compile(extension: Extension, unit: tuple[Source, ...], folder: Path) -> li
         except (Unsure, CompileError) as reason:
             _LOG.info("%s is compiled whole by nvcc: %s", last.path.name, reason)
         else:
-            return [path for path in read if not headers.is_ours(path)]
-    read = [path for source in reversed(unit) for path in _compile_whole(extension, source, folder)]
-    return [path for path in read if not headers.is_ours(path)]
+            return [path for path in read if not headers.is_installed(path)]
+    read = [path for source in unit for path in _compile_whole(extension, source, folder)]
+    return [path for path in read if not headers.is_installed(path)]
 
 
 def _compile_whole(extension: Extension, source: Source, folder: Path) -> list[Path]:
@@ -96,6 +97,8 @@ def _compile_whole(extension: Extension, source: Source, folder: Path) -> list[P
     if source.is_cuda:
         flags = split_flags(extension.nvcc_flags, extension.arch).compile
         command = [str(toolkit().nvcc), *(flag for flag in flags if not re.fullmatch(r"-O\d", flag))]
+        # Machine code too, for the errors that only ptxas finds.
+        command += [flag.replace("code=compute", "code=sm") for flag in flags if flag.startswith("-gencode=")]
         command += headers.search_flags()
     else:
         standard = standard_in(extension.cxx_flags)
@@ -116,14 +119,10 @@ def _with_enough_headers(source: Source, compile_with: Callable[[list[str]], lis
     try:
         return compile_with(parts)
     except CompileError as error:
-        lines = [" ".join(line.split()) for line in error.output.splitlines()]
-        at = lines.index(str(error)) if str(error) in lines else 0
-        said = " ".join(lines[at : at + 2]).partition("error")[2]  # with the source line, without the path
-        opens_torch = re.search(r"using\s+namespace\s+(torch|at|c10|std)\b", source.text)
-        is_unknown = re.search(r"undefined|declared|member|incomplete|name a type|namespace|template", said)
-        if headers.WHOLE_TORCH in parts or not (
-            is_unknown and (opens_torch or _MAY_BE_IN_TORCH.search(said))
-        ):
+        said = str(error).partition("error")[2]
+        opens_torch = re.search(r"using\s+namespace\s+(torch|at|c10)\b", source.text)
+        may_lack_a_header = _UNKNOWN.search(said) and (opens_torch or _MAY_BE_IN_TORCH.search(said))
+        if headers.WHOLE_TORCH in parts or not may_lack_a_header:
             raise
     return compile_with([*parts, headers.WHOLE_TORCH])
 

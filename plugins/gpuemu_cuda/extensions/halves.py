@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -40,7 +41,7 @@ def compile_halves(extension: Extension, source: Source, before: str, product: P
     beside = (source.path.parent / name for name in re.findall(r'#\s*include\s*"(.+?)"', source.text))
     _require_plain(path for path in beside if path.is_file())
     halves = split(source.text)
-    flags = [*_host_flags(extension.nvcc_flags), f"-I{source.path.parent}"]
+    flags = [*host_flags(extension.nvcc_flags), f"-I{source.path.parent}"]
     standard = standard_in(extension.nvcc_flags)
     host, device, assembly, ptx = (product.with_suffix(suffix) for suffix in (".cpp", ".cu", ".s", ".ptx"))
     try:
@@ -48,7 +49,7 @@ def compile_halves(extension: Extension, source: Source, before: str, product: P
         command = [*headers.gxx(standard), *flags, *headers.parts_for(masked(before + halves.host))]
         command += ["-S", "-fverbose-asm", *headers.precompiled(standard), str(host)]
         read = compile_file(command, assembly, cwd=extension.folder)
-        _require_plain(path for path in read if path != host and not headers.is_ours(path))
+        _require_plain(path for path in read if path != host and headers.is_users(path))
         code, kernels = _with_kernels_named(assembly.read_text(encoding="latin-1"))
 
         device.write_text(with_device_headers(halves.device + _addresses_of(kernels)), encoding="utf-8")
@@ -61,6 +62,9 @@ def compile_halves(extension: Extension, source: Source, before: str, product: P
             raise Unsure("the halves disagree on the kernels")
         text = _ADDRESS.sub("", text)
         ptx.write_text(text, encoding="latin-1")
+        # What ptxas rejects, such as too much shared memory, would never reach a GPU.
+        target = re.findall(r"\.target\s+(\w+)", text)[0]
+        run_compiler([toolkit().nvcc.with_name("ptxas"), f"-arch={target}", ptx, "-o", os.devnull])
 
         rows = [
             *((host_name, entry, 0, False) for host_name, entry in entries.items()),
@@ -80,7 +84,7 @@ def _require_plain(included: Iterable[Path]) -> None:
             raise Unsure(f"{path} has CUDA in it")
 
 
-def _host_flags(flags: Sequence[str]) -> Iterator[str]:
+def host_flags(flags: Sequence[str]) -> Iterator[str]:
     rest = iter(flags)
     for flag in rest:
         name = flag.lstrip("-") if flag.startswith("-") else ""
@@ -113,7 +117,7 @@ def _with_kernels_named(assembly: str) -> tuple[str, list[str]]:
 def _with_lines(assembly: str, kernels: Sequence[str]) -> str:
     """Makes a line table of g++'s comments, for findings in host code. With -g1 it takes twice as long."""
     numbers = {"??": 1}
-    is_users = functools.cache(lambda file: not headers.is_ours(Path(file)))
+    is_users = functools.cache(lambda file: headers.is_users(Path(file)))
     in_stub, has_line = False, False
 
     def replace(found: re.Match[str]) -> str:

@@ -87,17 +87,22 @@ _PARTS = {
     "GPUEMU_BINDINGS": re.compile(r"\bPYBIND11_|\b(py|pybind11)::|\bPyObject\b"),
     "GPUEMU_AUTOGRAD": re.compile(r"\bautograd\b"),
 }
+_PRECOMPILED = ("common.h", "device.h", "torch_cuda.h")
 WHOLE_TORCH = "-DGPUEMU_WHOLE_TORCH"
 
 
 def identity() -> list[str]:
-    """Stands for every header in `is_ours`, which are too many to read whenever an extension is loaded."""
-    own = sorted([*NATIVE.rglob("*.*"), *OVERLAY.rglob("*.h")])
-    return [str(_overlay()), *map(file_digest, own)]
+    """Stands for the headers that are `is_installed`, and for those that hide in the precompiled one."""
+    return [str(_overlay()), *(file_digest(NATIVE / "gpuemu" / name) for name in _PRECOMPILED)]
 
 
-def is_ours(path: Path) -> bool:
-    return any(map(path.is_relative_to, (TORCH, PYTHON, NATIVE, OVERLAY, _overlay(), "/usr/include")))
+def is_installed(path: Path) -> bool:
+    """These are too many to read whenever an extension is loaded."""
+    return any(map(path.is_relative_to, (TORCH, PYTHON, _overlay(), "/usr/include")))
+
+
+def is_users(path: Path) -> bool:
+    return not (is_installed(path) or path.is_relative_to(NATIVE) or path.is_relative_to(OVERLAY))
 
 
 def parts_for(text: str) -> list[str]:
@@ -126,8 +131,7 @@ def precompiled(standard: str) -> Sequence[str]:
         run_compiler([*gxx(standard), "-x", "c++-header", header, "-o", f"{header}.gch"])
         return []
 
-    own = [file_digest(NATIVE / "gpuemu" / name) for name in ("common.h", "device.h", "torch_cuda.h")]
-    return "-include", str(built(["precompiled", *gxx(standard), *own], make) / "common.h")
+    return "-include", str(built(["precompiled", *gxx(standard), *identity()[1:]], make) / "common.h")
 
 
 @functools.cache

@@ -123,7 +123,7 @@ def _seed(seed: int) -> None:
 def _restore_storage(original: Callable[..., Any], storage: Any, location: str) -> Any:
     if not (emulating() and str(location).startswith("cuda")):
         return original(storage, location)
-    put_on_device(allocation_in(storage))
+    put_on_device(storage)
     return storage
 
 

@@ -31,6 +31,7 @@ from gpuemu_device.torch_cuda.storage import (
     has_memory,
     known,
     on_device,
+    pin_in_place,
     place,
     storage_of,
     tensors_in,
@@ -172,7 +173,7 @@ def _settle(
         if name in ALLOCATORS:
             definedness.spoil(result)  # it may be copied to the device as it is
         if pinned:
-            allocation_of(result).pinned = True
+            pin_in_place(result)
     elif name in _FROM_DATA and not on_device(result):
         place(result)
         allocation_of(result).buffer.inexact = result.is_floating_point()
@@ -330,7 +331,7 @@ def pin(tensor: Any) -> Any:
         return tensor
     pinned = tensor.clone()
     with unobserved():
-        allocation_of(pinned).pinned = True
+        pin_in_place(pinned)
     return pinned
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -47,16 +48,18 @@ class Allocation:
 
 
 class DeviceMemory:
-    """The allocations that are "cuda", for pointer tables and memory statistics."""
+    """The allocations that a kernel can reach, for pointer tables and memory statistics."""
 
     def __init__(self) -> None:
-        self._live: dict[int, weakref.ref[Allocation]] = {}
+        # Of the storages. A traceback may keep the record of one whose memory has another owner by now.
+        self._live: dict[int, weakref.ref[Any]] = {}
+        self._keys = itertools.count()
         self._lock = threading.RLock()
         self.allocated = 0
         self.peak = 0
 
-    def add(self, allocation: Allocation) -> None:
-        key, size = id(allocation), allocation.buffer.nbytes
+    def add(self, storage: Any, size: int) -> None:
+        key = next(self._keys)
 
         def free(_: object) -> None:
             with self._lock:
@@ -64,15 +67,15 @@ class DeviceMemory:
                 self.allocated -= size
 
         with self._lock:
-            self._live[key] = weakref.ref(allocation, free)
+            self._live[key] = weakref.ref(storage, free)
             self.allocated += size
             self.peak = max(self.peak, self.allocated)
 
     def holding(self, address: int) -> Allocation | None:
         for reference in self._live.copy().values():
-            found = reference()
-            if found and 0 <= address - found.buffer.address < found.buffer.nbytes:
-                return found
+            storage = reference()
+            if storage is not None and 0 <= address - storage.data_ptr() < storage.nbytes():
+                return allocation_in(storage)
         return None
 
 
@@ -129,16 +132,25 @@ def allocation_in(storage: Any) -> Allocation:
     return allocation
 
 
-def put_on_device(allocation: Allocation) -> None:
+def put_on_device(storage: Any) -> None:
+    allocation = allocation_in(storage)
     if not allocation.on_device:
         allocation.on_device = True
-        MEMORY.add(allocation)
+        MEMORY.add(storage, allocation.buffer.nbytes)
+
+
+def pin_in_place(tensor: Any) -> None:
+    """Let kernels reach a tensor of the host's."""
+    allocation = allocation_of(tensor)
+    if not (allocation.pinned or allocation.on_device):
+        allocation.pinned = True
+        MEMORY.add(storage_of(tensor), 0)
 
 
 def place(tensor: Any) -> None:
     """Make the tensor's storage "cuda"."""
     if has_memory(tensor) and tensor.is_cpu:
-        put_on_device(allocation_of(tensor))
+        put_on_device(storage_of(tensor))
 
 
 def dtype_name(dtype: Any) -> str:

@@ -22,6 +22,7 @@ from gpuemu_device.torch_cuda.storage import (
     is_wrapper,
     known,
     on_device,
+    pin_in_place,
     place,
     tensors_in,
     unobserved,
@@ -55,8 +56,11 @@ class Tracking(Watcher):
         session = emulating()
         if session is None or is_tracing():
             return func(*args, **kwargs)
-        if kwargs.get("pin_memory"):  # from a hook that torch runs below the function mode
-            kwargs = {**kwargs, "pin_memory": False}
+        if kwargs.get("pin_memory"):  # from an extension, or a hook that torch runs below the function mode
+            made = self.__torch_dispatch__(func, types, args, {**kwargs, "pin_memory": False})
+            with unobserved():
+                pin_in_place(made)
+            return made
         if any(map(is_wrapper, types)):
             return NotImplemented  # a tensor subclass goes first; we then see the ops on its parts
         if not isinstance(func, torch._ops.OpOverload):
