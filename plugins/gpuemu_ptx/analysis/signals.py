@@ -20,6 +20,7 @@ class Signals:
     strong: frozenset[Instruction]  # these do not race with each other
     guesses: frozenset[Instruction]  # of those, plain loads that an atomic then confirms
     waiting_loops: frozenset[int]  # by head: with memory unchanged, each turn would repeat the last
+    may_spin: bool  # some loop has no counter, and ends on what it loads
 
 
 def find_signals(flow: Flow) -> Signals:
@@ -45,7 +46,9 @@ def find_signals(flow: Flow) -> Signals:
     if not flow.function.is_kernel or any(each.name != "st" for each in strong) or _calls(flow):
         strong |= set(_stores_after_fences(flow))  # else nothing could be waiting for them
     waiting = (head for head, deciding in exits.items() if _only_waits(flow, deciding, strong))
-    return Signals(frozenset(strong), frozenset(guesses), frozenset(waiting))
+    loading = (deciding for deciding in exits.values() if any(each.name == "ld" for each in deciding))
+    may_spin = not all(_has_counter(flow, deciding) for deciding in loading)
+    return Signals(frozenset(strong), frozenset(guesses), frozenset(waiting), may_spin)
 
 
 def _calls(flow: Flow) -> bool:
@@ -109,6 +112,11 @@ def _only_waits(flow: Flow, deciding: list[Instruction], strong: set[Instruction
         )
         if each.name in ("ld", "ldu", "call") or any(clocks):
             return False
+    return not _has_counter(flow, deciding)
+
+
+def _has_counter(flow: Flow, deciding: list[Instruction]) -> bool:
+    inside = set(deciding)
     needs = {
         each: [
             other
@@ -120,9 +128,9 @@ def _only_waits(flow: Flow, deciding: list[Instruction], strong: set[Instruction
     }
     try:
         graphlib.TopologicalSorter(needs).prepare()
-    except graphlib.CycleError:  # a counter
-        return False
-    return True
+    except graphlib.CycleError:
+        return True
+    return False
 
 
 def _guesses(flow: Flow, accesses: list[Instruction], tested: set[Instruction]) -> Iterator[Instruction]:

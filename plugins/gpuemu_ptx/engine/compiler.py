@@ -97,7 +97,7 @@ def _reaches(unit: Unit) -> np.ndarray:
 
 
 def _never_waits(unit: Unit) -> bool:
-    polls = any(Trait.OBSERVES in site.traits for site in unit.sites)
+    polls = unit.may_spin or any(Trait.OBSERVES in site.traits for site in unit.sites)
     return not polls and all(_BY_ONE_THREAD.fullmatch(name) for name in unit.called)
 
 

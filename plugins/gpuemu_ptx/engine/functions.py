@@ -92,6 +92,7 @@ def _go(context: Context, block: int, target: int) -> None:
     if context.flow.goes_back(block, target):
         last = context.flow.blocks[block][-1]
         context.burn_fuel(last)
+        context.unit.may_spin |= context.signals.may_spin
         if target in context.signals.waiting_loops:
             context.call("wait", context.site(last))
     context.fn.jump(f"block{target}", context.fn.new_name())

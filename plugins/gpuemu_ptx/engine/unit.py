@@ -19,6 +19,7 @@ class Unit:
         self.sites: list[SiteInfo] = []
         self.pointers: dict[Pointer, int] = {}
         self.variables: dict[Span, int] = {}
+        self.may_spin = False
         self.called: set[str] = set()  # of the runtime's functions
         self.constants: dict[bytes, str] = {}
 
