@@ -20,7 +20,7 @@ class Signals:
     strong: frozenset[Instruction]  # these do not race with each other
     guesses: frozenset[Instruction]  # of those, plain loads that an atomic then confirms
     waiting_loops: frozenset[int]  # by head: with memory unchanged, each turn would repeat the last
-    may_spin: bool  # some loop has no counter, and ends on what it loads
+    may_spin: bool  # some loop has no counter
 
 
 def find_signals(flow: Flow) -> Signals:
@@ -46,8 +46,7 @@ def find_signals(flow: Flow) -> Signals:
     if not flow.function.is_kernel or any(each.name != "st" for each in strong) or _calls(flow):
         strong |= set(_stores_after_fences(flow))  # else nothing could be waiting for them
     waiting = (head for head, deciding in exits.items() if _only_waits(flow, deciding, strong))
-    loading = (deciding for deciding in exits.values() if any(each.name == "ld" for each in deciding))
-    may_spin = not all(_has_counter(flow, deciding) for deciding in loading)
+    may_spin = not all(_has_counter(flow, deciding) for deciding in exits.values())
     return Signals(frozenset(strong), frozenset(guesses), frozenset(waiting), may_spin)
 
 
