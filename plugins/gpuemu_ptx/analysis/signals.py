@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuemu_ptx.analysis.flow import Flow, address_of, registers_in, results_of, sources_of
-from gpuemu_ptx.syntax.model import Address, Instruction, Integer, Operand, Register, Special
+from gpuemu_ptx.syntax.model import Address, Instruction, Integer, Operand, Register, Special, Symbol
+from gpuemu_ptx.syntax.names import short_name
 
 _ORDERED = frozenset({"relaxed", "acquire", "release", "mmio"})
 _UNCACHED = frozenset({"volatile", "cv", "cg"})
@@ -31,7 +33,7 @@ def find_signals(flow: Flow) -> Signals:
     strong |= {each for each in polled if each.name == "mbarrier"}
     guesses: set[Instruction] = set()
     uncached = [each for each in accesses if not _UNCACHED.isdisjoint(each.modifiers)]
-    if strong or uncached:
+    if strong or uncached or any(_atomics(flow)):
         tested = set(flow.feeding(_tests_and_results(flow)))
         strong |= {each for each in uncached if each.name == "ld" and _is_flag(each, polled, tested)}
         # The compiler peels the first turn off a loop.
@@ -134,20 +136,32 @@ def _has_counter(flow: Flow, deciding: list[Instruction]) -> bool:
 
 def _guesses(flow: Flow, accesses: list[Instruction], tested: set[Instruction]) -> Iterator[Instruction]:
     """`old = *p` before a compare-and-swap loop, or `if (*p < x)` before atomicMax."""
-    atomics: dict[object, list[Instruction]] = {}
-    for each in accesses:
-        if each.name in _ATOMICS:
-            atomics.setdefault(_location(flow, address_of(each)), []).append(each)
+    atomics: dict[object, list[tuple[Instruction, Sequence[Operand]]]] = {}
+    for atomic, address, compared in _atomics(flow):
+        atomics.setdefault(_location(flow, address), []).append((atomic, compared))
     for load in (each for each in accesses if each.name == "ld"):
-        for atomic in atomics.get(_location(flow, address_of(load)), ()):
-            is_compared = "cas" in atomic.modifiers and load in flow.feeding(
-                registers_in(atomic.operands[2:3])
-            )
+        for atomic, compared in atomics.get(_location(flow, address_of(load)), ()):
+            is_compared = load in flow.feeding(registers_in(compared))
             is_skipped = load in tested and flow.block_of[load] != flow.block_of[atomic]
             if is_compared or (
                 is_skipped and flow.precedes(load, atomic) and not _has_barrier(flow, load, atomic)
             ):
                 yield load
+
+
+def _atomics(flow: Flow) -> Iterator[tuple[Instruction, Address | None, Sequence[Operand]]]:
+    """Each with its address, and what a compare-and-swap expects. Under -G they are calls."""
+    passed: list[Operand] = []
+    for each in flow.instructions:
+        if each.name in _ATOMICS:
+            yield each, address_of(each), each.operands[2:3] if "cas" in each.modifiers else ()
+        elif each.name == "st" and "param" in each.modifiers:
+            passed.append(each.operands[-1])
+        elif each.name == "call":
+            callee = next((short_name(o.name) for o in each.operands if isinstance(o, Symbol)), "")
+            if re.search(r"\batomic[A-Z]", callee) and passed and isinstance(passed[0], Register):
+                yield each, Address(passed[0]), passed[1:2] if "CAS" in callee else ()
+            passed = []
 
 
 def _has_barrier(flow: Flow, first: Instruction, second: Instruction) -> bool:

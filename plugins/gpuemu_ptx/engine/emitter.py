@@ -48,6 +48,7 @@ class Emitter:
 
     def __init__(self, unit: Unit, function: Function) -> None:
         self.unit, self.function, self.flow = unit, function, unit.image.flows[function]
+        self._called_from = unit.image.called_from.get(function)
         self.fn = builder.Function(2)
         self.registers = Registers(self.fn, self.flow)
         self.thread = self.fn.arguments[0]
@@ -62,7 +63,7 @@ class Emitter:
         return field(self.launch, layout.Launch, name)
 
     def refuse(self, instruction: Instruction, what: str = "") -> NoReturn:
-        file, line = SiteInfo(instruction, self.function, 0).place
+        file, line = SiteInfo(instruction, self.function, 0, called_from=self._called_from).place
         kernel = short_name(self.unit.image.kernel.name)
         raise Unsupported(
             f"{kernel} at {file}:{line} uses {what or instruction.opcode}, which the emulator cannot run"
@@ -74,7 +75,7 @@ class Emitter:
         if len(sites) == MAX_SITES - 1:
             self.refuse(instruction, f"more than {MAX_SITES - 1} accesses and branches")
         node = self.unit.first_nodes[self.function] + self.flow.block_of[instruction]
-        sites.append(SiteInfo(instruction, self.function, node, **known))
+        sites.append(SiteInfo(instruction, self.function, node, called_from=self._called_from, **known))
         return self.site_numbered(len(sites) - 1)
 
     def site_numbered(self, number: int) -> Val:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from gpuemu_ptx.analysis.signals import orders_some_threads
 from gpuemu_ptx.engine.frames import aligned, packed
 from gpuemu_ptx.engine.layout import SHARED_SLOT_SHIFT
 from gpuemu_ptx.engine.linking import Linked
+from gpuemu_ptx.engine.sites import own_place
 from gpuemu_ptx.syntax.model import (
     BITS,
     Address,
@@ -18,6 +20,7 @@ from gpuemu_ptx.syntax.model import (
     Group,
     Instruction,
     Operand,
+    Place,
     Special,
     Symbol,
     Variable,
@@ -103,13 +106,30 @@ class Image:
         return own or self.linked.variable(self.linked.module_of[function], name)
 
     def callees(self, function: Function) -> Iterator[Function]:
+        return (callee for _, callee in self._calls(function))
+
+    @cached_property
+    def called_from(self) -> dict[Function, Place]:
+        """For a function that only one line of the user's leads to, that line. -G inlines little."""
+        lines: dict[Function, set[Place]] = defaultdict(set)
+        for caller in self.functions:
+            for call, callee in self._calls(caller):
+                if place := own_place(call):
+                    for each in closure([callee], self._callees_from_libraries):
+                        lines[each].add(place)
+        return {function: places.pop() for function, places in lines.items() if len(places) == 1}
+
+    def _callees_from_libraries(self, function: Function) -> Iterator[Function]:
+        return (callee for call, callee in self._calls(function) if not own_place(call))
+
+    def _calls(self, function: Function) -> Iterator[tuple[Instruction, Function]]:
         for call in (each for each in function.body or () if each.name == "call"):
             callee = callee_of(call)
             if isinstance(callee, Symbol):
                 found = [self.linked.function(self.linked.module_of[function], callee.name)]
             else:
                 found = list(self.linked.pointed_to)
-            yield from (each for each in found if each and each.body is not None)
+            yield from ((call, each) for each in found if each and each.body is not None)
 
     def _shared_variables(self) -> Iterator[Variable]:
         for function in self.functions:

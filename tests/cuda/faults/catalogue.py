@@ -21,9 +21,10 @@ class Case:
     variable: str = ""
     lines: tuple[int, ...] = ()  # a finding names one of them
     may_hang: bool = False
+    flags: str = ""
 
     def __str__(self):
-        return f"{self.name}-{self.variant}"
+        return f"{self.name}-{self.variant}{self.flags}"
 
 
 def cases():

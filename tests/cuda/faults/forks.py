@@ -1,6 +1,6 @@
 """Runs cases as `gpuemu run` does, but in forks of one process, so that Python starts only once.
 
-Each line read is a JSON list: a source, and the program's arguments. Each line written says how it ended.
+Each line read is a JSON list: a source, nvcc's flags, and the program's arguments. Each line written says how it ended.
 """
 
 import functools
@@ -18,12 +18,12 @@ TIMEOUT = 120  # a deadlock must be recognised, and not waited out
 
 
 @functools.cache
-def built(source):
-    return str(building.build(Path(source), [], ARCHS["sm_90"]))
+def built(source, flags):
+    return str(building.build(Path(source), flags.split(), ARCHS["sm_90"]))
 
 
-def run(source, *arguments):
-    library = built(source)
+def run(source, flags, *arguments):
+    library = built(source, flags)
     with tempfile.NamedTemporaryFile("r") as ledger, tempfile.TemporaryFile("w+") as output:
         if (process := os.fork()) == 0:
             os.dup2(output.fileno(), 1)

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,8 @@ from tests.cuda.faults.catalogue import FOLDER, TOOLS, cases, recorded
 
 FAULTS = [case for case in cases() if case.variant == "fault"]
 CORRECT = [case for case in cases() if case.variant == "correct"]
+# With -G an atomic is a call into the toolkit's headers.
+ALSO_UNOPTIMISED = ("block_atomic_between_blocks", "maximum_tested_then_stored", "lock_without_fences")
 LIMITS = {
     "parameter_array_overrun-fault": "a kernel's parameters are bounded as one block",
     "bits_set_in_an_unwritten_word-correct": "global memory is defined or not by whole bytes",
@@ -21,6 +24,7 @@ def each(chosen):
     def marks(case):
         return [pytest.mark.xfail(reason=LIMITS[str(case)], strict=True)] if str(case) in LIMITS else []
 
+    chosen = chosen + [replace(case, flags="-G") for case in chosen if case.name in ALSO_UNOPTIMISED]
     return pytest.mark.parametrize("case", [pytest.param(x, id=str(x), marks=marks(x)) for x in chosen])
 
 
@@ -30,7 +34,11 @@ def emulated():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
 
         def run(case):
-            print(json.dumps([str(case.source), case.variant, case.name]), file=server.stdin, flush=True)
+            print(
+                json.dumps([str(case.source), case.flags, case.variant, case.name]),
+                file=server.stdin,
+                flush=True,
+            )
             return json.loads(server.stdout.readline())
 
         yield run
