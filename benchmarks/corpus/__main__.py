@@ -37,7 +37,7 @@ def main() -> None:
     entries = [
         entry
         for entry in ENTRIES
-        if entry.language != ("tf" if on_gpu else "cuda") and re.search(given.only or "", entry.name)
+        if not (on_gpu and entry.language == "tf") and re.search(given.only or "", entry.name)
     ]
     folder = given.rows or ROOT / ".gpuemu" / "corpus" / _state(setting, given.most)
     tasks = plan.tasks(
@@ -71,12 +71,16 @@ def _run_all(tasks: list[plan.Task], setting: measure.Setting, folder: Path, job
         raise SystemExit(f"these tasks did not finish: {', '.join(missing)}")
 
 
-_SOURCES = ("gpuemu_*", "plugins/gpuemu_device", "plugins/gpuemu_triton", "benchmarks/corpus")
+_SOURCES = (
+    "gpuemu_*",
+    "benchmarks/corpus",
+    *(f"plugins/gpuemu_{name}" for name in ("device", "triton", "ptx", "cuda")),
+)
 
 
 def _state(setting: measure.Setting, most: int | None) -> str:
     digest = hashlib.sha256(repr((setting, most)).encode())
-    for pattern in (f"{folder}/**/*.py" for folder in _SOURCES):
+    for pattern in (f"{folder}/**/*.{kind}" for folder in _SOURCES for kind in ("py", "cu", "cpp", "h")):
         for path in sorted(ROOT.glob(pattern)):
             digest.update(path.read_bytes())
     return f"{setting.device}-{digest.hexdigest()[:12]}"

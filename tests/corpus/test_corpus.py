@@ -11,7 +11,11 @@ from gpuemu_core.run.trial import try_case
 
 EMULATED, GPU = (json.loads(path.read_text()) for path in report.RECORDS.values())
 SETTING = measure.Setting(GPU["seed"], "emulated", as_dealt="aimed" not in GPU)
-TRITON = [entry for entry in ENTRIES if entry.language == "triton"]
+SEEN_ON_THE_GPU = [
+    entry
+    for entry in ENTRIES
+    if entry.fault and entry.language in ("triton", "cuda") and entry.name != "cuda_row_sum_half_accumulator"
+]
 
 
 def names(entries):
@@ -37,11 +41,11 @@ def test_the_docs_show_the_records():
 
 
 def test_the_records_cover_every_kernel_that_their_device_runs():
-    assert list(EMULATED["verdicts"]) == names(e for e in ENTRIES if e.language != "cuda")
+    assert list(EMULATED["verdicts"]) == names(ENTRIES)
     assert list(GPU["verdicts"]) == names(e for e in ENTRIES if e.language != "tf")
 
 
-@pytest.mark.parametrize("name", names(entry for entry in TRITON if entry.fault))
+@pytest.mark.parametrize("name", names(SEEN_ON_THE_GPU))
 def test_a_fault_that_the_gpu_showed_is_caught_emulated(name):
     subject, cases = campaign(name, len(GPU["verdicts"][name]))
     on_gpu = [case for case, letter in zip(cases, GPU["verdicts"][name], strict=True) if letter == "F"]
@@ -51,7 +55,7 @@ def test_a_fault_that_the_gpu_showed_is_caught_emulated(name):
 
 
 @pytest.mark.parametrize(
-    "name", names(e for e in ENTRIES if not e.fault and e.language in ("triton", "torch"))
+    "name", names(e for e in ENTRIES if not e.fault and e.language in ("triton", "torch", "cuda"))
 )
 def test_a_control_passes_emulated_where_it_passed_on_the_gpu(name):
     subject, cases = campaign(name, 10)
@@ -71,6 +75,13 @@ def test_a_failure_says_which_kind_it_is(name, cause):
     verdict = try_case(subject, case).verdict
     assert verdict.cause == cause
     assert ("accumulator at reductions.py:" in str(verdict.details)) == (cause == "precision")
+
+
+def test_the_half_accumulator_that_the_gpu_missed_is_caught_by_its_ptx():
+    subject = SETTING.subject(BY_NAME["cuda_row_sum_half_accumulator"])
+    case = gpuemu.Case(subject.op, sizes={"...": [16], "H": 2000}, dtype="bfloat16")
+    verdict = try_case(subject, case).verdict
+    assert verdict.kind == "mismatch" and "accumulator at rows.cu:" in str(verdict.details)
 
 
 def test_attention_wholly_in_bfloat16_passes_on_scores_in_the_hundreds():
@@ -94,11 +105,7 @@ def test_every_part_of_the_study_runs_and_is_drawn(tmp_path):
     assert "NaN-injected" in (tmp_path / "plots" / "strategies.svg").read_text()
 
 
-@pytest.mark.parametrize(
-    "target", ["benchmarks/corpus/kernels/rows.cu:softmax", "benchmarks.corpus:cuda_softmax_plain"]
-)
-def test_cuda_without_a_gpu_is_pointed_to_the_commands_that_can_check_it(cli, monkeypatch, target):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_a_cuda_file_is_pointed_to_the_commands_that_can_check_it(cli, monkeypatch):
     monkeypatch.chdir(report.HERE.parents[1])
-    status, _, err = cli("fuzz", target, "--op", "softmax")
-    assert status == 2 and all(f"gpuemu {command}" in err for command in ("cases", "check", "lint"))
+    status, _, err = cli("fuzz", "benchmarks/corpus/kernels/rows.cu:softmax", "--op", "softmax")
+    assert status == 2 and all(f"gpuemu {command}" in err for command in ("run", "cases", "check"))

@@ -1,6 +1,6 @@
 // Row kernels in CUDA C++: one block a row. `faulty` switches each kernel's seeded fault on.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+#include <c10/cuda/CUDAException.h>
+#include <torch/extension.h>
 
 constexpr int THREADS = 128;
 
@@ -59,14 +59,16 @@ __global__ void row_sum(const T* x, T* y, int width, bool faulty) {
   if (threadIdx.x == 0) y[blockIdx.x] = T(total);
 }
 
-#define EXPORT(KERNEL, NAME, T)                                                                \
-  extern "C" int KERNEL##_##NAME(const T* x, T* y, int height, int width, bool faulty) {       \
-    KERNEL<T><<<height, THREADS>>>(x, y, width, faulty);                                       \
-    return cudaDeviceSynchronize();                                                            \
-  }
-#define EXPORT_ALL(KERNEL) \
-  EXPORT(KERNEL, float32, float) EXPORT(KERNEL, float16, __half) EXPORT(KERNEL, bfloat16, __nv_bfloat16)
+void launch(const std::string& name, torch::Tensor x, torch::Tensor y, bool faulty) {
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, x.scalar_type(), "launch", [&] {
+    const scalar_t* in = x.data_ptr<scalar_t>();
+    scalar_t* out = y.data_ptr<scalar_t>();
+    int height = x.size(0), width = x.size(1);
+    if (name == "softmax") softmax<scalar_t><<<height, THREADS>>>(in, out, width, faulty);
+    if (name == "rmsnorm") rmsnorm<scalar_t><<<height, THREADS>>>(in, out, width, faulty);
+    if (name == "row_sum") row_sum<scalar_t><<<height, THREADS>>>(in, out, width, faulty);
+  });
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
+}
 
-EXPORT_ALL(softmax)
-EXPORT_ALL(rmsnorm)
-EXPORT_ALL(row_sum)
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) { module.def("launch", launch); }

@@ -27,8 +27,8 @@ KERNEL one_last_cast_of_bfloat16(const bf16* x, bf16* y, int n) {
   EACH(i, n) y[i] = bf16(float(x[i]) * 1.1f);  // stored bfloat16
 }
 
-KERNEL in_place(__half* x) {
-  x[threadIdx.x] = __half(float(x[threadIdx.x]) * 1.1f);  // stored float16
+KERNEL in_place(__half* x, int n) {
+  EACH(i, n) x[i] = __half(float(x[i]) * 1.1f);  // stored float16
 }
 
 KERNEL packed(const uint4* x, uint4* y) {
@@ -107,7 +107,7 @@ KERNEL through_a_shuffle(const float* x, float* y) {
 }
 
 KERNEL through_the_output(const float* x, __half* y, float* z, int n) {
-  EACH(i, n) y[i] = __half(__expf(x[i]));  // intermediate float16
+  EACH(i, n) y[i] = __half(__expf(x[i]));  // stored float16
   __syncthreads();
   EACH(i, n) z[i] = float(y[i]) * 1.1f;
 }

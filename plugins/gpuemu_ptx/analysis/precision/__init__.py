@@ -27,7 +27,7 @@ _ROLES: tuple[Any, ...] = ("intermediate", "dot_operand")
 @dataclass(frozen=True)
 class Precision:
     narrowings: tuple[Narrowing, ...]
-    # Stores of a freshly rounded result to global memory. The rounding counts once something reads it.
+    # Stores of a freshly rounded result to global memory. It counts once the engine sees it read back.
     rounded_stores: Mapping[Instruction, Narrowing]
 
 
@@ -74,7 +74,7 @@ def _role(user: Step, value: Step, widened: bool, roundings: Roundings, sums: Su
     if not roundings.passes_on(user):
         return "intermediate" if float_type(user) else ""
     if user in memory.stores and memory.is_global(user):
-        return "intermediate" if widened or memory.may_be_reloaded(user) else ""
+        return "intermediate" if widened else ""
     return "intermediate" if memory.leaves_sight(user) else ""
 
 

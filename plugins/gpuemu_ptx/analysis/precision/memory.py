@@ -6,9 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from functools import cached_property
 
-from gpuemu_ptx.analysis.precision.graphs import closure, components
 from gpuemu_ptx.analysis.precision.pointers import Access, Pointers, Root, named_base, parameter_slots
-from gpuemu_ptx.analysis.precision.steps import Block, Program, Step, leaves
+from gpuemu_ptx.analysis.precision.steps import Program, Step, leaves
 from gpuemu_ptx.syntax.model import Address, Symbol
 
 _READS = frozenset({"ld", "ldu", "ldmatrix", "atom"})
@@ -46,52 +45,6 @@ class Memory:
             for leaf in leaves(operand)
             if isinstance(leaf, Symbol)
         }
-
-    def may_be_reloaded(self, store: Step) -> bool:
-        """Whether the same launch can read back what this puts in global memory."""
-        access = self.stores[store]
-        for load, seen in self._global_loads:
-            if not any(_overlap(mine, other) for mine in access.roots for other in seen.roots):
-                continue
-            if store in self._read_back:
-                return True
-            # An update in place reads each element before it writes it, also in a loop.
-            if access.slots and access.base == seen.base and load.position < store.position:
-                continue
-            if not self._runs_only_before(load, store):
-                return True
-        return False
-
-    @cached_property
-    def _global_loads(self) -> list[tuple[Step, Access]]:
-        return [
-            (load, access)
-            for load, access in self.loads.items()
-            if "nc" not in load.modifiers and any(root.space == "global" for root in access.roots)
-        ]
-
-    @cached_property
-    def _read_back(self) -> set[Step]:
-        starts = (step for stores in self.certain.values() for step in stores)
-        return closure(starts, lambda step: () if step.name else step.inputs[0])
-
-    @cached_property
-    def _order(self) -> dict[Block | None, tuple[int, int, bool]]:
-        """For each block: its loop's bit, the bits of all that can run before it, and whether it repeats."""
-        order: dict[Block | None, tuple[int, int, bool]] = {}
-        for number, members in enumerate(components(self._program.blocks, lambda block: block.before)):
-            earlier = 0
-            for bit, bits, _ in (order[each] for block in members for each in block.before if each in order):
-                earlier |= bit | bits
-            repeats = len(members) > 1 or members[0] in members[0].before
-            order.update(dict.fromkeys(members, (1 << number, earlier, repeats)))
-        return order
-
-    def _runs_only_before(self, first: Step, second: Step) -> bool:
-        (bit, _, repeats), earlier = self._order[first.block], self._order[second.block][1]
-        return bool(bit & earlier) or (
-            first.block is second.block and not repeats and first.position < second.position
-        )
 
     def _find_accesses(self, step: Step) -> None:
         addresses = [index for index, operand in enumerate(step.operands) if isinstance(operand, Address)]
@@ -141,7 +94,3 @@ class Memory:
                 keys += [root.space] if root.name is None else [(root, slot) for slot in slots]
                 keys.append((Root(root.space), "all"))
             self.possible[load] = latest + [joins[key] for key in keys if key in joins]
-
-
-def _overlap(one: Root, other: Root) -> bool:
-    return one.space == other.space == "global" and (one.name == other.name or None in (one.name, other.name))

@@ -158,6 +158,8 @@ class Roundings:
     def _makes_wider(self, step: Step, bits: int) -> bool:
         if _reads(step) and step.name in ("cvt", "mov", "shl"):
             return NARROW[_reads(step)][0] > bits
+        if step.name == "and" and (format := _cuts_to(step)):
+            return NARROW[format][0] > bits
         if step in self.memory.loads:
             return any(root.space == "global" for root in self.memory.loads[step].roots) or not self.sources(
                 step
