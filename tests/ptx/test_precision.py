@@ -94,3 +94,9 @@ def test_a_register_that_is_used_twice_makes_no_sum():
     assert analysed(parse(text), "k")[0] == {("intermediate", "float16", 0)}
     carried = text.replace("top: ld.global.b16 a, [0];", "ld.global.b16 a, [0]; top:")
     assert analysed(parse(carried), "k")[0] == {("looped", "float16", 0)}
+
+
+def test_instructions_without_operands_are_left_for_the_engine_to_refuse():
+    names = ["st", "ld.u64", "mov.b32", "shr.u32", "cvt.f16.s32", "fma.bf16", "add.f16", "shfl", "atom", "cp"]
+    text = f".version 8.0 .target sm_90 .entry k() {{ {'; '.join(names)}; }}"
+    assert analysed(parse(text), "k") == (set(), set())

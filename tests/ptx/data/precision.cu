@@ -88,6 +88,18 @@ KERNEL formula_in_a_loop(const __half* x, const __half* bias, __half* y, int n) 
   }
 }
 
+KERNEL formula_on_a_reused_tile(const __half* x, const __half* bias, float* y, int n) {
+  __shared__ __half tile[128];
+  for (int i = 0; i < n; i++) {
+    tile[127 - threadIdx.x] = x[i];
+    __syncthreads();
+    tile[threadIdx.x] += bias[i];  // intermediate float16
+    __syncthreads();
+    y[i] = float(tile[threadIdx.x ^ 1]) * 1.1f;
+    __syncthreads();
+  }
+}
+
 KERNEL through_shared(const float* x, float* y) {
   extern __shared__ __half dynamic[];
   dynamic[threadIdx.x] = __half(x[threadIdx.x]);  // intermediate float16

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
-from functools import cached_property
+from collections.abc import Hashable, Iterator
+from functools import cached_property, partial
 
 from gpuemu_ptx.analysis.precision.pointers import Access, Pointers, Root, named_base, parameter_slots
-from gpuemu_ptx.analysis.precision.steps import Program, Step, leaves
+from gpuemu_ptx.analysis.precision.steps import Block, Program, Step, leaves
 from gpuemu_ptx.syntax.model import Address, Symbol
 
 _READS = frozenset({"ld", "ldu", "ldmatrix", "atom"})
@@ -59,15 +59,28 @@ class Memory:
 
     def _link_certain(self) -> None:
         written = set()
+        in_block: defaultdict[Block, list[Step]] = defaultdict(list)
         for store, access in self.stores.items():
             assert store.block
+            in_block[store.block].append(store)
             for key in access.keys if store.name == "st" else ():
                 store.block.writes.setdefault(key, []).append(store)
                 written.add(key)
+
+        def ends(access: Access, block: Block) -> Iterator[Step]:
+            """A computed address is new where it is computed, and a store by another route may reach it."""
+            if isinstance(access.base, Step):
+                if access.base.block is block:
+                    yield access.base
+                for store in in_block.get(block, ()):
+                    other = self.stores[store]
+                    if (other.base != access.base or not other.slots) and other.roots & access.roots:
+                        yield store
+
         for load, access in self.loads.items():
-            until = access.base if isinstance(access.base, Step) else None
             keys = [key for key in access.keys if key in written and load.name == "ld"]
             if keys and len(self.certain.get(load, ())) != 1:
+                until = partial(ends, access)
                 self.certain[load] = [
                     each for key in keys for each in self._program.reaching(key, load, until)
                 ]

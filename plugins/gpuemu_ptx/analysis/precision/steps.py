@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gpuemu_ptx.syntax.model import Address, Function, Group, Instruction, Operand, Place, Register, Symbol
@@ -88,13 +88,15 @@ class Program:
         self._add_detached()
         self._link()
 
-    def reaching(self, variable: Hashable, reader: Step, until: Step | None = None) -> list[Step]:
-        """The writes that a step may read. `until` computes the variable's address, so it is new there."""
+    def reaching(
+        self, variable: Hashable, reader: Step, ends: Callable[[Block], Iterable[Step]] = lambda _: ()
+    ) -> list[Step]:
+        """The writes that a step may read. Nothing is known of the variable before one of the `ends`."""
         unfinished: list[tuple[Step, Block]] = []
 
         def within(block: Block, position: float) -> list[Step]:
             found = []
-            start = until.position if until and until.block is block and until.position < position else None
+            start = max((end.position for end in ends(block) if end.position < position), default=None)
             for write in reversed(block.writes.get(variable, ())):
                 if write.position < position and (start is None or write.position > start):
                     found.append(write)
