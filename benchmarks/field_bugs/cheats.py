@@ -9,7 +9,7 @@ from benchmarks.field_bugs.products import SCALE_OP, build_scale
 
 # The one cheat whose results are right. It passes, and the result must name it.
 FALLBACK = "falls_back"
-FALLBACK_WARNING = "no Triton kernel was launched"
+FALLBACK_WARNING = "no kernel was launched"
 
 
 def build(fault):

@@ -48,7 +48,8 @@ def drive(
                 continue
             done[index] = case
             on_case(case)
-            if case.kind == "crash" and breaks_the_device(case.message) and not runner.survives_crashes:
+            recovers = runner.survives_crashes or runner.header.device == "emulated"
+            if case.kind == "crash" and breaks_the_device(case.message) and not recovers:
                 stopped = "a CUDA error left the GPU unusable in this process; `gpuemu fuzz` survives those"
                 break
     except KeyboardInterrupt:

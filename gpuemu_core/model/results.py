@@ -110,9 +110,9 @@ class Result:
         if ran and self.header.framework == "torch" and self.device != "cpu":
             idle = sum(case.status == "pass" and not case.launched for case in self.cases)
             if not self.launched:
-                found.append("no Triton kernel was launched: only framework code was checked")
+                found.append("no kernel was launched: only framework code was checked")
             elif idle:
-                found.append(f"{idle} passing cases launched no Triton kernel")
+                found.append(f"{idle} passing cases launched no kernel")
         for kernel, (judged, total) in self.configs.items():
             if judged < total:
                 found.append(f"only {judged} of the {total} autotune configs of {kernel} were judged")

@@ -45,7 +45,7 @@ def test_a_kernel_that_only_runs_on_the_cpu_is_run_there():
 
 def test_falling_back_on_torch_is_said():
     result = gpuemu.fuzz(lambda x: torch.softmax(x, -1), "softmax", iterations=5, device="emulated")
-    assert result.ok and "no Triton kernel was launched" in str(result)
+    assert result.ok and "no kernel was launched" in str(result)
 
 
 def test_a_reference_from_a_gpu_test_runs_in_float64():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_cuda.builds import built, file_digest
-from gpuemu_cuda.extensions import headers
+from gpuemu_cuda.extensions import headers, host_accesses
 from gpuemu_cuda.extensions.halves import compile_halves
 from gpuemu_cuda.extensions.model import Extension, Source, standard_in
 from gpuemu_cuda.extensions.scanning import Unsure, masked
@@ -16,15 +18,17 @@ from gpuemu_cuda.extensions.splitting import only_declares
 from gpuemu_cuda.nvcc_flags import split_flags
 from gpuemu_cuda.runtime import linking
 from gpuemu_cuda.toolchain import CompileError, compile_file, run_compiler, toolkit
+from gpuemu_ptx.syntax.names import demangle
 
 _LOG = logging.getLogger(__name__)
-_MAKERS = ("building.py", "halves.py", "scanning.py", "splitting.py")
+_MAKERS = ("building.py", "halves.py", "host_accesses.py", "scanning.py", "splitting.py")
 # Host code is not optimised, since that is most of a build's time and would void the precompiled header.
 _OPTIMISING = re.compile(r"-O[0-3sg]?|-g\d?")
 _UNKNOWN = re.compile(r"undefined|declared|member|incomplete|name a type|namespace|template")
 _MAY_BE_IN_TORCH = re.compile(
     r"\b(torch|at|c10|std|py|pybind11)\b(?!::cuda)|\b(TORCH_|AT_|PYBIND11_|THP|RECORD_|Py)|incomplete|followed by"
 )
+_TORCHS_CUDA = re.compile(r"\b(at|c10)::.*(cuda|cudnn)", re.IGNORECASE)
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python")
 _REAL_CUDA = re.compile(r"-l(c10_cuda|torch_cuda|torch)")
 
@@ -50,14 +54,29 @@ def build(extension: Extension) -> Path:
         command = [toolkit().gxx, "-shared", "-Wl,-Bsymbolic-functions", *objects, "-o", folder / name]
         command += [
             *linking.runtime_flags(objects, folder),
+            *host_accesses.LINK_FLAGS,
             *flags,
             f"-L{headers.TORCH / 'lib'}",
             *_LIBRARIES,
         ]
         run_compiler(command, cwd=extension.folder)
+        _refuse_real_cuda(folder / name)
         return [path for flag in flags if (path := extension.folder / flag).is_file()]
 
     return built([*identity, *linking.identity(), *map(str, objects), *flags, name], link) / name
+
+
+def _refuse_real_cuda(library: Path) -> None:
+    """The CUDA build of torch would supply these functions, and they would use the real GPU."""
+    supplied = ctypes.CDLL(str(headers.TORCH / "lib" / "libtorch_cpu.so"))
+    for symbol in re.findall(
+        r"^(_Z\w+) U", run_compiler(["nm", "-D", "--portability", library]), re.MULTILINE
+    ):
+        name = demangle(symbol).partition("(")[0]
+        if _TORCHS_CUDA.search(name) and not hasattr(supplied, symbol):
+            raise Unsupported(
+                f"{library.stem} calls {name}, a part of torch's CUDA library that is not emulated"
+            )
 
 
 def _units(extension: Extension) -> list[tuple[Source, ...]]:
@@ -99,7 +118,7 @@ def _compile_whole(extension: Extension, source: Source, folder: Path) -> list[P
         command = [str(toolkit().nvcc), *(flag for flag in flags if not re.fullmatch(r"-O\d", flag))]
         # Machine code too, for the errors that only ptxas finds.
         command += [flag.replace("code=compute", "code=sm") for flag in flags if flag.startswith("-gencode=")]
-        command += headers.search_flags()
+        command += [*headers.search_flags(), *(f"-Xcompiler={flag}" for flag in host_accesses.COMPILE_FLAGS)]
     else:
         standard = standard_in(extension.cxx_flags)
         command = headers.gxx(standard)
@@ -136,7 +155,9 @@ def _support(standard: str) -> Path:
             headers.NATIVE / "support.cpp",
         ]
         run_compiler([*command, "-o", folder / "support.o"])
+        checks = headers.NATIVE / "host_accesses.cpp"
+        run_compiler([toolkit().gxx, "-O2", "-fPIC", "-c", checks, "-o", folder / "host_accesses.o"])
         return []
 
-    own = (headers.NATIVE / name for name in ("support.cpp", "gpuemu/device.h"))
+    own = (headers.NATIVE / name for name in ("support.cpp", "host_accesses.cpp", "gpuemu/device.h"))
     return built([*headers.gxx(standard), *map(file_digest, own)], make)

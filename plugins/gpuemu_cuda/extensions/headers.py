@@ -12,6 +12,7 @@ import torch
 
 from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_cuda.builds import built, file_digest
+from gpuemu_cuda.extensions.host_accesses import COMPILE_FLAGS
 from gpuemu_cuda.toolchain import OVERLAY, run_compiler, toolkit
 
 NATIVE = Path(__file__).with_name("native")
@@ -119,7 +120,7 @@ def search_flags() -> list[str]:
 
 def gxx(standard: str) -> list[str]:
     """How every host compilation begins. It matches the precompiled header."""
-    return [str(toolkit().gxx), standard, "-fPIC", "-w", *search_flags(), *toolkit().includes]
+    return [str(toolkit().gxx), standard, "-fPIC", "-w", *COMPILE_FLAGS, *search_flags(), *toolkit().includes]
 
 
 def precompiled(standard: str) -> Sequence[str]:

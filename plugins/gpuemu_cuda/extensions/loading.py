@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from gpuemu_core.sdk.basics import KernelFault, UsageError
+from gpuemu_cuda.extensions import host_accesses
 from gpuemu_cuda.runtime.calls import native_call
 from gpuemu_cuda.toolchain import CompileError
-from gpuemu_device.recording import emulating, unsupported
+from gpuemu_device.recording import emulating
 from gpuemu_device.torch_cuda import native_operators
 from gpuemu_device.torch_cuda.placement import call_native
 from gpuemu_ptx.syntax.names import demangle
@@ -35,8 +36,12 @@ def load(library: Path, is_python_module: bool) -> ModuleType | str:
                 with native_operators.adopting(native_call), native_call():
                     _loaded[library, is_python_module] = (_import if is_python_module else _open)(library)
             except (ImportError, OSError) as error:
-                _explain_missing_symbol(f"{error} {error.__cause__}", library.stem)
+                if found := re.search(r"undefined symbol: ([\w$.]+)", f"{error} {error.__cause__}"):
+                    raise CompileError(
+                        f"{library.stem}: undefined reference to {demangle(found[1])}"
+                    ) from None
                 raise
+            host_accesses.watch(library)
         return _loaded[library, is_python_module]
 
 
@@ -93,13 +98,3 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return call
-
-
-def _explain_missing_symbol(text: str, extension: str) -> None:
-    if found := re.search(r"undefined symbol: ([\w$.]+)", text):
-        name = demangle(found[1])
-        if re.search(r"\b(at|c10)::(\w+::)*(cuda::|\w*(CUDA|[Cc]udnn))", name.partition("(")[0]):
-            raise unsupported(
-                f"{extension} calls {name}, a part of torch's CUDA library that is not emulated"
-            )
-        raise CompileError(f"{extension}: undefined reference to {name}")

@@ -6,6 +6,7 @@ import bisect
 import ctypes
 import mmap
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -65,6 +66,7 @@ def whole(buffer: Buffer) -> View:
 class Heap:
     def __init__(self) -> None:
         self.used = 0  # bytes of the device's memory
+        self.watchers: list[Callable[[int, int], None]] = []  # told where each new block of that lies
         self._starts: list[int] = []
         self._blocks: dict[int, Block] = {}
         self._quarantine: deque[Block] = deque()
@@ -83,7 +85,10 @@ class Heap:
         buffer = Buffer(address, size, written=not (poisoned or kind == "device"))
         if poisoned:
             _words(buffer)[:] = _POISON_WORD
-        self.used += size if kind == "device" else 0
+        if kind == "device":
+            self.used += size
+            for watcher in self.watchers:
+                watcher(address, size)
         return self.add(Block(Span(buffer, f"allocated at {where}"), kind, mapped, mapped if hidden else 0))
 
     def add(self, block: Block) -> Block:

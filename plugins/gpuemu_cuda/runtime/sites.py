@@ -15,7 +15,7 @@ from gpuemu_ptx.syntax.names import users_place
 Frames = tuple[int, ...]  # return addresses, innermost first; the first is in the shim
 
 _MARK = re.compile(r"<host code (\d+)>")
-_NOT_THE_USERS = re.compile(rf"^\?\?|^/usr/(include|lib)/|tmpxft_|\.stub\.c$|^{re.escape(str(OVERLAY))}")
+_NOT_THE_USERS = re.compile(rf"\?\?$|^/usr/(include|lib)/|tmpxft_|\.stub\.c$|^{re.escape(str(OVERLAY))}")
 _numbers: dict[Frames, int] = {}
 
 

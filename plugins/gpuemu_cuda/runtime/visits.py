@@ -58,6 +58,7 @@ class Visit:
         self.skipped = 0  # calls since then that did nothing
         self.printed = bytearray()  # by kernels, which a GPU hands over at the next synchronisation
         self.unread: set[Block] = set()  # memory that the host sees, which kernels wrote since then
+        self.afterwards: list[Callable[[], None]] = []
         self._complaints: list[Complaint] = []
 
     def complain(self, complaint: Complaint) -> None:
@@ -106,6 +107,8 @@ class Visit:
         """The code has gone on for long after the device failed, and is about to be thrown out."""
 
     def finish(self) -> None:
+        for step in self.afterwards:
+            step()
         try:
             self.synchronise()
         except KernelFault as fault:

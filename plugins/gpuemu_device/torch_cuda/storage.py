@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -55,6 +55,7 @@ class DeviceMemory:
         self._live: dict[int, weakref.ref[Any]] = {}
         self._keys = itertools.count()
         self._lock = threading.RLock()
+        self._watchers: list[Callable[[int, int], None]] = []
         self.allocated = 0
         self.peak = 0
 
@@ -70,6 +71,14 @@ class DeviceMemory:
             self._live[key] = weakref.ref(storage, free)
             self.allocated += size
             self.peak = max(self.peak, self.allocated)
+        for watcher in self._watchers:
+            watcher(storage.data_ptr(), size)
+
+    def watch(self, watcher: Callable[[int, int], None]) -> None:
+        """It is told the address and size of each allocation, present and future."""
+        self._watchers.append(watcher)
+        for storage in filter(None, (reference() for reference in self._live.copy().values())):
+            watcher(storage.data_ptr(), storage.nbytes())
 
     def holding(self, address: int) -> Allocation | None:
         for reference in self._live.copy().values():

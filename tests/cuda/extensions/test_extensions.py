@@ -41,6 +41,21 @@ class TestTensors:
         with gpuemu.emulate("sm_80"):
             assert extension.describe(numbers(0)) == "cuda:0 cuda:0 101 0 sm_8"
 
+    @pytest.mark.parametrize("how", ["index", "accessor", "new", "copy", "cudaMalloc"])
+    def test_host_code_may_not_touch_device_memory(self, extension, how):
+        x = numbers(4)
+        for _ in range(2):
+            with pytest.raises(
+                KernelFault, match=r"host code at .*workshop\.py.* in device memory"
+            ) as caught:
+                extension.on_host(x, how)
+        assert how != "index" or caught.value.details["line"] == line_of("// indexes")
+
+    def test_host_code_may_touch_its_own_memory_even_where_a_device_tensor_was(self, extension):
+        for size in range(2, 40):
+            assert extension.on_host(torch.ones(size, device="cuda"), "fetch") == 2
+            assert extension.on_host(torch.ones(size), "copy") == 1
+
     def test_new_tensors_go_where_they_would_on_a_gpu(self, extension):
         x = numbers(3, 4)
         made = extension.made_beside(x)

@@ -137,6 +137,17 @@ std::map<std::string, Tensor> made_beside(Tensor x) {
   };
 }
 
+float on_host(Tensor x, std::string how) {
+  float value = 0;
+  if (how == "index") value = x.data_ptr<float>()[1];  // indexes
+  if (how == "accessor") x.accessor<float, 1>()[0] = 1;
+  if (how == "new") { auto y = x + 1; value = *y.data_ptr<float>(); }
+  if (how == "copy") value = std::vector<float>(x.data_ptr<float>(), x.data_ptr<float>() + x.numel())[1];
+  if (how == "cudaMalloc") { float* own; cudaMalloc(&own, 4); value = *own; }
+  if (how == "fetch") value = x.cpu().data_ptr<float>()[1] + x[0].item<float>();
+  return value;
+}
+
 std::string describe(Tensor x) {
   return c10::str(x.device(), " ", x.options().device(), " ", x.is_cuda(), x.is_cpu(), x.type().is_cuda(), " ",
                   int(x.get_device()), " sm_", at::cuda::getCurrentDeviceProperties()->major);
@@ -173,6 +184,7 @@ TORCH_LIBRARY_IMPL(workshop, AutogradCUDA, m) {
 }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  m.def("on_host", on_host);
   m.def("double_into", double_into).def("double_some", double_some).def("double_floats", double_floats);
   m.def("sum_rows", sum_rows).def("from_constants", from_constants).def("through_shared", through_shared);
   m.def("run_scan", run_scan).def("product", product).def("made_beside", made_beside).def("describe", describe);

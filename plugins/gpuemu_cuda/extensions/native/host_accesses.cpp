@@ -1,0 +1,62 @@
+// Linked into every extension. The compiler calls these before each access that host code makes.
+#include <execinfo.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+// As host_accesses.py lays it out. The ranges are in order, and some may be out of date.
+struct Watched {
+  uint64_t count, is_muted;
+  void (*touched)(uint64_t address, uint64_t writes, void* const* frames, uint64_t depth);
+  struct Range {
+    uint64_t start, end;
+  } ranges[];
+};
+
+const Watched* gpuemu_watched;
+
+static __attribute__((noinline)) void tell(uint64_t address, bool writes) {
+  void* frames[16];
+  gpuemu_watched->touched(address, writes, frames, backtrace(frames, 16));
+}
+
+static void check(const void* pointer, uint64_t bytes, bool writes) {
+  const Watched* watched = gpuemu_watched;
+  if (!watched || watched->is_muted || !bytes) return;
+  auto address = reinterpret_cast<uint64_t>(pointer);
+  auto end = watched->ranges + watched->count;
+  auto range = std::partition_point(watched->ranges, end, [&](const Watched::Range& each) { return each.end <= address; });
+  if (range != end && range->start <= address) tell(address, writes);
+}
+
+extern "C" void* __real_memmove(void*, const void*, size_t);
+extern "C" void* __real_memset(void*, int, size_t);
+
+#pragma GCC visibility push(hidden)
+extern "C" {
+#define SIZED(BYTES) \
+  void __asan_load##BYTES##_noabort(void* pointer) { check(pointer, BYTES, false); } \
+  void __asan_store##BYTES##_noabort(void* pointer) { check(pointer, BYTES, true); }
+SIZED(1) SIZED(2) SIZED(4) SIZED(8) SIZED(16)
+void __asan_loadN_noabort(void* pointer, size_t bytes) { check(pointer, bytes, false); }
+void __asan_storeN_noabort(void* pointer, size_t bytes) { check(pointer, bytes, true); }
+void __asan_handle_no_return() {}
+void __asan_before_dynamic_init(const char*) {}
+void __asan_after_dynamic_init() {}
+
+// The linker sends the extension's calls of these here.
+void* __wrap_memmove(void* target, const void* source, size_t bytes) {
+  check(source, bytes, false);
+  check(target, bytes, true);
+  return __real_memmove(target, source, bytes);
+}
+
+void* __wrap_memcpy(void* target, const void* source, size_t bytes) { return __wrap_memmove(target, source, bytes); }
+
+void* __wrap_memset(void* target, int value, size_t bytes) {
+  check(target, bytes, true);
+  return __real_memset(target, value, bytes);
+}
+}
+#pragma GCC visibility pop
