@@ -1,5 +1,10 @@
 // The part of cuBLAS that gpuemu computes. Symbols and values are the library's, so its own header works too.
 #pragma once
+// Code tests these to learn that cuBLAS was included.
+#define CUBLAS_API_H_
+#define CUBLAS_V2_H_
+#define CUBLAS_VER_MAJOR 13
+#define CUBLAS_VERSION 130000
 
 #include <cuComplex.h>
 #include <cuda_bf16.h>

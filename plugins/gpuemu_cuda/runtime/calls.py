@@ -21,6 +21,7 @@ from gpuemu_device.buffers import Buffer
 from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.recording import Recording, emulating
 from gpuemu_ptx.engine.spans import Span
+from gpuemu_ptx.syntax.names import is_library
 
 HEAP = Heap()
 LOCK = threading.RLock()  # the runtime does one thing at a time
@@ -68,6 +69,8 @@ class Call:
                 result = execute(sizes)
             except KernelFault as fault:
                 self.visit.report_complaints()
+                if is_library(fault.details.get("file", "")):
+                    fault.args = (f"{fault}; launched at {self.where}",)
                 raise with_lines(fault) from None
             written = filter(None, (HEAP.around(buffer.address) for buffer in result.written))
             self.visit.unread.update(block for block in written if block.host_sees)

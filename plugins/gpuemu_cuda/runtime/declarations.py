@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import json
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from gpuemu_cuda.toolchain import toolkit
+from gpuemu_core.sdk.basics import BuildError
+from gpuemu_cuda.toolchain import run_compiler, toolkit
+from gpuemu_device.cache import cached
 
+_ASK = """
+import ctypes, json, os, sys
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+describe = ctypes.CDLL(sys.argv[1]).cudaGetErrorString
+describe.restype = ctypes.c_char_p
+print(json.dumps({code: describe(int(code)).decode() for code in sys.argv[2:]}))
+"""
 _SCALARS: dict[str, Any] = {
     "char": ctypes.c_char,
     "size_t": ctypes.c_size_t,
@@ -41,13 +53,27 @@ def error_code(name: str) -> int:
 
 
 @functools.cache
-def error_text(code: int, function: str = "cudaGetErrorString") -> bytes:
-    """NVIDIA's own library answers this without a driver. The cache keeps the text alive for the caller."""
-    for path in sorted(toolkit().root.glob("lib*/**/libcudart.so*"))[:1]:
-        describe = getattr(ctypes.CDLL(str(path)), function)
-        describe.restype = ctypes.c_char_p
-        return bytes(describe(code))
+def error_name(code: int) -> bytes:
+    """The cache keeps the text alive for the C code that gets it, here and in `error_text`."""
     return enumeration("cudaError").get(code, "unrecognized error code").encode()
+
+
+@functools.cache
+def error_text(code: int) -> bytes:
+    return _error_texts().get(str(code), "").encode() or error_name(code)
+
+
+@functools.cache
+def _error_texts() -> Mapping[str, str]:
+    """Only NVIDIA's library has them. It starts the driver if there is one, so another process asks it."""
+    tools = toolkit()
+    with contextlib.suppress(BuildError, ValueError):
+        library = min(tools.root.glob("lib*/**/libcudart.so*"))
+        command = [sys.executable, "-I", "-c", _ASK, str(library), *map(str, enumeration("cudaError"))]
+        return dict(
+            json.loads(cached(str([*tools.identity, *command]), lambda: run_compiler(command).encode()))
+        )
+    return {}
 
 
 @functools.cache

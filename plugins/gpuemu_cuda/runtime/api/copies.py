@@ -16,6 +16,7 @@ from gpuemu_cuda.runtime.undefined import require_untainted, undefined_states
 from gpuemu_device.buffers import UNWRITTEN, Buffer, View
 
 _, TO_DEVICE, TO_HOST, ON_DEVICE, DEFAULT = range(5)  # cudaMemcpyKind
+_PADDED_BYTES = 32  # a partly written copy up to this size is one structure, such as a Thrust result
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def copy(call: Call, target: Side, source: Side, shape: Sequence[int], kind: int
         # Our fresh pages hold zeros, with which a program's own check might pass by luck.
         poison = np.tile(np.frombuffer(POISON, np.uint8), shape[-1] // 2 + 1)[: shape[-1]]
         np.copyto(written.values(), poison, where=states == UNWRITTEN)
-        if to_host:
+        if to_host and (states.size > _PADDED_BYTES or states.all()):
             call.visit.note(f"{call.name} at {call.where} copies bytes to the host that were never written")
     if block:
         call.launcher.copied(read.buffer, block.buffer)

@@ -6,7 +6,7 @@ import ctypes
 import threading
 
 from gpuemu_cuda.runtime.calls import Call
-from gpuemu_cuda.runtime.declarations import error_text
+from gpuemu_cuda.runtime.declarations import error_name, error_text
 from gpuemu_cuda.runtime.exports import Int, exports
 
 
@@ -27,4 +27,4 @@ def last_error(call: Call) -> int:
 @exports("cudaGetErrorName", "cudaGetErrorString", after_fault="works")
 def describe(call: Call, code: Int) -> int:
     call.visit.heed(code)
-    return address_of(error_text(code, call.name))
+    return address_of(error_name(code) if call.name == "cudaGetErrorName" else error_text(code))
