@@ -55,7 +55,7 @@ def test_correct_work_gives_a_gpus_results_and_no_word_of_warning(cli):
 
 def test_thrust_and_cub(cli):
     status, out, err = cli("run", PROGRAMS / "algorithms.cu")
-    assert (status, out) == (0, "reduce 1\nsort 1\nscan 1\n"), err
+    assert (status, out) == (0, "reduce 1\nsort 1\nintersection 1\nscan 1\n"), err
 
 
 FINDINGS = {

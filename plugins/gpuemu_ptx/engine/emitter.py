@@ -50,7 +50,9 @@ class Emitter:
         self.unit, self.function, self.flow = unit, function, unit.image.flows[function]
         self._called_from = unit.image.called_from.get(function)
         self.fn = builder.Function(2)
-        self.registers = Registers(self.fn, self.flow)
+        # Thrust's set operations compare keys beyond those that they loaded, and then drop the outcome.
+        trusted = function.name.startswith("_ZN6thrust") and "__set_operations" in function.name
+        self.registers = Registers(self.fn, self.flow, trusted=trusted)
         self.thread = self.fn.arguments[0]
         self.launch = self.of_thread("launch").load("i64")
         self.shared = self.of_thread("shared").load("i64")

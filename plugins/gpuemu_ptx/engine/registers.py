@@ -18,8 +18,9 @@ def integer_type(type: str) -> str:
 class Registers:
     """One that is set once, before all its uses, is a plain value. The rest are variables, at first undefined."""
 
-    def __init__(self, fn: builder.Function, flow: Flow) -> None:
-        self._fn, self._flow = fn, flow
+    def __init__(self, fn: builder.Function, flow: Flow, *, trusted: bool = False) -> None:
+        """`trusted` ones begin as defined zeros."""
+        self._fn, self._flow, self._unset = fn, flow, 0 if trusted else -1
         self._values: dict[str, Bits] = {}
         self._slots: dict[str, tuple[builder.Variable, builder.Variable]] = {}
         self.initialisers: list[str] = []
@@ -50,5 +51,5 @@ class Registers:
     def _slot(self, register: Register) -> tuple[builder.Variable, builder.Variable]:
         if register.name not in self._slots:
             zero = self._fn.constant(integer_type(register.type), 0)
-            self._slots[register.name] = self.variable(zero), self.variable(zero.like(-1))
+            self._slots[register.name] = self.variable(zero), self.variable(zero.like(self._unset))
         return self._slots[register.name]

@@ -1,5 +1,6 @@
 // Thrust's and CUB's device-wide algorithms, against the standard library's.
 #include <thrust/device_vector.h>
+#include <thrust/set_operations.h>
 #include <thrust/sort.h>
 #include <algorithm>
 #include <cstdio>
@@ -17,6 +18,9 @@ int main() {
   std::sort(host.begin(), host.end());
   thrust::copy(values.begin(), values.end(), got.begin());
   printf("sort %d\n", got == host);
+
+  auto end = thrust::set_intersection(values.begin(), values.end(), values.begin() + 5, values.begin() + 77, sums.begin());
+  printf("intersection %d\n", end - sums.begin() == 72);
 
   size_t bytes = 0;
   void* scratch = nullptr;
