@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import graphlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from gpuemu_ptx.analysis.flow import Flow, address_of, registers_in, results_of, sources_of
+from gpuemu_ptx.analysis.flow import JUMPS, Flow, address_of, closure, registers_in, results_of, sources_of
 from gpuemu_ptx.syntax.model import Address, Instruction, Integer, Operand, Register, Special, Symbol
 from gpuemu_ptx.syntax.names import short_name
 
@@ -36,18 +36,22 @@ def find_signals(flow: Flow) -> Signals:
     if strong or uncached or any(_atomics(flow)):
         tested = set(flow.feeding(_tests_and_results(flow)))
         strong |= {each for each in uncached if each.name == "ld" and _is_flag(each, polled, tested)}
-        # The compiler peels the first turn off a loop.
+        # The compiler peels the first turn off a loop, and a ticket lock is released by `++*serving`.
         flags = {_location(flow, address_of(each)) for each in uncached if each in strong and each in polled}
-        strong |= {each for each in uncached if each in tested and _location(flow, address_of(each)) in flags}
-        polls_l2 = any("cg" in each.modifiers for each in strong)
         strong |= {
-            each for each in uncached if each.name == "st" and (polls_l2 or "cg" not in each.modifiers)
+            each for each in uncached if each.name == "ld" and _location(flow, address_of(each)) in flags
         }
+        strong |= set(_flag_stores(flow, uncached, strong))
         guesses = set(_guesses(flow, accesses, tested)) - strong
     strong |= guesses
     if not flow.function.is_kernel or any(each.name != "st" for each in strong) or _calls(flow):
         strong |= set(_stores_after_fences(flow))  # else nothing could be waiting for them
-    waiting = (head for head, deciding in exits.items() if _only_waits(flow, deciding, strong))
+    waiting = (
+        head
+        for head, deciding in exits.items()
+        if _only_waits(flow, deciding, strong)
+        and _only_waits(flow, deciding + _deciding_signals(flow, flow.loops[head], deciding, strong), strong)
+    )
     may_spin = not all(_has_counter(flow, deciding) for deciding in exits.values())
     return Signals(frozenset(strong), frozenset(guesses), frozenset(waiting), may_spin)
 
@@ -80,6 +84,20 @@ def _is_flag(load: Instruction, polled: set[Instruction], tested: set[Instructio
     return load in (polled if "shared" in load.opcode or "cg" in load.modifiers else tested)
 
 
+def _flag_stores(flow: Flow, uncached: list[Instruction], strong: set[Instruction]) -> Iterator[Instruction]:
+    """A volatile store to shared memory is mere data, unless the block polls or its lanes keep in step."""
+    polls_l2 = any("cg" in each.modifiers for each in strong)
+    watches_shared = (
+        not flow.function.is_kernel
+        or any(each.name in ("call", "shfl", "vote") for each in flow.instructions)
+        or any(each.name != "st" and "global" not in each.modifiers for each in strong)
+    )
+    for each in uncached:
+        is_watched = watches_shared if "shared" in each.opcode else polls_l2 or "cg" not in each.modifiers
+        if each.name == "st" and is_watched:
+            yield each
+
+
 def _tests_and_results(flow: Flow) -> Iterator[Register]:
     results = {each.name for each in flow.function.results}
     for each in flow.instructions:
@@ -101,6 +119,20 @@ def _deciding_exit(flow: Flow, blocks: set[int]) -> list[Instruction]:
             (each for jump in (*leaving, *jumps.values()) for each in sources_of(jump)), blocks
         )
     return deciding
+
+
+def _deciding_signals(
+    flow: Flow, blocks: set[int], deciding: list[Instruction], strong: set[Instruction]
+) -> list[Instruction]:
+    """What decides whether a loop sets a flag, as a solver does once it has converged."""
+    inside = [each for block in blocks for each in flow.blocks[block]]
+    signals = [
+        each
+        for each in inside
+        if each not in deciding and (each.name == "call" or (each in strong and each.name != "ld"))
+    ]
+    jumps = [each for each in inside if signals and each.name in JUMPS]
+    return flow.feeding((source for each in (*signals, *jumps) for source in sources_of(each)), blocks)
 
 
 def _only_waits(flow: Flow, deciding: list[Instruction], strong: set[Instruction]) -> bool:
@@ -143,10 +175,20 @@ def _guesses(flow: Flow, accesses: list[Instruction], tested: set[Instruction]) 
         for atomic, compared in atomics.get(_location(flow, address_of(load)), ()):
             is_compared = load in flow.feeding(registers_in(compared))
             is_skipped = load in tested and flow.block_of[load] != flow.block_of[atomic]
+            if "add" in atomic.modifiers and _places_a_store(flow, load):  # `out[*count] = x`, then the add
+                continue
             if is_compared or (
                 is_skipped and flow.precedes(load, atomic) and not _has_barrier(flow, load, atomic)
             ):
                 yield load
+
+
+def _places_a_store(flow: Flow, load: Instruction) -> bool:
+    def setting(registers: Iterable[Register]) -> Iterator[Instruction]:
+        return filter(None, (flow.only_definition(each.name) for each in registers))
+
+    bases = registers_in(address_of(each) for each in flow.instructions if each.name == "st")
+    return load in closure(setting(bases), lambda each: setting(sources_of(each)))
 
 
 def _atomics(flow: Flow) -> Iterator[tuple[Instruction, Address | None, Sequence[Operand]]]:

@@ -105,7 +105,10 @@ def apply(instruction: Instruction, operation: Operation, sources: Sequence[Bits
         first, second = (each.value | each.undefined for each in sources[:2])
         product = derived(value, *sources[:2])  # zero times any integer is zero
         product = Bits(value, (first.eq(0) | second.eq(0)).select(0, product.undefined))
-        return [derived(value, product, *sources[2:])]
+        total = derived(value, product, *sources[2:])
+        return [smeared(value, total) if "hi" in instruction.modifiers else _carried(total)]
+    if name in ("add", "sub") and operation.results[0][0] in "us" and "x2" not in operation.results[0]:
+        return [_carried(derived(each, *sources)) for each in values]
     if name == "lop3" and len(values) == 1:
         return [Bits(value, _either([other ^ value for other in _with_bits_flipped(operation, sources)]))]
     if name == "cvt" and operation.results[0].endswith("x2"):
@@ -115,6 +118,11 @@ def apply(instruction: Instruction, operation: Operation, sources: Sequence[Bits
         ]
         return [Bits(value, joined(parts).undefined)]
     return [derived(each, *sources) for each in values]
+
+
+def _carried(bits: Bits) -> Bits:
+    """An undefined bit of a sum may carry into all above it."""
+    return Bits(bits.value, bits.undefined | bits.value.like(0) - bits.undefined)
 
 
 def _with_bits_flipped(operation: Operation, sources: Sequence[Bits]) -> list[Val]:

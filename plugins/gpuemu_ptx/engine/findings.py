@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuemu_core.sdk.basics import KernelFault
+from gpuemu_device.buffers import TAINTED, View
 from gpuemu_ptx.engine.layout import (
     LOCAL_WINDOW,
     NO_REGION,
@@ -71,6 +72,8 @@ def _out_of_bounds(scene: Scene) -> KernelFault:
             for each in (region.record.base, region.record.base + region.record.bytes)
         )
         span = f"{end} elements" if first == 0 else f"elements {first} to {end - 1}"
+        if region.record.bytes % site.element:  # as when halves are read in pairs
+            span += f" of {site.element} bytes, and {region.record.bytes % site.element} bytes more"
         what = f", {region.span.what}" * bool(region.span.what)
         return scene.fault(
             "out_of_bounds", f"{text}, which is outside its allocation ({span}{what})", **details
@@ -166,7 +169,22 @@ def describe_origin(scene: Scene, origin: int) -> tuple[str, dict[str, Any]]:
         )
     element, details = scene.element(address, site.element)
     known = {"file": file, "line": line, "argument": element} | details
-    return f"{element}, which was never written (read at line {line})", known
+    return f"{element}, which {_history(scene, address, site.size)} (read at line {line})", known
+
+
+def _history(scene: Scene, address: int, size: int) -> str:
+    region = scene.regions.holding(address)
+    if region is None:
+        return "was never written"
+    buffer, offset = region.span.buffer, address - region.record.base
+    if TAINTED not in View(buffer, "uint8", offset, (min(size, buffer.nbytes - offset),), (1,)).states():
+        return "was never written"
+    first = buffer.origin or {}
+    if not {"kernel", "file", "line"} <= first.keys():
+        return "was computed from unwritten memory"
+    return (
+        f"was computed from unwritten memory that {first['kernel']} read at {first['file']}:{first['line']}"
+    )
 
 
 def undefined_use(scene: Scene, use: str) -> KernelFault:

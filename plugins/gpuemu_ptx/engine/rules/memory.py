@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuemu_device.llvm.builder import Val, size_of
 from gpuemu_ptx.analysis.flow import results_of
+from gpuemu_ptx.analysis.relaxations import value_kept_by
 from gpuemu_ptx.arithmetic.table import operation
 from gpuemu_ptx.engine.bits import Bits, apply, defined, derived, smeared
 from gpuemu_ptx.engine.context import Context
@@ -108,9 +109,14 @@ def _store(context: Context, instruction: Instruction) -> None:
                 put_at(pointer, start + at * width, bits)
         return
     space = context.space_of(instruction)
-    context.store_each(
-        instruction, space, context.address(instruction, target, space), parts, _traits(context, instruction)
-    )
+    address, traits = context.address(instruction, target, space), _traits(context, instruction)
+    old = value_kept_by(context.flow, instruction, context.signals.strong) if space is Space.GLOBAL else None
+    if old is None:
+        context.store_each(instruction, space, address, parts, traits)
+        return
+    before = context.read(old, type_of(instruction))
+    with context.fn.when(((parts[0].value ^ before.value) | parts[0].undefined | before.undefined).ne(0)):
+        context.store_each(instruction, space, address, parts, traits)
 
 
 def _atomic(context: Context, instruction: Instruction) -> None:
