@@ -93,5 +93,10 @@ def _root() -> Path:
 @functools.cache
 def _temporary_root() -> Path:
     root, owner = Path(tempfile.mkdtemp(prefix="gpuemu-builds-")).resolve(), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a fork
+            shutil.rmtree(root, ignore_errors=True)
+
     return root

@@ -110,7 +110,7 @@ def compile_file(command: Sequence[str | Path], product: Path, *, cwd: Path | No
         re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in re.findall(r"(?:\\.|\S)+", needs)
     }
     paths = {Path(cwd or Path.cwd(), name) for name in names}
-    stable = (toolkit().root / "include").resolve(), "/usr/include/c++", "/usr/lib/gcc"
+    stable = [(toolkit().root / "include").resolve(), Path("/usr/include/c++"), Path("/usr/lib/gcc")]
     return [path for path in paths if path.is_file() and not any(map(path.resolve().is_relative_to, stable))]
 
 
@@ -123,6 +123,8 @@ def first_error(output: str) -> str:
 
 def run_compiler(command: Sequence[str | Path], *, cwd: Path | None = None) -> str:
     """Returns what it printed. Raises CompileError if it fails."""
+    if Path(command[0]).name == "nvcc":
+        _refuse_shell_syntax(command[1:], cwd or Path.cwd())
     try:
         done = subprocess.run(
             command,
@@ -141,6 +143,18 @@ def run_compiler(command: Sequence[str | Path], *, cwd: Path | None = None) -> s
         said = first_error(done.stdout) or f"{Path(command[0]).name} failed with status {done.returncode}"
         raise CompileError(said, done.stdout)
     return done.stdout
+
+
+def _refuse_shell_syntax(arguments: Sequence[str | Path], cwd: Path) -> None:
+    """nvcc runs its steps through a shell, with paths and flags merely between double quotes."""
+    for argument in map(str, arguments):
+        is_flag = argument.startswith("-") or not os.path.exists(cwd / argument)
+        text = argument if is_flag else f"{argument} {(cwd / argument).resolve()}"
+        if found := re.search(r"[$`]" if is_flag and not argument.startswith("-I") else r'[$`"]', text):
+            what = argument if found[0] in argument else (cwd / argument).resolve()
+            raise BuildError(
+                f"nvcc would let a shell interpret the {found[0]} in {what}; use a name without it"
+            )
 
 
 def ptx_of(source: str, *, arch: str = "sm_90", flags: Sequence[str] = (), name: str = "kernel.cu") -> str:

@@ -179,6 +179,17 @@ def test_code_that_does_not_build_gets_one_line(cli, tmp_path, source, status, s
     assert said in line
 
 
+@pytest.mark.parametrize("name", ["`touch ran`.cu", "$(touch ran)/a.cu", 'a";touch ran;".cu'])
+def test_a_files_name_is_never_a_command(cli, tmp_path, monkeypatch, name):
+    source = tmp_path / name
+    source.parent.mkdir(exist_ok=True)
+    source.write_text("int main() {}")
+    monkeypatch.chdir(source.parent)
+    status, _, err = cli("run", source.name)
+    assert (status, list(tmp_path.rglob("ran"))) == (2, [])
+    assert "would let a shell interpret" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

@@ -18,7 +18,7 @@ from gpuemu_ptx.engine.registers import Registers
 from gpuemu_ptx.engine.sites import SiteInfo
 from gpuemu_ptx.engine.unit import Unit
 from gpuemu_ptx.syntax.model import Function, Instruction
-from gpuemu_ptx.syntax.names import short_name
+from gpuemu_ptx.syntax.names import short_name, uses_unset_values_by_design
 
 BRANCH_WEIGHTS = '!0 = !{!"branch_weights", i32 4000, i32 1}'
 TICK = "the thread's tick"  # a key of `Registers.recent`
@@ -50,9 +50,7 @@ class Emitter:
         self.unit, self.function, self.flow = unit, function, unit.image.flows[function]
         self._called_from = unit.image.called_from.get(function)
         self.fn = builder.Function(2)
-        # Thrust's set operations compare keys beyond those that they loaded, and then drop the outcome.
-        trusted = function.name.startswith("_ZN6thrust") and "__set_operations" in function.name
-        self.registers = Registers(self.fn, self.flow, trusted=trusted)
+        self.registers = Registers(self.fn, self.flow, trusted=uses_unset_values_by_design(function.name))
         self.thread = self.fn.arguments[0]
         self.launch = self.of_thread("launch").load("i64")
         self.shared = self.of_thread("shared").load("i64")

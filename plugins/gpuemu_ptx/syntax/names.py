@@ -64,6 +64,11 @@ def is_library(file: str) -> bool:
     return _LIBRARY.search(file) is not None
 
 
+def uses_unset_values_by_design(symbol: str) -> bool:
+    """Thrust's set operations compare keys beyond those that they loaded, and then drop the outcome."""
+    return symbol.startswith("_ZN6thrust") and "__set_operations" in symbol
+
+
 def users_place(places: Sequence[Place]) -> Place | None:
     """Of an inlined call's frames, innermost first, the one that a kernel's author would look at."""
     return next((place for place in places if not is_library(place.file)), places[-1] if places else None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from typing import Any
 
@@ -117,6 +118,16 @@ def attribute(call: Call, out: int, number: Int, device: Int) -> None:
         raise Failure("cudaErrorInvalidValue")
     values = {f"cudaDevAttr{name}": value for _, name, value in _facts(call.visit.arch)}
     put_int(out, values.get(names.get(number, ""), 0))
+
+
+@exports("cudaDeviceGetPCIBusId")
+def bus_id(call: Call, out: int, length: Int, device: Int) -> None:
+    """The domain, bus and device that the properties give."""
+    require_device(call, device)
+    if not out or length <= 0:
+        raise Failure("cudaErrorInvalidValue")
+    text = b"0000:00:00.0"[: length - 1] + b"\0"
+    ctypes.memmove(out, text, len(text))
 
 
 @exports("cudaDeviceCanAccessPeer")
