@@ -18,6 +18,7 @@ from gpuemu_device.archs import Arch
 from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_ptx.engine import layout, runtime
 from gpuemu_ptx.engine.compiler import Program
+from gpuemu_ptx.engine.excuses import excuse_dropped_load
 from gpuemu_ptx.engine.findings import FINDINGS, describe_origin
 from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.image import callee_of
@@ -29,6 +30,7 @@ from gpuemu_ptx.engine.services import SERVICES
 from gpuemu_ptx.engine.spans import Finder, Span, new_span
 from gpuemu_ptx.engine.wraps import LARGE_BYTES
 from gpuemu_ptx.syntax.model import Malformed, Symbol
+from gpuemu_ptx.syntax.names import uses_unset_values_by_design
 
 _ONE_AT_A_TIME = threading.Lock()  # the runtime has one machine
 _BLOCKS_A_MULTIPROCESSOR = {75: 16, 86: 16, 87: 16, 89: 24, 110: 24, 120: 24, 121: 24}  # otherwise 32
@@ -153,6 +155,7 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     words.cooperative, words.dynamic_bytes = configuration.cooperative, configuration.shared_bytes
     words.shared_limit, words.shared_shift = image.shared_limit, image.shared_granule.bit_length() - 1
     words.never_waits = program.never_waits
+    words.trusts_shared = uses_unset_values_by_design(kernel.function.name)
     words.lists_readers = image.orders_some_threads
     words.region = layout.NO_REGION
     return words
@@ -169,6 +172,9 @@ def _run(scene: Scene, timeout: float) -> None:
             callee = callee_of(scene.culprit.site.instruction)
             assert isinstance(callee, Symbol)
             words.result = SERVICES[callee.name](scene, words.argument_0, words.argument_1) % 2**64
+        elif status is Status.RACE_WITH_READ:
+            if not excuse_dropped_load(scene):
+                raise FINDINGS[Status.RACE](scene)
         elif status is Status.OUT_OF_MEMORY:
             raise MemoryError("the emulator cannot reserve memory for the launch's threads and checks")
         elif status is not Status.TICK:

@@ -38,6 +38,7 @@ class Trait(IntFlag):
     ARRIVES_ONLY = 64
     MAY_BE_SKIPPED_TO = 128  # a store that has a source line of its own
     COPIES = 256  # a store of what was loaded, with no arithmetic between
+    UNSEEN = 512  # a shared store that can race only with loads whose values are dropped
 
 
 class Meeting(IntEnum):
@@ -85,6 +86,7 @@ class Status(IntEnum):
     BAD_BARRIER = 21
     TRAPPED = 22
     OUT_OF_MEMORY = 23
+    RACE_WITH_READ = 24  # it can go on after this too
 
 
 def _record(name: str, words: str) -> Any:
@@ -113,7 +115,7 @@ Launch = _record(
     "fuel time sites site_count parameters variables entry stack_bytes roots "
     "grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
     "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift "
-    "lists_readers never_waits reaches reach_words "
+    "lists_readers never_waits trusts_shared reaches reach_words "
     "site address thread block other_site other_thread other_block origin region start bytes "
     "argument_0 argument_1 argument_2 argument_3 argument_4 result",
 )

@@ -155,7 +155,15 @@ struct Flag {
   u64 completed;  // an mbarrier's last phase
 };
 
+// A race with a load whose value is dropped, provided that both threads go on to the same barrier.
+struct Excused {
+  Thread* thread;
+  const Site* site;
+  u64 address, other;
+};
+
 struct Block : BlockWords {
+  Excused excused;
   u64 first_tick, run_tick, barrier_tick;
   u64 barrier_floor;  // stamps below this are from before the last barrier
   u32 live_warps;

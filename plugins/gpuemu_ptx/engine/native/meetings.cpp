@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "fibres.h"
-#include "machine.h"
+#include "races.h"
 
 namespace {
 bool reaches(const Site* from, const Site* to) {
@@ -117,6 +117,10 @@ void try_to_open(Block* block, Barrier& barrier) {
       check_not_skipped(barrier.first, &warp, ~0u);
       warp.left_after_storing = 0;
     }
+  }
+  if (Excused& race = block->excused; UNLIKELY(race.thread)) {
+    if (barrier.is_mixed) report_race({race.thread, race.site, race.address}, race.other);
+    if (!barrier.expected) race = {};
   }
   if (has_all) order_block(block);
   FOR_EACH_BIT(number, barrier.waiting) {

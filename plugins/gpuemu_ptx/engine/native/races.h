@@ -15,13 +15,24 @@ struct Access {
 
 enum class Write { PLAIN, SAME_BITS, UPDATE };
 
-[[noreturn]] inline void report_race(const Access& access, u64 other) {
+inline u64 describe_race(const Access& access, u64 other) {
   bool is_in_flight = other >> TICK_SHIFT == IN_FLIGHT;
   LaunchWords& launch = *machine.launch;
   launch.other_site = number_of(site_in(other));
   launch.other_thread = thread_in(other);
   launch.other_block = is_in_flight ? access.thread->owner->number : block_at(other >> TICK_SHIFT);
-  report(is_in_flight ? Status::NOT_AWAITED : Status::RACE, access.thread, access.site, access.address);
+  return is_in_flight ? Status::NOT_AWAITED : Status::RACE;
+}
+
+[[noreturn]] inline void report_race(const Access& access, u64 other) {
+  report(describe_race(access, other), access.thread, access.site, access.address);
+}
+
+// Between a plain read and a write. Python comes back only if it has found that the write is UNSEEN.
+NOT_INLINE inline void race_with_read(const Access& access, u64 other) {
+  if (describe_race(access, other) != Status::RACE || access.address < SHARED_WINDOW) report_race(access, other);
+  if (!((access.site->traits | site_in(other)->traits) & Trait::UNSEEN)) ask(Status::RACE_WITH_READ, access.thread, access.site, access.address);
+  access.thread->owner->excused = {access.thread, access.site, access.address, other};
 }
 
 INLINE bool follows(const Access& access, u64 other) { return other < access.floor || is_ordered(access.thread, other); }
@@ -60,7 +71,7 @@ inline void list_reader(const Access& access, u64& first) {
 
 // `others` is null unless readers are listed, and means nothing while `reader` is below the floor.
 INLINE void check_read(const Access& access, u64 writer, u64& reader, u64* others) {
-  if (UNLIKELY(!follows(access, writer))) report_race(access, writer);
+  if (UNLIKELY(!follows(access, writer))) race_with_read(access, writer);
   if (reader < access.floor) {
     reader = access.stamp;
     if (others) *others = 0;
@@ -72,10 +83,10 @@ INLINE void check_read(const Access& access, u64 writer, u64& reader, u64* other
 }
 
 inline void check_readers(const Access& access, u64 reader, u64 others) {
-  if (!is_ordered(access.thread, reader)) report_race(access, reader);
+  if (!is_ordered(access.thread, reader)) race_with_read(access, reader);
   for (; others; others = access.lists->entries[others].next) {
     const Readers& entry = access.lists->entries[others];
-    FOR_EACH_BIT(lane, entry.lanes) if (!is_ordered(access.thread, entry.stamp + lane)) report_race(access, entry.stamp + lane);
+    FOR_EACH_BIT(lane, entry.lanes) if (!is_ordered(access.thread, entry.stamp + lane)) race_with_read(access, entry.stamp + lane);
   }
 }
 

@@ -97,7 +97,7 @@ void admit() {
   }
   for (u64 slot = 1; slot < machine.array_count; ++slot)
     memset(block->shared + machine.arrays[slot].start, POISON, machine.arrays[slot].bytes);
-  std::fill(block->undefined.begin(), block->undefined.end(), 0xFF);
+  std::fill(block->undefined.begin(), block->undefined.end(), machine.launch->trusts_shared ? 0 : 0xFF);
 }
 
 void retire(Block* block) {
@@ -109,6 +109,7 @@ void retire(Block* block) {
   if (block->has_used_barriers) std::fill_n(block->barriers, 16, Barrier{});
   if (block->has_origins) std::fill(block->origins.begin(), block->origins.end(), 0);
   block->known = block->fenced[false] = block->fenced[true] = nullptr;
+  block->excused = {};
   block->has_escaped = block->has_used_barriers = block->has_origins = false;
   schedule.spare.push_back(std::move(schedule.resident[schedule.turn]));
   schedule.resident.erase(schedule.resident.begin() + schedule.turn);
