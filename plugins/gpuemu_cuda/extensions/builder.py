@@ -68,7 +68,8 @@ def _compile(builder: ModuleType, original: Callable[..., Any], /, *args: Any, *
     from gpuemu_cuda.extensions.loading import load
 
     with failures.attempting():
-        return load(build(_extension(builder, given, texts)), given["is_python_module"])
+        extension = _extension(builder, given, texts)
+        return load(build(extension), extension.arch, given["is_python_module"])
 
 
 def _has_gpu() -> bool:

@@ -6,6 +6,7 @@ import ctypes
 import logging
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from gpuemu_core.sdk.basics import Unsupported
@@ -38,28 +39,20 @@ def build(extension: Extension) -> Path:
     identity = [*headers.identity(), *(file_digest(Path(__file__).with_name(name)) for name in _MAKERS)]
     key = [*identity, repr((extension.cxx_flags, extension.nvcc_flags, extension.arch.name))]
     key.append(str(extension.folder))
-    folders = [
-        built([*key, repr(unit)], lambda folder, unit=unit: _compile(extension, unit, folder))  # type: ignore[misc]
-        for unit in _units(extension)
-    ]
+    folders = [built([*key, repr(unit)], partial(_compile, extension, unit)) for unit in _units(extension)]
     folders.append(_support(standard_in(extension.cxx_flags)))
     objects = [path for folder in folders for path in sorted(folder.glob("*.o"))]
     given = [flag for flag in extension.link_flags if not _REAL_CUDA.fullmatch(flag)]
-    flags = split_flags([flag for flag in given if flag.startswith("-l")], extension.arch).link
-    flags = [*(flag for flag in given if not flag.startswith("-l")), *flags]
+    flags = [flag for flag in given if not flag.startswith("-l")]
+    flags += split_flags([flag for flag in given if flag.startswith("-l")], extension.arch).link
     name = f"{extension.name}.so"
 
     def link(folder: Path) -> Iterable[Path]:
         # libtorch has its own copies of the inline functions that were patched. Ours must win.
-        command = [toolkit().gxx, "-shared", "-Wl,-Bsymbolic-functions", *objects, "-o", folder / name]
-        command += [
-            *linking.runtime_flags(objects, folder),
-            *host_accesses.LINK_FLAGS,
-            *flags,
-            f"-L{headers.TORCH / 'lib'}",
-            *_LIBRARIES,
-        ]
-        run_compiler(command, cwd=extension.folder)
+        command = [str(toolkit().gxx), "-shared", "-Wl,-Bsymbolic-functions", *map(str, objects)]
+        command += [*linking.runtime_flags(objects, folder), *host_accesses.LINK_FLAGS, *flags]
+        command += [f"-L{headers.TORCH / 'lib'}", *_LIBRARIES]
+        run_compiler([*command, "-o", folder / name], cwd=extension.folder)
         _refuse_real_cuda(folder / name)
         return [path for flag in flags if (path := extension.folder / flag).is_file()]
 
@@ -148,13 +141,8 @@ def _with_enough_headers(source: Source, compile_with: Callable[[list[str]], lis
 
 def _support(standard: str) -> Path:
     def make(folder: Path) -> list[Path]:
-        command = [
-            *headers.gxx(standard),
-            *headers.precompiled(standard),
-            "-c",
-            headers.NATIVE / "support.cpp",
-        ]
-        run_compiler([*command, "-o", folder / "support.o"])
+        command = [*headers.gxx(standard), *headers.precompiled(standard), "-c"]
+        run_compiler([*command, headers.NATIVE / "support.cpp", "-o", folder / "support.o"])
         checks = headers.NATIVE / "host_accesses.cpp"
         run_compiler([toolkit().gxx, "-O2", "-fPIC", "-c", checks, "-o", folder / "host_accesses.o"])
         return []

@@ -99,7 +99,7 @@ def identity() -> list[str]:
 
 def is_installed(path: Path) -> bool:
     """These are too many to read whenever an extension is loaded."""
-    return any(map(path.is_relative_to, (TORCH, PYTHON, _overlay(), "/usr/include")))
+    return any(map(path.is_relative_to, (TORCH, PYTHON, _overlay(), Path("/usr/include"))))
 
 
 def is_users(path: Path) -> bool:

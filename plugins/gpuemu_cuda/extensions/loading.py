@@ -19,6 +19,7 @@ from gpuemu_core.sdk.basics import KernelFault, UsageError
 from gpuemu_cuda.extensions import host_accesses
 from gpuemu_cuda.runtime.calls import native_call
 from gpuemu_cuda.toolchain import CompileError
+from gpuemu_device.archs import Arch
 from gpuemu_device.recording import emulating
 from gpuemu_device.torch_cuda import native_operators
 from gpuemu_device.torch_cuda.placement import call_native
@@ -28,13 +29,13 @@ _LOCK = threading.RLock()
 _loaded: dict[tuple[Path, bool], ModuleType | str] = {}
 
 
-def load(library: Path, is_python_module: bool) -> ModuleType | str:
+def load(library: Path, arch: Arch, is_python_module: bool) -> ModuleType | str:
     """What torch would return: the module, or the path of a library of operators."""
     with _LOCK:
         if (library, is_python_module) not in _loaded:
             try:
                 with native_operators.adopting(native_call), native_call():
-                    _loaded[library, is_python_module] = (_import if is_python_module else _open)(library)
+                    loaded = _import(library, arch) if is_python_module else _open(library)
             except (ImportError, OSError) as error:
                 if found := re.search(r"undefined symbol: ([\w$.]+)", f"{error} {error.__cause__}"):
                     raise CompileError(
@@ -42,6 +43,7 @@ def load(library: Path, is_python_module: bool) -> ModuleType | str:
                     ) from None
                 raise
             host_accesses.watch(library)
+            _loaded[library, is_python_module] = loaded
         return _loaded[library, is_python_module]
 
 
@@ -50,42 +52,45 @@ def _open(library: Path) -> str:
     return str(library)
 
 
-def _import(library: Path) -> ModuleType:
+def _import(library: Path, arch: Arch) -> ModuleType:
     # pybind11 keeps one module for each name.
     spec = importlib.util.spec_from_file_location(f"build_{library.parent.name[:12]}.{library.stem}", library)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    _guard_members(module, module.__name__)
+    _guard_members(module, module.__name__, functools.partial(_guarded, arch))
     module.__name__ = library.stem
     return module
 
 
-def _guard_members(owner: Any, module: str) -> None:
+def _guard_members(owner: Any, module: str, guard: Callable[[Any], Any]) -> None:
     for name, member in list(vars(owner).items()):
-        if inspect.isbuiltin(member):
-            setattr(
-                owner, name, _guarded(member) if inspect.ismodule(owner) else staticmethod(_guarded(member))
-            )
+        if inspect.isbuiltin(member) and inspect.ismodule(owner):
+            setattr(owner, name, guard(member))
+        elif inspect.isbuiltin(member) or isinstance(member, staticmethod):
+            setattr(owner, name, staticmethod(guard(getattr(owner, name))))
         elif type(member).__name__ == "instancemethod":
-            setattr(owner, name, _guarded(member.__func__))
-        elif isinstance(member, staticmethod):
-            setattr(owner, name, staticmethod(_guarded(member.__func__)))
+            setattr(owner, name, guard(member.__func__))
         elif isinstance(member, type) and member.__module__.startswith(module):
             if not hasattr(member, "__members__"):  # an enum's methods are pybind11's own
-                _guard_members(member, module)
+                _guard_members(member, module, guard)
         elif inspect.ismodule(member) and member.__name__.startswith(f"{module}."):
-            _guard_members(member, module)
+            _guard_members(member, module, guard)
 
 
-def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(arch: Arch, function: Callable[..., Any]) -> Callable[..., Any]:
     def enter(*args: Any, **kwargs: Any) -> Any:
         # The core knows a TORCH_CHECK by a frame that calls a native function by its plain name.
         return function(*args, **kwargs)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if emulating():
+        if session := emulating():
+            if session.arch != arch:
+                session.note(
+                    f"{function.__name__} runs code that was built for {arch.name}; to build it for this "
+                    "session's GPU, load the extension in such a session, as `gpuemu fuzz --arch` does"
+                )
             with native_call():
                 return call_native(enter, args, kwargs)
         if not any(getattr(each, "is_cuda", False) is True for each in args):

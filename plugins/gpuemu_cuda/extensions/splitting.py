@@ -31,11 +31,11 @@ _HOST_NAMES = re.compile(
 )
 _TORCH_HEADER = re.compile(r'[<"](torch/|ATen/|c10/|pybind11/|Python\.h|cublas|cudnn)')
 _DEVICE_SAFE_HEADER = re.compile(
-    r"\.cuh|c10/(util|macros)/|CUDAMathCompat|AccumulateType|OpMathType|NumericUtils|KernelUtils|headeronly/"
+    r"\.cuh|ATen/native/|c10/(util|macros)/|CUDAMathCompat|AccumulateType|OpMathType|NumericUtils|KernelUtils|headeronly/"
 )
 _DEVICE_HEADER = re.compile(
     r'[<"](cub/|cooperative_groups|mma\.h|cuda_pipeline|cuda_awbarrier|cuda/(pipeline|barrier)|curand_kernel'
-    r"|sm_\d+_|device_(atomic_)?functions|ATen/cuda/(Atomic|DeviceUtils)\.cuh|THC/THCAtomics|c10/cuda/CUDAMathCompat)"
+    r"|sm_\d+_|device_(atomic_)?functions|ATen/[\w/]+\.cuh|THC/THCAtomics|c10/cuda/CUDAMathCompat)"
 )
 _HALVES = re.compile(r"half|bfloat", re.IGNORECASE)
 _NEEDS = {
@@ -70,7 +70,7 @@ def split(text: str) -> Halves:
     for found in DIRECTIVE.finditer(code):
         line = text[found.start() : found.end()]
         # A comment may begin on the line and end on another, so the line stays.
-        dropped = (found.start(), found.start() + line.find("#") + 1, "#define GPUEMU_UNUSED ")
+        dropped = (found.start(), found.start() + line.find("#") + 1, f"#define GPUEMU_{found.start()} ")
         if found[1] == "include" and _DEVICE_HEADER.search(line):
             host.append(dropped)
         if found[1] == "include" and _TORCH_HEADER.search(line) and not _DEVICE_SAFE_HEADER.search(line):
@@ -106,8 +106,8 @@ def _macros(code: str) -> dict[str, set[str]]:
     }
     for found in DIRECTIVE.finditer(code):
         if found[1] == "define":
-            _, name, *words = [*re.findall(r"\w+", found[0]), ""]
-            macros.setdefault(name, set()).update(words)
+            _, name, *body = [*re.findall(r"\w+", found[0]), ""]
+            macros.setdefault(name, set()).update(body)
     for _ in macros:
         for words in macros.values():
             words.update(*(macros[word] for word in words & macros.keys()))

@@ -138,6 +138,8 @@ def _fault(tensor: Any, states: np.ndarray, what: str) -> KernelFault:
 
 
 def _describe(origin: Mapping[str, Any]) -> str:
+    if {"thread", "kernel", "file", "line", "argument", "offset"} <= origin.keys():  # in CUDA's words
+        return "; {kernel} read {argument}[{offset}] at {file}:{line}".format_map(origin)
     parts = [f"{key} {origin[key]}" for key in ("program", "argument", "offset") if key in origin]
     if "file" in origin:
         parts.insert(0, f"{origin['file']}:{origin.get('line', 0)}")

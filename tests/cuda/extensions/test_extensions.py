@@ -38,8 +38,9 @@ class TestTensors:
     def test_native_code_sees_the_device(self, extension):
         assert extension.describe(numbers(2)) == "cuda:0 cuda:0 101 0 sm_9"
         assert extension.describe(torch.ones(2)) == "cpu cpu 010 -1 sm_9"
-        with gpuemu.emulate("sm_80"):
+        with gpuemu.emulate("sm_80") as older:
             assert extension.describe(numbers(0)) == "cuda:0 cuda:0 101 0 sm_8"
+        assert "was built for sm_90" in older.warnings[0]
 
     @pytest.mark.parametrize("how", ["index", "accessor", "new", "copy", "cudaMalloc"])
     def test_host_code_may_not_touch_device_memory(self, extension, how):
@@ -258,7 +259,7 @@ def test_a_script_runs_from_the_cache_without_a_compiler(workshop, tmp_path):
     script.write_text(
         "import sys, torch\n"
         "from gpuemu_cuda.extensions import building\n"
-        "building._compile = None\n"
+        "building._compile = lambda *_: sys.exit('it compiled')\n"
         f"sys.path.insert(0, {str(ROOT)!r})\n"
         "from tests.cuda.extensions.workshop import extension\n"
         "print(extension.double_some(torch.ones(2, device='cuda'), 0).tolist())\n"
@@ -302,7 +303,7 @@ class TestBuilds:
         assert [plain(PLAIN_MODULE, f"-DANSWER={answer}").answer() for answer in (1, 2, 1)] == [1, 2, 1]
 
     def test_a_damaged_library_is_built_again(self, monkeypatch):
-        monkeypatch.setattr("gpuemu_cuda.extensions.loading.load", lambda library, _: library)
+        monkeypatch.setattr("gpuemu_cuda.extensions.loading.load", lambda library, *_: library)
         library = plain(PLAIN_MODULE, "-DANSWER=3")
         library.write_bytes(b"damaged")
         monkeypatch.undo()

@@ -5,6 +5,8 @@
 #include <cuda_runtime.h>
 
 #include <cassert>
+#include <cfloat>
+#include <climits>
 #include <cmath>
 #include <cstdint>
 #include <cstdio>

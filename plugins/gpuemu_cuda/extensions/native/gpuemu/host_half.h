@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include <algorithm>
+#include <cfloat>
 
 #undef __launch_bounds__
 #define __launch_bounds__(...)
