@@ -84,3 +84,17 @@ KERNEL mean_of_bytes(const unsigned char* in, int* out) {
 KERNEL doubled(const int* in, int* out) { out[blockIdx.x * 64 + threadIdx.x] = 2 * in[threadIdx.x]; }
 
 KERNEL gathered(const int* indices, int* out) { atomicAdd(out + indices[threadIdx.x], 1); }
+
+// The first half of the warp has exited by the time that the second syncs, but nothing made it.
+KERNEL halves_sync_apart(int* values, int* out) {
+  int i = blockIdx.x * 64 + threadIdx.x;
+  values[i] = i;
+  __syncwarp(i & 16 ? 0xFFFF0000 : 0xFFFF);
+  out[i] = values[i & ~16];
+}
+
+// Blocks take more ticks in the middle of the grid than at its ends.
+KERNEL uneven_blocks(int* cell, int first, int second) {
+  for (int i = 0; i < (blockIdx.x / 10 == 1 ? blockIdx.x % 3 + 1 : 0); ++i) __syncthreads();
+  if (blockIdx.x == first || blockIdx.x == second) *cell = blockIdx.x + 1;
+}

@@ -34,6 +34,7 @@ def test_a_correct_idiom_passes(name, expected):
         ("scatter_maximum", r"reads .*\[0\], which thread \(0,0,0\) writes"),
         ("append_then_count", r"reads .*\[0\], which thread \(0,0,0\) atomically updates"),
         ("volatile_slots_collide", r"writes shared slots\[0\]"),
+        ("halves_sync_apart", r"thread \(16,0,0\): reads .*\[0\], which thread \(0,0,0\) writes"),
     ],
 )
 def test_a_fault_that_resembles_one_is_found(name, message):
@@ -62,3 +63,9 @@ def test_memory_computed_from_unwritten_memory_is_not_called_unwritten():
 def test_an_allocation_that_ends_inside_an_element_is_described():
     with pytest.raises(KernelFault, match=r"\[38\].*38 elements of 4 bytes, and 2 bytes more"):
         launched("doubled", Array([0] * 77, dtype=np.float16))
+
+
+def test_a_race_names_the_right_block_wherever_it_is_in_the_grid():
+    for first in range(29):
+        with pytest.raises(KernelFault, match=rf"block \(29,0,0\).*which block \({first},0,0\)"):
+            run(module_of("idioms.cu").kernel("uneven_blocks"), 30, 1, Array([0]), first, 29)

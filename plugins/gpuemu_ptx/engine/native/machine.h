@@ -187,8 +187,9 @@ struct Block : BlockWords {
   ~Block();
 };
 
+// `count` blocks in a row took their turns, `stride` ticks apart. A huge grid thus needs few of these.
 struct Run {
-  u64 tick, block;
+  u64 tick, block, stride, count;
 };
 
 struct Machine {
@@ -244,7 +245,7 @@ void polled(Thread* thread, Site* site);
 u64 block_at(u64 tick);
 bool is_ordered_in_block(const Thread* thread, u64 stamp);
 bool is_ordered(Thread* thread, u64 stamp);
-void order_lanes(Warp* warp, u32 lanes);
+void order_lanes(Warp* warp, u32 mask);
 void order_block(Block* block);
 void release_warp(Warp* warp, Knowledge*& into);
 void acquire_warp(Warp* warp, Knowledge* from);

@@ -101,7 +101,7 @@ void try_to_meet(Thread* thread) {
   if (kind == Meeting::SHUFFLE) shuffle(warp->lanes, members);
   else if (kind == Meeting::EXCHANGE) exchange(warp->lanes, members);
   else if (kind != Meeting::SYNC) summarise(kind, warp->lanes, members);
-  order_lanes(warp, members);
+  order_lanes(warp, thread->mask);
   FOR_EACH_BIT(lane, members) warp->lanes[lane].move_to(now);
   warp->meeting &= ~members;
   warp->ready |= members;
@@ -151,7 +151,7 @@ void check_sites(const Warp* warp, const Barrier& barrier) {
 
 void arrive(Warp* warp, Barrier& barrier) {
   if (barrier.is_mixed) check_sites(warp, barrier);
-  order_lanes(warp, warp->live);
+  order_lanes(warp, warp->present);
   if (barrier.expected) release_warp(warp, barrier.known);
   barrier.arrived += WARP;
   if (warp->lanes[__builtin_ctz(warp->live)].waiting_at->traits & Trait::ARRIVES_ONLY) {

@@ -139,7 +139,8 @@ void hand_on(Thread* thread, bool is_for_device, Knowledge*& flag) {
 
 u64 block_at(u64 tick) {
   auto& runs = machine.runs;
-  return std::partition_point(runs.begin(), runs.end(), [&](const Run& run) { return run.tick <= tick; })[-1].block;
+  const Run& run = std::partition_point(runs.begin(), runs.end(), [&](const Run& each) { return each.tick <= tick; })[-1];
+  return run.block + std::min(run.count - 1, (tick - run.tick) / run.stride);
 }
 
 // By barriers and the meetings of its warp alone.
@@ -161,9 +162,10 @@ bool is_ordered(Thread* thread, u64 stamp) {
   return (thread->known || thread->warp->known || thread->owner->known) && search(thread, block_at(tick), thread_in(stamp), tick);
 }
 
-// Afterwards, `now` is the tick at which these lanes go on.
-void order_lanes(Warp* warp, u32 lanes) {
-  if (lanes != warp->live) return order_part_of_warp(warp, lanes);
+// Afterwards, `now` is the tick at which these lanes go on. Those that have exited count only if `mask` waited for one.
+void order_lanes(Warp* warp, u32 mask) {
+  u32 exited = warp->present & ~warp->live;
+  if (warp->live & ~mask || (exited && !(exited & mask))) return order_part_of_warp(warp, mask & warp->live);
   if (warp->learnt) pool_lanes(warp);
   warp->sync_tick = next_tick();
 }

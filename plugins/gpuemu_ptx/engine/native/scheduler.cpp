@@ -68,9 +68,13 @@ std::unique_ptr<Block> new_block() {
 }
 
 void take_turn(Block* block) {
-  if (machine.runs.empty() || machine.runs.back().block != block->number) {
-    block->run_tick = next_tick();
-    machine.runs.push_back({block->run_tick, block->number});
+  Run* last = machine.runs.empty() ? nullptr : &machine.runs.back();
+  if (!last || last->block + last->count - 1 != block->number) {
+    u64 tick = block->run_tick = next_tick();
+    bool is_next = last && last->block + last->count == block->number;
+    if (is_next && last->count == 1) last->stride = tick - last->tick;
+    if (is_next && tick == last->tick + last->count * last->stride) ++last->count;
+    else machine.runs.push_back({tick, block->number, 1, 1});
   }
   schedule.rounds = 0;
   schedule.changes_at_round = machine.changes;
