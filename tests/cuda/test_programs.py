@@ -207,3 +207,12 @@ def test_bad_command_lines(cli, arguments, said):
     status, _, err = cli("run", *arguments)
     assert status == 2
     assert said in err
+
+
+def test_a_script_whose_kernel_does_not_compile_is_bad_input(cli, tmp_path):
+    (tmp_path / "script.py").write_text("from gpuemu_cuda.toolchain import ptx_of\nptx_of('int a = b;')")
+    assert cli("run", tmp_path / "script.py") == (
+        2,
+        "",
+        'gpuemu: kernel.cu(1): error: identifier "b" is undefined\n',
+    )

@@ -20,6 +20,7 @@ from gpuemu_core.sdk.basics import (
     EXIT_FAULT,
     EXIT_PASSED,
     EXIT_UNJUDGED,
+    BuildError,
     Unsupported,
     UsageError,
     os_errors,
@@ -109,6 +110,8 @@ def _status_of(start: Callable[[], object]) -> int:
             return int(request.code or 0)
         print(request.code, file=sys.stderr)
         return EXIT_FAULT
+    except BuildError:  # bad input, which gets one line
+        raise
     except Exception as error:  # noqa: BLE001 - shown, as Python would show it
         if not _show(error) and isinstance(error, ImportError):
             raise UsageError(str(error)) from None
