@@ -29,6 +29,7 @@ from gpuemu_device.torch_cuda.storage import (
 )
 from gpuemu_device.torch_cuda.substitutes import SUBSTITUTES
 
+# torch's own C++ passes on a "cuda" tensor's device, which is a plain "cpu". An extension that wants the host says:
 _HOST = torch.device("cpu", 0)
 _CPU_GAP = re.compile("'CPU' backend|not implemented for")
 
@@ -94,18 +95,13 @@ class Tracking(Watcher):
 def _runs_on_device(call: Call) -> bool:
     if not call.tensors:
         devices = [each for each in (*call.args, *call.kwargs.values()) if isinstance(each, torch.device)]
-        if destination.named is None and "device" in call.operator.arguments and _names_the_host(call):
+        if destination.named is None and "device" in call.operator.arguments and devices in ([], [_HOST]):
             return False
         return destination.implied or any(each.type == "cuda" for each in devices)
     cuda = any(map(on_device, call.tensors))
     if destination.in_backward and any(tensor.dim() for tensor in call.tensors):
         destination.implied = cuda
     return cuda
-
-
-def _names_the_host(call: Call) -> bool:
-    """torch's own C++ passes on a tensor's device, which is a plain "cpu". An extension says "cpu:0"."""
-    return call.kwargs.get("device") == _HOST or not (call.tensors or call.kwargs.get("device"))
 
 
 def _stays_on_device(call: Call) -> bool:
