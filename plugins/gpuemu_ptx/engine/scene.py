@@ -16,7 +16,9 @@ from gpuemu_ptx.engine.layout import LOCAL_WINDOW, SHARED_SLOT_SHIFT, SHARED_WIN
 from gpuemu_ptx.engine.regions import Reached, Regions
 from gpuemu_ptx.engine.sites import SiteInfo
 from gpuemu_ptx.syntax.model import Place
-from gpuemu_ptx.syntax.names import parameter_names, short_name
+from gpuemu_ptx.syntax.names import is_library, parameter_names, short_name
+
+_MOST_CALLERS = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ def line_of(place: Place) -> str:
     with suppress(ValueError, OSError):
         file = str(Path(os.path.normpath(file)).relative_to(Path.cwd()))
     return f"{file}:{place.line}"
+
+
+def _callers(site: SiteInfo) -> str:
+    """The line of a wrapper around one instruction says little."""
+    own = [each for each in dict.fromkeys(site.instruction.places) if not is_library(each.file)]
+    lines = [f"line {each.line}" if each.file == own[0].file else line_of(each) for each in own[1:]]
+    if len(lines) > _MOST_CALLERS:
+        lines[_MOST_CALLERS - 1 : -1] = ["…"]
+    return f" (line {own[0].line} is called from {', from '.join(lines)})" if lines else ""
 
 
 def _unravelled(number: int, sizes: Grid) -> Grid:
@@ -83,7 +94,8 @@ class Scene:
 
     def fault(self, kind: Kind, text: str, actor: Actor | None = None, **details: Any) -> KernelFault:
         actor = actor or self.culprit
-        return KernelFault(kind, f"{self.heading(actor)}: {text}", self.details(actor) | details)
+        message = f"{self.heading(actor)}: {text}{_callers(actor.site)}"
+        return KernelFault(kind, message, self.details(actor) | details)
 
     def shared_slot(self, address: int) -> SharedSlot | None:
         number = (address - SHARED_WINDOW + (1 << SHARED_SLOT_SHIFT - 1)) >> SHARED_SLOT_SHIFT
