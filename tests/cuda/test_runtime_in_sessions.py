@@ -112,3 +112,11 @@ def test_the_doctor_runs_a_kernel():
     [line] = gpuemu_doctor()
     assert line.works
     assert "nvcc 1" in line.detail
+
+
+def test_the_bus_id_is_cut_to_its_buffer(call):
+    text = ctypes.create_string_buffer(b"x" * 15)
+    with gpuemu.emulate():
+        assert (call("bus_id", text, 5, 0), text.raw[:6]) == (0, b"0000\0x")
+        assert (call("bus_id", text, 16, 0), text.value) == (0, b"0000:00:00.0")
+        assert call("bus_id", text, 16, 1) == 101

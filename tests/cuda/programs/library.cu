@@ -43,3 +43,8 @@ int until_done(float* x) {
 }
 
 int main() {}
+
+extern "C" int bus_id(char* text, int length, int device) {
+  cudaDeviceGetPCIBusId(text, length, device);
+  return cudaGetLastError();
+}
