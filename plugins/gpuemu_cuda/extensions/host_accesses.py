@@ -27,7 +27,7 @@ _Touched = ctypes.CFUNCTYPE(None, _WORD, _WORD, ctypes.POINTER(_WORD), _WORD)
 
 
 class _Watched:
-    """`Watched` in native/host_accesses.cpp. A range stays until the host turns out to own it."""
+    """`Watched` in native/host_accesses.cpp."""
 
     def __init__(self) -> None:
         self.words = lazy_zeros(_RANGES + 2 * MAX_RANGES, np.uint64, sparse=True)
@@ -35,27 +35,34 @@ class _Watched:
         self._callback = _Touched(self._touched)
         self._lock = threading.RLock()
         self.words[_TOUCHED] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
-        MEMORY.watch(self.add)
+        MEMORY.watch(self.add, self.remove)
         HEAP.watchers.append(self.add)
 
     def add(self, address: int, size: int) -> None:
-        if size:
-            self._replace(address, address + size, [(address, address + size)])
-
-    def _replace(self, start: int, end: int, new: list[tuple[int, int]]) -> None:
+        """In place of any that it overlaps."""
         with self._lock:
-            count = int(self.words[_COUNT])
-            first = int(self._ranges[:count, 1].searchsorted(np.uint64(start), "right"))
-            last = int(self._ranges[:count, 0].searchsorted(np.uint64(end)))
-            kept = np.concatenate([np.array(new, np.uint64).reshape(-1, 2), self._ranges[last:count]])
-            kept = kept[: MAX_RANGES - first]
-            self._ranges[first : first + len(kept)] = kept
-            self.words[_COUNT] = first + len(kept)
+            starts, ends = (ranges := self._ranges[: int(self.words[_COUNT])]).T
+            before, after = (
+                ranges[(starts < ends) & side] for side in (ends <= address, starts >= address + size)
+            )
+            kept = np.concatenate([before, np.array([(address, address + size)], np.uint64), after])[
+                :MAX_RANGES
+            ]
+            self._ranges[: len(kept)] = kept
+            self.words[_COUNT] = len(kept)
+
+    def remove(self, address: int) -> None:
+        """It only empties the range, since the garbage collector may call this in the middle of `add`."""
+        with self._lock:
+            ranges = self._ranges[: int(self.words[_COUNT])]
+            index = ranges[:, 1].searchsorted(np.uint64(address), "right")
+            if index < len(ranges) and ranges[index, 0] <= address:
+                ranges[index, 1] = ranges[index, 0]
 
     def _touched(self, address: int, writes: int, frames: Any, depth: int) -> None:
         block, allocation, visit = HEAP.around(address), MEMORY.holding(address), open_visit()
         if not (block.kind == "device" if block else allocation and allocation.on_device):
-            self._replace(address, address + 1, [])
+            self.remove(address)  # its tensor has been resized
         elif visit:
             self.words[_IS_MUTED] = True  # one finding is enough, and a loop would make millions
             visit.afterwards.append(lambda: self.words.put(_IS_MUTED, False))

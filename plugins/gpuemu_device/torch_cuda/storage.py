@@ -55,30 +55,32 @@ class DeviceMemory:
         self._live: dict[int, weakref.ref[Any]] = {}
         self._keys = itertools.count()
         self._lock = threading.RLock()
-        self._watchers: list[Callable[[int, int], None]] = []
+        self._watchers: list[tuple[Callable[[int, int], None], Callable[[int], None]]] = []
         self.allocated = 0
         self.peak = 0
 
     def add(self, storage: Any, size: int) -> None:
-        key = next(self._keys)
+        key, address = next(self._keys), storage.data_ptr()
 
-        def free(_: object) -> None:
+        def free(reference: object) -> None:
             with self._lock:
                 del self._live[key]
                 self.allocated -= size
+            for _, freed in self._watchers:
+                freed(address)
 
         with self._lock:
             self._live[key] = weakref.ref(storage, free)
             self.allocated += size
             self.peak = max(self.peak, self.allocated)
-        for watcher in self._watchers:
-            watcher(storage.data_ptr(), size)
+        for added, _ in self._watchers:
+            added(address, size)
 
-    def watch(self, watcher: Callable[[int, int], None]) -> None:
-        """It is told the address and size of each allocation, present and future."""
-        self._watchers.append(watcher)
+    def watch(self, added: Callable[[int, int], None], freed: Callable[[int], None]) -> None:
+        """They are told the address of each allocation, present and future, and the first also its size."""
+        self._watchers.append((added, freed))
         for storage in filter(None, (reference() for reference in self._live.copy().values())):
-            watcher(storage.data_ptr(), storage.nbytes())
+            added(storage.data_ptr(), storage.nbytes())
 
     def holding(self, address: int) -> Allocation | None:
         for reference in self._live.copy().values():

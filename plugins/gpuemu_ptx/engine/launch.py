@@ -33,7 +33,6 @@ from gpuemu_ptx.syntax.model import Malformed, Symbol
 from gpuemu_ptx.syntax.names import uses_unset_values_by_design
 
 _ONE_AT_A_TIME = threading.Lock()  # the runtime has one machine
-_BLOCKS_A_MULTIPROCESSOR = {75: 16, 86: 16, 87: 16, 89: 24, 110: 24, 120: 24, 121: 24}  # otherwise 32
 _SHARED_PADDING = 16  # between the shadows of two arrays; the runtime reads them a word at a time
 _WORKSPACE_BYTES = 16
 
@@ -47,10 +46,10 @@ class Configuration:
 
 
 def resident_blocks(kernel: Kernel, threads: int, shared_bytes: int, arch: Arch) -> int:
-    """On one multiprocessor. Only ptxas knows the registers, so they are taken to be no limit."""
-    shared = aligned(kernel.static_shared + shared_bytes, 128) + 1024 * (arch.capability >= 80)
+    """On one multiprocessor. Only ptxas knows the registers, so they are left to the caller."""
+    shared = aligned(kernel.static_shared + shared_bytes, 128) + arch.reserved_shared_bytes
     return min(
-        _BLOCKS_A_MULTIPROCESSOR.get(arch.capability, 32),
+        arch.blocks_per_multiprocessor,
         arch.threads_per_multiprocessor // aligned(max(1, threads), WARP),
         (arch.shared_kib_per_multiprocessor << 10) // max(1, shared),
     )

@@ -5,6 +5,13 @@
 #include <cstdint>
 #include <cstring>
 
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+void PyErr_Fetch(void**, void**, void**);
+void PyErr_Restore(void*, void*, void*);
+}
+
 // As host_accesses.py lays it out. The ranges are in order, and some may be out of date.
 struct Watched {
   uint64_t count, is_muted;
@@ -17,8 +24,12 @@ struct Watched {
 const Watched* gpuemu_watched;
 
 static __attribute__((noinline)) void tell(uint64_t address, bool writes) {
-  void* frames[16];
+  void *frames[16], *error[3];
+  int state = PyGILState_Ensure();
+  PyErr_Fetch(error, error + 1, error + 2);  // the extension may be on its way out with one
   gpuemu_watched->touched(address, writes, frames, backtrace(frames, 16));
+  PyErr_Restore(error[0], error[1], error[2]);
+  PyGILState_Release(state);
 }
 
 static void check(const void* pointer, uint64_t bytes, bool writes) {
