@@ -9,7 +9,7 @@ from typing import Any
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
 from gpuemu_core.sdk.kernels import Engine
 
-_NEEDED = "Triton, PyTorch or llvmlite, which emulation needs,"
+_NEEDED = "Triton, PyTorch or llvmlite, which emulating Triton needs,"
 
 
 @functools.cache

@@ -148,6 +148,7 @@ def test_the_interpreter_cannot_be_switched_on_inside_a_session(monkeypatch):
 
 def test_without_the_frameworks_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(plugin, "_frameworks_installed", lambda *_: False)
+    monkeypatch.setattr("gpuemu_cuda.plugin._installed", lambda: False)
     with pytest.raises(UsageError, match=r"\.\[triton\]"):
         gpuemu.emulate()
     assert [line.works for line in plugin.gpuemu_doctor()] == [False]

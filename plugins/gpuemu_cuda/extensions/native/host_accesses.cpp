@@ -37,7 +37,8 @@ static void check(const void* pointer, uint64_t bytes, bool writes) {
   if (!watched || watched->is_muted || !bytes) return;
   auto address = reinterpret_cast<uint64_t>(pointer);
   auto end = watched->ranges + watched->count;
-  auto range = std::partition_point(watched->ranges, end, [&](const Watched::Range& each) { return each.end <= address; });
+  auto range =
+      std::partition_point(watched->ranges, end, [&](const Watched::Range& each) { return each.end <= address; });
   if (range != end && range->start <= address) tell(address, writes);
 }
 
@@ -49,7 +50,11 @@ extern "C" {
 #define SIZED(BYTES) \
   void __asan_load##BYTES##_noabort(void* pointer) { check(pointer, BYTES, false); } \
   void __asan_store##BYTES##_noabort(void* pointer) { check(pointer, BYTES, true); }
-SIZED(1) SIZED(2) SIZED(4) SIZED(8) SIZED(16)
+SIZED(1)
+SIZED(2)
+SIZED(4)
+SIZED(8)
+SIZED(16)
 void __asan_loadN_noabort(void* pointer, size_t bytes) { check(pointer, bytes, false); }
 void __asan_storeN_noabort(void* pointer, size_t bytes) { check(pointer, bytes, true); }
 void __asan_handle_no_return() {}

@@ -9,6 +9,7 @@ INLINE u8* undefined_of(Thread* thread) { return reinterpret_cast<u8*>(&thread->
 
 INLINE bool any_set(const u8* bytes, u64 count) {
   u64 words[2] = {};
+  if (u32 word; count == sizeof word) return memcpy(&word, bytes, sizeof word), word;
   memcpy(words, bytes, count);
   return words[0] | words[1];
 }

@@ -28,7 +28,8 @@ void land_copies(Thread* thread, u64 before_group) {
   for (; copy != thread->copies.end() && copy->group < before_group; ++copy) {
     for (u64 cell = copy->address >> shift; cell < (copy->address + copy->bytes) >> shift; ++cell) {
       u64& writer = block->cells[cell].writer;
-      if (writer >> TICK_SHIFT == IN_FLIGHT && thread_in(writer) == thread->index) writer = stamp_of(thread, site_in(writer));
+      if (writer >> TICK_SHIFT == IN_FLIGHT && thread_in(writer) == thread->index)
+        writer = stamp_of(thread, site_in(writer));
     }
   }
   thread->copies.erase(thread->copies.begin(), copy);

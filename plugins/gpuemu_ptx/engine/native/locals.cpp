@@ -4,7 +4,9 @@
 namespace {
 constexpr u64 MAX_LOCAL_BYTES = 512 << 10;  // a GPU's limit for one thread
 
-u64 next_slot(const Thread* thread) { return ((thread->locals.size() + 1) << LOCAL_SLOT_SHIFT) + (u64{1} << LOCAL_SLOT_SHIFT) / 2; }
+u64 next_slot(const Thread* thread) {
+  return ((thread->locals.size() + 1) << LOCAL_SLOT_SHIFT) + (u64{1} << LOCAL_SLOT_SHIFT) / 2;
+}
 }  // namespace
 
 // A function's arrays lie in `frame`, and their undefined bits after them. `starts` ends with the size.
@@ -14,7 +16,8 @@ EXPORT u64 gpuemu_add_locals(Thread* thread, u8* frame, const u64* starts, u64 c
   memset(frame, 0xFF, 2 * bytes);
   for (u64 number = 0; number < count; ++number) {
     u64 start = starts[number];
-    thread->locals.push_back({frame + start, frame + bytes + start, next_slot(thread) + start, starts[number + 1] - start, nullptr});
+    thread->locals.push_back(
+        {frame + start, frame + bytes + start, next_slot(thread) + start, starts[number + 1] - start, nullptr});
   }
   thread->is_used = true;
   return first;

@@ -17,7 +17,8 @@
 #define UNLIKELY(condition) __builtin_expect(bool(condition), 0)
 #define INLINE inline __attribute__((always_inline))
 #define NOT_INLINE __attribute__((noinline))
-#define FOR_EACH_BIT(bit, mask) for (u32 left_ = (mask), bit; left_ && (bit = __builtin_ctz(left_), true); left_ &= left_ - 1)
+#define FOR_EACH_BIT(bit, mask) \
+  for (u32 left_ = (mask), bit; left_ && (bit = __builtin_ctz(left_), true); left_ &= left_ - 1)
 
 using u8 = uint8_t;
 using u32 = uint32_t;
@@ -28,7 +29,7 @@ using Site = SiteWords;
 // outlives the launch, so a stamp from an earlier launch is simply old, and shadows need no clearing.
 constexpr int THREAD_BITS = 10;
 constexpr int TICK_SHIFT = THREAD_BITS + SITE_BITS;
-constexpr u64 IN_FLIGHT = ~u64{0} >> TICK_SHIFT;  // the tick of a cp.async that nobody has awaited
+constexpr u64 IN_FLIGHT = ~u64{0} >> TICK_SHIFT;         // the tick of a cp.async that nobody has awaited
 constexpr u64 FIRST_TICK = u64{1} << (32 - TICK_SHIFT);  // so that any 32-bit number is an old stamp
 constexpr u32 WHOLE_BLOCK = ~0u;
 
@@ -195,7 +196,7 @@ struct Run {
 struct Machine {
   LaunchWords* launch;
   Site* sites;
-  u64 floor;  // stamps below this are from earlier launches
+  u64 floor;    // stamps below this are from earlier launches
   u64 changes;  // to memory that a thread may be waiting on
   Thread* running;
   const SharedArrayWords* arrays;
@@ -237,7 +238,8 @@ void end_pages(bool forget_stamps);
 // scheduler.cpp
 void ask(u64 status, const Thread* thread, const Site* site, u64 address = 0);
 [[noreturn]] void report(u64 status, const Thread* thread, const Site* site, u64 address = 0);
-[[noreturn]] void report_pair(u64 status, const Thread* thread, const Site* site, const Thread* other, const Site* other_site);
+[[noreturn]] void report_pair(u64 status, const Thread* thread, const Site* site, const Thread* other,
+                              const Site* other_site);
 INLINE void suspend(Thread* thread);
 void polled(Thread* thread, Site* site);
 
@@ -263,7 +265,7 @@ void converge(Warp* warp);
 struct Reached {
   u8* data;
   u64 offset;  // in the block's shadows
-  u64 left;  // bytes to the end of the array
+  u64 left;    // bytes to the end of the array
 };
 Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes);
 void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment);

@@ -51,7 +51,8 @@ double decode_float(uint64_t bits) {
   constexpr int ones = (1 << fields.exponent) - 1, unit = 1 << fields.mantissa;
   bits >>= fields.unused;
   int mantissa = bits % unit, exponent = bits / unit & ones;
-  double size = (exponent ? mantissa + unit : 2 * mantissa) * power_of_two(exponent + fields.least() - 1 - fields.mantissa);
+  double size =
+      (exponent ? mantissa + unit : 2 * mantissa) * power_of_two(exponent + fields.least() - 1 - fields.mantissa);
   if (exponent == ones && (format != E4M3 || mantissa == unit - 1)) size = mantissa ? NAN : INFINITY;
   return bits_as<double>(bits_as<uint64_t>(size) | bits >> (fields.exponent + fields.mantissa) << 63);
 }
@@ -102,7 +103,8 @@ void for_each_element(const Fragment& fragment, int chosen, Visit visit) {
   uint16_t lanes[32], elements[128];
   add_up(fragment.lane_steps, 32, lanes);
   add_up(fragment.element_steps, fragment.count, elements);
-  int spare = (fragment.lane_steps[0] ? 0 : 1) | (fragment.lane_steps[1] ? 0 : 2), stride = std::min<int>(fragment.width, 32);
+  int spare = (fragment.lane_steps[0] ? 0 : 1) | (fragment.lane_steps[1] ? 0 : 2),
+      stride = std::min<int>(fragment.width, 32);
   for (int element = 0; element < fragment.count; ++element) {
     int slot = fragment.slot + element * stride / 32, shift = element * stride % 32;
     for (int lane = 0; lane < 32; ++lane)
@@ -121,15 +123,24 @@ void gather(const Fragment& fragment, Lane* const lanes[32], Matrix& matrix, int
     });
   };
   switch (fragment.format) {
-    case F16: return by([](uint64_t bits) { return decode_float<F16>(bits); });
-    case F32: return by([](uint64_t bits) { return double(bits_as<float>(uint32_t(bits))); });
-    case F64: return by([](uint64_t bits) { return bits_as<double>(bits); });
-    case BF16: return by([](uint64_t bits) { return decode_float<BF16>(bits); });
-    case TF32: return by([](uint64_t bits) { return decode_float<TF32>(bits); });
-    case E4M3: return by([](uint64_t bits) { return decode_float<E4M3>(bits); });
-    case E5M2: return by([](uint64_t bits) { return decode_float<E5M2>(bits); });
-    case SIGNED: return by([=](uint64_t bits) { return double(int64_t((bits ^ sign) - sign)); });
-    case UNSIGNED: return by([](uint64_t bits) { return double(int64_t(bits)); });
+    case F16:
+      return by([](uint64_t bits) { return decode_float<F16>(bits); });
+    case F32:
+      return by([](uint64_t bits) { return double(bits_as<float>(uint32_t(bits))); });
+    case F64:
+      return by([](uint64_t bits) { return bits_as<double>(bits); });
+    case BF16:
+      return by([](uint64_t bits) { return decode_float<BF16>(bits); });
+    case TF32:
+      return by([](uint64_t bits) { return decode_float<TF32>(bits); });
+    case E4M3:
+      return by([](uint64_t bits) { return decode_float<E4M3>(bits); });
+    case E5M2:
+      return by([](uint64_t bits) { return decode_float<E5M2>(bits); });
+    case SIGNED:
+      return by([=](uint64_t bits) { return double(int64_t((bits ^ sign) - sign)); });
+    case UNSIGNED:
+      return by([](uint64_t bits) { return double(int64_t(bits)); });
   }
 }
 
@@ -154,7 +165,8 @@ struct Term {
 // Every term is cut off 25 bits below the largest exponent among them. The sum of what is left is exact.
 void add_aligned(const Term* terms, int count, bool in_halves, double* sums) {
   int16_t largest[STRIP];
-  for (int n = 0; n < STRIP; ++n) largest[n] = std::max<int16_t>(exponent_of(sums[n], in_halves ? -14 : -126), in_halves ? -21 : -133);
+  for (int n = 0; n < STRIP; ++n)
+    largest[n] = std::max<int16_t>(exponent_of(sums[n], in_halves ? -14 : -126), in_halves ? -21 : -133);
   for (const Term* term = terms; term < terms + count; ++term)
     for (int n = 0; n < STRIP; ++n) largest[n] = std::max<int16_t>(largest[n], term->a_exponent + term->b_exponents[n]);
   double scales[STRIP], plain[STRIP];
@@ -218,11 +230,20 @@ void add_terms(const Product& product, const Term* terms, double* sums) {
   double apart[STRIP] = {};
   for (const Term* first = terms; first < terms + product.k; first += count) {
     switch (product.method) {
-      case ALIGNED: add_aligned(first, count, in_halves, sums); break;
-      case ALIGNED_THEN_ADD: add_aligned(first, count, in_halves, apart); break;
-      case FLOATS: add_floats(first, in_halves, sums); break;
-      case DOUBLES: add_doubles(first, count, product.rounding, sums); break;
-      default: add_integers(first, count, product.method, sums);
+      case ALIGNED:
+        add_aligned(first, count, in_halves, sums);
+        break;
+      case ALIGNED_THEN_ADD:
+        add_aligned(first, count, in_halves, apart);
+        break;
+      case FLOATS:
+        add_floats(first, in_halves, sums);
+        break;
+      case DOUBLES:
+        add_doubles(first, count, product.rounding, sums);
+        break;
+      default:
+        add_integers(first, count, product.method, sums);
     }
   }
   if (product.method == ALIGNED_THEN_ADD)
@@ -256,9 +277,11 @@ void multiply(const Product& product, Lane* const lanes[32]) {
       uint64_t columns_undefined = 0;
       int ends[] = {0, product.k / 2};
       for (int k = 0; k < product.k; ++k) {
-        int from_a = row * product.k + k, from_b = partner(product, metadata, row, k, row_undefined) * product.n + column;
+        int from_a = row * product.k + k,
+            from_b = partner(product, metadata, row, k, row_undefined) * product.n + column;
         double value = a.values[from_a];
-        terms[ends[bool(k & product.second_pass)]++] = {value, b.values + from_b, exponent_of(value, least), b_exponents + from_b};
+        terms[ends[bool(k & product.second_pass)]++] = {value, b.values + from_b, exponent_of(value, least),
+                                                        b_exponents + from_b};
         uint64_t strip;
         std::memcpy(&strip, b.undefined + from_b, STRIP);
         columns_undefined |= strip;
@@ -284,7 +307,8 @@ struct Spot {
 
 // A lane holds either a whole row, in its first four slots, or a pair from each tile.
 Spot spot_of(bool in_rows, int tile, int row, int column) {
-  return in_rows ? Spot{8 * tile + row, column / 2, column % 2 * 16} : Spot{4 * row + column / 2, tile, column % 2 * 16};
+  return in_rows ? Spot{8 * tile + row, column / 2, column % 2 * 16}
+                 : Spot{4 * row + column / 2, tile, column % 2 * 16};
 }
 
 void move(const Move& move, Lane* const lanes[32]) {

@@ -14,7 +14,7 @@ bool comes_after(const Site* later, const Site* earlier) { return reaches(earlie
 
 // A thread may return before a barrier. It may not go around one, and carry on with the code behind it.
 void check_not_skipped(const Thread* waiter, const Warp* warp, u32 lanes) {
-  FOR_EACH_BIT(lane, lanes & warp->left_after_storing) {
+  FOR_EACH_BIT (lane, lanes & warp->left_after_storing) {
     const Thread* other = warp->lanes + lane;
     if (other->last_store->traits & Trait::MAY_BE_SKIPPED_TO && comes_after(other->last_store, waiter->waiting_at))
       report_pair(Status::SKIPPED, waiter, waiter->waiting_at, other, other->last_store);
@@ -25,28 +25,37 @@ void check_not_skipped(const Thread* waiter, const Warp* warp, u32 lanes) {
 
 u32 combine(u64 kind, u32 a, u32 b) {
   switch (kind) {
-    case Meeting::ADD: return a + b;
-    case Meeting::MIN: return std::min<int32_t>(a, b);
-    case Meeting::MAX: return std::max<int32_t>(a, b);
-    case Meeting::UMIN: return std::min(a, b);
-    case Meeting::UMAX: return std::max(a, b);
-    case Meeting::AND: return a & b;
-    case Meeting::OR: return a | b;
-    default: return a ^ b;
+    case Meeting::ADD:
+      return a + b;
+    case Meeting::MIN:
+      return std::min<int32_t>(a, b);
+    case Meeting::MAX:
+      return std::max<int32_t>(a, b);
+    case Meeting::UMIN:
+      return std::min(a, b);
+    case Meeting::UMAX:
+      return std::max(a, b);
+    case Meeting::AND:
+      return a & b;
+    case Meeting::OR:
+      return a | b;
+    default:
+      return a ^ b;
   }
 }
 
 // Each lane has its source in `value_high`.
 void shuffle(Thread* lanes, u32 members) {
   u32 values[WARP], undefined[WARP];
-  FOR_EACH_BIT(lane, members) values[lane] = lanes[lane].value, undefined[lane] = lanes[lane].undefined;
-  FOR_EACH_BIT(lane, members) {
+  FOR_EACH_BIT (lane, members) values[lane] = lanes[lane].value, undefined[lane] = lanes[lane].undefined;
+  FOR_EACH_BIT (lane, members) {
     Thread* thread = lanes + lane;
     u32 source = thread->value_high;
     bool is_there = members >> source & 1;
     thread->value = is_there ? values[source] : 0;
     thread->undefined = is_there ? undefined[source] : ~0u;
-    if (UNLIKELY(thread->undefined)) note_origin(thread, is_there ? lanes[source].origin : origin_at(thread->waiting_at, source));
+    if (UNLIKELY(thread->undefined))
+      note_origin(thread, is_there ? lanes[source].origin : origin_at(thread->waiting_at, source));
   }
 }
 
@@ -56,27 +65,29 @@ void exchange(Thread* lanes, u32 members) {
   if (~members) memset(absent.undefined, 0xFF, sizeof absent.undefined);
   u64 origin = 0;
   for (u32 lane = 0; lane < WARP; ++lane) all[lane] = members >> lane & 1 ? lanes[lane].lane : &absent;
-  FOR_EACH_BIT(lane, members) origin = origin ? origin : lanes[lane].origin;
+  FOR_EACH_BIT (lane, members) origin = origin ? origin : lanes[lane].origin;
   const Thread& first = lanes[__builtin_ctz(members)];
   if (~members && !origin) origin = origin_at(first.waiting_at, __builtin_ctz(~members));
   reinterpret_cast<WarpRoutine>(first.value)(reinterpret_cast<const void*>(first.value_high), all);
-  if (origin) FOR_EACH_BIT(lane, members) if (!lanes[lane].origin) note_origin(lanes + lane, origin);
+  if (origin)
+    FOR_EACH_BIT (lane, members)
+      if (!lanes[lane].origin) note_origin(lanes + lane, origin);
 }
 
 void summarise(u64 kind, Thread* lanes, u32 members) {
   u64 values[WARP], origin = 0;
   u32 result = 0, undefined = 0;
-  FOR_EACH_BIT(lane, members) {
+  FOR_EACH_BIT (lane, members) {
     const Thread& thread = lanes[lane];
     values[lane] = thread.value;
     if (kind == Meeting::BALLOT) result |= thread.value << lane;
     else result = lane == u32(__builtin_ctz(members)) ? thread.value : combine(kind, result, thread.value);
     if (thread.undefined) undefined |= kind == Meeting::BALLOT ? thread.bit : ~0u, origin = thread.origin;
   }
-  FOR_EACH_BIT(lane, members) {
+  FOR_EACH_BIT (lane, members) {
     if (kind == Meeting::MATCH) {
       result = 0;
-      FOR_EACH_BIT(other, members) result |= u32(values[other] == values[lane]) << other;
+      FOR_EACH_BIT (other, members) result |= u32(values[other] == values[lane]) << other;
     }
     lanes[lane].value = result;
     lanes[lane].undefined = undefined;
@@ -87,7 +98,8 @@ void summarise(u64 kind, Thread* lanes, u32 members) {
 
 bool joins(const Thread* thread, const Thread* other) {
   const Site *mine = thread->waiting_at, *theirs = other->waiting_at;
-  return thread->mask == other->mask && (mine == theirs || (mine->kind == theirs->kind && mine->kind != Meeting::EXCHANGE));
+  return thread->mask == other->mask &&
+         (mine == theirs || (mine->kind == theirs->kind && mine->kind != Meeting::EXCHANGE));
 }
 
 // The lanes are converged here, so every meeting counts as a __syncwarp, but for `is_held_back` in races.h.
@@ -95,14 +107,15 @@ void try_to_meet(Thread* thread) {
   Warp* warp = thread->warp;
   u32 members = thread->mask & warp->live;
   if (members & ~warp->meeting) return;
-  FOR_EACH_BIT(lane, members) if (!joins(thread, warp->lanes + lane)) return;
+  FOR_EACH_BIT (lane, members)
+    if (!joins(thread, warp->lanes + lane)) return;
   check_not_skipped(thread, warp, thread->mask);
   u64 kind = thread->waiting_at->kind;
   if (kind == Meeting::SHUFFLE) shuffle(warp->lanes, members);
   else if (kind == Meeting::EXCHANGE) exchange(warp->lanes, members);
   else if (kind != Meeting::SYNC) summarise(kind, warp->lanes, members);
   order_lanes(warp, thread->mask);
-  FOR_EACH_BIT(lane, members) warp->lanes[lane].move_to(now);
+  FOR_EACH_BIT (lane, members) warp->lanes[lane].move_to(now);
   warp->meeting &= ~members;
   warp->ready |= members;
 }
@@ -123,7 +136,7 @@ void try_to_open(Block* block, Barrier& barrier) {
     if (!barrier.expected) race = {};
   }
   if (has_all) order_block(block);
-  FOR_EACH_BIT(number, barrier.waiting) {
+  FOR_EACH_BIT (number, barrier.waiting) {
     Warp* warp = &block->warps[number];
     if (!has_all) acquire_warp(warp, barrier.known);
     warp->tally = barrier.tally;
@@ -141,7 +154,7 @@ void check_sites(const Warp* warp, const Barrier& barrier) {
   const Thread* first = warp->lanes + __builtin_ctz(warp->live);
   Site *mine = first->waiting_at, *theirs = barrier.site;
   if (!(mine->traits & Trait::ALIGNED)) return;
-  FOR_EACH_BIT(lane, warp->live) {
+  FOR_EACH_BIT (lane, warp->live) {
     const Thread* other = warp->lanes + lane;
     if (other->waiting_at != mine) report_pair(Status::DIVERGED, first, mine, other, other->waiting_at);
   }
@@ -183,7 +196,8 @@ INLINE void wait_at_barrier(Thread* thread, Site* site, u64 number, u64 expected
 // Whoever waited for this thread need not any more.
 void after_exit(Thread* thread) {
   Warp* warp = thread->warp;
-  FOR_EACH_BIT(lane, warp->meeting) if (warp->meeting >> lane & 1) try_to_meet(warp->lanes + lane);
+  FOR_EACH_BIT (lane, warp->meeting)
+    if (warp->meeting >> lane & 1) try_to_meet(warp->lanes + lane);
   if (warp->ready) return;
   for (Barrier& barrier : thread->owner->barriers) {
     if (!barrier.site) continue;
@@ -195,22 +209,23 @@ void after_exit(Thread* thread) {
 // No other lane can run, so those at one `activemask` are as converged as they can be. The earliest go first.
 void converge(Warp* warp) {
   const Site* earliest = machine.sites + machine.launch->site_count;
-  FOR_EACH_BIT(lane, warp->converging) earliest = std::min<const Site*>(earliest, warp->lanes[lane].waiting_at);
+  FOR_EACH_BIT (lane, warp->converging) earliest = std::min<const Site*>(earliest, warp->lanes[lane].waiting_at);
   u32 members = 0;
-  FOR_EACH_BIT(lane, warp->converging) members |= u32(warp->lanes[lane].waiting_at == earliest) << lane;
-  FOR_EACH_BIT(lane, members) warp->lanes[lane].members = members;
+  FOR_EACH_BIT (lane, warp->converging) members |= u32(warp->lanes[lane].waiting_at == earliest) << lane;
+  FOR_EACH_BIT (lane, members) warp->lanes[lane].members = members;
   warp->converging &= ~members;
   warp->ready |= members;
 }
 
 void report_stuck(Block* block) {
-  FOR_EACH_BIT(number, block->live_warps) {
+  FOR_EACH_BIT (number, block->live_warps) {
     Warp& warp = block->warps[number];
-    FOR_EACH_BIT(lane, warp.meeting) {
+    FOR_EACH_BIT (lane, warp.meeting) {
       Thread* thread = warp.lanes + lane;
-      FOR_EACH_BIT(absent, thread->mask & warp.live) {
+      FOR_EACH_BIT (absent, thread->mask & warp.live) {
         Thread* other = warp.lanes + absent;
-        if (!(warp.meeting & other->bit) || !joins(thread, other)) report_pair(Status::STUCK, thread, thread->waiting_at, other, other->waiting_at);
+        if (!(warp.meeting & other->bit) || !joins(thread, other))
+          report_pair(Status::STUCK, thread, thread->waiting_at, other, other->waiting_at);
       }
     }
   }
@@ -223,7 +238,9 @@ void report_stuck(Block* block) {
   report_pair(Status::STUCK, first, first->waiting_at, other, other->waiting_at);
 }
 
-EXPORT_SWITCHING(gpuemu_barrier, (Thread* thread, Site* site, u64 number, u64 expected)) { wait_at_barrier(thread, site, number, expected); }
+EXPORT_SWITCHING(gpuemu_barrier, (Thread * thread, Site* site, u64 number, u64 expected)) {
+  wait_at_barrier(thread, site, number, expected);
+}
 
 // Takes a predicate. Gives how many were true, and in `members` how many there were.
 EXPORT void gpuemu_counting_barrier(Thread* thread, Site* site, u64 number, u64 expected) {
@@ -249,9 +266,10 @@ static INLINE void meet(Thread* thread, Site* site, u64 mask) {
   suspend(thread);
 }
 
-EXPORT_SWITCHING(gpuemu_meet, (Thread* thread, Site* site, u64 mask)) { meet(thread, site, mask); }
+EXPORT_SWITCHING(gpuemu_meet, (Thread * thread, Site* site, u64 mask)) { meet(thread, site, mask); }
 
-EXPORT_SWITCHING(gpuemu_exchange, (Thread* thread, Site* site, WarpRoutine routine, const void* constants, Lane* lane)) {
+EXPORT_SWITCHING(gpuemu_exchange,
+                 (Thread * thread, Site* site, WarpRoutine routine, const void* constants, Lane* lane)) {
   thread->value = u64(routine);
   thread->value_high = u64(constants);
   thread->lane = lane;

@@ -34,7 +34,9 @@ Region* known_region(u64 address) {
 }
 
 u64 distance(const Region* region, u64 address) {
-  return address < region->base ? region->base - address : address - region->base < region->bytes ? 0 : address - region->base - region->bytes + 1;
+  return address < region->base                   ? region->base - address
+         : address - region->base < region->bytes ? 0
+                                                  : address - region->base - region->bytes + 1;
 }
 
 // Where the address comes from known pointers, it must stay in their allocations, not merely hit some other.
@@ -78,7 +80,8 @@ NOT_INLINE Region* enter_region(Thread* thread, Site* site, u64 address, u64 byt
   auto last = reinterpret_cast<Region*>(site->region);
   if (!region && last && distance(last, address) <= last->bytes) region = last;  // which it has probably run off
   machine.launch->region = region ? region->index : NO_REGION;
-  if (!region || !fits(address - region->base, bytes, region->bytes)) report(Status::OUT_OF_BOUNDS, thread, site, address);
+  if (!region || !fits(address - region->base, bytes, region->bytes))
+    report(Status::OUT_OF_BOUNDS, thread, site, address);
   if (region->freed) report(Status::FREED, thread, site, address);
   if (address & (alignment - 1)) report_in(Status::MISALIGNED, thread, site, address, 0, alignment);
   site->region = u64(region);
@@ -99,7 +102,8 @@ NOT_INLINE Region* enter_region(Thread* thread, Site* site, u64 address, u64 byt
 
 INLINE Region* reach_global(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
   auto region = reinterpret_cast<Region*>(site->region);
-  if (LIKELY(region && fits(address - region->base, bytes, region->bytes) && !(address & (alignment - 1)))) return region;
+  if (LIKELY(region && fits(address - region->base, bytes, region->bytes) && !(address & (alignment - 1))))
+    return region;
   return enter_region(thread, site, address, bytes, alignment);
 }
 
@@ -136,7 +140,8 @@ NOT_INLINE void write_undefined(Thread* thread, const Site* site, Region* region
   u8* states = reinterpret_cast<u8*>(region->states) + offset;
   // A struct is copied in words of its alignment, so its padding always comes with defined bytes.
   bool is_padding = site->traits & Trait::COPIES && memchr(undefined_of(thread), 0, bytes);
-  for (u64 at = 0; at < bytes; ++at) states[at] = (!undefined_of(thread)[at] ? 0 : is_padding ? UNWRITTEN : TAINTED) ^ region->fill;
+  for (u64 at = 0; at < bytes; ++at)
+    states[at] = (!undefined_of(thread)[at] ? 0 : is_padding ? UNWRITTEN : TAINTED) ^ region->fill;
   if (!region->taint_site && any_set(undefined_of(thread), bytes)) {
     region->taint_site = number_of(site) + 1;
     region->taint_origin = thread->origin;
@@ -158,7 +163,8 @@ INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address
   for (u64 at = 0; at < bytes; at += granule, ++cell)
     check_write(access, region->writers[cell], cell_of(region->readers, cell), cell_of(region->other_readers, cell),
                 [&] { return write_kind(thread, data, at, granule, is_update); });
-  if (UNLIKELY(any_set(undefined_of(thread), bytes) || (region->fill && !region->states))) write_undefined(thread, site, region, offset, bytes);
+  if (UNLIKELY(any_set(undefined_of(thread), bytes) || (region->fill && !region->states)))
+    write_undefined(thread, site, region, offset, bytes);
   else if (region->states) memset(reinterpret_cast<u8*>(region->states) + offset, region->fill, bytes);
   region->stored_bytes += bytes;
   memcpy(data, value_of(thread), bytes);
@@ -169,7 +175,8 @@ INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address
 INLINE Reached in_shared(Thread* thread, const Site* site, u64 address, u64 bytes) {
   const SharedArrayWords* array = shared_array(address);
   u64 offset = address - array->start;
-  if (UNLIKELY(!fits(offset, bytes, array->bytes))) report_in(Status::OUT_OF_BOUNDS, thread, site, SHARED_WINDOW + u32(address), 0, bytes);
+  if (UNLIKELY(!fits(offset, bytes, array->bytes)))
+    report_in(Status::OUT_OF_BOUNDS, thread, site, SHARED_WINDOW + u32(address), 0, bytes);
   if (UNLIKELY(address & (bytes - 1))) report_in(Status::MISALIGNED, thread, site, SHARED_WINDOW + address, 0, bytes);
   return {thread->owner->shared + address, array->offset + offset, array->bytes - offset};
 }
@@ -201,14 +208,16 @@ INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Rea
     if (UNLIKELY(is_private && thread_in(cell.writer) != thread->index)) report_race(access, cell.writer);
     if (machine.lists_readers || is_private) continue;
     // Threads with one tick have left one barrier, or one meeting of a warp. The padding is always undefined.
-    bool is_for_all = cell.writer < access.floor || (thread_in(cell.writer) / WARP == warp->number && cell.writer >> TICK_SHIFT < warp->sync_tick);
+    bool is_for_all = cell.writer < access.floor ||
+                      (thread_in(cell.writer) / WARP == warp->number && cell.writer >> TICK_SHIFT < warp->sync_tick);
     u32 undefined;
     memcpy(&undefined, &block->undefined[number << shift], sizeof undefined);
     if (is_for_all && !(undefined << (32 - 8 * granule))) block->readable[(address + at) >> shift] = thread->tick;
   }
 }
 
-INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes, u64 stamp, bool is_update) {
+INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes, u64 stamp,
+                         bool is_update) {
   Block* block = thread->owner;
   u64 shift = machine.shared_shift, granule = u64{1} << shift;
   Access access{thread, site, SHARED_WINDOW + address, stamp, block->barrier_floor, &block->lists};
@@ -232,7 +241,8 @@ INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached&
 INLINE const LocalArray* in_local(Thread* thread, const Site* site, u64 address, u64 bytes) {
   const LocalArray* array = local_array(thread, address);
   u64 generic = LOCAL_WINDOW + (address & WINDOW_MASK);
-  if (UNLIKELY(!fits(address - array->start, bytes, array->bytes))) report_in(Status::OUT_OF_BOUNDS, thread, site, generic, array->start, array->bytes);
+  if (UNLIKELY(!fits(address - array->start, bytes, array->bytes)))
+    report_in(Status::OUT_OF_BOUNDS, thread, site, generic, array->start, array->bytes);
   if (UNLIKELY(address & (bytes - 1))) report_in(Status::MISALIGNED, thread, site, generic, 0, bytes);
   return array;
 }
@@ -241,7 +251,8 @@ INLINE void read_local(Thread* thread, const Site* site, u64 address, u64 bytes)
   const LocalArray* array = in_local(thread, site, address, bytes);
   memcpy(value_of(thread), array->data + (address - array->start), bytes);
   memcpy(undefined_of(thread), array->undefined + (address - array->start), bytes);
-  if (UNLIKELY(any_set(undefined_of(thread), bytes)) && !thread->origin) note_origin(thread, origin_at(site, LOCAL_WINDOW + address));
+  if (UNLIKELY(any_set(undefined_of(thread), bytes)) && !thread->origin)
+    note_origin(thread, origin_at(site, LOCAL_WINDOW + address));
 }
 
 INLINE void write_local(Thread* thread, const Site* site, u64 address, u64 bytes) {
@@ -299,15 +310,27 @@ INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_up
 }  // namespace
 
 #define CHECKED_ACCESSES(BYTES) \
-  EXPORT NOT_INLINE void gpuemu_load##BYTES(Thread* thread, Site* site, u64 address) { load(thread, site, address, BYTES, BYTES, false); } \
-  EXPORT NOT_INLINE void gpuemu_store##BYTES(Thread* thread, Site* site, u64 address) { store(thread, site, address, BYTES, false); } \
-  EXPORT void gpuemu_peek##BYTES(Thread* thread, Site* site, u64 address) { load(thread, site, address, BYTES, BYTES, true); } \
-  EXPORT void gpuemu_update##BYTES(Thread* thread, Site* site, u64 address) { store(thread, site, address, BYTES, true); }
+  EXPORT NOT_INLINE void gpuemu_load##BYTES(Thread* thread, Site* site, u64 address) { \
+    load(thread, site, address, BYTES, BYTES, false); \
+  } \
+  EXPORT NOT_INLINE void gpuemu_store##BYTES(Thread* thread, Site* site, u64 address) { \
+    store(thread, site, address, BYTES, false); \
+  } \
+  EXPORT void gpuemu_peek##BYTES(Thread* thread, Site* site, u64 address) { \
+    load(thread, site, address, BYTES, BYTES, true); \
+  } \
+  EXPORT void gpuemu_update##BYTES(Thread* thread, Site* site, u64 address) { \
+    store(thread, site, address, BYTES, true); \
+  }
 FOR_EACH_SIZE(CHECKED_ACCESSES)
 
-Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes) { return in_shared(thread, site, address, bytes); }
+Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes) {
+  return in_shared(thread, site, address, bytes);
+}
 
-void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) { load(thread, site, address, bytes, alignment, false); }
+void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
+  load(thread, site, address, bytes, alignment, false);
+}
 
 void store_shared(Thread* thread, Site* site, u64 address, u64 bytes, u64 stamp) {
   write_shared(thread, site, address, in_shared(thread, site, address, bytes), bytes, stamp, false);
@@ -342,6 +365,7 @@ EXPORT void gpuemu_expose(u64 address, u64* found) {
       found[0] = u64(array->data + offset), found[1] = u64(array->undefined + offset), found[2] = array->bytes - offset;
   } else if (const SharedArrayWords* array = shared_array(at); at - array->start < array->bytes) {
     u64 offset = at - array->start;
-    found[0] = u64(thread->owner->shared + at), found[1] = u64(&thread->owner->undefined[array->offset + offset]), found[2] = array->bytes - offset;
+    found[0] = u64(thread->owner->shared + at), found[1] = u64(&thread->owner->undefined[array->offset + offset]),
+    found[2] = array->bytes - offset;
   }
 }

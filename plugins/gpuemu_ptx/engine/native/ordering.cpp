@@ -87,7 +87,7 @@ void release_common(Warp* warp, Knowledge* into) {
 
 void pool_lanes(Warp* warp) {
   Block* block = warp->lanes->owner;
-  FOR_EACH_BIT(lane, warp->learnt) learn_from(made(block, warp->known), warp->lanes[lane].known, now);
+  FOR_EACH_BIT (lane, warp->learnt) learn_from(made(block, warp->known), warp->lanes[lane].known, now);
   warp->learnt = 0;
   warp->has_learnt = true;
 }
@@ -96,27 +96,30 @@ void order_part_of_warp(Warp* warp, u32 lanes) {
   if (u32 knowing = warp->learnt & lanes) {
     Knowledge* pooled = nullptr;
     made(warp->lanes->owner, pooled);
-    FOR_EACH_BIT(lane, knowing) learn_from(pooled, warp->lanes[lane].known, now);
-    FOR_EACH_BIT(lane, lanes) acquire_thread(warp->lanes + lane, pooled, now);
+    FOR_EACH_BIT (lane, knowing) learn_from(pooled, warp->lanes[lane].known, now);
+    FOR_EACH_BIT (lane, lanes) acquire_thread(warp->lanes + lane, pooled, now);
   }
   if (!warp->seen) warp->seen.reset(new u64[WARP][WARP]());
   u64 merged[WARP] = {}, tick = next_tick();
-  FOR_EACH_BIT(lane, lanes)
+  FOR_EACH_BIT (lane, lanes)
     for (u32 other = 0; other < WARP; ++other) merged[other] = std::max(merged[other], warp->seen[lane][other]);
-  FOR_EACH_BIT(lane, lanes) merged[lane] = tick;
-  FOR_EACH_BIT(lane, lanes) memcpy(warp->seen[lane], merged, sizeof merged);
+  FOR_EACH_BIT (lane, lanes) merged[lane] = tick;
+  FOR_EACH_BIT (lane, lanes) memcpy(warp->seen[lane], merged, sizeof merged);
 }
 
 // All that the thread is ordered after, and what it did itself before `until`.
 void tell(Thread* thread, Knowledge* into, u64 until) {
   Block* block = thread->owner;
   Warp* warp = thread->warp;
-  if (!into->facts.empty() && into->facts.back().until == until && !into->facts.back().via && into->facts.back().lanes == thread->bit) return;
+  if (!into->facts.empty() && into->facts.back().until == until && !into->facts.back().via &&
+      into->facts.back().lanes == thread->bit)
+    return;
   release_common(warp, into);
   if (warp->seen) {
     const u64* seen = warp->seen[thread->index % WARP];
-    FOR_EACH_BIT(lane, warp->present & ~thread->bit)
-      if (seen[lane] > std::max(warp->sync_tick, block->barrier_tick)) learn_threads(into, block, warp->number, 1u << lane, seen[lane]);
+    FOR_EACH_BIT (lane, warp->present & ~thread->bit)
+      if (seen[lane] > std::max(warp->sync_tick, block->barrier_tick))
+        learn_threads(into, block, warp->number, 1u << lane, seen[lane]);
   }
   learn_from(into, thread->known, now);
   learn_threads(into, block, warp->number, thread->bit, until);
@@ -139,7 +142,8 @@ void hand_on(Thread* thread, bool is_for_device, Knowledge*& flag) {
 
 u64 block_at(u64 tick) {
   auto& runs = machine.runs;
-  const Run& run = std::partition_point(runs.begin(), runs.end(), [&](const Run& each) { return each.tick <= tick; })[-1];
+  const Run& run =
+      std::partition_point(runs.begin(), runs.end(), [&](const Run& each) { return each.tick <= tick; })[-1];
   return run.block + std::min(run.count - 1, (tick - run.tick) / run.stride);
 }
 
@@ -159,7 +163,8 @@ bool is_ordered(Thread* thread, u64 stamp) {
   u64 tick = stamp >> TICK_SHIFT;
   if (tick == IN_FLIGHT) return false;
   if (is_ordered_in_block(thread, stamp)) return true;
-  return (thread->known || thread->warp->known || thread->owner->known) && search(thread, block_at(tick), thread_in(stamp), tick);
+  return (thread->known || thread->warp->known || thread->owner->known) &&
+         search(thread, block_at(tick), thread_in(stamp), tick);
 }
 
 // Afterwards, `now` is the tick at which these lanes go on. Those that have exited count only if `mask` waited for one.
@@ -181,7 +186,7 @@ void order_block(Block* block) {
 }
 
 void release_warp(Warp* warp, Knowledge*& into) {
-  FOR_EACH_BIT(lane, warp->present) warp->lanes[lane].shown_tick = warp->lanes[lane].tick;
+  FOR_EACH_BIT (lane, warp->present) warp->lanes[lane].shown_tick = warp->lanes[lane].tick;
   release_common(warp, made(warp->lanes->owner, into));
 }
 

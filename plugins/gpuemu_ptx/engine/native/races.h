@@ -31,11 +31,14 @@ inline u64 describe_race(const Access& access, u64 other) {
 // Between a plain read and a write. Python comes back only if it has found that the write is UNSEEN.
 NOT_INLINE inline void race_with_read(const Access& access, u64 other) {
   if (describe_race(access, other) != Status::RACE || access.address < SHARED_WINDOW) report_race(access, other);
-  if (!((access.site->traits | site_in(other)->traits) & Trait::UNSEEN)) ask(Status::RACE_WITH_READ, access.thread, access.site, access.address);
+  if (!((access.site->traits | site_in(other)->traits) & Trait::UNSEEN))
+    ask(Status::RACE_WITH_READ, access.thread, access.site, access.address);
   access.thread->owner->excused = {access.thread, access.site, access.address, other};
 }
 
-INLINE bool follows(const Access& access, u64 other) { return other < access.floor || is_ordered(access.thread, other); }
+INLINE bool follows(const Access& access, u64 other) {
+  return other < access.floor || is_ordered(access.thread, other);
+}
 
 // Whether both are strong, with scopes that take in each other.
 inline bool may_meet(const Access& access, u64 other) {
@@ -48,7 +51,8 @@ inline bool may_meet(const Access& access, u64 other) {
 INLINE bool is_held_back(const Access& access, u64 writer) {
   const Warp* warp = access.thread->warp;
   return writer >= access.floor && thread_in(writer) / WARP == warp->number &&
-         writer >> TICK_SHIFT > warp->lanes[thread_in(writer) % WARP].shown_tick && !(site_in(writer)->traits & Trait::STRONG);
+         writer >> TICK_SHIFT > warp->lanes[thread_in(writer) % WARP].shown_tick &&
+         !(site_in(writer)->traits & Trait::STRONG);
 }
 
 inline void list_reader(const Access& access, u64& first) {
@@ -86,7 +90,8 @@ inline void check_readers(const Access& access, u64 reader, u64 others) {
   if (!is_ordered(access.thread, reader)) race_with_read(access, reader);
   for (; others; others = access.lists->entries[others].next) {
     const Readers& entry = access.lists->entries[others];
-    FOR_EACH_BIT(lane, entry.lanes) if (!is_ordered(access.thread, entry.stamp + lane)) race_with_read(access, entry.stamp + lane);
+    FOR_EACH_BIT (lane, entry.lanes)
+      if (!is_ordered(access.thread, entry.stamp + lane)) race_with_read(access, entry.stamp + lane);
   }
 }
 

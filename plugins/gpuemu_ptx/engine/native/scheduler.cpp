@@ -9,9 +9,9 @@ Machine machine;
 u64 now = FIRST_TICK;
 
 namespace {
-constexpr u64 FUEL = 1 << 18;  // loops, calls and threads between two looks at the time
+constexpr u64 FUEL = 1 << 18;            // loops, calls and threads between two looks at the time
 constexpr u64 RUNTIME_STACK = 48 << 10;  // what this runtime, the C library and a signal may need
-constexpr u32 PATIENT_POLLS = 1024;  // a loop that may be doing work gives way after this many
+constexpr u32 PATIENT_POLLS = 1024;      // a loop that may be doing work gives way after this many
 constexpr u32 ROUNDS_A_TURN = 64, BUSY_PASSES = 4;
 constexpr u64 IDLE_PASSES = 1000, IDLE_WAITS = 1 << 20;  // either makes a deadlock certain enough
 constexpr u64 LAST_TICK = IN_FLIGHT / 2;
@@ -135,7 +135,8 @@ void end_pass() {
     while (count--) admit();
   } else if (!is_idle || schedule.may_be_working) {
     schedule.idle_passes = schedule.idle_waits = 0;
-  } else if (++schedule.idle_passes > IDLE_PASSES || (schedule.idle_passes > BUSY_PASSES && schedule.idle_waits > IDLE_WAITS)) {
+  } else if (++schedule.idle_passes > IDLE_PASSES ||
+             (schedule.idle_passes > BUSY_PASSES && schedule.idle_waits > IDLE_WAITS)) {
     machine.launch->result = schedule.blocks - schedule.started;
     report(Status::DEADLOCK, schedule.waiter, schedule.waiter->waiting_at);
   }
@@ -145,7 +146,7 @@ void end_pass() {
 
 Thread* first_ready(Block* block, u32 from) {
   for (u32 warps : {block->live_warps & ~0u << from, block->live_warps}) {
-    FOR_EACH_BIT(number, warps) {
+    FOR_EACH_BIT (number, warps) {
       Warp& warp = block->warps[number];
       if (!warp.ready && warp.converging) converge(&warp);
       if (warp.ready) return warp.lanes + __builtin_ctz(warp.ready);
@@ -296,7 +297,8 @@ bool has_no_news(Thread* thread) {
 void begin() {
   void* unused;
   if (machine.launch->never_waits)
-    switch_context(&unused, new_context(schedule.stack = take_stack(), machine.launch->stack_bytes, run_threads_that_never_wait));
+    switch_context(
+        &unused, new_context(schedule.stack = take_stack(), machine.launch->stack_bytes, run_threads_that_never_wait));
   Thread* first = machine.running = next_turn();
   first->warp->ready &= ~first->bit;
   switch_context(&unused, context_of(first));
@@ -375,7 +377,9 @@ EXPORT void gpuemu_exit(Thread* thread) {
   switch_context(&unused, next);
 }
 
-EXPORT void gpuemu_report(Thread* thread, Site* site, u64 status, u64 address) { report(status, thread, site, address); }
+EXPORT void gpuemu_report(Thread* thread, Site* site, u64 status, u64 address) {
+  report(status, thread, site, address);
+}
 
 EXPORT void gpuemu_call_host(Thread* thread, Site* site) { ask(Status::HOST_CALL, thread, site); }
 

@@ -7,30 +7,36 @@ INLINE bool is_settled(u64 stamp, const Thread* thread, u64 floor) {
   return stamp < floor || (stamp & ~(((u64{1} << SITE_BITS) - 1) << THREAD_BITS)) == thread->stamp;
 }
 
-INLINE Region* same_region(const Site* site, u64 address, u64 bytes) {
+constexpr u64 NO_SHIFT = 63;  // for a site with no region yet: no access is that large
+
+// One access of the site has fitted its region, so that is no smaller than `bytes`.
+INLINE Region* same_region(const Site* site, u64 address, u64 bytes, u64 shift) {
   auto region = reinterpret_cast<Region*>(site->region);
-  bool is_inside = region && region->writers && fits(address - region->base, bytes, region->bytes) && !(address & (bytes - 1));
-  return is_inside && bytes >> region->shift ? region : nullptr;
+  bool is_inside = bytes >> shift && region->writers && address - region->base <= region->bytes - bytes;
+  return is_inside && !(address & (bytes - 1)) ? region : nullptr;
 }
 
-INLINE bool load_global(Thread* thread, const Site* site, u64 address, u64 bytes) {
-  Region* region = same_region(site, address, bytes);
+INLINE bool load_global(Thread* thread, const Site* site, u64 address, u64 bytes, u64 shift) {
+  Region* region = same_region(site, address, bytes, shift);
   if (!region || !region->readers || region->states || region->fill) return false;
-  u64 first = (address - region->base) >> region->shift, end = first + (bytes >> region->shift), stamp = stamp_of(thread, site);
-  for (u64 cell = first; cell < end; ++cell) {
-    if (region->writers[cell] >= machine.floor || !is_settled(region->readers[cell], thread, machine.floor)) return false;
+  u64 first = (address - region->base) >> shift, stamp = stamp_of(thread, site);
+  for (u64 at = 0; at < bytes >> shift; ++at) {
+    u64 cell = first + at;
+    if (region->writers[cell] >= machine.floor || !is_settled(region->readers[cell], thread, machine.floor))
+      return false;
     region->readers[cell] = stamp;
   }
   memset(undefined_of(thread), 0, bytes);
   return true;
 }
 
-INLINE bool store_global(Thread* thread, Site* site, u64 address, u64 bytes) {
-  Region* region = same_region(site, address, bytes);
+INLINE bool store_global(Thread* thread, Site* site, u64 address, u64 bytes, u64 shift) {
+  Region* region = same_region(site, address, bytes, shift);
   if (!region || any_set(undefined_of(thread), bytes) || (region->fill && !region->states)) return false;
-  u64 offset = address - region->base, first = offset >> region->shift, end = first + (bytes >> region->shift);
+  u64 offset = address - region->base, first = offset >> shift;
   u64 stamp = stamp_of(thread, site);
-  for (u64 cell = first; cell < end; ++cell) {
+  for (u64 at = 0; at < bytes >> shift; ++at) {
+    u64 cell = first + at;
     if (!is_settled(region->writers[cell], thread, machine.floor)) return false;
     if (region->readers && !is_settled(region->readers[cell], thread, machine.floor)) return false;
     region->writers[cell] = stamp;
@@ -43,16 +49,16 @@ INLINE bool store_global(Thread* thread, Site* site, u64 address, u64 bytes) {
 }
 
 // Where an access of whole granules lies in the shadows.
-INLINE bool find_shared(u64 address, u64 bytes, u64& offset) {
+INLINE bool find_shared(u64 address, u64 bytes, u64 shift, u64& offset) {
   const SharedArrayWords* array = shared_array(address);
   offset = array->offset + address - array->start;
-  return fits(address - array->start, bytes, array->bytes) && !(address & (bytes - 1)) && bytes >> machine.shared_shift;
+  return fits(address - array->start, bytes, array->bytes) && !(address & (bytes - 1)) && bytes >> shift;
 }
 
-INLINE bool load_shared(Thread* thread, const Site* site, u64 address, u64 bytes) {
+INLINE bool load_shared(Thread* thread, const Site* site, u64 address, u64 bytes, u64 shift) {
   Block* block = thread->owner;
-  u64 offset, shift = machine.shared_shift, floor = block->barrier_floor, stamp = stamp_of(thread, site);
-  if (!find_shared(address, bytes, offset) || any_set(&block->undefined[offset], bytes)) return false;
+  u64 offset, floor = block->barrier_floor, stamp = stamp_of(thread, site);
+  if (!find_shared(address, bytes, shift, offset) || any_set(&block->undefined[offset], bytes)) return false;
   for (u64 at = 0; at < bytes >> shift; ++at) {
     Cell& cell = block->cells[(offset >> shift) + at];
     if (cell.writer >= floor || cell.reader >= floor) return false;
@@ -63,10 +69,10 @@ INLINE bool load_shared(Thread* thread, const Site* site, u64 address, u64 bytes
   return true;
 }
 
-INLINE bool store_to_shared(Thread* thread, Site* site, u64 address, u64 bytes) {
+INLINE bool store_to_shared(Thread* thread, Site* site, u64 address, u64 bytes, u64 shift) {
   Block* block = thread->owner;
-  u64 offset, shift = machine.shared_shift, floor = block->barrier_floor, stamp = stamp_of(thread, site);
-  if (!find_shared(address, bytes, offset) || any_set(undefined_of(thread), bytes)) return false;
+  u64 offset, floor = block->barrier_floor, stamp = stamp_of(thread, site);
+  if (!find_shared(address, bytes, shift, offset) || any_set(undefined_of(thread), bytes)) return false;
   for (u64 at = 0; at < bytes >> shift; ++at) {
     Cell& cell = block->cells[(offset >> shift) + at];
     if (!is_settled(cell.writer, thread, floor) || !is_settled(cell.reader, thread, floor)) return false;
@@ -81,14 +87,22 @@ INLINE bool store_to_shared(Thread* thread, Site* site, u64 address, u64 bytes) 
 }  // namespace
 
 // A load here gives only the undefined bits. The kernel reads the data itself.
-#define SHORTCUT(NAME, TRY, CHECKED, BYTES) \
+// An access of just one granule gets code of its own, which has no loop and few registers to save.
+#define SHORTCUT(NAME, TRY, CHECKED, SHIFT, BYTES) \
   EXPORT void CHECKED##BYTES(Thread*, Site*, u64); \
+  static NOT_INLINE void NAME##BYTES##_in_parts(Thread* thread, Site* site, u64 address, u64 shift) { \
+    if (!TRY(thread, site, address, BYTES, shift)) CHECKED##BYTES(thread, site, address); \
+  } \
   EXPORT void NAME##BYTES(Thread* thread, Site* site, u64 address) { \
-    if (UNLIKELY(machine.lists_readers || !TRY(thread, site, address, BYTES))) CHECKED##BYTES(thread, site, address); \
+    u64 shift = SHIFT; \
+    if (UNLIKELY(machine.lists_readers)) return CHECKED##BYTES(thread, site, address); \
+    if (shift != __builtin_ctz(BYTES)) return NAME##BYTES##_in_parts(thread, site, address, shift); \
+    if (UNLIKELY(!TRY(thread, site, address, BYTES, __builtin_ctz(BYTES)))) CHECKED##BYTES(thread, site, address); \
   }
+#define GLOBAL_SHIFT (site->region ? reinterpret_cast<Region*>(site->region)->shift : NO_SHIFT)
 #define SHORTCUTS(BYTES) \
-  SHORTCUT(gpuemu_load_global, load_global, gpuemu_load, BYTES) \
-  SHORTCUT(gpuemu_load_shared, load_shared, gpuemu_load, BYTES) \
-  SHORTCUT(gpuemu_store_global, store_global, gpuemu_store, BYTES) \
-  SHORTCUT(gpuemu_store_shared, store_to_shared, gpuemu_store, BYTES)
+  SHORTCUT(gpuemu_load_global, load_global, gpuemu_load, GLOBAL_SHIFT, BYTES) \
+  SHORTCUT(gpuemu_load_shared, load_shared, gpuemu_load, machine.shared_shift, BYTES) \
+  SHORTCUT(gpuemu_store_global, store_global, gpuemu_store, GLOBAL_SHIFT, BYTES) \
+  SHORTCUT(gpuemu_store_shared, store_to_shared, gpuemu_store, machine.shared_shift, BYTES)
 FOR_EACH_SIZE(SHORTCUTS)
