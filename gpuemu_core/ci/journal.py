@@ -28,7 +28,9 @@ class Journal:
 
     def __init__(self, store: Path, shard: tuple[int, int], identity: Mapping[str, str]) -> None:
         self._folder = store / "ci" / f"{shard[0]}-of-{shard[1]}"
-        installed = sorted(each.name for folder in sys.path for each in Path(folder).glob("*.dist-info"))
+        # Importing setuptools, as building a torch extension does, puts its own copies of packages on the path.
+        folders = (Path(entry) for entry in sys.path if Path(entry).name != "_vendor")
+        installed = sorted(each.name for folder in folders for each in folder.glob("*.dist-info"))
         self._identity = digest([FORMAT, identity, sys.version, sorted(set(installed))])
         self._has_warned = False
         self.refusal = ""

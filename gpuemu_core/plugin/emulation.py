@@ -28,7 +28,7 @@ def require_session(request: SessionRequest) -> AbstractContextManager[Session]:
 
 
 def emulate(arch: str = DEFAULT_ARCH, *, timeout: float = 60.0) -> AbstractContextManager[Session]:
-    """A context in which "cuda" tensors and Triton kernels work without a GPU.
+    """A context in which "cuda" tensors, Triton kernels and torch's CUDA extensions work without a GPU.
 
     A defect that the sanitizer finds raises KernelFault, as does a launch longer than `timeout` seconds.
     Leaving the block warns of a finding that was caught by code that does not name KernelFault.

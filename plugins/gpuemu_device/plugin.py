@@ -61,7 +61,7 @@ def gpuemu_commands(app: Any) -> None:
         _check(request)
         source = Path(command[0])
         for engine in () if module else find_engines("emulated"):
-            if run_program := engine.programs.get(source.suffix):
+            if run_program := engine.programs.get(source.suffix.lower()):
                 flags, arguments = list(nvcc or ()), command[1:]
                 while arguments[:1] == ["--nvcc"] and arguments[1:]:  # no program's own, so it may follow too
                     flags, arguments = [*flags, arguments[1]], arguments[2:]

@@ -98,7 +98,7 @@ def test_a_killed_worker_loses_no_case(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_resumes(project, number):
+def test_an_interrupted_run_resumes(project, number, tmp_path, monkeypatch):
     waits = "if count('waits') == 6: time.sleep(600)\n"
     project.kernels(done="count('done'); " + GOOD, waits=waits + GOOD, last=GOOD)
     process = start("ci", "--json")
@@ -110,6 +110,8 @@ def test_an_interrupted_run_resumes(project, number):
         assert (process.returncode, run["ok"], by_name(run)["last"]["status"]) == (130, False, "not_run")
         assert "--resume" in err
     calls = len(project.calls("done"))
+    (tmp_path / "_vendor" / "packaging-1.0.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path / "_vendor")  # as importing setuptools does
 
     status, entries = project.ci("--resume")
     assert status == 0 and [entry["passed"] for entry in entries.values()] == [8, 8, 8]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TypeVar
 
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.syntax.model import (
     Address,
     Function,
@@ -19,7 +19,6 @@ from gpuemu_ptx.syntax.model import (
     Symbol,
 )
 
-_Node = TypeVar("_Node", bound=Hashable)
 JUMPS = frozenset({"bra", "brx", "ret", "exit", "trap"})
 _ONLY_READ = frozenset({"brx", "nanosleep", "stackrestore"})
 
@@ -52,17 +51,6 @@ def sources_of(instruction: Instruction) -> list[Register]:
 
 def address_of(instruction: Instruction) -> Address | None:
     return next((each for each in instruction.operands if isinstance(each, Address)), None)
-
-
-def closure(starts: Iterable[_Node], following: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
-    found = list(dict.fromkeys(starts))
-    seen = set(found)
-    for node in found:
-        for other in following(node):
-            if other not in seen:
-                seen.add(other)
-                found.append(other)
-    return found
 
 
 class Flow:
@@ -129,7 +117,7 @@ class Flow:
                 found = self.definitions.get(register.name, ())
                 yield from (each for each in found if within is None or self.block_of[each] in within)
 
-        return closure(setting(registers), lambda each: setting(sources_of(each)))
+        return list(closure(setting(registers), lambda each: setting(sources_of(each))))
 
     @cached_property
     def loops(self) -> dict[int, set[int]]:

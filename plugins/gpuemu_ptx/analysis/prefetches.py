@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpuemu_ptx.analysis.flow import Flow, closure, results_of, sources_of
+from gpuemu_ptx.analysis.flow import Flow, results_of, sources_of
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.syntax.model import Instruction, Integer, Register
 
 _READERS = frozenset({"ld", "ldmatrix", "wmma", "atom", "red", "mbarrier", "call"})

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from gpuemu_ptx.analysis.flow import JUMPS, Flow, address_of, closure, registers_in, results_of, sources_of
+from gpuemu_ptx.analysis.flow import JUMPS, Flow, address_of, registers_in, results_of, sources_of
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.syntax.model import Address, Instruction, Integer, Operand, Register, Special, Symbol
 from gpuemu_ptx.syntax.names import short_name
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gpuemu_ptx.analysis.flow import Flow, closure, results_of, sources_of
+from gpuemu_ptx.analysis.flow import Flow, results_of, sources_of
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.arithmetic.approximations import FUNCTIONS
 from gpuemu_ptx.arithmetic.forms import ANY_NAN
 from gpuemu_ptx.syntax.model import Instruction, Register

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.llvm import jit
-from gpuemu_ptx.analysis.flow import closure
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.precision import Precision, analyse
 from gpuemu_ptx.engine import layout
 from gpuemu_ptx.engine.emitter import BRANCH_WEIGHTS

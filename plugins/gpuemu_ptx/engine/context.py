@@ -8,7 +8,8 @@ from functools import cached_property
 from gpuemu_device.llvm import builder
 from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.analysis.branches import may_be_merged
-from gpuemu_ptx.analysis.flow import address_of, closure, registers_in
+from gpuemu_ptx.analysis.flow import address_of, registers_in
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.provenance import Provenance, Root
 from gpuemu_ptx.analysis.signals import Signals, find_signals
 from gpuemu_ptx.arithmetic.contraction import fused_sums

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpuemu_ptx.analysis.flow import Flow, closure
+from gpuemu_ptx.analysis.flow import Flow
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.signals import orders_some_threads
 from gpuemu_ptx.engine.frames import aligned, packed
 from gpuemu_ptx.engine.layout import SHARED_SLOT_SHIFT
@@ -58,7 +59,7 @@ def vector_length(instruction: Instruction) -> int:
 class Image:
     def __init__(self, linked: Linked, kernel: Function) -> None:
         self.linked, self.kernel = linked, kernel
-        self.functions = closure([kernel], self.callees)
+        self.functions = list(closure([kernel], self.callees))
         self.slots: list[SharedSlot] = []  # slot 0 stays empty, for null pointers
         self._shared_starts: dict[int, int] = {}
         for variable in self._shared_variables():

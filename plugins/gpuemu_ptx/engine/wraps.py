@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable
 
 from gpuemu_device.llvm.builder import Val, Variable
-from gpuemu_ptx.analysis.flow import address_of, closure, registers_in, results_of, sources_of
+from gpuemu_ptx.analysis.flow import address_of, registers_in, results_of, sources_of
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.layout import Space, Status
 from gpuemu_ptx.syntax.model import BITS, Instruction, Operand, Register

@@ -144,6 +144,7 @@ class CallSession(EmulatedSession):
             outer.note(warning)
         outer.narrow(self._narrowings)
         outer.unseen, outer.computed = outer.unseen or self.unseen, outer.computed or self.computed
+        outer.replayable |= self.replayable
         if self.launches or self.computed:
             precision.consume(outer, self._inputs)
 

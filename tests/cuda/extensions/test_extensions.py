@@ -155,6 +155,17 @@ def test_triton_and_cuda_share_memory_and_what_is_known_of_it(extension, session
     assert caught.value.kind == "uninitialised_read"
 
 
+def test_a_live_call_is_not_replayed_without_its_cuda_launches(extension, session):
+    @gpuemu.validate(gpuemu.Op("x[H] -> [H]", lambda x: 2 * (x + 1)), mode="raise")
+    def mixed(x):
+        y = x.clone()
+        add_one[(1,)](y, 8, 8)
+        return extension.double_into(y, y, 8)
+
+    mixed(numbers(8))
+    assert [each.passed for name, each in gpuemu.stats().items() if name.endswith("mixed")] == [1]
+
+
 @pytest.mark.usefixtures("workshop", "session")
 class TestOperators:
     @pytest.mark.parametrize("name", ["double_some", "composite"])

@@ -62,6 +62,7 @@ class Operation:
             written=tuple(self._written),
             rounded=tuple(self._rounded.items()),
             narrowings=tuple(self._narrowings),
+            replayable=False,
         )
 
     def narrow(self, role: Literal["dot_operand", "accumulator"], dtype: str) -> None:

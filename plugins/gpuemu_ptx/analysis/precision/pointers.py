@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuemu_ptx.analysis.precision.graphs import components
+from gpuemu_ptx.analysis.graphs import components
 from gpuemu_ptx.analysis.precision.steps import Program, Step
 from gpuemu_ptx.syntax.model import BITS, Address, Integer, Symbol
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
-from gpuemu_ptx.analysis.precision.graphs import closure
+from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.precision.memory import Memory
 from gpuemu_ptx.analysis.precision.steps import Program, Step, leaves
 from gpuemu_ptx.syntax.model import BITS, Address, Float, Group, Instruction, Integer, Register, Sink
@@ -69,7 +69,7 @@ class Roundings:
             for source in self.sources(step):
                 self.users[source].append(step)
         self._everything = everything
-        self._wider: dict[int, set[Step]] = {}
+        self._wider: dict[int, Set[Step]] = {}
         self._computed = closure(
             (step for step in program.steps if float_type(step) == "f32" and not self._copies(step)),
             lambda step: (user for user in self.users[step] if self._copies(user) or _is_bitwise(user)),

@@ -8,7 +8,7 @@ from functools import cached_property, reduce
 from operator import or_
 from typing import NamedTuple
 
-from gpuemu_ptx.analysis.precision.graphs import closure, components
+from gpuemu_ptx.analysis.graphs import closure, components
 from gpuemu_ptx.analysis.precision.roundings import Roundings, float_type, is_product_of_matrices, literal_of
 from gpuemu_ptx.analysis.precision.steps import Step
 from gpuemu_ptx.syntax.model import Integer

@@ -7,14 +7,10 @@ from gpuemu_ptx.engine.bits import defined
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.layout import Space, Trait
 from gpuemu_ptx.engine.operands import BadOperand
-from gpuemu_ptx.engine.rules.forms import ORDERS, SCOPES, SHARED, Rule, allow, chosen
+from gpuemu_ptx.engine.rules.forms import ORDERS, SCOPES, SHARED, Rule, allow, chosen, defined_number
 from gpuemu_ptx.syntax.model import Instruction, Integer, Operand, Register
 
 _MBARRIER_BYTES = 8
-
-
-def _number(context: Context, instruction: Instruction, operand: Operand) -> Val:
-    return context.checked(context.read(operand, "u32"), instruction)
 
 
 def _copy(context: Context, instruction: Instruction) -> None:
@@ -26,7 +22,7 @@ def _copy(context: Context, instruction: Instruction) -> None:
     if rest and isinstance(rest[0], Register) and rest[0].type == "pred":  # whether to ignore the source
         read = context.checked(context.read(rest[0], "pred"), instruction).select(0, size.value)
     else:
-        read = _number(context, instruction, rest[0] if rest else size)
+        read = defined_number(context, instruction, rest[0] if rest else size)
     addresses = (
         context.address(instruction, target, Space.SHARED),
         context.address(instruction, source, Space.GLOBAL),
@@ -41,7 +37,7 @@ def _asynchronous(context: Context, instruction: Instruction) -> None:
         case ("async", "commit_group"):
             context.call("commit_copies")
         case ("async", "wait_group"):
-            context.call("await_copies", _number(context, instruction, instruction.operands[0]))
+            context.call("await_copies", defined_number(context, instruction, instruction.operands[0]))
         case ("async", "wait_all"):
             context.call("commit_copies")
             context.call("await_copies", 0)
@@ -66,7 +62,7 @@ def _mbarrier(context: Context, instruction: Instruction) -> None:
         context.call(
             "mbarrier_init",
             *_mbarrier_at(context, instruction, operands[0]),
-            _number(context, instruction, operands[1]),
+            defined_number(context, instruction, operands[1]),
         )
     elif kind == "pending_count":
         context.write(operands[0], context.read(operands[1], "b64").shifted(-32))
@@ -74,7 +70,7 @@ def _mbarrier(context: Context, instruction: Instruction) -> None:
         target, location, *rest = operands
         barrier, number = (
             _mbarrier_at(context, instruction, location),
-            _number(context, instruction, rest[0] if rest else Integer(1)),
+            defined_number(context, instruction, rest[0] if rest else Integer(1)),
         )
         if kind.startswith("arrive"):
             result = context.call(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.image import element_type
 from gpuemu_ptx.engine.layout import Trait
 from gpuemu_ptx.engine.operands import BadOperand
-from gpuemu_ptx.syntax.model import Instruction
+from gpuemu_ptx.syntax.model import Instruction, Operand
 
 Rule = Callable[[Context, Instruction], None]
 # Each block is a cluster by itself.
@@ -39,6 +40,10 @@ def chosen(instruction: Instruction, choices: Collection[str]) -> str:
     if len(found) != 1:
         raise BadOperand
     return found[0]
+
+
+def defined_number(context: Context, instruction: Instruction, operand: Operand) -> Val:
+    return context.checked(context.read(operand, "u32"), instruction)
 
 
 def scope_of(instruction: Instruction) -> Trait:

@@ -7,14 +7,10 @@ from gpuemu_ptx.engine.bits import Bits, defined, derived, smeared
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.layout import WARP, Meeting, Trait
 from gpuemu_ptx.engine.operands import BadOperand
-from gpuemu_ptx.engine.rules.forms import Rule, allow, chosen, type_of
-from gpuemu_ptx.syntax.model import Instruction, Integer, Operand
+from gpuemu_ptx.engine.rules.forms import Rule, allow, chosen, defined_number, type_of
+from gpuemu_ptx.syntax.model import Instruction, Integer
 
 _LAST_LANE = WARP - 1
-
-
-def _number(context: Context, instruction: Instruction, operand: Operand) -> Val:
-    return context.checked(context.read(operand, "u32"), instruction)
 
 
 def _meet(context: Context, instruction: Instruction, kind: Meeting, *given: Bits) -> Bits:
@@ -22,7 +18,7 @@ def _meet(context: Context, instruction: Instruction, kind: Meeting, *given: Bit
     if "sync" not in instruction.modifiers:
         raise BadOperand
     context.hand_over([each.to("i64") for each in given])
-    context.meet(instruction, kind, _number(context, instruction, instruction.operands[-1]))
+    context.meet(instruction, kind, defined_number(context, instruction, instruction.operands[-1]))
     return context.take_back("i32")[0]
 
 
@@ -39,7 +35,7 @@ def _barrier(context: Context, instruction: Instruction) -> None:
     traits |= Trait.ARRIVES_ONLY if "arrive" in instruction.modifiers else Trait.NONE
     counts = "red" in instruction.modifiers
     operands = instruction.operands[1:-1] if counts else instruction.operands
-    number, expected = (_number(context, instruction, each) for each in (*operands, Integer(0))[:2])
+    number, expected = (defined_number(context, instruction, each) for each in (*operands, Integer(0))[:2])
     site = context.site(instruction, traits=traits)
     if not counts:
         context.call("barrier", site, number, expected)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
 
 
-def closure(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> set[T]:
-    """The starts, and all that they lead to."""
-    found = set(starts)
+def closure(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> KeysView[T]:
+    """The starts, and all that they lead to, as a set that keeps the order in which they were found."""
+    found = dict.fromkeys(starts)
     waiting = list(found)
-    while waiting:
-        for node in following(waiting.pop()):
-            if node not in found:
-                found.add(node)
-                waiting.append(node)
-    return found
+    for node in waiting:
+        for other in following(node):
+            if other not in found:
+                found[other] = None
+                waiting.append(other)
+    return found.keys()
 
 
 def components(nodes: Iterable[T], following: Callable[[T], Iterable[T]]) -> Iterator[list[T]]:
