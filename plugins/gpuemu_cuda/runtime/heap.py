@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from gpuemu_device.buffers import UNWRITTEN, Buffer, View
+from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.spans import Span
 
 Kind = Literal["device", "managed", "pinned", "registered", "variable", "tensor"]
@@ -75,7 +76,7 @@ class Heap:
 
     def allocate(self, size: int, kind: Kind, where: str, *, hidden: bool = False) -> Block | None:
         """A spare page follows each block, so that a pointer just past its end is in no other."""
-        mapped = (-(-size // mmap.PAGESIZE) + 1) * mmap.PAGESIZE
+        mapped = aligned(size, mmap.PAGESIZE) + mmap.PAGESIZE
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         address = _libc.mmap(None, mapped, _NO_ACCESS if hidden else _ACCESS, flags, -1, 0)
         if address == -1:

@@ -11,11 +11,12 @@ from gpuemu_cuda.runtime.fatbins import Image
 from gpuemu_cuda.toolchain import CompileError, run_compiler, toolkit
 from gpuemu_device.archs import Arch
 from gpuemu_device.cache import cached
+from gpuemu_ptx.engine.frames import aligned
+from gpuemu_ptx.engine.layout import WARP
 
 REGISTERS = 65536  # of a multiprocessor, and of a block
 DEFAULT_SHARED = 48 << 10
 CONSTANT_BYTES = 64 << 10
-WARP = 32
 ALWAYS_FITS = 256  # threads, however many registers each takes
 _ASSUMED_REGISTERS = 32  # when ptxas cannot say; any block then fits
 _SCHEDULERS = 4
@@ -54,8 +55,4 @@ def registers_of(image: Image, symbol: str, arch: Arch) -> int:
 
 def warps_that_fit(registers: int) -> int:
     """Each of the four schedulers has a quarter of the registers, and gives them out by 256."""
-    return REGISTERS // _SCHEDULERS // _round_up(max(registers, 1) * WARP, 256) * _SCHEDULERS
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
+    return REGISTERS // _SCHEDULERS // aligned(max(registers, 1) * WARP, 256) * _SCHEDULERS

@@ -9,6 +9,7 @@ from gpuemu_cuda.runtime.declarations import fill
 from gpuemu_cuda.runtime.exports import Extent, Int, exports
 from gpuemu_cuda.runtime.heap import Block, Kind
 from gpuemu_device.buffers import Buffer
+from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.spans import Span
 
 PITCH = 512
@@ -47,7 +48,7 @@ def malloc_pinned(call: Call, out: int, size: int) -> None:
 
 @exports("cudaMallocPitch")
 def malloc_pitch(call: Call, out: int, pitch_out: int, width: int, height: int) -> None:
-    pitch = -(-width // PITCH) * PITCH
+    pitch = aligned(width, PITCH)
     put_word(pitch_out, pitch)
     _allocate(call, out, pitch * height, "device")
 

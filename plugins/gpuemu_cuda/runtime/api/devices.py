@@ -15,6 +15,7 @@ from gpuemu_cuda.runtime.exports import Int, exports
 from gpuemu_cuda.toolchain import toolkit
 from gpuemu_device.archs import Arch
 from gpuemu_device.launches import MAX_GRID
+from gpuemu_ptx.engine.layout import WARP
 
 # By cudaLimit: the stack, printf's buffer, the device's heap, and four that only tune.
 _limits = {0: 1024, 1: 8650752, 2: 8 << 20, 3: 2, 4: 2048, 5: 64, 6: 0}
@@ -34,7 +35,7 @@ def _facts(arch: Arch) -> list[tuple[str, str, Any]]:
         ("major", "ComputeCapabilityMajor", major),
         ("minor", "ComputeCapabilityMinor", minor),
         ("multiProcessorCount", "MultiProcessorCount", arch.multiprocessors),
-        ("warpSize", "WarpSize", occupancy.WARP),
+        ("warpSize", "WarpSize", WARP),
         ("l2CacheSize", "L2CacheSize", arch.l2_mib << 20),
         ("persistingL2CacheMaxSize", "MaxPersistingL2CacheSize", (arch.l2_mib << 17) * 5 * (major >= 8)),
         ("accessPolicyMaxWindowSize", "MaxAccessPolicyWindowSize", (128 << 20) * (major >= 8)),

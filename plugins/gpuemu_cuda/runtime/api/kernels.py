@@ -19,6 +19,7 @@ from gpuemu_cuda.runtime.exports import Dim3, Int, exports
 from gpuemu_device.archs import Arch
 from gpuemu_device.launches import MAX_GRID, Grid, LaunchResult
 from gpuemu_ptx.engine.launch import Configuration, launch, resident_blocks
+from gpuemu_ptx.engine.layout import WARP
 from gpuemu_ptx.engine.spans import Span
 
 MAX_BLOCK = (1024, 1024, 64)
@@ -44,7 +45,7 @@ def _dynamic_limit(function: Function) -> int:
 def _resident(function: Function, threads: int, shared: int, arch: Arch) -> int:
     if threads > MAX_THREADS or shared > _dynamic_limit(function):
         return 0
-    by_registers = occupancy.warps_that_fit(_registers(function, arch)) // -(-threads // occupancy.WARP)
+    by_registers = occupancy.warps_that_fit(_registers(function, arch)) // -(-threads // WARP)
     return min(by_registers, resident_blocks(function.kernel, threads, shared, arch))
 
 
@@ -73,7 +74,7 @@ def _check(function: Function, wanted: Configuration, arch: Arch) -> None:
     # ptxas keeps to __launch_bounds__.
     if threads > occupancy.ALWAYS_FITS and kernel.max_threads >= MAX_THREADS:
         registers = _registers(function, arch)
-        if threads > (room := occupancy.warps_that_fit(registers) * occupancy.WARP):
+        if threads > (room := occupancy.warps_that_fit(registers) * WARP):
             reason = f"at {registers} registers each, {room} threads fit a block, not {threads}"
             raise Failure("cudaErrorLaunchOutOfResources", reason)
     if wanted.cooperative:
@@ -164,7 +165,7 @@ def attributes(call: Call, out: int, address: int) -> None:
     values = {
         "sharedSizeBytes": kernel.static_shared,
         "localSizeBytes": kernel.local_bytes,
-        "maxThreadsPerBlock": min(kernel.max_threads, occupancy.warps_that_fit(registers) * occupancy.WARP),
+        "maxThreadsPerBlock": min(kernel.max_threads, occupancy.warps_that_fit(registers) * WARP),
         "numRegs": registers,
         "ptxVersion": int(target[1]) if target else arch.capability,
         "binaryVersion": arch.capability,
