@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from gpuemu_core.base.errors import KernelFault, Unsupported
+from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported
 from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.options import DEFAULT_ARCH
 
@@ -40,7 +40,8 @@ class SessionRequest:
 
 
 class Session(Protocol):
-    raised: list[KernelFault | Unsupported]  # by the device, in order, whatever then became of them
+    # By the device, in order, whatever then became of them. Only a program's session has failed builds here.
+    raised: list[KernelFault | Unsupported | BuildError]
 
     def record(self) -> DeviceRecord:
         """All that has happened so far."""

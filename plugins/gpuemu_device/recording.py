@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
-from gpuemu_core.sdk.basics import KernelFault, Unsupported, one_line
+from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, one_line
 from gpuemu_core.sdk.kernels import DeviceRecord, Launch, Narrowing, SessionRequest
 from gpuemu_device.archs import Arch
 
@@ -36,7 +36,7 @@ class Recording:
         self.arch = arch  # None on a real GPU
         self.outer = current()
         self.launches: list[Launch] = []
-        self.raised: list[KernelFault | Unsupported] = []
+        self.raised: list[KernelFault | Unsupported | BuildError] = []
         self.tell: Callable[[Event, str], None] = lambda event, text: None  # is told as things happen
         self.tuning = Tuning()
         self.unseen = False  # something computed where neither an engine nor torch's dispatcher shows it

@@ -21,6 +21,8 @@ def attempting() -> Iterator[None]:
         yield
     except BuildError as error:
         _failed[session] = error
+        if session and session.request.spans == "program":  # pytest reads this after each test
+            session.raised.append(error)
         raise
     except Unsupported as error:
         if session:
@@ -30,6 +32,9 @@ def attempting() -> Iterator[None]:
             _failed[session] = error
         raise
     _failed.pop(session, None)
+    if session:
+        for failure in [each for each in session.raised if isinstance(each, BuildError)]:
+            session.raised.remove(failure)
 
 
 def _is_importing() -> bool:
@@ -47,7 +52,8 @@ def reported(session: Recording) -> Iterator[None]:
         yield
     finally:
         error = _failed.pop(session, None)
+    text = f"the code went on without an extension that did not build: {error}"
     if error and session.request.spans == "case":
-        raise BuildError(f"the code went on without an extension that did not build: {error}")
-    if error and not caught_by_name(error):
-        session.warn(f"the code went on without an extension that did not build: {error}")
+        raise BuildError(text)
+    if isinstance(error, BuildError) and not caught_by_name(error):  # a refusal is on the record already
+        session.found(Unsupported(text))

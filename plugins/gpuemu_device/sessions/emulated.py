@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.sdk.basics import KernelFault, Unsupported, UsageError, one_line
+from gpuemu_core.sdk.basics import KernelFault, UsageError, one_line
 from gpuemu_core.sdk.kernels import SessionRequest, caught_by_name
 from gpuemu_device.archs import find_arch
 from gpuemu_device.buffers import Buffer
@@ -118,7 +118,7 @@ def emulated_session(request: SessionRequest) -> Iterator[EmulatedSession]:
     for error in session.raised if request.spans == "block" else ():
         if not caught_by_name(error):
             # A finding's text has offsets, which may be a live tensor's indices.
-            what = one_line(error) if isinstance(error, Unsupported) else _placed(error)
+            what = _placed(error) if isinstance(error, KernelFault) else one_line(error)
             session.warn(f"the code in this block went on after {what}")
 
 

@@ -355,6 +355,34 @@ def test_code_that_falls_back_on_torch_does_not_pass():
         double(1)
 
 
+@pytest.mark.parametrize("tries_again", [False, True])
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [(["gpuemu", "run"], 3), (["pytest", "--gpuemu-emulate"], 1)],
+    ids=["run", "pytest"],
+)
+def test_a_program_that_goes_on_after_a_failed_build_passes_only_if_it_builds_again(
+    command, status, tries_again, tmp_path
+):
+    sources = [MISSPELT, PLAIN_MODULE] if tries_again else [MISSPELT]
+    (tmp_path / "fallback.py").write_text(
+        "import contextlib\n"
+        "from torch.utils.cpp_extension import load_inline\n"
+        "def test_builds():\n"
+        f"    for source in {sources!r}:\n"
+        "        with contextlib.suppress(Exception):\n"
+        "            load_inline('plain', '', source, extra_cuda_cflags=['-DANSWER=1'], no_implicit_headers=True)\n"
+        "if __name__ == '__main__':\n"
+        "    test_builds()\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", *command, "fallback.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    said = done.stdout + done.stderr
+    assert done.returncode == (0 if tries_again else status), said
+    assert bool(re.search("not checked: .*misspelt", said)) != tries_again
+
+
 class TestPrebuilt:
     def build(self, folder, *libraries):
         (folder / "plain.cu").write_text(PLAIN_MODULE)
