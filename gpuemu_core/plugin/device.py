@@ -20,6 +20,19 @@ from gpuemu_core.model.options import DEFAULT_ARCH
 
 
 @dataclass(frozen=True)
+class Sample:
+    """How to run code whose tensors are too large to hold: only the ends of its batch are computed.
+
+    Every value that the session then calls known is the one that a whole run would give.
+    """
+
+    rows: int  # in the batch
+    kept: int  # rows at each end of it
+    whole: int  # A torch op on tensors of no more elements than this is run whole.
+    seconds: float  # After about so long, a launch starts no more of its blocks.
+
+
+@dataclass(frozen=True)
 class SessionRequest:
     device: Literal["emulated", "cuda"] = "emulated"
     arch: str = DEFAULT_ARCH
@@ -37,6 +50,9 @@ class SessionRequest:
     rounds_loop_sums: bool = False
     # Seconds that one launch may take before it raises KernelFault("timeout").
     timeout: float = 60.0
+    sample: Sample | None = None
+    # Launches are recorded and do nothing, and `empty` gives zeros: what is left is the framework's work.
+    muted: bool = False
 
 
 class Session(Protocol):
@@ -51,6 +67,9 @@ class Session(Protocol):
 
     def check_written(self, tensor: Any) -> None:
         """Raise KernelFault("unwritten" or "uninitialised_read") if a result holds undefined elements."""
+
+    def unknown(self, tensor: Any) -> np.ndarray:
+        """Under a `sample`, which elements of a small result were not computed. It may then go to the host."""
 
     def exact_values(self, tensor: Any) -> np.ndarray | None:
         """In an `exact` session, a result in float64; None if anything rounded it on the way."""
