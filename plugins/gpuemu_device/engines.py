@@ -47,15 +47,25 @@ class Launcher:
             precision.consume(self._session, [origin])
 
     def run(
-        self, grid: Sequence[int], constants: Mapping[str, int], execute: Callable[[Grid], LaunchResult]
+        self,
+        grid: Sequence[int],
+        constants: Mapping[str, int],
+        execute: Callable[[Grid], LaunchResult],
+        *,
+        library: bool = False,
     ) -> None:
-        """`execute` raises KernelFault for a defect, and Unsupported for code that it cannot run."""
+        """`execute` raises KernelFault for a defect, and Unsupported for code that it cannot run.
+
+        `library`: the work is a vendor's, such as cuBLAS's, and so goes on in a muted session.
+        """
         session = self._session
         with session.attempting(self._kernel):
             sizes = checked_grid(grid)
             if 0 in sizes:
                 return
             session.launched(self._kernel, sizes, constants)
+            if session.request.muted and not library:
+                return
             result = execute(sizes)
         for allocation in self._reached.values():
             allocation.last_kernel = self._kernel

@@ -61,7 +61,9 @@ class Call:
         buffer = self.launcher.resolve(address)
         return None if buffer is None else Block(Span(buffer), "tensor")
 
-    def run(self, grid: Sequence[int], execute: Callable[[Grid], LaunchResult]) -> None:
+    def run(
+        self, grid: Sequence[int], execute: Callable[[Grid], LaunchResult], *, library: bool = False
+    ) -> None:
         """Does work on the device, which counts as a launch of `name`."""
 
         def watched(sizes: Grid) -> LaunchResult:
@@ -76,7 +78,7 @@ class Call:
             self.visit.unread.update(block for block in written if block.host_sees)
             return result
 
-        self.launcher.run(grid, {}, watched)
+        self.launcher.run(grid, {}, watched, library=library)
 
 
 def put(address: int, kind: Any, value: Any) -> None:
@@ -107,7 +109,12 @@ class PlainLauncher:
         """No oracle asks how a program's values were rounded."""
 
     def run(
-        self, grid: Sequence[int], constants: Mapping[str, int], execute: Callable[[Grid], LaunchResult]
+        self,
+        grid: Sequence[int],
+        constants: Mapping[str, int],
+        execute: Callable[[Grid], LaunchResult],
+        *,
+        library: bool = False,
     ) -> None:
         x, y, z = grid
         self._session.launched(self._kernel, grid, constants)

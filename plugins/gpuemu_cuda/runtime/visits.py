@@ -28,7 +28,12 @@ class Launching(Protocol):
     def copied(self, source: Buffer | None, target: Buffer) -> None: ...
 
     def run(
-        self, grid: Sequence[int], constants: Mapping[str, int], execute: Callable[[Grid], LaunchResult]
+        self,
+        grid: Sequence[int],
+        constants: Mapping[str, int],
+        execute: Callable[[Grid], LaunchResult],
+        *,
+        library: bool = False,
     ) -> None: ...
 
 

@@ -22,6 +22,7 @@ from gpuemu_device.torch_cuda import (
     cuda_api,
     default_device,
     definedness,
+    exactness,
     native_classes,
     overrides,
     placement,
@@ -36,7 +37,7 @@ from gpuemu_device.torch_cuda.storage import (
     view_of,
 )
 
-_PARTS = (native_classes, assert_close, cuda_api, default_device, overrides, placement)
+_PARTS = (native_classes, assert_close, cuda_api, default_device, exactness, overrides, placement)
 
 
 def _following(work: Callable[..., Any]) -> Callable[..., Any]:

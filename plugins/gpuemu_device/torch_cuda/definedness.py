@@ -40,7 +40,9 @@ def poison(session: Recording, tensor: Any) -> None:
     """Count a new device tensor as unwritten."""
     allocation = allocation_of(tensor)
     address, size = allocation.buffer.address, allocation.buffer.nbytes
-    if size > MAX_POISONED_BYTES:
+    if session.request.muted:
+        ctypes.memset(address, 0, size)
+    elif size > MAX_POISONED_BYTES:
         session.note(
             f"torch.empty above {MAX_POISONED_BYTES >> 30} GiB is not checked for unwritten elements"
         )

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import Recording
 from gpuemu_device.torch_cuda.aten import SMOOTH, Call, Effect
 from gpuemu_device.torch_cuda.precision import cast_rounds, is_narrow, rounds_constant
-from gpuemu_device.torch_cuda.storage import allocation_of, known, tensors_in, view_of
+from gpuemu_device.torch_cuda.storage import allocation_of, known, on_device, tensors_in, unobserved, view_of
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -63,6 +64,8 @@ def twins_after(call: Call) -> list[Any] | None:
 
 
 def follow(call: Call, written: Sequence[Any], inexact: bool, twins: list[Any] | None) -> None:
+    if twins is not None and call.effect is Effect.COMPUTE and not _same_shapes(twins, written):
+        twins = None  # torch took another route in float64, with other by-products
     for position, tensor in enumerate(written):
         buffer = allocation_of(tensor).buffer
         followed = twins is not None and tensor.dtype in _FLOATS
@@ -77,6 +80,30 @@ def follow(call: Call, written: Sequence[Any], inexact: bool, twins: list[Any] |
             # A twin is trusted only while it rounds, by way of float32, to the value held.
             with np.errstate(all="ignore"):
                 view.values()[...] = wide if tensor.dtype == torch.float64 else wide.astype(np.float32)
+
+
+def _same_shapes(twins: Sequence[Any], written: Sequence[Any]) -> bool:
+    return [each.shape for each in twins] == [tuple(each.shape) for each in written]
+
+
+def _move_module(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Other values from the host may have been rounded out of sight. A module's state is a given."""
+    with unobserved():
+        hosted = {name: each.dtype for name, each in _state_of(module) if not on_device(each)}
+    moved = original(module, *args, **kwargs)
+    with unobserved():
+        for name, each in _state_of(module):
+            if name in hosted and on_device(each) and not cast_rounds(hosted[name], each.dtype):
+                allocation_of(each).buffer.inexact = False
+    return moved
+
+
+def _state_of(module: Any) -> list[tuple[str, Any]]:
+    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+
+
+def patches() -> list[Patch]:
+    return [around(torch.nn.Module, "_apply", _move_module)]
 
 
 def leaves_device(session: Recording, tensor: Any) -> None:

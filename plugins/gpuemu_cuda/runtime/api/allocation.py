@@ -7,7 +7,7 @@ import ctypes
 from gpuemu_cuda.runtime.calls import HEAP, Call, Failure, put_int, put_word
 from gpuemu_cuda.runtime.declarations import fill
 from gpuemu_cuda.runtime.exports import Extent, Int, exports
-from gpuemu_cuda.runtime.heap import Block, Kind
+from gpuemu_cuda.runtime.heap import Block, Kind, whole
 from gpuemu_device.buffers import Buffer
 from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.spans import Span
@@ -28,6 +28,8 @@ def _allocate(call: Call, out: int, size: int, kind: Kind) -> None:
     block = HEAP.allocate(size, kind, call.where, hidden=hidden) if fits else None
     if block is None:
         raise Failure("cudaErrorMemoryAllocation", f"there is no room for {size} bytes")
+    if call.visit.session.request.muted and kind == "device":
+        whole(block.buffer).mark_written()  # fresh pages hold zeros
     put_word(out, block.buffer.address)
 
 

@@ -174,6 +174,6 @@ def operation(
                 compute(work, handle, *args, **kwargs)
             return work.result()
 
-        call.run((1, 1, 1), execute)
+        call.run((1, 1, 1), execute, library=True)
 
     return run
