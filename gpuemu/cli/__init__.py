@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gpuemu.cli import calibrate, ci, exchange, failures, fuzz, info
+from gpuemu.cli import calibrate, ci, exchange, failures, fuzz, info, judge
 from gpuemu_core.base.errors import EXIT_INTERRUPTED, EXIT_USAGE, UsageError
 from gpuemu_core.plugin.hooks import hook
 
@@ -24,6 +24,7 @@ def build_app() -> typer.Typer:
         """Catch silently wrong GPU kernels, with or without a GPU."""
 
     for command in (
+        judge.judge,
         fuzz.fuzz,
         failures.reproduce,
         failures.minimize,

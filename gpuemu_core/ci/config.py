@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from gpuemu_core.base.cores import cores
 from gpuemu_core.base.errors import Kind, UsageError
 from gpuemu_core.base.settings import listed
 from gpuemu_core.project.settings import Settings, campaign_table
@@ -46,10 +46,6 @@ def parse_shard(given: str) -> tuple[int, int]:
     if not match or not 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS:
         raise UsageError(f"write the shard as I/N, with I from 1 to N, such as 2/4, not {given!r}")
     return int(match[1]), int(match[2])
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _reason(value: object) -> str:

@@ -1,14 +1,17 @@
-"""What plugins hand to `gpuemu ci`: further gates, other places to run kernels, and a report writer."""
+"""What plugins hand to `gpuemu ci` and `judge`: further gates, other places to run kernels, and a report writer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
+from gpuemu_core.base.errors import unknown
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,21 @@ class Lane(Protocol):
 LaneFactory = Callable[[Callable[[], None]], Lane]
 
 
+class CandidateBench(Protocol):
+    """Somewhere to judge one candidate at a time. Used from one thread."""
+
+    def judge(self, task: Any) -> Any:
+        """From the sdk's `Task` to its `Report`, with any failure in the driver's store.
+
+        Raises UsageError if the problem is at fault. After any other exception the bench is closed.
+        """
+
+    def close(self) -> None: ...
+
+
+BenchFactory = Callable[[Callable[[], None]], CandidateBench]  # takes what a LaneFactory takes
+
+
 @dataclass(frozen=True)
 class ExecutorRequest:
     name: str
@@ -72,3 +90,10 @@ class ExecutorRequest:
     most: int  # more lanes than this would have nothing to do
     gpus: float  # for each lane
     address: str | None = None
+
+
+def choose_executor(name: str, local: T, offered: Iterable[Mapping[str, T]]) -> T:
+    executors = {"local": local} | {key: each for offer in offered for key, each in offer.items()}
+    if name not in executors:
+        raise unknown("executor", name, executors)
+    return executors[name]

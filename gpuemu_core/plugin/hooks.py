@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from gpuemu_core.model.op import Op
     from gpuemu_core.plugin.adapter import Adapter
-    from gpuemu_core.plugin.ci import ExecutorRequest, Gate, LaneFactory
+    from gpuemu_core.plugin.ci import BenchFactory, ExecutorRequest, Gate, LaneFactory
     from gpuemu_core.plugin.device import Engine, Session, SessionRequest
     from gpuemu_core.plugin.live import LiveAdapter
 
@@ -83,6 +83,13 @@ class Specs:
         self,
     ) -> Mapping[str, Callable[[ExecutorRequest], AbstractContextManager[Sequence[LaneFactory]]]]:
         """A name for `--executor` to a function that provides lanes for the length of a run."""
+        raise NotImplementedError
+
+    @hookspec
+    def gpuemu_judge_executors(
+        self,
+    ) -> Mapping[str, Callable[[ExecutorRequest], AbstractContextManager[Sequence[BenchFactory]]]]:
+        """The same for `gpuemu judge`, whose request has no sources: they travel in each task."""
         raise NotImplementedError
 
     @hookspec(firstresult=True)

@@ -1,6 +1,8 @@
-"""Running campaigns, case folders, the store and the gate."""
+"""Running campaigns, case folders, candidates, the store and the gate."""
 
-from gpuemu_core.ci.config import cores
+from gpuemu_core.base.cores import cores
+from gpuemu_core.candidates.batch.executors import local_bench
+from gpuemu_core.candidates.tasks import Report, Task
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.ci.outputs.text import inert, visible
 from gpuemu_core.exchange import arrays, dumps, external_op, judging, tasks
@@ -11,7 +13,15 @@ from gpuemu_core.fuzz.driver import drive
 from gpuemu_core.fuzz.first_call import first_call
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.oracle.references import differentiable_inputs
-from gpuemu_core.plugin.ci import ExecutorRequest, Gate, GateFinding, GateResult, LaneFactory
+from gpuemu_core.plugin.ci import (
+    BenchFactory,
+    CandidateBench,
+    ExecutorRequest,
+    Gate,
+    GateFinding,
+    GateResult,
+    LaneFactory,
+)
 from gpuemu_core.project.discovery import discover
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import load_op, load_target, resolve_target

@@ -1,1 +1,1 @@
-"""Runs campaigns on a Ray cluster."""
+"""Runs campaigns, and judges candidates, on a Ray cluster."""

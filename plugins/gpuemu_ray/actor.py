@@ -1,4 +1,4 @@
-"""The actor on a cluster's node. It supervises a worker process, as the command line does at home."""
+"""The actors on a cluster's node. Each supervises a worker process, as the command line does at home."""
 
 from __future__ import annotations
 
@@ -10,22 +10,51 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.sdk.campaigns import SUFFIX, Store, Worker
+from gpuemu_core.sdk.campaigns import SUFFIX, CandidateBench, Report, Store, Task, Worker, local_bench
 from gpuemu_core.sdk.kernels import CaseResult, Header, Job
 
 Outcome = tuple[CaseResult, bytes | None]  # with the snapshot of a new failure
 
 
-class NodeActor:
-    """It needs no shared disk: snapshots travel in its replies, and the project's files in `unpack`."""
-
+class _Actor:
     def __init__(self) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="gpuemu-ray-")
         self._folder = Path(self._scratch.name)
-        self._worker = Worker(Store(self._folder / "store"))
+        self._store = Store(self._folder / "store")
 
     def version(self) -> str:
         return importlib.metadata.version("gpuemu")
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        self.close()
+        self._scratch.cleanup()
+
+
+class BenchActor(_Actor):
+    """It needs no shared disk: sources travel in each task, and snapshots in its replies."""
+
+    _bench: CandidateBench | None = None
+
+    def judge(self, task: Task) -> tuple[Report, bytes | None]:
+        self._bench = self._bench or local_bench(self._store, lambda: None)
+        report = self._bench.judge(task)
+        return report, _taken(report.stored) if report.stored else None
+
+    def close(self) -> None:
+        bench, self._bench = self._bench, None
+        if bench:
+            bench.close()
+
+
+class NodeActor(_Actor):
+    """It needs no shared disk: snapshots travel in its replies, and the project's files in `unpack`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._worker = Worker(self._store)
 
     def enter(self, root: str, sources: Mapping[str, str]) -> bool:
         """Use this node's own checkout, with its compiled extensions, if it has the driver's sources."""
@@ -61,14 +90,12 @@ class NodeActor:
     def close(self) -> None:
         self._worker.close()
 
-    def finish(self) -> None:
-        self._worker.close()
-        self._scratch.cleanup()
-
 
 def _with_snapshot(case: CaseResult) -> Outcome:
-    if not case.stored:
-        return case, None
-    snapshot = Path(case.stored).read_bytes()
-    Path(case.stored).unlink()
-    return replace(case, stored=None), snapshot
+    return (replace(case, stored=None), _taken(case.stored)) if case.stored else (case, None)
+
+
+def _taken(path: str) -> bytes:
+    snapshot = Path(path).read_bytes()
+    Path(path).unlink()
+    return snapshot

@@ -83,7 +83,7 @@ def _imported(variables: dict[str, str]) -> Iterator[Any]:
         import ray
 
         if ray.is_initialized():
-            raise UsageError("this process already uses Ray; run `gpuemu ci` as a command of its own")
+            raise UsageError("this process already uses Ray; run gpuemu as a command of its own")
         try:
             yield ray
         finally:

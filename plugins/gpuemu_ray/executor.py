@@ -1,14 +1,19 @@
-"""`--executor ray`: as many lanes as the cluster has room for."""
+"""`--executor ray`: as many lanes, or benches, as the cluster has room for."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from gpuemu_core.sdk.basics import UsageError, one_line
-from gpuemu_core.sdk.campaigns import ExecutorRequest, LaneFactory, cores
+from gpuemu_core.sdk.campaigns import BenchFactory, ExecutorRequest, LaneFactory, cores
 from gpuemu_ray import cluster
+from gpuemu_ray.actor import BenchActor, NodeActor
+
+if TYPE_CHECKING:
+    from gpuemu_ray.seat import Seat
 
 # A cluster that scales itself may have to boot a node. Once one seat is there, the rest get less time.
 _FIRST_SEAT_SECONDS, _OTHER_SEATS_SECONDS = 600, 30
@@ -16,6 +21,22 @@ _FIRST_SEAT_SECONDS, _OTHER_SEATS_SECONDS = 600, 30
 
 @contextlib.contextmanager
 def lanes(request: ExecutorRequest) -> Iterator[Sequence[LaneFactory]]:
+    with _seats(request, NodeActor) as seats:
+        from gpuemu_ray.lane import RayLane
+
+        yield [functools.partial(RayLane, seat) for seat in seats]
+
+
+@contextlib.contextmanager
+def benches(request: ExecutorRequest) -> Iterator[Sequence[BenchFactory]]:
+    with _seats(request, BenchActor) as seats:
+        from gpuemu_ray.bench import RayBench
+
+        yield [functools.partial(RayBench, seat) for seat in seats]
+
+
+@contextlib.contextmanager
+def _seats(request: ExecutorRequest, kind: type) -> Iterator[Sequence[Seat]]:
     cpus = min(request.jobs or cores(), request.most)
     with (
         cluster.joined(request.address)
@@ -25,9 +46,9 @@ def lanes(request: ExecutorRequest) -> Iterator[Sequence[LaneFactory]]:
         # Only now, since `cluster` decides the variables that Ray reads as it is imported.
         import ray
 
-        from gpuemu_ray.lane import RayLane, Seat
+        from gpuemu_ray.seat import Seat
 
-        seats = [Seat(request) for _ in range(_count(request, ray.cluster_resources()))]
+        seats = [Seat(request, kind) for _ in range(_count(request, ray.cluster_resources()))]
         starting = {seat.occupy().version.remote(): seat for seat in seats}
         try:
             if not ray.wait(list(starting), timeout=_FIRST_SEAT_SECONDS)[0]:
@@ -40,7 +61,7 @@ def lanes(request: ExecutorRequest) -> Iterator[Sequence[LaneFactory]]:
             except ray.exceptions.RayError as error:
                 why = f"a Ray worker did not start; is gpuemu installed on every node? {one_line(error)}"
                 raise UsageError(why) from None
-            yield [functools.partial(RayLane, starting[reference]) for reference in ready]
+            yield [starting[reference] for reference in ready]
         finally:
             for seat in seats:
                 if seat.is_prepared:

@@ -2,50 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.metadata
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import ray
-
-from gpuemu_core.sdk.basics import HEARTBEAT, UsageError, one_line, read_bytes, write_atomically
-from gpuemu_core.sdk.campaigns import MAX_FILE_BYTES, ExecutorRequest, Store
+from gpuemu_core.sdk.basics import UsageError, read_bytes, write_atomically
+from gpuemu_core.sdk.campaigns import MAX_FILE_BYTES, Store
 from gpuemu_core.sdk.kernels import CaseResult, Header, Job
-from gpuemu_ray.actor import NodeActor
+from gpuemu_ray.seat import Seat
 
 MAX_PROJECT_BYTES = 200 << 20
-_ATTEMPTS = 4
-_CLOSE_SECONDS = 10
-
-
-class Seat:
-    """A place on the cluster, and the actor that holds it at present."""
-
-    def __init__(self, request: ExecutorRequest) -> None:
-        self.request = request
-        self.actor: Any = None
-        self.is_prepared = False
-
-    def occupy(self) -> Any:
-        if self.actor is None:
-            self.actor = ray.remote(NodeActor).options(num_cpus=1, num_gpus=self.request.gpus).remote()
-        return self.actor
-
-    def vacate(self) -> None:
-        if self.actor is not None:
-            ray.kill(self.actor)
-        self.actor, self.is_prepared = None, False
-
-    def tell(self, method: str) -> None:
-        """An actor that does not answer is ended, and its worker with it."""
-        try:
-            if self.actor is not None:
-                ray.get(getattr(self.actor, method).remote(), timeout=_CLOSE_SECONDS)
-        except ray.exceptions.RayError:
-            self.vacate()
 
 
 class RayLane:
@@ -84,25 +51,21 @@ class RayLane:
         return replace(case, stored=str(path))
 
     def _ask(self, action: str, argument: object) -> Any:
-        for _ in range(_ATTEMPTS):
-            try:
-                if not self._seat.is_prepared:
-                    self._prepare()
-                    if action != "open":
-                        self._wait(self._seat.actor.open.remote(self._job))
-                return self._wait(getattr(self._seat.actor, action).remote(argument))
-            except ray.exceptions.RayError as error:
-                if isinstance(cause := getattr(error, "cause", None), UsageError | RuntimeError):
-                    raise UsageError(str(cause)) from None  # The actor is well, and its worker refused.
-                self._seat.vacate()
-                lost = one_line(error)
-        raise UsageError(f"its Ray worker was lost {_ATTEMPTS} times in a row: {lost}")
+        def attempt() -> Any:
+            if not self._seat.is_prepared:
+                self._prepare()
+                if action != "open":
+                    self._wait(self._seat.actor.open.remote(self._job))
+            return self._wait(getattr(self._seat.actor, action).remote(argument))
+
+        try:
+            return self._seat.persist(attempt)
+        except RuntimeError as error:
+            raise UsageError(str(error)) from None
 
     def _prepare(self) -> None:
-        actor, request = self._seat.occupy(), self._seat.request
-        theirs, ours = self._wait(actor.version.remote()), importlib.metadata.version("gpuemu")
-        if theirs != ours:
-            raise UsageError(f"a Ray node has gpuemu {theirs}, and this machine {ours}")
+        self._seat.check_version(self._heartbeat)
+        actor, request = self._seat.actor, self._seat.request
         if not self._wait(actor.enter.remote(str(request.root), dict(request.sources))):
             files = {name: read_bytes(request.root / name, MAX_FILE_BYTES) for name in request.sources}
             if sum(map(len, files.values())) > MAX_PROJECT_BYTES:
@@ -112,11 +75,4 @@ class RayLane:
         self._seat.is_prepared = True
 
     def _wait(self, reference: Any) -> Any:
-        while True:
-            with contextlib.suppress(ray.exceptions.GetTimeoutError):
-                return ray.get(reference, timeout=HEARTBEAT)
-            try:
-                self._heartbeat()
-            except Exception:
-                self._seat.vacate()  # It is busy with what nobody waits for now.
-                raise
+        return self._seat.wait(reference, self._heartbeat)

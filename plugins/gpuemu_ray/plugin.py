@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any
 from gpuemu_core.sdk.basics import Capability, hookimpl, probed, require_extra
 
 if TYPE_CHECKING:
-    from gpuemu_core.sdk.campaigns import ExecutorRequest, LaneFactory
+    from gpuemu_core.sdk.campaigns import BenchFactory, ExecutorRequest, LaneFactory
 
 
 @hookimpl
 def gpuemu_ci_executors() -> dict[str, Any]:
-    return {"ray": _executor}
+    return {"ray": _lanes}
+
+
+@hookimpl
+def gpuemu_judge_executors() -> dict[str, Any]:
+    return {"ray": _benches}
 
 
 @hookimpl
@@ -22,8 +27,15 @@ def gpuemu_doctor() -> Iterator[Capability]:
     yield probed("ci on Ray", require_extra, "ray", "ray")
 
 
-def _executor(request: ExecutorRequest) -> AbstractContextManager[Sequence[LaneFactory]]:
+def _lanes(request: ExecutorRequest) -> AbstractContextManager[Sequence[LaneFactory]]:
     require_extra("ray", "ray")
     from gpuemu_ray.executor import lanes
 
     return lanes(request)
+
+
+def _benches(request: ExecutorRequest) -> AbstractContextManager[Sequence[BenchFactory]]:
+    require_extra("ray", "ray")
+    from gpuemu_ray.executor import benches
+
+    return benches(request)
