@@ -14,6 +14,7 @@ from gpuemu_core.candidates.tasks import Word
 
 VERDICTS: tuple[Word, ...] = get_args(Word)
 _VERDICT_WIDTH = max(map(len, VERDICTS))
+_WIDEST_NAME = 64  # One longer name must not push every reason off the screen.
 _TRUE_SIZE = {
     "whole": "run whole",
     "sampled": "a sample of its blocks was run",
@@ -55,7 +56,7 @@ class Text:
         paths = [os.path.abspath(path) for path in candidates]
         common = os.path.commonpath([os.path.dirname(path) for path in paths])
         self._names = [os.path.relpath(path, common) for path in paths]
-        self._width = max(map(len, self._names))
+        self._width = max((len(name) for name in self._names if len(name) <= _WIDEST_NAME), default=0)
         self._verbose = verbose or len(paths) == 1
         self._early: dict[int, Answer] = {}
         self._due = 0
