@@ -19,6 +19,7 @@ TAINTED = 0x01
 UNWRITTEN = 0x80
 
 _EAGER_BYTES = 64 << 20
+_MARKED_BYTES = 256 << 20  # the most states that are written out to tell known bytes from unknown ones
 _MAP_NORESERVE = 0x4000  # Linux; the mmap module names it from Python 3.13 on
 
 
@@ -27,10 +28,15 @@ def lazy_zeros(count: int, dtype: Any = np.uint8, *, sparse: bool = False) -> np
     size = count * np.dtype(dtype).itemsize
     if size <= (_EAGER_BYTES >> 10 if sparse else _EAGER_BYTES):
         return np.zeros(count, dtype)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return np.asarray(lazy_pages(size).view(dtype))
+
+
+def lazy_pages(size: int) -> np.ndarray:
+    """A spare byte follows them, so that a pointer just past their end is in no other allocation."""
+    pages = mmap.mmap(-1, size + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         pages.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(pages, dtype)
+    return np.frombuffer(pages, np.uint8, size)
 
 
 class Buffer:
@@ -57,6 +63,30 @@ class Buffer:
         if self.states is None:
             self.states = lazy_zeros(self.nbytes)
         return self.states
+
+    def forget(self, start: int = 0, stop: int | None = None) -> None:
+        """A sampled session did not compute these bytes. If both they and the rest are many, all count."""
+        stop = self.nbytes if stop is None else stop
+        others = self.nbytes - (stop - start)
+        if stop - start <= min(others, _MARKED_BYTES):
+            self.need_states()[start:stop] = TAINTED ^ self.fill
+            return
+        states = lazy_zeros(self.nbytes) if 0 < others <= _MARKED_BYTES else None
+        if states is not None:
+            for part in (slice(start), slice(stop, None)):
+                states[part] = self.need_states()[part] ^ np.uint8(self.fill ^ TAINTED)
+        self.states, self.fill = states, TAINTED
+
+    def clear(self) -> None:
+        """Zero device memory by giving its pages back."""
+        head = min(-self.address % mmap.PAGESIZE, self.nbytes)
+        pages = (self.nbytes - head) // mmap.PAGESIZE * mmap.PAGESIZE
+        start = ctypes.c_void_p(self.address + head)
+        if ctypes.CDLL(None).madvise(start, ctypes.c_size_t(pages), mmap.MADV_DONTNEED):
+            pages = 0
+        ctypes.memset(self.address, 0, head)
+        ctypes.memset(self.address + head + pages, 0, self.nbytes - head - pages)
+        self.states, self.fill, self.origin = None, DEFINED, None
 
     def need_twins(self, dtype: np.dtype[Any]) -> np.ndarray:
         if dtype.name not in self.twins:
@@ -111,6 +141,11 @@ class View:
             self._states()[...] = buffer.fill
         if self.dtype in buffer.twins:
             self._twins()[...] = 0
+
+    def forget(self) -> None:
+        """A sampled session did not compute these elements. What lies between them is lost too."""
+        extent = 1 + sum((size - 1) * stride for size, stride in self.axes())
+        self.buffer.forget(self.offset * self.itemsize, (self.offset + extent) * self.itemsize)
 
     def states(self) -> np.ndarray:
         """Per element: DEFINED, UNWRITTEN, or anything else for tainted."""

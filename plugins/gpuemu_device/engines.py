@@ -67,6 +67,7 @@ class Launcher:
             if session.request.muted and not library:
                 return
             result = execute(sizes)
+        session.lost |= result.partial
         for allocation in self._reached.values():
             allocation.last_kernel = self._kernel
         for warning in result.warnings:

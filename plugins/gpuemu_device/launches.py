@@ -11,6 +11,7 @@ from gpuemu_device.buffers import Buffer
 
 Grid = tuple[int, int, int]
 MAX_GRID = (2**31 - 1, 65535, 65535)
+WHOLE_PRODUCTS = 1 << 31  # the most multiply-adds in a library's call that a sampled session runs whole
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class LaunchResult:
     narrowings: tuple[Narrowing, ...] = ()
     exact: bool = False  # it kept float64 twins of what it wrote, as an `exact` session asks
     replayable: bool = True  # its engine can do that
+    partial: bool = False  # it was sampled, and left some values unknown
 
 
 def checked_grid(grid: Sequence[int]) -> Grid:

@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, one_line
 from gpuemu_core.sdk.kernels import DeviceRecord, Launch, Narrowing, SessionRequest
 from gpuemu_device.archs import Arch
 
 Event = Literal["launch", "warning", "finding", "not checked"]
-_Raised = TypeVar("_Raised", bound=KernelFault | Unsupported)
 NOT_THE_USER = {"torch", "gpuemu_device", "contextlib"}  # engines add their own packages
 
 
@@ -43,6 +42,8 @@ class Recording:
         self.results: list[Any] = []  # allocations that the caller collects, which no kernel gets back
         self.computed = False  # a torch op did arithmetic on the device
         self.replayable = False  # some launch could be run again in float64
+        self.lost = False  # under a sample, something was not computed, so undefined may only mean unknown
+        self.derailed: bytes | None = None  # the state of a generator that has skipped numbers
         self._failed_launches: dict[str, str] = {}
         self._narrowings: dict[Narrowing, None] = {}
         self._warnings: dict[str, None] = {}
@@ -85,10 +86,12 @@ class Recording:
             self.note(message)
             warnings.warn(f"gpuemu: {message}", RuntimeWarning, stacklevel=_user_depth())
 
-    def found(self, error: _Raised) -> _Raised:
-        """Keep what is about to be raised, since the user's code may swallow it."""
+    def found(self, error: KernelFault | Unsupported) -> KernelFault | Unsupported:
+        """Keep what is about to be raised, since the user's code may swallow it. Raise what this returns."""
         if error in self.raised:  # on its way up, through nested attempts
             return error
+        if isinstance(error, KernelFault) and self._may_come_of_sampling(error):
+            error = Unsupported(f"only a sample was computed at this size, which may be why: {error}")
         event: Event = "not checked"
         text = str(error)
         if isinstance(error, KernelFault):
@@ -102,13 +105,23 @@ class Recording:
             session.tell(event, text)
         return error
 
+    def _may_come_of_sampling(self, fault: KernelFault) -> bool:
+        if self.request.sample is None:
+            return False
+        is_undefined = fault.kind in ("uninitialised_read", "unwritten") or "race" in fault.details
+        return fault.kind == "timeout" or (self.lost and is_undefined)
+
+    def exceeds_sample(self, elements: int) -> bool:
+        return self.request.sample is not None and elements > self.request.sample.whole
+
     @contextmanager
     def attempting(self, kernel: str, *, launches: bool = True) -> Iterator[None]:
         """Goes around anything that an engine does to launch a kernel, or only to prepare for that."""
         try:
             yield
         except (KernelFault, Unsupported) as error:
-            self.found(error)
+            if (kept := self.found(error)) is not error:
+                raise kept from None
             raise
         except Exception as error:
             for session in self._concerned():
@@ -172,7 +185,7 @@ def emulating() -> Recording | None:
     return session if session is not None and session.arch is not None else None
 
 
-def unsupported(message: str) -> Unsupported:
+def unsupported(message: str) -> KernelFault | Unsupported:
     """An error to raise, which is on record by then."""
     session, error = current(), Unsupported(message)
     return session.found(error) if session else error

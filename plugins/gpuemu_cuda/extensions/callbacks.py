@@ -25,7 +25,7 @@ def unwritten(tensor: Any) -> Any:
             if on_device(tensor):
                 definedness.poison(session, tensor)
             else:
-                definedness.spoil(tensor)
+                definedness.spoil(session, tensor)
     return tensor
 
 

@@ -122,7 +122,7 @@ class Visit:
 
     def _keep(self, error: BaseException) -> None:
         if isinstance(error, (KernelFault, Unsupported)):
-            self.session.found(with_lines(error))
+            error = self.session.found(with_lines(error))
         if self.stopped_by is None:
             self.stopped_by, self.sticky = error, error_code(_error_name(error))
 

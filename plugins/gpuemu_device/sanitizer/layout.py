@@ -15,11 +15,11 @@ ORIGIN_BITS = 7
 UNDEFINED = 0x7F
 WRAPPED = 0x80
 
-# One launch.
+# One launch. Programs are numbered as they start; ORDER is 0, or has each one's place in the grid.
 Machine = IntEnum(
     "Machine",
     "PC STATUS FUEL TRACKING REHEARSING NEXT PROGRAMS GRID_X GRID_Y GRID_Z REGIONS REGION_COUNT NOTES "
-    "SEGMENTS SEGMENT_COUNT SEGMENT_LIMIT CLOCK CHANGES DETAIL RIVAL GAVE_WAY",
+    "SEGMENTS SEGMENT_COUNT SEGMENT_LIMIT CLOCK CHANGES DETAIL RIVAL GAVE_WAY ORDER",
     start=0,
 )
 # The head of a frame, which holds the registers of one resident program.

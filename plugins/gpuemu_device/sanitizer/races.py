@@ -15,6 +15,7 @@ from gpuemu_device.buffers import lazy_zeros
 from gpuemu_device.llvm.builder import Function, Operand, Val
 from gpuemu_device.llvm.jit import routine
 from gpuemu_device.sanitizer.layout import Access, Frame, Machine, Region, Segment, Status
+from gpuemu_device.sanitizer.partial import touched
 
 LINE = 16
 SPLIT_BYTES = 4 * LINE
@@ -47,9 +48,12 @@ class Shadow:
         whole = (np.bitwise_count(lines[lines > 0].astype(np.uint16)).sum() for _, lines in self._pieces())
         return int(sum(whole) + np.count_nonzero(self._splits()))
 
-    def stamped(self) -> Iterator[tuple[int, np.ndarray]]:
-        """In pieces: a first granule, and whether it and each that follows bears a stamp."""
-        for first, lines in self._pieces():
+    def stamped(self, *, sparse: bool = False) -> Iterator[tuple[int, np.ndarray]]:
+        """In pieces: a first granule, and whether it and each that follows bears a stamp.
+
+        `sparse` is quick on a huge shadow, and may miss some.
+        """
+        for first, lines in touched(self._words[1:]) if sparse else self._pieces():
             if lines.any():
                 flags = np.unpackbits(lines.astype("<u2").view(np.uint8), bitorder="little").reshape(-1, LINE)
                 split = lines < 0

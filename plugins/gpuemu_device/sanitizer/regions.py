@@ -14,6 +14,7 @@ from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer, View, lazy_zeros
 from gpuemu_device.formats import FLOATS, numpy_dtype
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK, MAX_AXES, REGION_WORDS, TAG_SHIFT, TWINNED, Region
+from gpuemu_device.sanitizer.partial import keep_only_stored
 from gpuemu_device.sanitizer.races import Shadow
 
 Resolver = Callable[[int], Buffer | None]
@@ -211,6 +212,15 @@ class Regions:
             for first, stamped in writers.stamped():
                 states = np.repeat(stamped * np.uint8(buffer.fill), granule)
                 buffer.need_states()[first * granule :][: len(states)] = states
+
+    def forget_unstored(self) -> None:
+        """Some programs did not run. With atomics, they might have changed even what the others stored."""
+        atomics = any(use.atomics or use.acquires for use in self._uses.values())
+        for buffer, use in self._uses.items():
+            if use.writes and atomics:
+                buffer.forget()
+            elif use.writes:
+                keep_only_stored(buffer, use.smallest, self._shadows[buffer][0].stamped(sparse=True))
 
     def _hold(self, array: np.ndarray) -> int:
         self._held.append(array)

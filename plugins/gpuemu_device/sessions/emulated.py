@@ -26,6 +26,7 @@ from gpuemu_device.torch_cuda import (
     native_classes,
     overrides,
     placement,
+    unknowns,
 )
 from gpuemu_device.torch_cuda.storage import (
     allocation_of,
@@ -104,9 +105,22 @@ class EmulatedSession(Recording):
             if self.request.exact:
                 self.results.append(known(tensor))
 
+    def unknown(self, tensor: Any) -> np.ndarray:
+        with unobserved():
+            mask = unknowns.mask_of(tensor)
+            if mask is None:
+                return np.zeros(tensor.shape, bool)
+            view_of(tensor).mark_written()
+            return mask
+
     def exact_values(self, tensor: Any) -> np.ndarray | None:
         with unobserved():
-            if self.unseen or not (self.request.exact and on_device(tensor)) or tensor.is_complex():
+            if (
+                self.unseen
+                or self.request.sample
+                or not (self.request.exact and on_device(tensor))
+                or tensor.is_complex()
+            ):
                 return None
             return view_of(tensor).exact_values()
 

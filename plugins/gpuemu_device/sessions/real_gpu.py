@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuemu_core.sdk.basics import UsageError
@@ -39,6 +40,9 @@ class GpuSession(Recording):
             _notice_unseen_writes(self, [tensor])
             guard_bands.check_bands(self, self.guarded)
             guard_bands.check_poison(self, tensor)
+
+    def unknown(self, tensor: Any) -> np.ndarray:
+        return np.zeros(tensor.shape, bool)
 
     def exact_values(self, tensor: Any) -> None:
         return None

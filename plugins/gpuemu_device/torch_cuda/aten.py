@@ -28,24 +28,24 @@ class Effect(enum.Enum):
     OPAQUE = enum.auto()  # an extension's native code
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Names are given without the trailing underscore of their in-place form.
-ALLOCATORS = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
-_VIEWS = _names(
+ALLOCATORS = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_VIEWS = names(
     """_unsafe_view _reshape_alias set resize resize_as is_same_size is_set_to is_pinned record_stream
     sym_size sym_stride sym_numel sym_storage_offset _has_same_storage_numel"""
 )
-_FILLS = ALLOCATORS | _names(
+_FILLS = ALLOCATORS | names(
     """zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full zero fill eye arange
     scalar_tensor rand randn randint randperm rand_like randn_like randint_like uniform random exponential
     cauchy log_normal geometric _foreach_zero _efficientzerotensor"""
 )
-_FILL_OVERLOADS = _names("normal_.default bernoulli_.float")
-_COPIES = _names("copy _to_copy clone lift_fresh_copy")
-_MOVES = _names(
+_FILL_OVERLOADS = names("normal_.default bernoulli_.float")
+_COPIES = names("copy _to_copy clone lift_fresh_copy")
+_MOVES = names(
     """cat stack index _unsafe_index index_select gather take embedding where masked_fill masked_select
     masked_scatter index_fill index_copy index_put _index_put_impl scatter flip roll repeat repeat_interleave
     constant_pad_nd tril triu diag_embed slice_scatter select_scatter slice_backward select_backward
@@ -53,7 +53,7 @@ _MOVES = _names(
     amin maximum minimum sort topk threshold_backward"""
 )
 # Continuous, and the same function in any float dtype.
-SMOOTH = _names(
+SMOOTH = names(
     """add sub rsub mul div addcmul addcdiv lerp reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log1p sin
     cos tanh erf sigmoid silu gelu softplus clamp clamp_min clamp_max sum mean var std cumsum logsumexp
     linalg_vector_norm _softmax _log_softmax mm bmm addmm baddbmm mv dot index_add scatter_add
@@ -75,9 +75,9 @@ SMOOTH = _names(
     nll_loss_backward _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_flash_attention_for_cpu_backward _native_multi_head_attention"""
 )
-_ELEMENTWISE_LIKE = _names("where masked_fill")
+_ELEMENTWISE_LIKE = names("where masked_fill")
 # Beside the elementwise operators, these refuse a mixture of devices on a GPU. Others may accept one.
-_ONE_DEVICE = _names(
+_ONE_DEVICE = names(
     """mm bmm addmm baddbmm mv addmv dot cat stack gather scatter scatter_add index_select index_add embedding
     convolution native_layer_norm native_group_norm native_batch_norm nll_loss_forward mse_loss equal allclose
     _scaled_dot_product_flash_attention_for_cpu"""
@@ -108,6 +108,11 @@ class Call:
     tensors: list[Any]
     read: list[Any]
     mutated: list[Any]
+
+    @property
+    def named(self) -> dict[str, Any]:
+        """The arguments, without those that were left at their defaults."""
+        return {**dict(zip(self.operator.arguments, self.args, strict=False)), **self.kwargs}
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)

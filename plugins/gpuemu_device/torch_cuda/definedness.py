@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from gpuemu_core.sdk.basics import KernelFault
+from gpuemu_core.sdk.basics import KernelFault, Unsupported
 from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer
 from gpuemu_device.recording import Recording, user_line
 from gpuemu_device.torch_cuda.aten import Call, Effect
@@ -40,23 +40,29 @@ def poison(session: Recording, tensor: Any) -> None:
     """Count a new device tensor as unwritten."""
     allocation = allocation_of(tensor)
     address, size = allocation.buffer.address, allocation.buffer.nbytes
-    if session.request.muted:
+    if session.exceeds_sample(size // tensor.element_size()):
+        allocation.buffer = Buffer(address, size, written=session.request.muted)
+        allocation.made_at = user_line()
+    elif session.request.muted:
         ctypes.memset(address, 0, size)
     elif size > MAX_POISONED_BYTES:
         session.note(
             f"torch.empty above {MAX_POISONED_BYTES >> 30} GiB is not checked for unwritten elements"
         )
     elif size and _is_tracked(tensor):
-        spoil(tensor)
+        spoil(session, tensor)
         allocation.buffer = Buffer(address, size, written=False)
         allocation.poisoned = True
         allocation.made_at = user_line()
 
 
-def spoil(tensor: Any) -> None:
+def spoil(session: Recording, tensor: Any) -> None:
     """Fill a new tensor with the poison, without following it. The allocator may give zeros by luck."""
     storage = storage_of(tensor)
-    if tensor.is_cpu and _is_tracked(tensor) and 0 < storage.nbytes() <= MAX_POISONED_BYTES:
+    if session.exceeds_sample(storage.nbytes() // tensor.element_size()):
+        session.lost = True
+        allocation_of(tensor).buffer.forget()
+    elif tensor.is_cpu and _is_tracked(tensor) and 0 < storage.nbytes() <= MAX_POISONED_BYTES:
         lane = np.dtype("u1" if tensor.element_size() == 1 else "i2")
         memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         np.frombuffer(memoryview(memory), lane)[...] = poison_bits(
@@ -91,6 +97,8 @@ def _written_behind_our_back(values: np.ndarray, states: np.ndarray, dtype: Any)
 
 
 def require_defined(session: Recording, tensor: Any, what: str = "the result") -> None:
+    if session.lost or session.exceeds_sample(tensor.numel()):
+        return
     states = undefined_states(session, tensor)
     if states is not None:
         allocation_of(tensor).reported = True
@@ -100,12 +108,19 @@ def require_defined(session: Recording, tensor: Any, what: str = "the result") -
 def require_untainted(session: Recording, tensor: Any) -> None:
     """What a kernel computed from unwritten memory has become a result once it leaves the device."""
     allocation = known(tensor)
+    if allocation is not None and not allocation.buffer.defined:
+        _require_known(session, tensor)
     if allocation is None or allocation.reported or "kernel" not in (allocation.buffer.origin or ()):
         return
     states = undefined_states(session, tensor)
     if states is not None and (tainted := states % UNWRITTEN).any():
         allocation.reported = True
         raise session.found(_fault(tensor, tainted, "a tensor copied to the host"))
+
+
+def _require_known(session: Recording, tensor: Any) -> None:
+    if session.exceeds_sample(tensor.numel()) or (session.lost and view_of(tensor).states().any()):
+        raise session.found(Unsupported("the host reads values that were not computed at this size"))
 
 
 def warn_if_undefined(session: Recording, tensor: Any) -> None:
@@ -258,7 +273,7 @@ def _differs(first: Any, second: Any) -> Any:
     return np.asarray((~close).numpy())
 
 
-def _reached_host(session: Recording, call: Call, doubtful: list[tuple[Any, np.ndarray]]) -> KernelFault:
+def _reached_host(session: Recording, call: Call, doubtful: list[tuple[Any, np.ndarray]]) -> Exception:
     name = "item" if call.operator.name == "_local_scalar_dense" else call.operator.name
     return session.found(_fault(*doubtful[0], f"a tensor given to {name}()"))
 

@@ -171,7 +171,7 @@ def _settle(
         return
     if pinned or not cuda:
         if name in ALLOCATORS:
-            definedness.spoil(result)  # it may be copied to the device as it is
+            definedness.spoil(session, result)  # it may be copied to the device as it is
         if pinned:
             pin_in_place(result)
     elif name in _FROM_DATA and not on_device(result):
@@ -344,7 +344,12 @@ def is_pinned(tensor: Any) -> bool:
 def _resize(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Growing an empty tensor is an old way to allocate."""
     fresh = _is_on_device(args[0]) and not storage_of(args[0]).nbytes()
-    result = _call(session, func, args, kwargs)
+    try:
+        result = _call(session, func, args, kwargs)
+    except RuntimeError as error:
+        if session.request.sample and "not resizable" in str(error):
+            raise unsupported("a tensor of this size cannot grow in a sampled run") from None
+        raise
     if fresh:
         with unobserved():
             definedness.poison(session, result)

@@ -13,7 +13,7 @@ import torch
 
 from gpuemu_core.sdk.basics import Unsupported, one_line
 from gpuemu_device.recording import Recording, emulating, unsupported
-from gpuemu_device.torch_cuda import definedness, exactness, native_operators, precision
+from gpuemu_device.torch_cuda import definedness, exactness, native_operators, precision, sampled
 from gpuemu_device.torch_cuda.aten import Call, Effect, describe, describe_call, has_kernel, run_inside
 from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, Watcher, is_tracing
 from gpuemu_device.torch_cuda.overrides import is_overridden
@@ -127,7 +127,8 @@ def run(session: Recording, call: Call, cuda: bool) -> Any:
         call, named = replace(call, kwargs={**call.kwargs, "device": torch.device("cpu")}), True
     elif call.kwargs.get("device") == _HOST:
         named = False
-    if not (cuda or named or any(map(known, call.tensors))):
+    sample = session.request.sample
+    if not (cuda or named or sample or any(map(known, call.tensors))):
         return call.run()
     if cuda:
         _check_devices(call)
@@ -137,17 +138,21 @@ def run(session: Recording, call: Call, cuda: bool) -> Any:
                 if not has_kernel(call.func, "CPU"):
                     raise unsupported(f"{call.func} {native_operators.PREBUILT}")
                 session.note(f"{call.func} ran its CPU kernel, since its CUDA kernel is a prebuilt binary")
-        if call.func in SUBSTITUTES:
-            call = replace(call, func=SUBSTITUTES[call.func])
         if call.effect is Effect.COPY and _leaves_device(call, named):
             definedness.require_untainted(session, call.read[0])
             exactness.leaves_device(session, call.read[0])
         if call.operator.name == "_local_scalar_dense":
             exactness.leaves_device(session, call.read[0])
     inexact = exactness.is_inexact(call) or call.effect is Effect.OPAQUE
-    twins = exactness.twins_after(call) if session.request.exact and not inexact else None
+    prepare = _substituted if cuda else lambda call: call
+    twins = (
+        exactness.twins_after(prepare(call)) if session.request.exact and not (inexact or sample) else None
+    )
     try:
-        result, written = definedness.run_and_follow(session, call)
+        if sample:
+            result, written = sampled.run_and_follow(session, sample, call, prepare)
+        else:
+            result, written = definedness.run_and_follow(session, prepare(call))
     except NotImplementedError as error:
         if cuda and not isinstance(error, Unsupported) and _CPU_GAP.search(str(error)):
             raise unsupported(
@@ -162,6 +167,10 @@ def run(session: Recording, call: Call, cuda: bool) -> Any:
         precision.follow(session, call, placed)
         exactness.follow(call, placed, inexact, twins)
     return result
+
+
+def _substituted(call: Call) -> Call:
+    return replace(call, func=SUBSTITUTES[call.func]) if call.func in SUBSTITUTES else call
 
 
 def _leaves_device(call: Call, named: bool | None) -> bool:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,14 @@ import numpy as np
 from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.archs import Arch
 from gpuemu_device.launches import Grid, LaunchResult
+from gpuemu_device.sanitizer.selection import ALWAYS_RUN, Selection
 from gpuemu_ptx.engine import layout, runtime
 from gpuemu_ptx.engine.compiler import Program
 from gpuemu_ptx.engine.excuses import excuse_dropped_load
 from gpuemu_ptx.engine.findings import FINDINGS, describe_origin
 from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.image import callee_of
-from gpuemu_ptx.engine.layout import WARP, Status
+from gpuemu_ptx.engine.layout import WARP, Space, Status, Trait
 from gpuemu_ptx.engine.modules import Kernel
 from gpuemu_ptx.engine.regions import Regions
 from gpuemu_ptx.engine.scene import Scene
@@ -30,11 +31,12 @@ from gpuemu_ptx.engine.services import SERVICES
 from gpuemu_ptx.engine.spans import Finder, Span, new_span
 from gpuemu_ptx.engine.wraps import LARGE_BYTES
 from gpuemu_ptx.syntax.model import Malformed, Symbol
-from gpuemu_ptx.syntax.names import uses_unset_values_by_design
+from gpuemu_ptx.syntax.names import short_name, uses_unset_values_by_design
 
 _ONE_AT_A_TIME = threading.Lock()  # the runtime has one machine
 _SHARED_PADDING = 16  # between the shadows of two arrays; the runtime reads them a word at a time
 _WORKSPACE_BYTES = 16
+_UNDEFINED_USES = (Status.UNDEFINED_ADDRESS, Status.UNDEFINED_BRANCH)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ def launch(
     arch: Arch,
     timeout: float = 60.0,
     output: Callable[[bytes], None] | None = None,
+    selection: Selection | None = None,
 ) -> LaunchResult:
     """Raises KernelFault for a defect, and Unsupported, before running, for code that cannot be emulated."""
     block = new_span(kernel.parameter_bytes, read_only=True, name="(the parameters)")
@@ -87,6 +90,8 @@ def launch(
         int(arrays[-1]["offset"]),
     )
     words.workspace = workspace[0].buffer.address if workspace else 0
+    if selection:
+        words.order, words.blocks = selection.order.ctypes.data, len(selection.order)
     scene = Scene(
         kernel.image,
         program.sites,
@@ -96,6 +101,7 @@ def launch(
         regions,
         words,
         output or _print,
+        selection,
     )
     with _ONE_AT_A_TIME:
         runtime.library().gpuemu_start(ctypes.addressof(words))
@@ -103,9 +109,14 @@ def launch(
         try:
             regions.bind(_pointers(program, block), program.narrowest_stores)
             words.roots = regions.roots.ctypes.data
-            _run(scene, timeout)
+            if selection:
+                selection.begin()
+            is_whole = _run(scene, timeout)
             kernel.seconds_run += time.monotonic() - began
-            return _result(scene, program, sites)
+            if is_whole:
+                return _result(scene, program, sites)
+            _forget_unstored(scene)
+            return replace(_result(scene, program, sites), partial=True)
         finally:
             _note_origins(scene)
             regions.settle()
@@ -148,6 +159,7 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     )
     words.reaches, words.reach_words = program.reaches.ctypes.data, program.reaches.shape[1]
     words.grid_x, words.grid_y, words.grid_z = configuration.grid
+    words.blocks = math.prod(configuration.grid)
     words.block_x, words.block_y, words.block_z = configuration.block
     resident = resident_blocks(kernel, math.prod(configuration.block), configuration.shared_bytes, arch)
     words.multiprocessors, words.capacity = arch.multiprocessors, arch.multiprocessors * max(1, resident)
@@ -160,7 +172,8 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     return words
 
 
-def _run(scene: Scene, timeout: float) -> None:
+def _run(scene: Scene, timeout: float) -> bool:
+    """Whether every block of the grid ran to its end."""
     words, resume, deadline = scene.words, runtime.library().gpuemu_resume, time.monotonic() + timeout
     while (status := Status(resume())) is not Status.DONE:
         if status is Status.NEEDS_REGION:
@@ -176,10 +189,32 @@ def _run(scene: Scene, timeout: float) -> None:
                 raise FINDINGS[Status.RACE](scene)
         elif status is Status.OUT_OF_MEMORY:
             raise MemoryError("the emulator cannot reserve memory for the launch's threads and checks")
+        elif status in _UNDEFINED_USES and _has_left_the_sample(scene):
+            return False
         elif status is not Status.TICK:
             raise FINDINGS[status](scene)
         if time.monotonic() > deadline:
             raise scene.fault("timeout", f"still running after {timeout:g} s")
+        if scene.selection:
+            words.blocks = scene.selection.limit(words.started)
+    return bool(words.started == math.prod(scene.grid))
+
+
+def _has_left_the_sample(scene: Scene) -> bool:
+    """A block that cannot go on for want of known values ends the launch, and those before it still count."""
+    return bool(scene.selection and scene.selection.meets_unknown and scene.words.block >= ALWAYS_RUN)
+
+
+def _forget_unstored(scene: Scene) -> None:
+    if scene.regions.may_store_anywhere:
+        name = short_name(scene.image.kernel.name)
+        raise Unsupported(
+            f"{name} stores through pointers of unknown origin, so all of its blocks have to run"
+        )
+    signals = (site for site in scene.sites if Trait.STRONG in site.traits)
+    scene.regions.forget_unstored(
+        atomics=any(site.space in (Space.GLOBAL, Space.GENERIC) for site in signals)
+    )
 
 
 def _note_origins(scene: Scene) -> None:

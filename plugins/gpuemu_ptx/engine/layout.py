@@ -110,10 +110,11 @@ Thread = _record(
     "value value_high undefined undefined_high tick shared x y z index block launch stack_limit members",
 )
 Block = _record("Block", "x y z number")
+# Blocks are numbered as they start, up to `blocks`. `order` is 0, or has each one's place in the grid.
 Launch = _record(
     "Launch",
     "fuel time sites site_count parameters variables entry stack_bytes roots "
-    "grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
+    "order blocks started grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
     "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift "
     "lists_readers never_waits trusts_shared reaches reach_words "
     "site address thread block other_site other_thread other_block origin region start bytes "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_device.buffers import DEFINED, Buffer
+from gpuemu_device.sanitizer.partial import keep_only_stored, touched
 from gpuemu_ptx.engine import runtime
 from gpuemu_ptx.engine.heap import HEAP
 from gpuemu_ptx.engine.spans import Finder, Span
@@ -93,6 +94,18 @@ class Regions:
         """Those of the caller's allocations in whose record this word is set."""
         return (each for each in self.reached if getattr(each.record, word) and each.span.memory is None)
 
+    @property
+    def may_store_anywhere(self) -> bool:
+        return bool(self._stray_store)
+
+    def forget_unstored(self, *, atomics: bool) -> None:
+        """Some blocks did not run. With atomics, they might have changed even what the others stored."""
+        for each in (each for each in self.reached if each.record.may_write):
+            if atomics:
+                each.span.buffer.forget()
+            else:
+                keep_only_stored(each.span.buffer, 1 << each.record.shift, _finished_stores(each.record))
+
     def settle(self) -> None:
         """An allocation that is now wholly defined needs no states, and so is quick to read."""
         for each in self.reached:
@@ -100,6 +113,16 @@ class Regions:
             states = buffer.states if each.record.stored_bytes * _WORTH_A_LOOK >= buffer.nbytes else None
             if states is not None and states.min() == states.max() == buffer.fill:
                 buffer.states, buffer.fill, buffer.origin = None, DEFINED, None
+
+
+def _finished_stores(record: Any) -> Iterator[tuple[int, np.ndarray]]:
+    found = (ctypes.c_uint64 * 3)()
+    runtime.library().gpuemu_finished_stores(ctypes.addressof(record), found)
+    writers, oldest, newest = found
+    if writers:
+        shadow = (ctypes.c_uint64 * (record.bytes >> record.shift)).from_address(writers)
+        for first, stamps in touched(np.frombuffer(memoryview(shadow), np.uint64)):
+            yield first, (stamps >= oldest) & (stamps < newest)
 
 
 def _expect_store(record: Any, size: int) -> None:

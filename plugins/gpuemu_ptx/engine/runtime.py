@@ -33,6 +33,7 @@ _FOR_PYTHON = {
     "gpuemu_finish": (None,),
     "gpuemu_add_region": (ctypes.POINTER(layout.Region), _WORD, _WORD),
     "gpuemu_free_region": (None, _POINTER),
+    "gpuemu_finished_stores": (None, _POINTER, _POINTER),
     "gpuemu_expose": (None, _WORD, _POINTER),
 }
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpuemu_core.sdk.basics import KernelFault, Kind
 from gpuemu_device.launches import Grid
+from gpuemu_device.sanitizer.selection import Selection
 from gpuemu_ptx.engine.image import Image, SharedSlot
 from gpuemu_ptx.engine.layout import LOCAL_WINDOW, SHARED_SLOT_SHIFT, SHARED_WINDOW, WINDOW_SHIFT
 from gpuemu_ptx.engine.regions import Reached, Regions
@@ -63,10 +64,12 @@ class Scene:
     regions: Regions
     words: Any  # layout.Launch
     output: Callable[[bytes], None]
+    selection: Selection | None = None
 
     def actor(self, site: int, block: int, thread: int) -> Actor:
         kernel = self.image.kernel
         known = self.sites[site] if site < len(self.sites) else SiteInfo((kernel.body or ())[0], kernel, 0)
+        block = int(self.selection.order[block]) if self.selection else block
         return Actor(known, _unravelled(block, self.grid), _unravelled(thread, self.block))
 
     @property

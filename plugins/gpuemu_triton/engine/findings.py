@@ -12,6 +12,7 @@ from gpuemu_device.launches import Grid
 from gpuemu_device.sanitizer import findings
 from gpuemu_device.sanitizer.layout import ORIGIN_BITS, UNDEFINED, Note, Status
 from gpuemu_device.sanitizer.regions import Entry, Regions
+from gpuemu_device.sanitizer.selection import Selection
 from gpuemu_triton.engine.lowering.executable import Executable
 from gpuemu_triton.engine.lowering.tiles import Tile
 from gpuemu_triton.ir.constants import storage_dtype
@@ -31,8 +32,10 @@ class Scene:
     notes: np.ndarray
     doubts: list[str] = field(default_factory=list)
     rehearsed: int | None = None  # the one program to run, without letting it change anything
+    selection: Selection | None = None
 
     def program_id(self, number: int) -> Grid:
+        number = int(self.selection.order[number]) if self.selection else number
         width, height, _ = self.grid
         return number % width, number // width % height, number // width // height
 
@@ -123,7 +126,9 @@ class Call:
     def undefined_use(self, taints: np.ndarray, use: str) -> None:
         origin = self.scene.origin(int(np.bitwise_or.reduce(taints, axis=None))) or {}
         if "race" in origin:
-            raise self.fault("race", f"a value that a race decided {use}: {origin['race']}")
+            raise self.fault(
+                "race", f"a value that a race decided {use}: {origin['race']}", race=origin["race"]
+            )
         source = (
             f" ({origin['argument']} at offset {origin['offset']}, loaded at line {origin['line']})"
             if origin

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.buffers import View
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
 from gpuemu_device.sanitizer.layout import Frame, Note, Region
 from gpuemu_device.sanitizer.regions import Entry, Regions, Resolver
+from gpuemu_device.sanitizer.selection import ALWAYS_RUN, Selection
 from gpuemu_triton.engine.findings import Scene
 from gpuemu_triton.engine.lowering.executable import Executable, executable
 from gpuemu_triton.engine.scheduler import Scheduler
@@ -39,6 +41,7 @@ def launch(
     exact: bool = False,
     timeout: float = 60.0,
     resolve: Resolver | None = None,
+    selection: Selection | None = None,
 ) -> LaunchResult:
     """Run a kernel. `arguments` are all of its arguments in order, with Views in place of tensors.
 
@@ -52,18 +55,26 @@ def launch(
     entries = [
         Entry(names[slot], value, slot) for slot, value in enumerate(values) if isinstance(value, View)
     ]
-    regions = Regions(entries, code.uses, math.prod(sizes), resolve, exact=exact)
-    scene = Scene(code, sizes, regions, np.zeros((len(code.sites), len(Note)), np.int64))
+    regions = Regions(entries, code.uses, ALWAYS_RUN if selection else math.prod(sizes), resolve, exact=exact)
+    scene = Scene(code, sizes, regions, np.zeros((len(code.sites), len(Note)), np.int64), selection=selection)
     template = _first_frame(code, sizes, values, regions)
     code.asm.code(tracking=False)  # compiling is not the kernel's time
+    scheduler = Scheduler(scene, template, timeout)
+    if selection:
+        selection.begin()
     try:
-        Scheduler(scene, template, timeout).run()
+        scheduler.run()
     finally:
         regions.settle()
         regions.taint_clashes()
         for entry, taint in regions.field(Region.TAINTS):
             entry.view.buffer.origin = entry.view.buffer.origin or scene.origin(taint)
-    return _result(scene)
+    if scheduler.started == math.prod(sizes):
+        return _result(scene)
+    if None in code.uses and code.uses[None].writes:
+        raise Unsupported(f"{program.name} stores through raw addresses, so all of its programs have to run")
+    regions.forget_unstored()
+    return replace(_result(scene), partial=True)
 
 
 def _slots(program: Program, arguments: Sequence[Any]) -> Iterator[Any]:

@@ -52,17 +52,22 @@ class Scheduler:
         self.scene, self.template, self.timeout = scene, template, timeout
         self.asm, self.deadline = scene.code.asm, time.monotonic() + timeout
         self.residents: deque[_Resident] = deque()
-        programs = math.prod(scene.grid)
+        programs = len(scene.selection.order) if scene.selection else math.prod(scene.grid)
         limit = min(programs + 2 + _SPARE_SEGMENTS * scene.code.synchronises, MAX_SEGMENTS)
         self.segments = lazy_zeros(limit * len(Segment), np.int64, sparse=True)
         self.machine = machine = np.zeros(len(Machine), np.int64)
         machine[Machine.PROGRAMS] = programs
+        machine[Machine.ORDER] = scene.selection.order.ctypes.data if scene.selection else 0
         if scene.rehearsed is not None:
             machine[Machine.NEXT], machine[Machine.PROGRAMS] = scene.rehearsed, scene.rehearsed + 1
             machine[Machine.TRACKING] = machine[Machine.REHEARSING] = 1
         machine[Machine.GRID_X : Machine.GRID_Z + 1] = scene.grid
         machine[Machine.SEGMENTS], machine[Machine.SEGMENT_LIMIT] = self.segments.ctypes.data, limit
         machine[Machine.NOTES], machine[Machine.FUEL] = scene.notes.ctypes.data, FUEL
+
+    @property
+    def started(self) -> int:
+        return int(self.machine[Machine.NEXT])
 
     def run(self) -> None:
         self._admit()
@@ -149,6 +154,8 @@ class Scheduler:
                     raise fault
         if time.monotonic() > self.deadline:
             raise self._too_slow(call)
+        if self.scene.selection and self.scene.rehearsed is None:
+            self.machine[Machine.PROGRAMS] = self.scene.selection.limit(self.started)
 
     def _excuse(self, call: Call, reader: int, pointer: int) -> bool:
         """A racing read is harmless if the value is thrown away: rerun its program with the value tainted."""
@@ -192,4 +199,7 @@ class Scheduler:
             resident.frame[self.asm.taint_start :] = 0
         before = time.monotonic()
         self.asm.code(tracking=True)
-        self.deadline += time.monotonic() - before  # compiling is not the kernel's time
+        compiling = time.monotonic() - before  # is not the kernel's time
+        self.deadline += compiling
+        if self.scene.selection:
+            self.scene.selection.excuse(compiling)

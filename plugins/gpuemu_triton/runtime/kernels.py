@@ -17,8 +17,9 @@ from triton.runtime.errors import OutOfResources
 from gpuemu_device.buffers import View
 from gpuemu_device.engines import Launcher
 from gpuemu_device.formats import numpy_dtype
-from gpuemu_device.launches import LaunchResult
+from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.recording import emulating, unsupported
+from gpuemu_device.sanitizer.selection import select
 from gpuemu_device.torch_cuda.storage import (
     dtype_name,
     unobserved,
@@ -116,10 +117,16 @@ class EmulatedKernel:
                 for parameter, value in zip(parameters, arguments, strict=True)
             ]
 
-        def execute(sizes: Sequence[int]) -> LaunchResult:
+        def execute(sizes: Grid) -> LaunchResult:
             program = self._program.with_rounded_loop_sums if request.rounds_loop_sums else self._program
             return launch(
-                program, sizes, values, exact=request.exact, timeout=request.timeout, resolve=launcher.resolve
+                program,
+                sizes,
+                values,
+                exact=request.exact,
+                timeout=request.timeout,
+                resolve=launcher.resolve,
+                selection=select(session, sizes, self.name),
             )
 
         launcher.run(grid, self._constants, execute)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_cuda.runtime.api.registration import variable_at
 from gpuemu_cuda.runtime.calls import Call, Failure, put_word
 from gpuemu_cuda.runtime.exports import Extent, Int, Pitched, exports
@@ -16,6 +18,7 @@ from gpuemu_cuda.runtime.undefined import require_untainted, undefined_states
 from gpuemu_device.buffers import UNWRITTEN, Buffer, View
 
 _, TO_DEVICE, TO_HOST, ON_DEVICE, DEFAULT = range(5)  # cudaMemcpyKind
+_TYPICAL_ELEMENT = 4  # bytes
 _PADDED_BYTES = 32  # a partly written copy up to this size is one structure, such as a Thrust result
 
 
@@ -61,6 +64,12 @@ def copy(call: Call, target: Side, source: Side, shape: Sequence[int], kind: int
     to_host = block is None or block.host_sees
     if to_host and "Async" not in call.name:
         call.visit.synchronise()
+    session = call.visit.session
+    is_large = session.exceeds_sample(math.prod(shape) // _TYPICAL_ELEMENT)
+    if is_large and not to_host:
+        return _skip(call, written)
+    if to_host and not read.buffer.defined and (is_large or (session.lost and read.states().any())):
+        raise Unsupported(f"{call.name} at {call.where} needs values that were not computed at this size")
     states = undefined_states(read)
     if to_host and states is not None:
         require_untainted(read, states, f"what {call.name} at {call.where} copies to the host from {origin}")
@@ -79,6 +88,11 @@ def copy(call: Call, target: Side, source: Side, shape: Sequence[int], kind: int
         call.launcher.copied(read.buffer, block.buffer)
 
 
+def _skip(call: Call, written: View) -> None:
+    call.visit.session.lost = True
+    written.forget()
+
+
 def _set(call: Call, target: Side, shape: Sequence[int], value: int) -> None:
     if 0 in shape:
         return
@@ -86,8 +100,13 @@ def _set(call: Call, target: Side, shape: Sequence[int], value: int) -> None:
         reason = f"rows of {shape[-1]} bytes do not fit a pitch of {target.pitches[-1]}"
         raise Failure("cudaErrorInvalidValue", reason, "crash")
     written, _ = _reach(call, target, shape, "writes", on_device=True)
-    written.values()[...] = value & 0xFF
-    written.mark_written()
+    if not call.visit.session.exceeds_sample(math.prod(shape) // _TYPICAL_ELEMENT):
+        written.values()[...] = value & 0xFF
+        written.mark_written()
+    elif written.covers_buffer() and not value & 0xFF:
+        written.buffer.clear()
+    else:
+        _skip(call, written)
     call.launcher.copied(None, written.buffer)
 
 

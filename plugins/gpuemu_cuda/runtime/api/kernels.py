@@ -18,9 +18,11 @@ from gpuemu_cuda.runtime.declarations import enumeration, fill
 from gpuemu_cuda.runtime.exports import Dim3, Int, exports
 from gpuemu_device.archs import Arch
 from gpuemu_device.launches import MAX_GRID, Grid, LaunchResult
+from gpuemu_device.sanitizer.selection import select
 from gpuemu_ptx.engine.launch import Configuration, launch, resident_blocks
 from gpuemu_ptx.engine.layout import WARP
 from gpuemu_ptx.engine.spans import Span
+from gpuemu_ptx.syntax.names import short_name
 
 MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
@@ -111,7 +113,14 @@ def _launch(call: Call, address: int, wanted: Configuration, arguments: int, str
     def execute(grid: Grid) -> LaunchResult:
         timeout, output = visit.session.request.timeout, visit.printed.extend
         return launch(
-            kernel, wanted, bytes(parameters), find=find, arch=visit.arch, timeout=timeout, output=output
+            kernel,
+            wanted,
+            bytes(parameters),
+            find=find,
+            arch=visit.arch,
+            timeout=timeout,
+            output=output,
+            selection=select(visit.session, grid, short_name(kernel.name)),
         )
 
     work.run(wanted.grid, execute)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,6 +59,8 @@ def multiply_into(
     work: Operation, precision: Precision, alpha: Any, a: Array, b: Array, beta: Any, c: Array
 ) -> None:
     """C = alpha A B + beta C. What is multiplied by zero is not read."""
+    if work.skips(math.prod(c.shape) * a.shape[1], (a, b) if alpha != 0 and a.shape[1] else (), c):
+        return
     wide = numpy_dtype("float32" if precision.sums == "float16" else precision.sums)
     data = np.zeros(c.shape, wide)
     undefined: Any = np.zeros((1, 1), bool)

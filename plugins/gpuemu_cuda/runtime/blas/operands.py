@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Literal, ParamSpec
 
 import numpy as np
 
-from gpuemu_core.sdk.basics import KernelFault, Kind
+from gpuemu_core.sdk.basics import KernelFault, Kind, Unsupported
 from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_cuda.runtime import sites
 from gpuemu_cuda.runtime.blas.handles import handle_of
@@ -18,7 +19,7 @@ from gpuemu_cuda.runtime.calls import Call, Failure
 from gpuemu_cuda.runtime.undefined import require_untainted, undefined_states
 from gpuemu_device.buffers import TAINTED, Buffer, View
 from gpuemu_device.formats import numpy_dtype
-from gpuemu_device.launches import Grid, LaunchResult
+from gpuemu_device.launches import WHOLE_PRODUCTS, Grid, LaunchResult
 
 _Arguments = ParamSpec("_Arguments")
 _DTYPES = {"S": "float32", "D": "float64", "H": "float16"}
@@ -68,8 +69,24 @@ class Operation:
     def narrow(self, role: Literal["dot_operand", "accumulator"], dtype: str) -> None:
         self._narrowings[Narrowing(role, dtype, *self._line(), looped=role == "accumulator")] = None
 
+    def skips(self, products: int, read: Sequence[Array], written: Array) -> bool:
+        """Under a sample, work that is too large only has its bounds checked."""
+        session = self.call.visit.session
+        largest = max(math.prod(each.shape) for each in (*read, written))
+        if not session.request.sample or not (products > WHOLE_PRODUCTS or session.exceeds_sample(largest)):
+            return False
+        for each in read:
+            self._view(each, "reads")
+        self._view(written, "writes").forget()
+        session.lost = True
+        return True
+
     def read(self, array: Array) -> Values:
         view = self._view(array, "reads")
+        if self.call.visit.session.exceeds_sample(math.prod(array.shape)):
+            raise Unsupported(
+                f"{self.call.name} at {self.call.where} cannot be run on a sample of {array.name}"
+            )
         states = undefined_states(view)
         self._read[view.buffer] = None
         if states is None:

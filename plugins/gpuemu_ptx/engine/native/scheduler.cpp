@@ -19,7 +19,7 @@ constexpr u8 POISON = 0xFF;  // a NaN in every float format
 
 struct Schedule {
   std::vector<std::unique_ptr<Block>> resident, spare;
-  u64 blocks, started, turn, rounds, changes_at_round;
+  u64 turn, rounds, changes_at_round;
   // Of this pass over the resident blocks.
   u64 changes_at_pass, busy_passes, idle_passes, idle_waits;
   bool has_finished_block, may_be_working;
@@ -81,12 +81,13 @@ void take_turn(Block* block) {
 }
 
 void admit() {
-  const LaunchWords& launch = *machine.launch;
+  LaunchWords& launch = *machine.launch;
   if (schedule.spare.empty()) schedule.spare.push_back(new_block());
   schedule.resident.push_back(std::move(schedule.spare.back()));
   schedule.spare.pop_back();
   Block* block = schedule.resident.back().get();
-  u64 number = block->number = schedule.started++;
+  u64 number = block->number = launch.started++;
+  if (launch.order) number = reinterpret_cast<const u64*>(launch.order)[number];
   block->x = number % launch.grid_x;
   block->y = number / launch.grid_x % launch.grid_y;
   block->z = number / launch.grid_x / launch.grid_y;
@@ -125,7 +126,7 @@ void end_pass() {
   const LaunchWords& launch = *machine.launch;
   bool is_idle = !schedule.has_finished_block && machine.changes == schedule.changes_at_pass;
   u64 resident = schedule.resident.size();
-  u64 room = std::min(launch.capacity - resident, schedule.blocks - schedule.started);
+  u64 room = std::min(launch.capacity - resident, launch.blocks - launch.started);
   schedule.turn = 0;
   if (!resident && !room) report(Status::DONE, nullptr, nullptr);
   if (room && (!resident || is_idle || ++schedule.busy_passes >= BUSY_PASSES)) {
@@ -137,7 +138,7 @@ void end_pass() {
     schedule.idle_passes = schedule.idle_waits = 0;
   } else if (++schedule.idle_passes > IDLE_PASSES ||
              (schedule.idle_passes > BUSY_PASSES && schedule.idle_waits > IDLE_WAITS)) {
-    machine.launch->result = schedule.blocks - schedule.started;
+    machine.launch->result = launch.blocks - launch.started;
     report(Status::DEADLOCK, schedule.waiter, schedule.waiter->waiting_at);
   }
   schedule.changes_at_pass = machine.changes;
@@ -396,13 +397,18 @@ EXPORT void gpuemu_start(LaunchWords* launch) {
   machine.shared_shift = launch->shared_shift;
   launch->fuel = FUEL;
   begin_pages(launch->stack_bytes);
-  schedule.blocks = launch->grid_x * launch->grid_y * launch->grid_z;
   schedule.paused = new_context(first_stack, sizeof first_stack, begin);
 }
 
 EXPORT u64 gpuemu_resume() {
   switch_context(&schedule.host, schedule.paused);
   return schedule.status;
+}
+
+// A region's stamps of writers, and the range of those that are older than every block still under way.
+EXPORT void gpuemu_finished_stores(const Region* region, u64* found) {
+  found[0] = u64(region->writers), found[1] = machine.floor, found[2] = ~u64{0};
+  for (auto& block : schedule.resident) found[2] = std::min(found[2], block->first_tick << TICK_SHIFT);
 }
 
 EXPORT void gpuemu_finish() {

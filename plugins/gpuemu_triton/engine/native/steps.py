@@ -88,9 +88,12 @@ def begin(step: Step) -> None:
     machine[Machine.NEXT] = program + 1
     width, height = machine[Machine.GRID_X], machine[Machine.GRID_Y]
     frame[Frame.PROGRAM] = program
-    frame[Frame.X] = program % width
-    frame[Frame.Y] = program // width % height
-    frame[Frame.Z] = program // width // height
+    place = step.fn.variable(program)
+    with step.fn.when(machine[Machine.ORDER].ne(0)):
+        place.set((machine[Machine.ORDER] + program * 8)[0])
+    frame[Frame.X] = place.get() % width
+    frame[Frame.Y] = place.get() // width % height
+    frame[Frame.Z] = place.get() // width // height
     frame[Frame.ACQUIRED] = frame[Frame.SPINS] = 0
     open_segment(step, parent=0)
 

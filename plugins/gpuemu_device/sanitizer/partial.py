@@ -1,0 +1,46 @@
+"""What is still known of a buffer after a launch of which only some blocks ran."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from gpuemu_device.buffers import TAINTED, Buffer, lazy_zeros
+
+_PAGES_A_PIECE = 256
+_libc = ctypes.CDLL(None)
+
+
+def keep_only_stored(buffer: Buffer, granule: int, stored: Iterable[tuple[int, np.ndarray]]) -> None:
+    """A block that did not run may store anywhere else, but a store to these would be a race.
+
+    `stored` comes in pieces: a first granule, and whether it and each that follows was stored.
+    """
+    lane = np.dtype(f"u{min(granule, 8)}")
+    lanes, spread = buffer.nbytes // lane.itemsize, granule // lane.itemsize
+    states = lazy_zeros(buffer.nbytes, sparse=True)
+    flip = np.full(lane.itemsize, buffer.fill ^ TAINTED, np.uint8).view(lane)[0]
+    new, old = (np.frombuffer(each.data, lane, lanes) for each in (states, buffer.need_states()))
+    for first, flags in stored:
+        where = np.repeat(flags.view(bool), spread)[: lanes - first * spread]
+        part = slice(first * spread, first * spread + len(where))
+        np.bitwise_xor(old[part], flip, out=new[part], where=where)
+    buffer.states, buffer.fill = states, TAINTED
+
+
+def touched(words: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """The pieces of a lazy array that are in memory, each with its first index. Swap would hide some."""
+    page, lead = mmap.PAGESIZE, words.ctypes.data % mmap.PAGESIZE
+    resident = np.ones(-(-(lead + words.nbytes) // page), np.uint8)
+    start, size = ctypes.c_void_p(words.ctypes.data - lead), ctypes.c_size_t(lead + words.nbytes)
+    _libc.mincore(start, size, ctypes.c_void_p(resident.ctypes.data))  # if it fails, all count
+    edges = np.flatnonzero(np.diff(resident & 1, prepend=np.uint8(0), append=np.uint8(0)))
+    for begin, end in edges.reshape(-1, 2).tolist():
+        for at in range(begin, end, _PAGES_A_PIECE):
+            first, last = (
+                max(0, each * page - lead) // words.itemsize for each in (at, min(at + _PAGES_A_PIECE, end))
+            )
+            yield first, words[first:last]
