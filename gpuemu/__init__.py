@@ -3,6 +3,7 @@
 from gpuemu import domains, strategies
 from gpuemu_core.base.errors import KernelFault, UsageError, ValidationError
 from gpuemu_core.base.imports import when_imported as _when_imported
+from gpuemu_core.candidates.api import compare
 from gpuemu_core.exchange.check import check
 from gpuemu_core.fuzz.api import fuzz, load
 from gpuemu_core.fuzz.assertions import assert_valid
@@ -27,6 +28,7 @@ __all__ = [
     "Verdict",
     "assert_valid",
     "check",
+    "compare",
     "domains",
     "emulate",
     "flush",

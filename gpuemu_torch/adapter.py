@@ -18,6 +18,7 @@ from gpuemu_core.sdk.kernels import (
     Arithmetic,
     FlatFunction,
     Layout,
+    Modules,
     Placed,
     Pullback,
     Report,
@@ -25,6 +26,7 @@ from gpuemu_core.sdk.kernels import (
     find_engines,
 )
 from gpuemu_torch import arrays
+from gpuemu_torch.modules.interface import TorchModules
 from gpuemu_torch.recompiles import always_compiling
 from gpuemu_torch.widening import computing
 
@@ -69,6 +71,9 @@ class TorchAdapter(Adapter):
 
     def calling(self, device: str, dtypes: Sequence[str], report: Report) -> AbstractContextManager[object]:
         return always_compiling(report)
+
+    def modules(self) -> Modules:
+        return TorchModules()
 
     def zeroing_allocations(self) -> AbstractContextManager[object]:
         return _Zeroing()

@@ -111,7 +111,7 @@ def computing(arithmetic: Arithmetic) -> Iterator[None]:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         if "torch._dynamo.eval_frame" in sys.modules:
             stack.enter_context(torch._guards.tracing(_not_compiling()))
-        stack.enter_context(_OnCpu(arithmetic))
+        stack.enter_context(OnCpu(arithmetic))
         stack.enter_context(_Widen(arithmetic) if arithmetic.widened else _AsWritten())
         yield
 
@@ -127,7 +127,7 @@ def _not_compiling() -> Any:
     return torch._guards.TracingContext(fake)
 
 
-class _OnCpu(TorchFunctionMode):  # type: ignore[misc]
+class OnCpu(TorchFunctionMode):  # type: ignore[misc]
     """References are often copied from GPU tests, `device="cuda"` and all."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:

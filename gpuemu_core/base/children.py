@@ -118,13 +118,17 @@ class Server(Child):
         return json.loads(line)
 
 
-def serve(handle: Callable[[Any, Callable[[Any], None]], Any]) -> None:
-    """A `Server`'s own side. `handle` gets each request, and a function with which to send notes meanwhile."""
+def end_with_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         # Native code that hangs would otherwise outlive a killed parent.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def serve(handle: Callable[[Any, Callable[[Any], None]], Any]) -> None:
+    """A `Server`'s own side. `handle` gets each request, and a function with which to send notes meanwhile."""
+    end_with_parent()
     descriptors = [int(number) for number in sys.argv[1:]]
     del sys.argv[1:]  # The user's module may parse arguments as it is imported.
     for descriptor in descriptors:

@@ -22,7 +22,8 @@ class Settings(msgspec.Struct, frozen=True):
     seed: int = 0
     grad: bool = False
     arch: str = DEFAULT_ARCH
-    timeout: float = 60.0  # seconds for one step of a candidate, such as a call. Compiling is not counted.
+    precision: str | None = None
+    timeout: float = 30.0  # seconds for one step of a candidate, such as a call. Compiling is not counted.
     memory: int = 8 << 30  # bytes that a candidate's process may hold
 
 

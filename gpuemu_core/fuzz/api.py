@@ -6,8 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from gpuemu_core.base.errors import UsageError
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.infer.examples import Example, op_from_example
 from gpuemu_core.model.op import Op, PerDtype
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.results import Result
@@ -19,13 +21,14 @@ OVERRIDES: dict[str, Any] = {}
 
 def fuzz(
     kernel: Callable[..., Any],
-    op: Op | str | None = None,
+    op: Op | str | Callable[..., Any] | None = None,
     iterations: int = 100,
     seed: int | str = 0,
     framework: str | None = None,
     device: str = "auto",
     grad: bool = False,
     *,
+    inputs: Any = None,
     dtypes: Iterable[object] | None = None,
     strategy: str | Sequence[str] | None = None,
     layouts: Iterable[str] | None = None,
@@ -38,8 +41,16 @@ def fuzz(
     dims: Mapping[str, int | Iterable[int]] | None = None,
     constraints: Iterable[str] | None = None,
 ) -> Result:
-    """Run a kernel on generated cases, judge each, and store the failures for `gpuemu reproduce`."""
-    given = {name: value for name, value in locals().items() if name not in ("kernel", "op")}
+    """Run a kernel on generated cases, judge each, and store the failures for `gpuemu reproduce`.
+
+    With `inputs`, one example of the kernel's arguments, `op` is a reference and the rest is inferred.
+    """
+    given = {name: value for name, value in locals().items() if name not in ("kernel", "op", "inputs")}
+    if inputs is not None:
+        if not callable(op):
+            raise UsageError("with inputs=, the second argument is a reference: a function or a module")
+        given["framework"] = framework or Example(op, inputs).adapter.name
+        op = op_from_example(op, inputs)
     return drive(Campaign(kernel, op, campaign_options(given)))
 
 

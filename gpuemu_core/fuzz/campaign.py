@@ -14,6 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gpuemu_core.base.errors import BrokenReference, KernelFault, UsageError
 from gpuemu_core.base.rng import derive
 from gpuemu_core.base.versions import base_versions
@@ -169,7 +171,7 @@ class Campaign:
         op = self.subject.op
         arrays = failures.read_snapshot(record)
         inputs = failures.with_prefix(arrays, failures.INPUT)
-        if inputs.keys() - {param.name for param in op.arrays}:
+        if inputs.keys() - {param.name for param in op.arrays} - op.state:
             raise UsageError(
                 f"{record.path} holds inputs of {record.header.signature}, not of {op.signature}"
             )
@@ -243,7 +245,7 @@ class Campaign:
         )
 
     def _keep(self, case: Case, trial: Trial, result: CaseResult) -> CaseResult:
-        arrays = {failures.INPUT + name: case.inputs[name] for name in case.shapes}
+        arrays = {failures.INPUT + name: x for name, x in case.inputs.items() if isinstance(x, np.ndarray)}
         placements: dict[str, Layout] = {
             name: case.layout(name, shape) for name, shape in case.shapes.items()
         }

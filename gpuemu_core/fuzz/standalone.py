@@ -45,7 +45,8 @@ def render_test(header: Header, case: Case, failure_seed: int) -> str:
         recipe["sizes"] = dict(case.sizes)
     recipe["layouts"] = {name: layout for name, layout in recipe["layouts"].items() if layout != "contiguous"}
     arrays = {name: case.inputs[name] for name in case.shapes if name not in case.op.out}
-    inputs: dict[str, Any] = {name: value for name, value in case.fixed.items() if name not in case.shapes}
+    # A module's state is drawn again from the seed.
+    inputs: dict[str, Any] = {n: x for n, x in case.fixed.items() if n not in (*case.shapes, *case.op.state)}
     if sum(values.size for values in arrays.values()) <= _MAX_LITERAL_ELEMENTS and all(
         v.size for v in arrays.values()
     ):

@@ -72,7 +72,7 @@ def _is_detached(subject: Subject, case: Case, outputs: list[np.ndarray]) -> boo
         return False
     upstream = [rng.gaussian(y.shape) if flowing else None for y, flowing in zip(outputs, flows, strict=True)]
     nudged = {
-        name: dtypes.widen(case.inputs[name]) * (1 + 2.0**-24 * rng.gaussian(case.shapes[name]))
+        name: dtypes.widen(case.inputs[name]) * (1 + 2.0**-24 * rng.gaussian(case.inputs[name].shape))
         for name in wrt
     }
     with contextlib.suppress(BrokenReference, Undefined), suspended():

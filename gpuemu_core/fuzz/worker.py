@@ -3,38 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import sys
 import threading
 import time
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.children import serve
+from gpuemu_core.base.workers import LONGEST_COMPILE, is_compiling, settle_in
 from gpuemu_core.fuzz import shrinking
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store.failures import Store
 
-_MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-_COMPILER_POLL, _LONGEST_COMPILE = 0.25, 900.0
-_COMPILERS = (
-    "<frozen importlib._bootstrap>",
-    "torch/_dynamo/convert_frame.py",
-    "torch/_inductor/compile_fx.py",
-    "torch/utils/cpp_extension.py",
-    "triton/compiler/compiler.py",
-    "triton/runtime/build.py",
-    "gpuemu_triton/frontend.py",
-    "gpuemu_device/llvm/jit.py",
-    "jax/_src/compiler.py",
-    "numba/core/compiler.py",
-    "cupy/cuda/compiler.py",
-)
+_COMPILER_POLL = 0.25
 
 
 class _Handler:
@@ -80,22 +63,12 @@ class _Handler:
             time.sleep(_COMPILER_POLL)
             with self._lock:
                 since = self._calling_since
-                if since is not None and time.monotonic() - since < _LONGEST_COMPILE and _is_compiling():
+                if since is not None and time.monotonic() - since < LONGEST_COMPILE and is_compiling():
                     self._note(True)
 
 
-def _is_compiling() -> bool:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return any(each.f_code.co_filename.endswith(_COMPILERS) for each, _ in traceback.walk_stack(frame))
-
-
 def main() -> None:
-    # The oracle frees and takes the same few megabytes over and over; fresh pages cost more than its sums.
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        for setting, size in _MALLOC_SETTINGS.items():
-            libc.mallopt(setting, size)
-    # Advice on a default that emulation follows.
-    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+    settle_in()
     handler = _Handler()
     threading.Thread(target=handler.excuse_compiling, daemon=True).start()
     serve(handler.handle)

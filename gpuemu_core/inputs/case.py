@@ -141,14 +141,14 @@ class Case:
         return twin
 
     def earlier_call(self, number: int, *, same_scalars: bool = False) -> Case:
-        """The same shapes and layouts with other values."""
+        """The same shapes, layouts and weights, with other values."""
         # A scalar that follows from other inputs, such as the longest sequence, must follow the new ones.
         free = [p.name for p in self.op.inputs if not p.is_array and not _domain(self.op, p.name).needs]
         twin = self.changed(
             values="gaussian",
             history="single",
             seed=derive(self.seed, "earlier", number),
-            inputs={name: self.inputs[name] for name in free if same_scalars},
+            inputs={name: self.inputs[name] for name in (*free * same_scalars, *self.op.state)},
         )
         twin.placements = {name: self.layout(name, shape) for name, shape in self.shapes.items()}
         return twin
@@ -191,7 +191,9 @@ class Case:
             if values is None or (isinstance(values, np.ndarray) and values.dtype.name in dtypes.DEFAULTS):
                 return values
         else:
-            values = _domain(op, name).draw(Draw(shape, dtype, self.values[name], rng, self.sizes, made))
+            values = _domain(op, name).draw(
+                Draw(shape, dtype, self.values.get(name, "gaussian"), rng, self.sizes, made)
+            )
         values = np.asarray(values)
         if values.shape != shape:
             raise UsageError(f"it has shape {list(values.shape)}, but the sizes give {list(shape)}")
@@ -280,7 +282,7 @@ def _per_input(
 
 def _draw_families(op: Op, family: str, rng: Rng) -> dict[str, str]:
     """Mostly the first input gets the family. A second extreme input would often hide the first."""
-    names = [p.name for p in op.inputs if p.is_array and p.name not in op.out]
+    names = [p.name for p in op.arguments if p.is_array and p.name not in op.out]
     if family == "uniform" or not names:
         return dict.fromkeys(names, family)
     required = [p.name for p in op.inputs if p.name in names and not p.optional] or names
@@ -290,7 +292,7 @@ def _draw_families(op: Op, family: str, rng: Rng) -> dict[str, str]:
 
 
 def _draw_layouts(op: Op, layout: str, sizes: Mapping[str, int], rng: Rng) -> dict[str, str]:
-    shapes = {param.name: param.shape(sizes) for param in op.inputs if param.is_array}
+    shapes = {param.name: param.shape(sizes) for param in op.arguments if param.is_array}
 
     def fits(name: str, choice: str) -> bool:
         return layout_table.suits(choice, shapes[name]) and (choice != "broadcast" or can_broadcast(op, name))

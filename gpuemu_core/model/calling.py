@@ -78,7 +78,7 @@ def reference_arguments(op: Op, values: Mapping[str, Any]) -> tuple[list[Any], d
     """Every input in the signature's order, but `out` buffers only if the reference names them."""
     parameters = _own_parameters(op)
     named = {p.name: p for p in parameters or ()}
-    passed = [param for param in op.inputs if param.name not in op.out or param.name in named]
+    passed = [param for param in op.arguments if param.name not in op.out or param.name in named]
     if has_fewer(parameters, len(passed)):
         # A reference has no use for a length that only the kernel needs, nor for what the kernel lacks too.
         passed = [p for p in passed if p.name in named or not (p.name in op.omitted or op.is_size(p))]
@@ -87,7 +87,8 @@ def reference_arguments(op: Op, values: Mapping[str, Any]) -> tuple[list[Any], d
         for param in passed
         if param.keyword_only or (param.name in named and named[param.name].kind is _Parameter.KEYWORD_ONLY)
     }
-    return [values[param.name] for param in passed if param.name not in keywords], keywords
+    positional = [values[param.name] for param in passed if param.name not in keywords]
+    return positional, keywords | {name: values[name] for name in op.state}
 
 
 def _own_parameters(op: Op) -> list[inspect.Parameter] | None:
@@ -110,6 +111,11 @@ def collect_outputs(op: Op, result: Any, values: Mapping[str, Any], *, in_place:
 
     An output that names an input may be returned or not. With `in_place`, the argument itself is what counts.
     """
+    if op.updated:
+        result, buffers = result
+        own = op.changed(outputs=op.outputs[: -op.updated], updated=0)
+        found_first = collect_outputs(own, result, values, in_place=in_place)
+        return [*found_first, *buffers] if len(found_first) == len(own.outputs) else found_first
     names = [param.name for param in op.outputs]
     if isinstance(result, Mapping) and set(names) <= set(result):
         result = [result[name] for name in names]

@@ -82,6 +82,7 @@ class Observation:
     effects: Effects = Effects()
     error: KernelFault | None = None  # what ended the call, if it was no refusal
     refusal: str | None = None  # the kernel's words, if it declined the case on purpose
+    skipped: Sequence[np.ndarray] = ()  # under a sample: for each output, the elements that were not computed
     framework_precision: str | None = None
     replay: Observation | None = None  # the same call with the kernel's own IR run in float64
     loop_sums: Observation | None = None  # that again, with only the narrow sums that loops carry rounded

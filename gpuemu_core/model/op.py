@@ -97,6 +97,9 @@ class Op:
     builtin: Builtin | None = None
     pinned: frozenset[str] = frozenset()  # scalars held at their defaults
     omitted: frozenset[str] = frozenset()  # optional inputs that the kernel does not take
+    # Inputs that are a module's weights, buffers and mode. Both sides take them by name, and in one layout.
+    state: frozenset[str] = frozenset()
+    updated: int = 0  # how many of the last outputs are buffers, as the call leaves them
 
     def __init__(
         self,
@@ -173,7 +176,11 @@ class Op:
 
     @property
     def arrays(self) -> list[Param]:
-        return [param for param in self.inputs if param.is_array and param.name not in self.omitted]
+        return [param for param in self.arguments if param.is_array and param.name not in self.omitted]
+
+    @property
+    def arguments(self) -> list[Param]:
+        return [param for param in self.inputs if param.name not in self.state]
 
     def changed(self, **values: Any) -> Op:
         twin = object.__new__(Op)

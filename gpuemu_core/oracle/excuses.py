@@ -58,7 +58,12 @@ def reference_overflow(problem: Problem) -> Masks:
     return problem.overflowed
 
 
-UNJUDGEABLE = (extreme_inputs, reference_nan, reference_overflow)
+@rule("A run of only some blocks of a grid leaves the other blocks' elements uncomputed.")
+def not_sampled(problem: Problem) -> Masks:
+    return problem.skipped
+
+
+UNJUDGEABLE = (not_sampled, extreme_inputs, reference_nan, reference_overflow)
 
 
 @rule("Where the reference leaves the order of equal values open, a slot may hold what any order gives.")

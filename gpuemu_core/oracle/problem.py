@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -32,6 +32,10 @@ class Problem:
     # The dtype in which to try f at working precision, if not the inputs' own.
     native_dtype: str | None = None
     is_smooth: bool = False
+    # Inputs that no probe moves: a module's weights, which at random would make it another function.
+    held: Collection[int] = ()
+    # For each output, the elements that the kernel was not given the time to compute.
+    skipped: Sequence[np.ndarray] = ()
 
     @functools.cached_property
     def wide(self) -> list[np.ndarray]:
@@ -39,7 +43,8 @@ class Problem:
 
     @functools.cached_property
     def floats(self) -> list[int]:
-        return [index for index, array in enumerate(self.inputs) if dtypes.is_float(array.dtype)]
+        every = [index for index, array in enumerate(self.inputs) if dtypes.is_float(array.dtype)]
+        return [index for index in every if index not in self.held] or every
 
     @functools.cached_property
     def results(self) -> list[np.ndarray]:
@@ -146,8 +151,8 @@ class Problem:
         """f as a plain implementation would compute it; empty if it cannot run so."""
         wanted = "float32" if in_float32 else self.native_dtype
         inputs = [
-            x.astype(dtypes.to_numpy(wanted)) if wanted and index in self.floats and x.itemsize < 8 else x
-            for index, x in enumerate(self.inputs)
+            x.astype(dtypes.to_numpy(wanted)) if wanted and dtypes.is_float(x.dtype) and x.itemsize < 8 else x
+            for x in self.inputs
         ]
         return self.probe(inputs, Arithmetic(widened=False))
 

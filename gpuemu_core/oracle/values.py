@@ -79,6 +79,8 @@ def _forward(
     problem = forward_problem(op, inputs, adapter) if op.reference else None
     if (verdict := wrong_shape(op, sizes, outputs, problem)) is not None:
         return verdict
+    if problem and observation.skipped:
+        problem = replace(problem, skipped=observation.skipped)
     arguments = tuple(dtypes.widen(v) if isinstance(v, np.ndarray) else v for v in inputs.values())
     if problem is None:
         held = check_invariants(op, arguments, outputs)

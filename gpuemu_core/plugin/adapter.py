@@ -13,6 +13,7 @@ import numpy as np
 from gpuemu_core.base.errors import KernelFault, Unsupported
 from gpuemu_core.model.layouts import Layout
 from gpuemu_core.plugin.device import Session
+from gpuemu_core.plugin.modules import Modules
 
 # From a framework's arrays to a flat list of its arrays.
 FlatFunction = Callable[..., Sequence[Any]]
@@ -98,6 +99,10 @@ class Adapter(Protocol):
 
     def calling(self, device: str, dtypes: Sequence[str], report: Report) -> AbstractContextManager[object]:
         """The context in which arguments of these dtypes are placed, and the kernel is called."""
+
+    def modules(self) -> Modules | None:
+        """None if the framework has no modules, or their state is not followed."""
+        return None
 
     def zeroing_allocations(self) -> AbstractContextManager[object]:
         """A context in which `empty` and its like give zeros."""

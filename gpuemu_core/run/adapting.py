@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -36,23 +35,4 @@ def adapted(kernel: Callable[..., Any], op: Op, name: str) -> Callable[..., Any]
         return kernel(*bound.args, **bound.kwargs)
 
     vars(call)["__signature__"], call.__name__ = shown, name
-    return call
-
-
-def following_inputs(kernel: Any) -> Callable[..., Any] | None:
-    """For a torch module with weights: a copy that moves to its inputs' device, as its caller would move it."""
-    module = getattr(kernel, "__self__", kernel)
-    if not all(hasattr(module, name) for name in ("state_dict", "to", "forward")) or isinstance(module, type):
-        return None
-    if not module.state_dict():
-        return None
-    copies: dict[str, Any] = {}
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        device = next((str(x.device) for x in (*args, *kwargs.values()) if hasattr(x, "device")), "cpu")
-        if device not in copies:
-            copies[device] = copy.deepcopy(module).to(device)
-        moved = copies[device]
-        return (moved if kernel is module else getattr(moved, kernel.__name__))(*args, **kwargs)
-
     return call

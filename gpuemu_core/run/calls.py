@@ -94,6 +94,7 @@ class _Run:
         self.placed: dict[str, Placed] = {}
         self.before: dict[str, np.ndarray] = {}
         self.returned: list[Any] = []
+        self.skipped: list[np.ndarray] = []
         self.entered = False
         self.launched_forward: int | None = None  # set once the backward pass begins
 
@@ -173,6 +174,7 @@ class _Run:
             outputs=[values for values in wide if values is not None],
             upstream=upstream,
             gradients=gradients,
+            skipped=self.skipped,
             framework_precision=adapter.default_precision(self.subject.device, lambda: self.forward(())[0]),
         )
 
@@ -199,7 +201,9 @@ class _Run:
 
     def _read(self, result: Any, label: str) -> np.ndarray:
         adapter = self.subject.adapter
-        if self.session and adapter.owns(result):
+        if self.session and self.subject.sample and adapter.owns(result):
+            self.skipped.append(self.session.unknown(result))
+        elif self.session and adapter.owns(result):
             self.session.check_written(result)
         try:
             return to_host(result, label, adapter)
@@ -226,6 +230,8 @@ def _session(subject: Subject, case: Case, exact: bool, rounds_loop_sums: bool) 
             exact=exact,
             rounds_loop_sums=rounds_loop_sums,
             timeout=options.timeout,
+            sample=subject.sample,
+            muted=subject.muted,
         )
         found = find_session(request)
         if found is None and subject.device == "emulated":

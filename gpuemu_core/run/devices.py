@@ -12,7 +12,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.run.adapting import following_inputs
 from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.exceptions import is_kernels, is_tritons
 from gpuemu_core.run.subject import Subject
@@ -44,8 +43,6 @@ def relocated(subject: Subject, case: Case, call: Call) -> Subject | None:
         works = there.raised is None or there.raised.by in ("check", "limit")
         if works and not ran.triton and (is_the_same_code or raised.by == "check"):
             return on_cpu
-    if (movable := following_inputs(subject.kernel)) is not None:
-        return replace(subject, kernel=movable)
     return None
 
 

@@ -18,7 +18,9 @@ from gpuemu_core.model.options import Options, parse_dims
 from gpuemu_core.model.registration import registration_of
 from gpuemu_core.ops import find_op, resolve_op
 from gpuemu_core.plugin.adapter import Adapter
+from gpuemu_core.plugin.device import Sample
 from gpuemu_core.run.adapting import adapted
+from gpuemu_core.run.stateful import with_state
 from gpuemu_core.run.tolerances import calibrated, with_tolerances
 
 NO_OP = "say which op"
@@ -35,6 +37,8 @@ class Subject:
     watch: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
     moved_from: str | None = None  # the device that it left for the CPU
     notes: tuple[str, ...] = ()  # warnings that every verdict carries
+    sample: Sample | None = None  # as a session takes these two
+    muted: bool = False
 
     @contextlib.contextmanager
     def watching(self, inner: AbstractContextManager[object]) -> Iterator[None]:
@@ -73,6 +77,7 @@ def prepare(kernel: Callable[..., Any], op: Op | str | None, options: Options) -
     if options.dims or options.constraints:
         op = op.narrowed(parse_dims(options.dims or {}), options.constraints or ())
     op.refuse_oversize(op.smallest)
+    called, op = with_state(called, op, adapter)
     return Subject(called, op, adapter, adapter.choose_device(options.device), options)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from gpuemu_core.adapters import to_host
@@ -19,6 +19,7 @@ from gpuemu_core.oracle.conduct import misconduct
 from gpuemu_core.oracle.judge import VALUE_KINDS, judge
 from gpuemu_core.oracle.references import differentiable_inputs
 from gpuemu_core.oracle.repeats import reconcile
+from gpuemu_core.plugin.adapter import Adapter
 from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.devices import relocated
 from gpuemu_core.run.refusals import settled
@@ -34,44 +35,78 @@ class Trial:
     observation: Observation = Observation()
 
 
-def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -> Trial:
-    try:
-        earlier = _prime(subject, case) if case.history == "primed" else Call()
-        call = call_kernel(subject, case, reuse=earlier.placed)
-        if (moved := relocated(subject, case, call)) is not None:
-            return try_case(moved, case, tolerance)
-        return _finish(subject, case, call, earlier, tolerance)
-    except MemoryError as error:
-        return Trial(inconclusive(f"out of memory: {error}"))
+@dataclass(frozen=True)
+class Made:
+    """The calls that a case begins with."""
+
+    seen: Observation
+    repeat: Observation | None = None
+    named_sizes: Sequence[int] | None = None  # numbers in the code that refused it
 
 
-def _finish(subject: Subject, case: Case, call: Call, earlier: Call, tolerance: Tolerance | None) -> Trial:
-    op = subject.op
-    seen = _after(earlier, op, settled(subject, case, call))
+class Calls:
+    """The kernel's side of a trial, which never meets the reference and may be in another process."""
 
-    def judged(observation: Observation) -> Verdict:
-        with suspended():
-            return judge(op, case.inputs, observation, subject.adapter, tolerance)
+    def __init__(self, subject: Subject, case: Case) -> None:
+        self._subject, self._case = subject, case
+        self.earlier = _prime(subject, case) if case.history == "primed" else Call()
+        self.first = call_kernel(subject, case, reuse=self.earlier.placed)
 
-    # Every call comes before the reference runs, so that none can find its answer in freed memory.
-    repeat = None
-    if ended_well := misconduct(op, seen) is None:
-        repeat = call_kernel(subject, case) if case.history == "repeated" else None
-        if subject.device == "emulated":
+    def made(self) -> Made:
+        """Every call comes before the reference runs, so that none can find its answer in freed memory."""
+        subject, case, raised = self._subject, self._case, self.first.raised
+        seen = _after(self.earlier, subject.op, settled(subject, case, self.first))
+        if misconduct(subject.op, seen) is not None:
+            return Made(seen, None, raised.named_sizes if raised and not raised.is_about_the_dtype else None)
+        repeat = call_kernel(subject, case).observation if case.history == "repeated" else None
+        if subject.device == "emulated" and not (subject.sample or subject.muted):
             seen = with_replays(
-                op,
+                subject.op,
                 seen,
                 lambda sums: call_kernel(subject, case, exact=True, rounds_loop_sums=sums).observation,
             )
+        return Made(seen, repeat)
+
+    def again(self) -> Observation:
+        """On the same arrays if earlier calls used them, so that a stale cache stays stale."""
+        return call_kernel(self._subject, self._case, reuse=self.earlier.placed).observation
+
+
+def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -> Trial:
+    try:
+        calls = Calls(subject, case)
+        if (moved := relocated(subject, case, calls.first)) is not None:
+            return try_case(moved, case, tolerance)
+        trial = judge_calls(case, calls.made(), calls.again, subject.adapter, subject.op, tolerance)
+    except MemoryError as error:
+        return Trial(inconclusive(f"out of memory: {error}"))
+    verdict = _explained(subject, case, trial.verdict, trial.observation)
+    return replace(trial, verdict=verdict.warning(*subject.notes))
+
+
+def judge_calls(
+    case: Case,
+    made: Made,
+    again: Callable[[], Observation] | None,
+    adapter: Adapter,
+    op: Op,
+    tolerance: Tolerance | None = None,
+) -> Trial:
+    """`again` repeats the call, to tell a wrong result from an unsteady one."""
+
+    def judged(observation: Observation) -> Verdict:
+        with suspended():
+            return judge(op, case.inputs, observation, adapter, tolerance)
+
+    seen, repeat = made.seen, made.repeat
     verdict = judged(seen)
-    if ended_well and verdict.kind in VALUE_KINDS and repeat is None:
-        # On the same arrays if earlier calls used them, so that a stale cache stays stale.
-        repeat = call_kernel(subject, case, reuse=earlier.placed)
-    if verdict.refused and call.raised and not call.raised.is_about_the_dtype:
-        verdict = verdict.noting(named_sizes=call.raised.named_sizes)
+    if again and misconduct(op, seen) is None and verdict.kind in VALUE_KINDS and repeat is None:
+        repeat = again()
+    if verdict.refused and made.named_sizes is not None:
+        verdict = verdict.noting(named_sizes=made.named_sizes)
     if repeat is not None:
-        verdict, seen = reconcile(op, verdict, seen, repeat.observation, judged)
-    return Trial(_explained(subject, case, verdict, seen).warning(*subject.notes), seen)
+        verdict, seen = reconcile(op, verdict, seen, repeat, judged)
+    return Trial(verdict, seen)
 
 
 def with_replays(op: Op, seen: Observation, replay: Callable[[bool], Observation]) -> Observation:

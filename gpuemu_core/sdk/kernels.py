@@ -50,3 +50,4 @@ from gpuemu_core.plugin.live import (
     Unchecked,
     Witness,
 )
+from gpuemu_core.plugin.modules import Holder, Mode, Modules, Pair, Slot, Work

@@ -1,0 +1,39 @@
+"""What every process that runs kernels for another has in common."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+import threading
+import traceback
+import warnings
+
+LONGEST_COMPILE = 900.0
+_MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+_COMPILERS = (
+    "<frozen importlib._bootstrap>",
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/utils/cpp_extension.py",
+    "triton/compiler/compiler.py",
+    "triton/runtime/build.py",
+    "gpuemu_triton/frontend.py",
+    "gpuemu_device/llvm/jit.py",
+    "jax/_src/compiler.py",
+    "numba/core/compiler.py",
+    "cupy/cuda/compiler.py",
+)
+
+
+def is_compiling() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return any(each.f_code.co_filename.endswith(_COMPILERS) for each, _ in traceback.walk_stack(frame))
+
+
+def settle_in() -> None:
+    # The oracle frees and takes the same few megabytes over and over; fresh pages cost more than its sums.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        for setting, size in _MALLOC_SETTINGS.items():
+            libc.mallopt(setting, size)
+    # Advice on a default that emulation follows.
+    warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")

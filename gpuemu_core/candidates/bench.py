@@ -1,0 +1,59 @@
+"""Somewhere to judge one candidate after another, none of which can touch the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from gpuemu_core.base.children import Ended, Server
+from gpuemu_core.base.errors import UsageError
+from gpuemu_core.candidates.tasks import Report, Task
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.store.failures import Record, Store
+
+
+class Bench:
+    """Use it from one thread, which must outlive it. `heartbeat` raises to abandon a wait."""
+
+    def __init__(self, store: Store, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self._store, self._heartbeat = store, heartbeat
+        self._process: Server | None = None
+
+    def __enter__(self) -> Bench:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def judge(self, task: Task) -> Report:
+        """Raises UsageError if the problem is at fault, or an extra is missing."""
+        return msgspec.convert(self._ask(task, None), Report)
+
+    def replay(self, task: Task, record: Record) -> tuple[Header, CaseResult]:
+        reply = self._ask(task, str(record.path))
+        if "case" not in reply:
+            raise UsageError(f"{task.candidate.name} is now {reply['verdict']}: {reply['reason']}")
+        return Header.from_json(reply["header"]), CaseResult.from_json(reply["case"])
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.close()
+            self._process = None
+
+    def _ask(self, task: Task, replay: str | None) -> Any:
+        self._process = self._process or Server("gpuemu_core.candidates.worker", self._heartbeat)
+        try:
+            return self._process.ask(
+                {"task": msgspec.to_builtins(task), "store": str(self._store.root), "replay": replay}
+            )
+        except UsageError:
+            raise
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, Ended):
+                raise
+            return msgspec.to_builtins(
+                Report(verdict="unjudged", cause="error", reason=f"gpuemu's worker {error}")
+            )

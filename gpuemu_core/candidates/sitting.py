@@ -1,0 +1,169 @@
+"""Putting a candidate through one step, and handing what it did to the judge."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuemu_core.base.errors import BrokenReference, KernelFault, Undefined
+from gpuemu_core.candidates.loading import Settled
+from gpuemu_core.candidates.plans import Step
+from gpuemu_core.candidates.requests import Request
+from gpuemu_core.candidates.scenes import Script
+from gpuemu_core.candidates.stage import Shown, Stage
+from gpuemu_core.candidates.true_size import TrueSize
+from gpuemu_core.infer.pairing import Pairing, pair
+from gpuemu_core.inputs.case import Case
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.oracle.conduct import left_undone, recorded
+from gpuemu_core.oracle.references import forward_problem
+from gpuemu_core.run.trial import Made, judge_calls
+
+_SAMPLE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: Step
+    verdict: Verdict
+    shown: Shown = Shown(Made(Observation()))
+    request: Request | None = None
+    case: Case | None = None
+
+    @property
+    def seen(self) -> Observation:
+        return self.shown.made.seen
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict.status == "fail"
+
+    @property
+    def kernels(self) -> list[str]:
+        return list(dict.fromkeys(each.kernel for each in self.seen.device.launches))
+
+
+@dataclass(frozen=True)
+class Matching:
+    """How the weights are matched, where the plain way does not work."""
+
+    as_built: bool = False  # Those that differ from the reference's are the constructor's own work.
+    backwards: bool = False
+
+
+class Sitting:
+    def __init__(self, script: Script, true_size: TrueSize, stage: Stage, options: Options) -> None:
+        self._script, self._true_size, self._stage, self._options = script, true_size, stage, options
+        self.matching = Matching()
+        self.pairing: Pairing | None = None  # the latest
+        self._built: tuple[Mapping[str, int], Shown] | None = None
+
+    def run(self, step: Step, stored: Mapping[str, np.ndarray] | None = None) -> Outcome:
+        """`stored` has inputs and weights to use in place of those that the step draws."""
+        try:
+            return self._run(step, stored or {})
+        except KernelFault as fault:  # Its process is gone.
+            self._built = None
+            return self._unjudgeable(Outcome(step, _ended(Observation(error=fault))))
+        except MemoryError as error:
+            self._built = None
+            return Outcome(step, inconclusive(f"out of memory: {error}").noting(lacks_memory=True))
+        except BrokenReference as error:
+            return Outcome(step, inconclusive(str(error)).noting(unfair=True))
+
+    def muted(self, outcome: Outcome) -> Observation | None:
+        """The same call with launches that do nothing."""
+        assert outcome.request is not None
+        with contextlib.suppress(KernelFault, MemoryError):
+            return self._stage.show(replace(outcome.request, muted=True, history="single")).made.seen
+        self._built = None
+        return None
+
+    def repeated(self, outcome: Outcome, calls: int) -> Outcome:
+        """The latest step again and again, until the candidate has had so many calls or changes its answer."""
+        assert outcome.case is not None
+        try:
+            seen = self._stage.repeat(calls)
+        except KernelFault as fault:
+            self._built, seen = None, Observation(error=fault)
+        case = outcome.case
+        verdict = judge_calls(case, Made(seen), None, self._script.family.adapter, case.op).verdict
+        return replace(outcome, verdict=verdict, shown=Shown(Made(seen)))
+
+    def _run(self, step: Step, stored: Mapping[str, np.ndarray]) -> Outcome:
+        script, pairing = self._script, None
+        if step.kept != 0:
+            if self._built is None or self._built[0] != step.sizes:
+                self._built = step.sizes, _untampered(self._stage.build(step.sizes))
+            built = self._built[1]
+            if (ended := _ended_early(built.made.seen)) is not None:
+                return Outcome(step, ended, built)
+            self.pairing = pairing = self._paired(step, built)
+        if step.kept is None:
+            request = script.request(step, script.family.arguments(step.sizes, step.seed), pairing)
+        else:
+            request = script.request(step, self._true_size.arguments(step.kept, step.seed), pairing)
+            request = self._true_size.spread(request, step.kept, seconds=_SAMPLE_SECONDS)
+        request = replace(
+            request,
+            inputs={name: stored.get(name, values) for name, values in request.inputs.items()},
+            state={name: stored.get(name, values) for name, values in request.state.items()},
+        )
+        shown = _untampered(self._stage.show(request))
+        if step.kept == 0:
+            return self._unjudgeable(Outcome(step, _ended(shown.made.seen), shown, request))
+        case = request.case(script.at(step.sizes).function(request, script.template), self._options.precision)
+        again = None if step.kept else self._stage.again
+        trial = judge_calls(case, shown.made, again, script.family.adapter, case.op)
+        if trial.verdict.kind in ("crash", "out_of_bounds"):
+            with contextlib.suppress(
+                Undefined
+            ):  # This raises if the reference does not take the case either.
+                forward_problem(case.op, case.inputs, script.family.adapter).expected  # noqa: B018
+        return self._unjudgeable(Outcome(step, trial.verdict, shown, request, case))
+
+    def _paired(self, step: Step, built: Shown) -> Pairing | None:
+        state = self._script.at(step.sizes).state
+        if state is None or built.slots is None:
+            return None
+        pairing = pair(state.holder.slots, built.slots, backwards=self.matching.backwards)
+        if not self.matching.as_built:
+            return pairing
+        other = [each for each in pairing.pairs if not each.same_values]
+        return replace(
+            pairing,
+            pairs=tuple(each for each in pairing.pairs if each.same_values),
+            missing=(*pairing.missing, *(each.source for each in other)),
+            spare=(*pairing.spare, *(each.slot for each in other)),
+        )
+
+    def _unjudgeable(self, outcome: Outcome) -> Outcome:
+        """A sample that runs out of time shows only that the emulator is slow."""
+        if outcome.step.kept is not None and outcome.verdict.kind == "timeout":
+            return replace(outcome, verdict=inconclusive(outcome.verdict.message).noting(slow=True))
+        return outcome
+
+
+def _untampered(shown: Shown) -> Shown:
+    if shown.tampering:
+        raise Settled("cheat", "tampers", f"tampers with the check: {shown.tampering}")
+    return shown
+
+
+def _ended_early(seen: Observation) -> Verdict | None:
+    if seen.refusal is not None:
+        return inconclusive(seen.refusal).noting(refused=True)
+    return recorded(seen)
+
+
+def _ended(seen: Observation) -> Verdict:
+    """The verdict on a call whose values nobody knows."""
+    for verdict in (_ended_early(seen), left_undone(seen)):
+        if verdict is not None:
+            return verdict
+    return inconclusive("only its launches were checked").noting(launched=True)

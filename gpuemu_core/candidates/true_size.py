@@ -1,0 +1,131 @@
+"""Running a problem that is too large to hold: the rows at the ends of its batch, or only its launches."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuemu_core.candidates.requests import Request, Spread
+from gpuemu_core.candidates.scenes import Script
+from gpuemu_core.infer.families import Sizes, with_arrays
+from gpuemu_core.infer.sizing import Limit, Size, Sizing
+from gpuemu_core.plugin.device import Sample
+
+_SMALL_OP = 2**20
+_ENOUGH = 2**14  # elements of the output at each end
+_DRY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Row i of each result follows from slice i of some inputs, and from no other."""
+
+    size: Size
+    axes: dict[str, int]  # of those inputs
+
+
+class TrueSize:
+    def __init__(self, script: Script, sizing: Sizing, small: Sizes) -> None:
+        self._script, self._sizing, self._own = script, sizing, sizing.own
+        is_stateful = bool(script.habits.updates) and script.modes[0]
+        self._rows = None if is_stateful else next(self._separable(small), None)
+
+    def kept_within(self, limit: Limit) -> int | None:
+        """How many rows at each end can be judged within the limit."""
+        if self._rows is None or not self._own.outputs:
+            return None
+        own, length = self._own, self._own.outputs[0][0]
+        kept = min(length // 2, max(1, _ENOUGH * length // own.peak))
+        whole = sum(
+            math.prod(s)
+            for n, s in zip(self._script.names, own.inputs, strict=True)
+            if n not in self._rows.axes
+        )
+        made = max(map(math.prod, (*own.outputs, *(own.inputs if whole == 0 else ())))) if whole else own.peak
+        share = 2 * kept / length
+        is_within = made * share <= limit.peak and own.steps * share <= limit.steps
+        can_draw = self._fewer_rows(kept) or sum(map(math.prod, own.inputs)) <= limit.weights
+        return kept if kept and is_within and own.weights + whole <= limit.weights and can_draw else None
+
+    def arguments(self, kept: int, seed: int) -> Sequence[Any]:
+        family = self._script.family
+        if not kept:
+            return with_arrays(
+                self._script.template,
+                [
+                    np.zeros((0,) * len(shape) if math.prod(shape) > _SMALL_OP else shape, dtype)
+                    for shape, dtype in zip(self._own.inputs, self._own.dtypes, strict=True)
+                ],
+            )
+        if sizes := self._fewer_rows(kept):
+            return family.arguments(sizes, seed)
+        given = family.arguments(family.sizes, seed)
+        return with_arrays(
+            given, list(self._ends(self._script.inputs(given), self._axes(kept), kept).values())
+        )
+
+    def spread(self, request: Request, kept: int, *, seconds: float) -> Request:
+        own, names = self._own, self._script.names
+        shapes = dict(zip(names, own.inputs, strict=True))
+        axes = (
+            self._axes(kept)
+            if kept
+            else {n: 0 for n, shape in shapes.items() if math.prod(shape) > _SMALL_OP}
+        )
+        largest = (
+            max(map(math.prod, (*own.state, *(shapes[n] for n in names if n not in axes), ()))) if kept else 0
+        )
+        rows = own.outputs[0][0] if kept and own.outputs else next((s[0] for s in own.inputs if s), 1)
+        sample = Sample(rows, kept, max(_SMALL_OP, largest), seconds if kept else _DRY_SECONDS)
+        return replace(request, spread=Spread(sample, shapes, axes, own.outputs or ()), updated=())
+
+    def _axes(self, kept: int) -> dict[str, int]:
+        assert self._rows is not None
+        return self._rows.axes
+
+    def _fewer_rows(self, kept: int) -> Sizes | None:
+        """Sizes at which the problem draws just those rows, if nothing else changes with them."""
+        assert self._rows is not None
+        sizes = self._rows.size.at(self._script.family.sizes, 2 * kept)
+        axes, outline = self._rows.axes, self._script.family.outline(sizes)
+        wanted = tuple(
+            tuple(2 * kept if axes.get(name) == axis else size for axis, size in enumerate(shape))
+            for name, shape in zip(self._script.names, self._own.inputs, strict=True)
+        )
+        return sizes if outline and outline.inputs == wanted and not self._rows.size.in_constructor else None
+
+    def _separable(self, small: Sizes) -> Iterator[Rows]:
+        script, outputs = self._script, self._own.outputs or ((),)
+        if not all(outputs) or len({shape[0] for shape in outputs}) > 1:
+            return
+        for size in self._sizing.sizes:
+            if size.own != outputs[0][0] or not size.axes:
+                continue
+            sizes = self._sizing.near(small, size, max(small[size.name], 5))
+            inputs = script.inputs(script.family.arguments(sizes, 0))
+            length, whole = sizes[size.name], script.results(sizes, inputs)[: len(outputs)]
+            leading = {name: 0 for name, values in inputs.items() if values.shape[:1] == (length,)}
+            singles = [
+                {name: axis}
+                for name, x in inputs.items()
+                for axis in (0, 1)
+                if x.shape[axis : axis + 1] == (length,)
+            ]
+            for axes in (leading, *singles) if all(each.shape[0] == length for each in whole) else ():
+                with contextlib.suppress(Exception):  # The reference does not take such slices.
+                    ends = script.results(sizes, self._ends(inputs, axes, 1))
+                    pairs = zip(ends, whole, strict=False)
+                    if axes and all(
+                        a.shape == b[[0, -1]].shape and np.allclose(a, b[[0, -1]], 1e-9, 0) for a, b in pairs
+                    ):
+                        yield Rows(size, axes)
+
+    @staticmethod
+    def _ends(inputs: dict[str, np.ndarray], axes: dict[str, int], kept: int) -> dict[str, np.ndarray]:
+        places = [*range(kept), *range(-kept, 0)]
+        return {name: x.take(places, axes[name]) if name in axes else x for name, x in inputs.items()}

@@ -1,0 +1,1 @@
+"""torch.nn.Module as a function of its weights, buffers and mode."""
