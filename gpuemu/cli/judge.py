@@ -32,6 +32,9 @@ def judge(
     seed: Seed = None,
     grad: Annotated[bool, typer.Option("--grad", help="Check gradients too.")] = False,
     arch: Arch = None,
+    precision: Annotated[
+        str | None, typer.Option(metavar="P", help="What the candidate may compute in, such as float16.")
+    ] = None,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="For one step of a candidate, such as a call.")
     ] = _DEFAULT.timeout,
@@ -59,11 +62,16 @@ def judge(
     from gpuemu_core.candidates.batch.runner import Batch, run_batch
     from gpuemu_core.ci.config import parse_jobs
 
-    options = Options.parse({"seed": seed, "arch": arch, "timeout": timeout})
+    options = Options.parse({"seed": seed, "arch": arch, "precision": precision, "timeout": timeout})
     if not 1 / _GB <= memory <= _MOST_GB:
         raise UsageError(f"memory must be a positive number of gigabytes, such as 8, not {memory:g}")
     settings = Settings(
-        seed=options.seed, grad=grad, arch=options.arch, timeout=options.timeout, memory=int(memory * _GB)
+        seed=options.seed,
+        grad=grad,
+        arch=options.arch,
+        precision=options.precision,
+        timeout=options.timeout,
+        memory=int(memory * _GB),
     )
     batch = Batch(
         paths=paths or [],

@@ -1,7 +1,7 @@
 """Running campaigns, case folders, candidates, the store and the gate."""
 
 from gpuemu_core.base.cores import cores
-from gpuemu_core.candidates.batch.executors import local_bench
+from gpuemu_core.candidates.bench import Bench
 from gpuemu_core.candidates.tasks import Report, Task
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.ci.outputs.text import inert, visible
@@ -15,7 +15,6 @@ from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.oracle.references import differentiable_inputs
 from gpuemu_core.plugin.ci import (
     BenchFactory,
-    CandidateBench,
     ExecutorRequest,
     Gate,
     GateFinding,

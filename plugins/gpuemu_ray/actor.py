@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.sdk.campaigns import SUFFIX, CandidateBench, Report, Store, Task, Worker, local_bench
+from gpuemu_core.sdk.campaigns import SUFFIX, Bench, Report, Store, Task, Worker
 from gpuemu_core.sdk.kernels import CaseResult, Header, Job
 
 Outcome = tuple[CaseResult, bytes | None]  # with the snapshot of a new failure
@@ -36,17 +36,16 @@ class _Actor:
 class BenchActor(_Actor):
     """It needs no shared disk: sources travel in each task, and snapshots in its replies."""
 
-    _bench: CandidateBench | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self._bench = Bench(self._store)
 
     def judge(self, task: Task) -> tuple[Report, bytes | None]:
-        self._bench = self._bench or local_bench(self._store, lambda: None)
         report = self._bench.judge(task)
         return report, _taken(report.stored) if report.stored else None
 
     def close(self) -> None:
-        bench, self._bench = self._bench, None
-        if bench:
-            bench.close()
+        self._bench.close()
 
 
 class NodeActor(_Actor):

@@ -40,5 +40,4 @@ class RayBench:
         except OSError as error:
             warning = f"the failure could not be stored in {self._store.folder}: {error.strerror}"
             return replace(report, stored=None, replay=None, feedback=(*report.feedback, warning))
-        replay = report.replay and report.replay.replace(report.stored, str(path))
-        return replace(report, stored=str(path), replay=replay)
+        return replace(report, stored=str(path))

@@ -1,4 +1,4 @@
-"""A bench that does what a comment in the candidate says, so that batches are tested without torch."""
+"""A tiny real problem, and a bench that does what a comment in the candidate says, without torch."""
 
 import re
 import signal
@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import time
-import types
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,10 +13,31 @@ import pytest
 
 from gpuemu.cli import main
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.candidates.batch import executors
 from gpuemu_core.candidates.tasks import Report
 
 PROBLEM = "class Model: pass\ndef get_inputs(): return []\ndef get_init_inputs(): return []\n"
-MODULE = "gpuemu_core.candidates.bench"
+DOUBLE = """import torch
+class Model(torch.nn.Module):
+    def forward(self, x): return x * 2
+def get_inputs(): return [torch.randn(100)]
+def get_init_inputs(): return []
+"""
+
+
+def doubler(factor):
+    return f"""import torch, triton, triton.language as tl
+@triton.jit
+def scale(x, y, n):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(y + at, tl.load(x + at, at < n) * {factor}, at < n)
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        scale[(triton.cdiv(x.numel(), 64),)](x, y, x.numel())
+        return y
+"""
 
 
 def candidate(says="correct"):
@@ -60,7 +80,7 @@ class FakeBench:
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, MODULE, types.SimpleNamespace(Bench=FakeBench))
+    monkeypatch.setattr(executors, "Bench", FakeBench)
     FakeBench.made.clear()
     FakeBench.tasks.clear()
     write({"p.py": PROBLEM})
@@ -82,5 +102,5 @@ def start(*arguments):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
-    sys.modules[MODULE] = types.SimpleNamespace(Bench=FakeBench)
+    executors.Bench = FakeBench
     main()

@@ -67,10 +67,12 @@ def test_one_gets_its_feedback_and_a_verdict_at_the_top(cli):
         "    sizes judged: x[4, 8]",
     ]
     options = ("--seed", "0x10", "--grad", "--arch", "8.0", "--timeout", 5, "--memory", 0.5)
-    status, out, _ = cli("judge", "p.py", "a.py", "--json", *options)
+    status, out, _ = cli("judge", "p.py", "a.py", "--json", "--precision", "fp16", *options)
     wanted = {"format": 1, "verdict": "correct", "candidate": "a.py", "problem": "p.py", "sizes": ["x[4, 8]"]}
     assert status == 0 and wanted.items() <= json.loads(out).items()
-    assert FakeBench.tasks[-1].settings == Settings(16, True, "sm_80", 5.0, 1 << 29)
+    assert FakeBench.tasks[-1].settings == Settings(
+        seed=16, grad=True, arch="sm_80", precision="float16", timeout=5.0, memory=1 << 29
+    )
 
 
 @pytest.mark.parametrize(

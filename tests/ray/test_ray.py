@@ -1,4 +1,4 @@
-"""The gate on a real Ray, which is always one that these tests start on loopback."""
+"""The gate and the judge on a real Ray, which is always one that these tests start on loopback."""
 
 import hashlib
 import json
@@ -14,10 +14,21 @@ import pytest
 from gpuemu_core.model.options import Job
 from gpuemu_core.store.failures import Store, read_snapshot
 from gpuemu_ray.actor import NodeActor
+from tests.candidates.batch_support import DOUBLE, doubler, write
 from tests.ci.support import GOOD, TAIL, by_name, findings, start, statuses
 
 # A worker's parent is the actor that supervises it.
 KILL_ACTOR = "if count('tail') == 4: os.kill(os.getppid(), signal.SIGKILL); time.sleep(60)\n"
+
+# As a candidate is imported, once: the actor is the nearest of its ancestors that Ray has named so.
+KILL_JUDGE = """import os, pathlib
+pid, mark = os.getpid(), pathlib.Path({mark!r})
+while not mark.exists():
+    pid = int(pathlib.Path(f"/proc/{{pid}}/stat").read_text().rpartition(")")[2].split()[1])
+    if pathlib.Path(f"/proc/{{pid}}/cmdline").read_text().startswith("ray::BenchActor"):
+        mark.touch()
+        os.kill(pid, 9)
+"""
 
 
 def on_ray(*arguments):
@@ -71,6 +82,19 @@ def test_a_cluster_gives_each_job_its_gpu_and_replays_the_drivers_failures(proje
     status, entries = on_ray("--address", cluster, "--gpus", 1, "--device", "cpu")
     assert (status, entries["tail"]["replayed"]) == (0, stored)
     assert sorted(path.name for path in project.root.glob("gpu*")) == ["gpu0", "gpu1"]
+
+
+def test_candidates_survive_a_lost_actor_and_their_failures_come_home(project, cluster, tmp_path):
+    killer = KILL_JUDGE.format(mark=str(tmp_path / "killed"))
+    write({"t/a/problem.py": DOUBLE, "t/a/1.py": killer + doubler(2), "t/a/2.py": doubler(3)})
+    write({"t/b/problem.py": DOUBLE + "1 / 0", "t/b/1.py": doubler(2)})
+    process = start("judge", "t", "--json", "--executor", "ray", "--address", cluster, "--jobs", 1)
+    out, err = process.communicate(timeout=300)
+    assert process.returncode == 1 and (tmp_path / "killed").exists(), err
+    right, wrong, refused = json.loads(out)["results"]
+    assert (right["verdict"], wrong["verdict"], refused["cause"]) == ("correct", "wrong", "bad_input")
+    assert "ZeroDivisionError" in refused["reason"] and "Traceback" not in refused["reason"]
+    assert [str(path) for path in Store().paths()] == [wrong["stored"]]
 
 
 def test_asking_for_gpus_never_gives_a_pass_without_one(project, cluster):

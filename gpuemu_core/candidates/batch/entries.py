@@ -17,9 +17,9 @@ from gpuemu_core.candidates.batch.sources import check_problem
 from gpuemu_core.candidates.tasks import Report, Settings, Source, Task, exit_status
 
 FORMAT = 1
-# The causes of reports that a batch makes itself. Each may be gone next time, so none is resumed.
-BAD_INPUT, UNREADABLE, WORKER_FAILED = "bad_input", "unreadable", "worker_failed"
-OWN_CAUSES = (BAD_INPUT, UNREADABLE, WORKER_FAILED)
+# The causes that say nothing of a candidate's code. Each may be gone next time, so none is resumed.
+BAD_INPUT, UNREADABLE, WORKER_FAILED = "bad_input", "unreadable", "error"
+TRANSIENT = (BAD_INPUT, UNREADABLE, WORKER_FAILED)
 _GRAVEST_FIRST = (EXIT_FAULT, EXIT_USAGE, EXIT_UNJUDGED, EXIT_PASSED)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import os_errors, write_atomically
 from gpuemu_core.base.settings import read_json
-from gpuemu_core.candidates.batch.entries import OWN_CAUSES, Answer
+from gpuemu_core.candidates.batch.entries import TRANSIENT, Answer
 from gpuemu_core.candidates.batch.folders import Pair
 from gpuemu_core.candidates.batch.kernelbench import Place, place_of_problem, place_of_sample
 
@@ -46,7 +46,7 @@ class EvalResults:
         said = {"verdict": report.verdict, "reason": report.reason, "cause": report.cause}
         self._rows[place.problem, place.sample] = {
             "sample_id": place.sample,
-            "compiled": report.verdict != "broken" and report.cause not in OWN_CAUSES,
+            "compiled": report.verdict != "broken" and report.cause not in TRANSIENT,
             "correctness": report.verdict == "correct",
             "metadata": {"judge": _JUDGE, "level": place.level, **said, "replay": report.replay},
             "runtime": -1.0,

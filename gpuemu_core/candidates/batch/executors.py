@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from gpuemu_core.base.cores import sharing_cores
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.plugin.ci import BenchFactory, CandidateBench, ExecutorRequest, choose_executor
+from gpuemu_core.candidates.bench import Bench
+from gpuemu_core.plugin.ci import BenchFactory, ExecutorRequest, choose_executor
 from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.store.failures import Store
 
@@ -18,16 +19,10 @@ def open_benches(request: ExecutorRequest) -> AbstractContextManager[Sequence[Be
     return choose_executor(request.name, _local, hook().gpuemu_judge_executors())(request)
 
 
-def local_bench(store: Store, heartbeat: Callable[[], None]) -> CandidateBench:
-    from gpuemu_core.candidates.bench import Bench
-
-    return Bench(store, heartbeat)
-
-
 @contextlib.contextmanager
 def _local(request: ExecutorRequest) -> Iterator[Sequence[BenchFactory]]:
     if request.address:
         raise UsageError("--address needs --executor ray")
     jobs = min(request.jobs or 1, request.most)
     with sharing_cores(jobs):
-        yield [functools.partial(local_bench, Store(request.store))] * jobs
+        yield [functools.partial(Bench, Store(request.store))] * jobs

@@ -16,7 +16,7 @@ import msgspec
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import os_errors
 from gpuemu_core.base.settings import require_format
-from gpuemu_core.candidates.batch.entries import FORMAT, OWN_CAUSES, Answer, Entry
+from gpuemu_core.candidates.batch.entries import FORMAT, TRANSIENT, Answer, Entry
 from gpuemu_core.candidates.tasks import Report
 
 _OPENING = b'{"format": '
@@ -66,7 +66,7 @@ class Journal:
             raise UsageError(f"cannot resume from {self._path}: {why}") from None
         if not is_ended:
             self._append(b"\n")
-        if isinstance(key := data.get("key"), str) and report.cause not in OWN_CAUSES:
+        if isinstance(key := data.get("key"), str) and report.cause not in TRANSIENT:
             self._spans[key] = self._spans[_identity(key, data)] = len(line), offset
 
 
