@@ -129,6 +129,7 @@ MODELS = {
         lambda x: torch.cat([x, torch.ones_like(x), torch.full(x.shape, 3.0, device="cuda")], 1),
         1,
     ),
+    "a small tensor like a large one": (lambda x: x * x.new_full((), 3).item(), 1),
     "zeroed": (lambda x: (x + 1).zero_().flip(0), 0),
     "across the batch": (lambda x: (x + 1).cumsum(0), 0),
     "a small sum across the batch": (lambda x: (x + 1).sum((2, 3)).cumsum(0), 0.5),

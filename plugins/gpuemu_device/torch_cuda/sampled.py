@@ -30,14 +30,19 @@ Prepare = Callable[[Call], Call]
 
 def run_and_follow(session: Recording, sample: Sample, call: Call, prepare: Prepare) -> tuple[Any, list[Any]]:
     """As in `definedness`. `prepare` gives a call the function that is to compute it."""
-    large = any(each.numel() > sample.whole for each in call.tensors)
+    large = any(each.numel() > sample.whole for each in (*call.read, *call.mutated))
     if not all(map(has_memory, call.tensors)) or getattr(call.kwargs.get("device"), "type", "") == "meta":
         return definedness.run_and_follow(session, prepare(call))
     if call.effect in (Effect.OPAQUE, Effect.PYTHON):
         if large or (session.lost and any(unknowns.mask_of(each) is not None for each in call.read)):
             raise session.found(Unsupported(f"{call.func} cannot be run on a sample of its arguments"))
         return definedness.run_and_follow(session, call)
-    if not large and _cannot_grow(call) and (done := unknowns.run_and_follow(session, prepare(call))):
+    if (
+        not large
+        and call.effect is not Effect.FILL
+        and _cannot_grow(call)
+        and (done := unknowns.run_and_follow(session, prepare(call)))
+    ):
         return done
     try:
         outline, shapes = _on_meta(prepare(call))
@@ -115,7 +120,7 @@ def _products(call: Call, results: Sequence[Any]) -> int:
 
 
 def _is_affordable(sample: Sample, call: Call, shapes: Sequence[Any]) -> bool:
-    large = [each for each in (*call.tensors, *shapes) if each.numel() > sample.whole]
+    large = [each for each in (*call.read, *shapes) if each.numel() > sample.whole]
     # The ends themselves, as the caller puts them in and takes them out.
     if large and call.effect in (Effect.COPY, Effect.MOVE) and sample.rows > 2 * sample.kept:
         return all(
