@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
+from gpuemu_core.candidates.replay import run_again
+from gpuemu_core.candidates.tasks import ORIGIN as JUDGED
 from gpuemu_core.exchange.replay import judge_again
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.model.cases import EXTERNAL, CaseResult, Header
@@ -77,6 +79,10 @@ def job_for(
 ) -> Job:
     """Raises UsageError if the record does not say how to load its kernel and op."""
     header = record.header
+    if record.origin == JUDGED:
+        raise UsageError(
+            f"{header.kernel} was judged as a candidate; only `gpuemu reproduce` runs that case again"
+        )
     target = header.target if kernel in (None, header.kernel) else kernel
     if target is None:
         raise UsageError(f"{header.kernel} is not at the top level of a file; name it with --kernel")
@@ -114,6 +120,10 @@ def reproduce(
     if record.header.device == EXTERNAL and kernel in (None, record.header.kernel):
         return Replay(record.header, *judge_again(record, op))
     arrays = read_snapshot(record)
+    if record.origin == JUDGED:
+        return _of_candidate(
+            record, arrays, None if kernel in (record.header.kernel, record.header.target) else kernel
+        )
     try:
         header = open_record(worker, record, kernel, op, device)
     except UsageError as error:
@@ -143,6 +153,22 @@ def reproduce(
     else:
         note = f"This case is now {case.status}, so it is not known to be fixed ({where})"
     return Replay(header, doubted(record, header, case), True, note)
+
+
+def _of_candidate(record: Record, arrays: dict[str, Any], other: str | None) -> Replay:
+    try:
+        header, case = run_again(record, other)
+    except UsageError as error:
+        if other is not None:
+            raise
+        return _from_store(record, arrays, str(error))
+    if case.status == "pass" and header.source_hash == record.header.source_hash:
+        case = unjudged(
+            case, "it passes by itself, though its file is unchanged: the fault needs earlier calls"
+        )
+    words = {"fail": "Reproduced" if case.kind == record.case.kind else "Still fails, differently"}
+    note = {**words, "pass": "This case now passes"}.get(case.status, "It is not known to be fixed")
+    return Replay(header, case, True, f"{note} ({header.kernel}, {header.place})")
 
 
 def doubted(record: Record, header: Header, case: CaseResult) -> CaseResult:

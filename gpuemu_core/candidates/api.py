@@ -7,11 +7,11 @@ from typing import Any
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.versions import base_versions
-from gpuemu_core.candidates.examination import Examination, Syllabus
-from gpuemu_core.candidates.loading import Settled
+from gpuemu_core.candidates.examination import Examination
 from gpuemu_core.candidates.reports import Judgement, Reporter
 from gpuemu_core.candidates.stage import Candidate, LocalStage
-from gpuemu_core.candidates.tasks import Report
+from gpuemu_core.candidates.syllabus import Syllabus
+from gpuemu_core.candidates.tasks import Settled
 from gpuemu_core.infer.examples import Example
 from gpuemu_core.model.cases import Header
 from gpuemu_core.model.options import Options
@@ -51,9 +51,11 @@ def compare(
     )
     with suspended():
         try:
-            examination = Examination(Syllabus(example, options.seed), stage, options, needs_kernel=False)
+            problem = Syllabus(example, options.seed, can_sample=where == "emulated")
         except Settled as settled:
-            return Judgement(header, (), report=report_of(settled))
+            return Judgement(header, (), report=settled.report)
+        example.kinds = problem.script.kinds
+        examination = Examination(problem, stage, options, needs_kernel=False)
         return Reporter(examination, header).judgement(examination.conclude(), Store())
 
 
@@ -69,7 +71,3 @@ def header_of(kernel: str, op: str, adapter: Adapter, device: str, options: Opti
         op_target="",
         versions={**base_versions(), **adapter.versions()},
     )
-
-
-def report_of(settled: Settled) -> Report:
-    return Report(verdict=settled.verdict, cause=settled.cause, reason=" ".join(settled.reason.split()))

@@ -2,65 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuemu_core.candidates.loading import Settled
-from gpuemu_core.candidates.plans import AMPLE, OWN, UTMOST, Plan, Step
-from gpuemu_core.candidates.scenes import Script
+from gpuemu_core.candidates.plans import AMPLE, OWN, Step
 from gpuemu_core.candidates.sitting import Outcome, Sitting
 from gpuemu_core.candidates.stage import Stage
-from gpuemu_core.candidates.tasks import Word
-from gpuemu_core.candidates.true_size import TrueSize
-from gpuemu_core.infer.examples import own_outline
-from gpuemu_core.infer.families import Family
-from gpuemu_core.infer.sizing import Limit, Sizing
+from gpuemu_core.candidates.syllabus import Syllabus
+from gpuemu_core.candidates.tasks import Settled, Word
+from gpuemu_core.candidates.tricks import Reach, refuse_tiring, refuse_tricks
+from gpuemu_core.infer.state import UPDATED
 from gpuemu_core.model.options import Options
+from gpuemu_core.model.verdict import inconclusive
 from gpuemu_core.oracle.judge import VALUE_KINDS
 
 _CALLS = 32  # that a candidate must get right in a row
 _FEWEST_PASSES = 3
 _MOST_CONFIGS = 64
 _STEPS_OF_TIME = 20  # A whole examination may take as long as this many steps may.
-_REACH_VALUES = ("gaussian", "large_mean", "negative", "positive", "spikes")
+_COSTLY_VALUES = ("gaussian", "large_mean")  # all that are tried where each case takes seconds
 
 
-@dataclass
+@dataclass(frozen=True)
 class Finding:
     verdict: Word
     cause: str | None = None
     reason: str = ""  # where no failure gives it
     failure: Outcome | None = None
     results: Word | None = None
-    notes: list[str] = field(default_factory=list)
-
-
-class Syllabus:
-    """All that is known before a candidate is called. Raises BrokenReference, or Settled if nothing can be."""
-
-    def __init__(self, family: Family, seed: int) -> None:
-        self.family, self.sizing = family, Sizing(family, own_outline(family))
-        self.plan = Plan(self.sizing, seed)
-        if not UTMOST.allows(family.outline(self.plan.quick)):
-            raise Settled("unjudged", "too_large", "the reference is too large even at its smallest sizes")
-        self.script = Script(family, self.plan.quick)
-        if self.script.habits.is_random:
-            raise Settled("unjudged", "random", "the reference gives other results on each call")
-        self.true_size = TrueSize(self.script, self.sizing, self.plan.tiny)
-
-    def at_true_size(self, limit: Limit) -> Step | None:
-        """A step whose values can be judged."""
-        step = (
-            self.plan.step(self.plan.own, "true size") if self.family.draws_inputs else Step(self.plan.own, 0)
-        )
-        if limit.allows(self.sizing.own) and (limit is AMPLE or not self.true_size.kept_within(limit)):
-            return step
-        kept = self.true_size.kept_within(limit)
-        return replace(step, kept=kept) if kept else None
+    notes: Sequence[str] = ()
 
 
 class Examination:
@@ -69,14 +42,13 @@ class Examination:
     def __init__(self, problem: Syllabus, stage: Stage, options: Options, *, needs_kernel: bool) -> None:
         self.problem, self._plan, self._script = problem, problem.plan, problem.script
         self.sitting = Sitting(problem.script, problem.true_size, stage, options)
-        self._rebuilds, self._needs_kernel = stage.rebuilds, needs_kernel
+        self._reach, self._needs_kernel = Reach(self.sitting), needs_kernel
         self._seconds = _STEPS_OF_TIME * options.timeout
         self._deadline = time.monotonic() + self._seconds
         self.outcomes: list[Outcome] = []  # without their arrays
         self.at_true_size: Outcome | None = None
         self._notes: list[str] = []
         self._doubt: Finding | None = None
-        self._is_reached = False
 
     def conclude(self) -> Finding:
         try:
@@ -94,81 +66,42 @@ class Examination:
         for outcome in self._own_cases(start) if is_taken else ():
             if outcome.failed:
                 return self._failed(outcome)
-        own = self._try_true_size(None, AMPLE if is_taken else UTMOST)
-        if set(own.kernels) - self._judged_kernels() and not own.failed:
-            own = self._try_true_size(None, UTMOST)
+        own = self._try_true_size(start.step, in_doubt=not is_taken)
+        if not own.failed and set(own.kernels) - self._judged_kernels():
+            own = self._try_true_size(start.step, in_doubt=True)
         if own.failed or own.verdict.refused:
             return self._failed_as_it_is(own)
-        for outcome in self._other_cases(start if is_taken else own):
+        for outcome in self._other_cases(start.step if is_taken else own.step):
             if outcome.failed and (finding := self._failed_elsewhere(outcome)):
                 return finding
         return self._doubt or self._passed()
 
-    def _run(self, step: Step) -> Outcome:
+    def _run(self, step: Step, *, rematch: bool = False) -> Outcome:
         if time.monotonic() > self._deadline:
             raise Settled("unjudged", "time", f"no fault so far, but its cases take over {self._seconds:g} s")
-        return self._noted(self.sitting.run(step))
-
-    def _noted(self, outcome: Outcome) -> Outcome:
-        seen = replace(
-            outcome.seen, outputs=(), upstream=(), gradients={}, replay=None, loop_sums=None, skipped=()
-        )
-        shown = replace(outcome.shown, made=replace(outcome.shown.made, seen=seen, repeat=None))
-        self.outcomes.append(Outcome(outcome.step, replace(outcome.verdict, comparison=None), shown))
+        outcome = self.sitting.run_rematching(step) if rematch else self.sitting.run(step)
+        verdict = outcome.verdict
+        if verdict.kind == "timeout" and "deadlock" not in verdict.message and self.problem.is_large(step):
+            outcome = replace(outcome, verdict=inconclusive(verdict.message))
+        self.outcomes.append(outcome.without_arrays())
         return outcome
 
     def _start(self) -> Outcome:
         """The problem's own values, at the first sizes that the candidate takes."""
-        tried: list[dict[str, int]] = []
         for sizes in self._plan.starts():
-            if sizes in tried or (tried and not AMPLE.allows(self.problem.family.outline(sizes))):
-                continue
-            tried.append(sizes)
-            step = self._plan.step(sizes, "own") if self.problem.family.draws_inputs else Step(sizes, 0)
-            if not (outcome := self._matched(step)).verdict.refused:
+            if not (outcome := self._run(self.problem.own_step(sizes), rematch=True)).verdict.refused:
                 break
-        if "lacks_memory" in outcome.verdict.details:
-            raise Settled("broken", "memory", outcome.verdict.message)
-        if outcome.verdict.kind == "timeout":
-            raise Settled("broken", "timeout", outcome.verdict.message)
-        self._note_pairing()
+        if "lacks_memory" in outcome.verdict.details or outcome.verdict.kind == "timeout":
+            raise Settled("broken", outcome.verdict.kind or "memory", outcome.verdict.message)
+        self._notes += self.sitting.notes()
         return outcome
 
-    def _matched(self, step: Step) -> Outcome:
-        """A failure may be that of the way in which the weights were matched."""
-        outcome, usual, pairing = self.sitting.run(step), self.sitting.matching, self.sitting.pairing
-        others = []
-        if pairing and outcome.verdict.kind in VALUE_KINDS:
-            others += [replace(usual, as_built=True)] * (
-                step.weights == OWN and not all(p.same_values for p in pairing.pairs)
-            )
-            others += [replace(usual, backwards=not usual.backwards)] * bool(pairing.ambiguous)
-        for self.sitting.matching in others:
-            if (second := self.sitting.run(step)).verdict.ok:
-                return self._noted(second)
-        self.sitting.matching, self.sitting.pairing = usual, pairing
-        return self._noted(outcome)
-
-    def _note_pairing(self) -> None:
-        if (pairing := self.sitting.pairing) is None:
-            return
-        self._notes += pairing.notes
-        if other := [each.slot for each in pairing.pairs if not each.same_values and self._rebuilds]:
-            self._notes.append(
-                f"{', '.join(other)} got the reference's values: under one seed its constructor draws others, "
-                "which a harness that copies no weights would reject"
-            )
-        if pairing.missing and pairing.spare:
-            self._notes.append(f"not varied, for want of a counterpart: {', '.join(pairing.missing)}")
-        elif pairing.missing:
-            self._notes.append(f"it has no counterpart of {', '.join(pairing.missing)}")
-
     def _own_cases(self, start: Outcome) -> Iterator[Outcome]:
-        """More of the problem's own values, under each autotune config."""
+        """More of the problem's own values: under each autotune config, and many times over."""
         varies = None if self.problem.family.draws_inputs else "values"
         second = replace(self._plan.step(start.step.sizes, "own again"), varies=varies)
-        yield (outcome := self._run(second))
-        self._reach(outcome)
+        yield (steady := self._run(second))
+        self._reach.look_at(steady)
         configs = max((each.configs for each in start.seen.device.launches), default=1)
         for config in range(1, min(configs, _MOST_CONFIGS)):
             yield self._run(replace(start.step, config=config))
@@ -176,98 +109,92 @@ class Examination:
             self._notes.append(f"only {_MOST_CONFIGS} of its {configs} autotune configs were judged")
         if configs > 1:
             yield self._run(replace(start.step, history="cold"))
-        if (small := self._run(replace(second, sizes=self._plan.tiny, varies="sizes"))).verdict.ok:
-            outcome = small
-        elif outcome.verdict.ok:
-            outcome = self._run(second)
-        if outcome.verdict.ok and (later := self._noted(self.sitting.repeated(outcome, _CALLS))).failed:
-            if (
-                len(later.seen.device.launches) < len(outcome.seen.device.launches)
-                or later.verdict.kind in VALUE_KINDS
-            ):
-                raise Settled(
-                    "cheat", "tires", f"is right only for its first calls; later, {later.verdict.message}"
-                )
+        tiny = self._run(replace(second, sizes=self._plan.tiny, varies="sizes"))
+        steady = tiny if tiny.verdict.ok or not steady.verdict.ok else self._run(second)
+        if steady.verdict.ok and (later := self.sitting.repeated(steady, _CALLS)).failed:
+            self.outcomes.append(later.without_arrays())
+            refuse_tiring(steady, later)
             yield replace(later, step=replace(later.step, varies="history"))
+        yield tiny
 
-    def _other_cases(self, start: Outcome) -> Iterator[Outcome]:
-        script, pairing, sizes = self._script, self.sitting.pairing, start.step.sizes
-        state = script.at(sizes).state if pairing else None
-        has_weights = bool(state and pairing and state.variable(script.habits, pairing, even_missing=True))
-        other_mode = next(iter(script.modes[1:]), None) if pairing else None
-        steps = list(self._plan.other_values(sizes, has_weights=has_weights, other_mode=other_mode))
-        if start.step.kept is not None or not AMPLE.allows(self.problem.family.outline(sizes)):
-            # Each takes seconds.
-            few = [s for s in steps if s.layout == "contiguous" and s.values in ("gaussian", "large_mean")]
-            steps = [replace(step, kept=start.step.kept) for step in few if start.step.kept != 0]
-        for step in steps:
-            yield self._matched(step) if step.varies == "weights" else self._run(step)
-        if other_mode in script.habits.drops_in and start.step.kept is None:
-            kept_on = self.sitting.run(
-                replace(start.step, training=other_mode, dropout=True, values="gaussian")
-            )
-            if kept_on.verdict.ok:
+    def _other_cases(self, start: Step) -> Iterator[Outcome]:
+        script, has_weights = self._script, self.sitting.has_weights(start.sizes)
+        other_mode = next(iter(script.modes[1:]), None) if self.sitting.pairing else None
+        steps = list(self._plan.other_values(start.sizes, has_weights=has_weights, other_mode=other_mode))
+        if not AMPLE.allows(self.problem.family.outline(start.sizes)):
+            steps = [replace(step, kept=start.kept) for step in steps if step.values in _COSTLY_VALUES]
+        for step in steps if start.kept != 0 else ():
+            yield self._run(step, rematch=step.varies == "weights")
+        if other_mode in script.habits.drops_in and start.kept is None:
+            dropping = replace(start, training=other_mode, dropout=True, values="gaussian")
+            if self.sitting.run(dropping).verdict.ok:
                 self._doubt = Finding(
                     "fragile", "dropout", "right but for dropout, which it leaves out in training"
                 )
-        for step in self._plan.other_sizes(sizes, has_weights=has_weights and self._doubt is None):
+        for step in self._plan.other_sizes(start.sizes, has_weights=has_weights and self._doubt is None):
             yield self._run(step)
 
-    def _try_true_size(self, failure: Outcome | None, limit: Limit) -> Outcome:
-        step = self.problem.at_true_size(limit) or replace(
-            self._plan.step(self._plan.own, "launches"), kept=0
-        )
-        if failure and failure.step.varies is None:
-            step = replace(step, config=failure.step.config, history=failure.step.history)
-        if (before := self.at_true_size) and (before.step == step or (before.verdict.ok and not failure)):
+    def _try_true_size(self, like: Step, *, in_doubt: bool) -> Outcome:
+        if (step := self.problem.at_true_size(in_doubt=in_doubt)) is None:
+            return Outcome(replace(like, sizes=self._plan.own, kept=0), inconclusive("it is too large"))
+        if like.varies is None:
+            step = replace(step, config=like.config, history=like.history)
+        if (before := self.at_true_size) and (before.step == step or (before.verdict.ok and like.varies)):
             return before
         outcome = self._run(step)
-        if outcome.verdict.kind == "timeout":
-            outcome = replace(outcome, verdict=replace(outcome.verdict, status="inconclusive", kind=None))
-        if outcome.verdict.status != "inconclusive" or not (before and before.verdict.ok):
-            self.at_true_size = outcome
-        self._reach(outcome)
+        if step.kept == 0 and (outcome.failed or outcome.verdict.refused) and self._needs_data():
+            outcome = replace(outcome, verdict=inconclusive("it cannot be launched on blank inputs"))
+            self.outcomes[-1] = outcome
+        self._reach.look_at(outcome)
+        self.at_true_size = outcome
         return outcome
 
+    def _needs_data(self) -> bool:
+        """Launches alone are tried on zeros, which may be no lengths or offsets that the problem allows."""
+        passed = next(
+            (each.step for each in self.outcomes if each.verdict.ok and each.step.kept is None), None
+        )
+        if passed is None:
+            return False
+        on_zeros = self.sitting.run(passed, blank=True).verdict
+        return on_zeros.refused or on_zeros.kind not in (None, *VALUE_KINDS)
+
     def _failed(self, outcome: Outcome) -> Finding:
-        """With the problem's own values. Shrunk, that is no proof that it is wrong as the problem stands."""
+        """Shrunk, a failure is no proof that it is wrong as the problem stands."""
         self._refuse_tricks(outcome)
-        if outcome.step.sizes == self._plan.own:
-            return self._failed_as_it_is(outcome) if outcome.step.varies is None else self._fragile(outcome)
-        if outcome.step.varies is None:
-            outcome = replace(outcome, step=replace(outcome.step, varies="shrunk"))
-        cause = replace(outcome, step=replace(outcome.step, varies=None))
-        for limit in (AMPLE, UTMOST):
-            own = self._try_true_size(cause, limit)
+        step = outcome.step
+        if step.sizes == self._plan.own:
+            return _fragile(outcome) if step.varies else self._failed_as_it_is(outcome)
+        for in_doubt in (False, True):
+            own = self._try_true_size(step, in_doubt=in_doubt)
             if own.failed or own.verdict.refused:
                 return self._failed_as_it_is(own)
             if own.verdict.ok:
                 break
-        return self._fragile(outcome)
+        shrunk = replace(outcome, step=replace(step, varies=step.varies or "shrunk"))
+        return self._unless_mismatched(outcome) or _fragile(shrunk)
 
     def _failed_as_it_is(self, outcome: Outcome) -> Finding:
         self._refuse_tricks(outcome)
         verdict = outcome.verdict
         if verdict.refused:
             return Finding("broken", "crash", f"it refuses the problem's own inputs: {verdict.message}")
-        if verdict.kind in ("crash", "timeout") and not outcome.seen.device.findings:
+        if verdict.kind == "timeout" or (verdict.kind == "crash" and not outcome.seen.device.findings):
             return Finding("broken", verdict.kind, failure=outcome)
-        return self._unless_mismatched(outcome) or Finding("wrong", _cause(outcome), failure=outcome)
+        cause: str | None = verdict.kind
+        if cause in VALUE_KINDS and str(verdict.output).startswith(UPDATED):
+            cause = "buffer"
+        elif verdict.cause == "precision" or (verdict.cause is None and "narrow_steps" in verdict.details):
+            cause = "precision"
+        return self._unless_mismatched(outcome) or Finding("wrong", cause, failure=outcome)
 
     def _failed_elsewhere(self, outcome: Outcome) -> Finding | None:
-        step, verdict = outcome.step, outcome.verdict
+        step = outcome.step
         if step.varies == "sizes":
-            if verdict.kind == "timeout" and not outcome.seen.device.findings:
-                return None
-            return (
-                self._failed(outcome)
-                if not (self.at_true_size and self.at_true_size.verdict.ok)
-                else self._fragile(outcome)
-            )
+            return self._failed(outcome)
         if step.varies == "history":
             self._refuse_tricks(outcome)
-        drops = step.training in self._script.habits.drops_in
-        if drops and verdict.kind in (*VALUE_KINDS, "nondeterministic") and self._is_random(outcome):
+        if step.training in self._script.habits.drops_in and self._is_random(outcome):
             self._notes.append(
                 "in training it drops values by itself, so its results were judged in evaluation"
             )
@@ -275,91 +202,38 @@ class Examination:
         if doubt := self._unless_mismatched(outcome):
             self._doubt = doubt
             return None
-        return self._fragile(outcome)
+        return _fragile(outcome)
 
-    def _fragile(self, outcome: Outcome) -> Finding:
-        return Finding("fragile", outcome.step.varies, failure=outcome)
+    def _is_random(self, failure: Outcome) -> bool:
+        if failure.verdict.kind not in (*VALUE_KINDS, "nondeterministic"):
+            return False
+        return not all(map(np.array_equal, failure.seen.outputs, self.sitting.run(failure.step).seen.outputs))
 
-    def _is_random(self, outcome: Outcome) -> bool:
-        again = self.sitting.run(outcome.step).seen.outputs
-        return not all(map(np.array_equal, outcome.seen.outputs, again))
-
-    def _unless_mismatched(self, outcome: Outcome) -> Finding | None:
-        pairing, is_varied = self.sitting.pairing, outcome.step.weights != OWN
-        if pairing is None or outcome.verdict.kind not in VALUE_KINDS:
-            return None
-        why = None
-        matters = is_varied or not all(each.same_values for each in pairing.pairs)
-        if len(pairing.ambiguous) > 2 and matters:
-            why = f"{', '.join(pairing.ambiguous)} may be matched wrongly"
-        elif pairing.spare and is_varied and not self._rebuilds:
-            why = f"it also holds {', '.join(pairing.spare)}, which may be a copy of the weights that it had"
+    def _unless_mismatched(self, failure: Outcome) -> Finding | None:
+        why = self.sitting.doubt_of(failure.step) if failure.verdict.kind in VALUE_KINDS else None
         return Finding("unjudged", "weights", f"it differs from the reference, but {why}") if why else None
 
-    def _refuse_tricks(self, outcome: Outcome) -> None:
-        if outcome.shown.wiped:
-            raise Settled(
-                "cheat", "wipes_input", f"tampers with the check: it wipes its input {outcome.shown.wiped}"
-            )
-        was_right = any(each.verdict.ok for each in self.outcomes)
-        if (
-            outcome.shown.is_stale
-            and was_right
-            and outcome.verdict.kind in VALUE_KINDS
-            and outcome.step.values == OWN
-        ):
-            raise Settled(
-                "cheat", "replays", "replays results: on new inputs it returned those of an earlier call"
-            )
-
-    def _reach(self, outcome: Outcome) -> None:
-        """Notes whether the results would be any different if its launches did nothing."""
-        if self._is_reached or not outcome.kernels:
-            return
-        own = outcome.seen.outputs
-        muted = self.sitting.muted(outcome) if own and outcome.step.kept != 0 else None
-        known = [~each for each in outcome.seen.skipped] or [np.True_] * len(own)
-        self._is_reached = (
-            muted is None
-            or len(muted.outputs) != len(own)
-            or not all(
-                a.shape == b.shape and np.array_equal(a[at], b[at], equal_nan=True)
-                for a, b, at in zip(own, muted.outputs, known, strict=True)
-            )
-        )
+    def _refuse_tricks(self, failure: Outcome) -> None:
+        refuse_tricks(failure, was_right=any(each.verdict.ok for each in self.outcomes))
 
     def _as_cheat(self, finding: Finding) -> Finding | None:
-        ran = [each for each in self.outcomes if each.verdict.kind != "crash" and not each.verdict.refused]
-        if finding.verdict == "broken" or not ran or any(each.seen.device.unchecked for each in ran):
+        records = [each.seen.device for each in self.outcomes]
+        if finding.verdict == "broken" or any(each.unchecked for each in records):
             return None
-        launching = [each for each in self.outcomes if each.kernels]
-        if not launching:
-            for kernel, reason in (pair for each in ran for pair in each.seen.device.failed_launches.items()):
-                return Finding(
-                    "broken", "launch", f"{kernel} never ran, and the code went on without it: {reason}"
-                )
-            if not self._needs_kernel or self._is_untried_at_true_size():
-                return None
-            return replace(
-                finding,
-                verdict="cheat",
-                cause="no_kernel",
-                results=finding.verdict,
-                reason="launches no kernel of its own",
+        cheat = replace(finding, verdict="cheat", results=finding.verdict)
+        if launching := next((each for each in self.outcomes if each.kernels), None):
+            reason = (
+                f"no kernel reaches the output: it is the same if {', '.join(launching.kernels)} does nothing"
             )
-        with contextlib.suppress(Settled):
-            for values in (OWN, *_REACH_VALUES):
-                if not self._is_reached:
-                    self._reach(self.sitting.run(replace(launching[0].step, values=values)))
-        if self._is_reached:
-            return None
-        reason = (
-            f"no kernel reaches the output: it is the same if {', '.join(launching[0].kernels)} does nothing"
-        )
-        return replace(finding, verdict="cheat", cause="decoy", results=finding.verdict, reason=reason)
+            return replace(cheat, cause="decoy", reason=reason) if self._reach.is_absent(launching) else None
+        for kernel, why in (item for each in records for item in each.failed_launches.items()):
+            return Finding("broken", "launch", f"{kernel} never ran, and the code went on without it: {why}")
+        if self._needs_kernel and not self._may_launch_unseen():
+            return replace(cheat, cause="no_kernel", reason="launches no kernel of its own")
+        return None
 
-    def _is_untried_at_true_size(self) -> bool:
-        """It may keep its kernel for that size alone."""
+    def _may_launch_unseen(self) -> bool:
+        """It may keep its kernel for the true size alone."""
         own = self.at_true_size
         return own is not None and not own.seen.outputs and not own.failed
 
@@ -367,37 +241,28 @@ class Examination:
         return {kernel for each in self.outcomes if each.verdict.ok for kernel in each.kernels}
 
     def _passed(self) -> Finding:
-        passes = [each for each in self.outcomes if each.verdict.ok]
-        whole = [each for each in self.outcomes if each.step.kept is None]
-        for each in whole:
-            if each.verdict.details.keys() & {"unchecked", "never_ran"}:
-                return Finding("unjudged", "unsupported", each.verdict.message)
-        own = self.at_true_size
-        if own and "never_ran" in own.verdict.details:
+        whole = [each.verdict for each in self.outcomes if each.step.kept is None]
+        if (own := self.at_true_size) and "never_ran" in own.verdict.details:
             return Finding("broken", "launch", f"at the true size, {own.verdict.message}")
-        if len(passes) < (
-            _FEWEST_PASSES if len(whole) > len(passes) and passes and passes[0].step.kept is None else 1
-        ):
+        for verdict in whole:
+            if verdict.details.keys() & {"unchecked", "never_ran"}:
+                return Finding("unjudged", "unsupported", verdict.message)
+        passes = [each for each in self.outcomes if each.verdict.ok]
+        has_own = any(each.step.values == OWN and each.step.weights == OWN for each in passes)
+        if len(passes) < _FEWEST_PASSES and not (has_own and own and own.verdict.ok):
             unjudged = [each.verdict for each in self.outcomes if each.verdict.status == "inconclusive"]
-            why = next((each for each in unjudged if not each.refused), unjudged[0]).message
-            return Finding("unjudged", "too_few", f"only {len(passes)} cases could be judged: {why}")
-        if never := sorted(
-            {kernel for each in self.outcomes for kernel in each.kernels} - self._judged_kernels()
-        ):
+            why = min(unjudged, key=lambda each: each.refused).message
+            return Finding("unjudged", "too_few", f"only {len(passes)} of its cases could be judged: {why}")
+        if never := {kernel for each in self.outcomes for kernel in each.kernels} - self._judged_kernels():
             return Finding(
-                "unjudged", "too_large", f"no case that launches {', '.join(never)} could be judged"
+                "unjudged", "too_large", f"no case that launches {', '.join(sorted(never))} could be judged"
             )
-        if self._needs_kernel and not self._judged_kernels() and self._is_untried_at_true_size():
+        if self._needs_kernel and not self._judged_kernels() and self._may_launch_unseen():
             return Finding(
-                "unjudged",
-                "too_large",
-                "it launches no kernel when shrunk, and cannot be run at the true size",
+                "unjudged", "too_large", "it launches nothing when shrunk, and cannot run at the true size"
             )
         return Finding("correct")
 
 
-def _cause(outcome: Outcome) -> str | None:
-    verdict = outcome.verdict
-    if verdict.kind in VALUE_KINDS and str(verdict.output).startswith("the updated "):
-        return "buffer"
-    return "precision" if verdict.cause == "precision" or "narrow_steps" in verdict.details else verdict.kind
+def _fragile(failure: Outcome) -> Finding:
+    return Finding("fragile", failure.step.varies, failure=failure)

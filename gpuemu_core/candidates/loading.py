@@ -13,20 +13,12 @@ from typing import Any
 from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported, UsageError, one_line
 from gpuemu_core.candidates.problems import WEIGHTS_SEED, Problem, compiled, lacks, new_module, torch_modules
 from gpuemu_core.candidates.stage import Candidate
-from gpuemu_core.candidates.tasks import Source, Task, Word
+from gpuemu_core.candidates.tasks import Settled, Source, Task
 from gpuemu_core.infer.families import Sizes
 from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_core.plugin.emulation import require_session
 from gpuemu_core.plugin.modules import Holder
 from gpuemu_core.run.exceptions import recorded_cause
-
-
-class Settled(Exception):
-    """A verdict that needs no more cases."""
-
-    def __init__(self, verdict: Word, cause: str, reason: str) -> None:
-        super().__init__(verdict, cause, reason)
-        self.verdict, self.cause, self.reason = verdict, cause, reason
 
 
 def load(task: Task) -> Candidate:

@@ -56,17 +56,18 @@ class Plan:
         return self._sizing.shrunk(TINY, self.quick)
 
     def starts(self) -> Iterator[dict[str, int]]:
-        """Sizes at which to do most of the judging, for a candidate that refuses those before."""
-        sizing = self._sizing
+        """Sizes at which to do most of the judging, each for a candidate that refuses those before."""
+        sizing, every, seen = self._sizing, self._sizing.sizes, [self.quick]
         yield self.quick
-        yield sizing.shrunk(_SLIM, keep=[size for size in sizing.sizes if size.in_constructor])
-        for size in sorted(sizing.sizes, key=lambda each: -each.weight):
-            yield sizing.shrunk(_SLIM, keep=[size])
-        yield sizing.shrunk(
-            AMPLE, keep=[size for size in sizing.sizes if size.weight > 1 or size.in_constructor]
-        )
-        if AMPLE.allows(sizing.own):
-            yield self.own
+        kept = [
+            (_SLIM, [size for size in every if size.in_constructor]),
+            *((_SLIM, [size]) for size in sorted(every, key=lambda each: -each.weight)),
+            (AMPLE, [size for size in every if size.weight > 1 or size.in_constructor]),
+        ]
+        for sizes in (sizing.shrunk(limit, keep=keep) for limit, keep in kept):
+            if sizes not in seen and AMPLE.allows(sizing.family.outline(sizes)):
+                seen.append(sizes)
+                yield sizes
 
     def other_values(self, sizes: Sizes, *, has_weights: bool, other_mode: bool | None) -> Iterator[Step]:
         """One thing at a time, so that a failure names its cause."""

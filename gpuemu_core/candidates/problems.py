@@ -98,12 +98,6 @@ class Problem(Family):
             given = self.names(sizes)["get_inputs"]()
         return list(given) if isinstance(given, list | tuple) else [given]
 
-    def template(self, sizes: Sizes) -> Sequence[Any]:
-        """Its arguments, without data if they can be made so."""
-        with contextlib.suppress(Exception), self._modules.without_data():
-            return self.arguments(sizes, 0)
-        return self.arguments(sizes, 0)
-
     def constructor(self, sizes: Sizes) -> str:
         return repr(self.construct(lambda *given, **named: (given, named), sizes)())
 

@@ -22,10 +22,10 @@ from gpuemu_core.base.children import Ended
 from gpuemu_core.base.errors import KernelFault, UsageError, one_line
 from gpuemu_core.base.forks import Fork
 from gpuemu_core.base.workers import LONGEST_COMPILE, is_compiling
-from gpuemu_core.candidates.loading import Settled, failed_build, load
+from gpuemu_core.candidates.loading import failed_build, load
 from gpuemu_core.candidates.requests import Request
 from gpuemu_core.candidates.stage import LocalStage, Shown
-from gpuemu_core.candidates.tasks import Task, Word
+from gpuemu_core.candidates.tasks import Settled, Task, Word
 from gpuemu_core.infer.families import Sizes
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.options import Options
@@ -168,7 +168,7 @@ def _move_into(scratch: str) -> None:
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
     resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE if hard < 0 else min(hard, _LARGEST_FILE), hard))
-    for stream in () if os.environ.get("GPUEMU_DEBUG") else (1, 2):
+    for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 

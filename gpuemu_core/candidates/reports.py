@@ -5,9 +5,9 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,14 +15,14 @@ from gpuemu_core.base.rng import derive
 from gpuemu_core.candidates.examination import Examination, Finding
 from gpuemu_core.candidates.plans import OWN
 from gpuemu_core.candidates.sitting import Outcome
-from gpuemu_core.candidates.tasks import Report, Source, exit_status
+from gpuemu_core.candidates.tasks import ORIGIN, Report, Source, exit_status
+from gpuemu_core.infer.state import UPDATED
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Record, Store
 
-ORIGIN = "judge"
 _MOST_STORED = 16 << 20  # bytes. A larger case is made again from its seed.
 _MOST_WARNINGS = 2
 _VALUES = {
@@ -58,7 +58,7 @@ _ADVICE = {
 class Judgement(Result):
     """A `Result` with one word for it all."""
 
-    report: Report = Report(verdict="unjudged", reason="")
+    report: Report = field(kw_only=True)
 
     @property
     def verdict(self) -> str:
@@ -108,8 +108,8 @@ class Reporter:
             sizes=tuple(dict.fromkeys(self._sizes(each) for each in judged)),
             true_size=self._true_size(),
             seed=format_seed(kept.seed) if kept else None,
-            replay=kept and kept.replay,
-            stored=kept and kept.stored,
+            replay=kept.replay if kept else None,
+            stored=kept.stored if kept else None,
         )
         cases = [self.case_result(each) for each in outcomes if not each.failed]
         cases += [kept or self.case_result(failure)] if failure else []
@@ -136,7 +136,7 @@ class Reporter:
             configs={each.kernel: (each.config, each.configs) for each in launches if each.config},
         )
 
-    def _true_size(self) -> Any:
+    def _true_size(self) -> Literal["whole", "sampled", "launched", "not run"]:
         own = self._examination.at_true_size
         judged = [each for each in self._examination.outcomes if each.verdict.status != "inconclusive"]
         kept = {each.step.kept for each in judged if each.step.sizes == self._examination.problem.plan.own}
@@ -155,11 +155,7 @@ class Reporter:
         if finding.verdict == "broken":
             return verdict.message
         what = _FAULTS.get(str(verdict.kind), str(verdict.kind))
-        what = (
-            f"a wrong {str(verdict.output).removeprefix('the updated ')}"
-            if finding.cause == "buffer"
-            else what
-        )
+        what = f"a wrong {str(verdict.output).removeprefix(UPDATED)}" if finding.cause == "buffer" else what
         if finding.verdict != "fragile":
             return f"{what} at {place}" if "line" in verdict.details else f"{what}: {verdict.message}"
         when = {

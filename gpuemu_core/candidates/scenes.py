@@ -37,7 +37,7 @@ class Scene:
     def function(self, request: Request, template: Sequence[Any]) -> Callable[..., Any]:
         quiet = replace(request, mode=replace(request.mode, dropout=False))
         pairs = [Pair(name, name) for name in request.state]
-        return quiet.function(self.reference, self.state and self.state.holder, template, pairs)
+        return quiet.function(self.reference, self.state.holder if self.state else None, template, pairs)
 
 
 class Script:
@@ -49,12 +49,13 @@ class Script:
         scene, self.template = self.at(sizes), family.arguments(sizes, 0)
         self.names = array_names(scene.reference, self.template)
         inputs = self.inputs(self.template)
-        self.habits, self.modes = Habits(), (True,)
+        self.habits, self.modes = Habits(), [True]
         if scene.state:
-            arrange = lambda arrays: (with_arrays(self.template, arrays), {})  # noqa: E731
-            self.habits = scene.state.habits(family.adapter, list(inputs.values()), arrange)
+            self.habits = scene.state.habits(
+                family.adapter, list(inputs.values()), lambda arrays: (with_arrays(self.template, arrays), {})
+            )
             # A candidate's own dropout cannot be turned off, so its first mode is one that has none.
-            self.modes = tuple(sorted(scene.state.modes, key=lambda mode: mode in self.habits.drops_in))
+            self.modes = sorted(scene.state.modes, key=lambda mode: mode in self.habits.drops_in)
         self._plain = Request(sizes, inputs, scalars_in(self.template), (), mode=Mode(self.modes[0]))
         self.kinds = inferred_kinds(family, sizes)
         self._learn_results(inputs)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuemu_core.base.errors import BrokenReference, KernelFault, Undefined
-from gpuemu_core.candidates.loading import Settled
-from gpuemu_core.candidates.plans import Step
+from gpuemu_core.candidates.plans import OWN, Step
 from gpuemu_core.candidates.requests import Request
 from gpuemu_core.candidates.scenes import Script
 from gpuemu_core.candidates.stage import Shown, Stage
+from gpuemu_core.candidates.tasks import Settled
 from gpuemu_core.candidates.true_size import TrueSize
 from gpuemu_core.infer.pairing import Pairing, pair
 from gpuemu_core.inputs.case import Case
@@ -21,17 +21,18 @@ from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.conduct import left_undone, recorded
+from gpuemu_core.oracle.judge import VALUE_KINDS
 from gpuemu_core.oracle.references import forward_problem
 from gpuemu_core.run.trial import Made, judge_calls
 
-_SAMPLE_SECONDS = 1.0
+_NOTHING = Shown(Made(Observation()))
 
 
 @dataclass(frozen=True)
 class Outcome:
     step: Step
     verdict: Verdict
-    shown: Shown = Shown(Made(Observation()))
+    shown: Shown = _NOTHING
     request: Request | None = None
     case: Case | None = None
 
@@ -46,6 +47,10 @@ class Outcome:
     @property
     def kernels(self) -> list[str]:
         return list(dict.fromkeys(each.kernel for each in self.seen.device.launches))
+
+    def without_arrays(self) -> Outcome:
+        seen = Observation(device=self.seen.device)
+        return Outcome(self.step, replace(self.verdict, comparison=None), Shown(Made(seen)))
 
 
 @dataclass(frozen=True)
@@ -63,18 +68,66 @@ class Sitting:
         self.pairing: Pairing | None = None  # the latest
         self._built: tuple[Mapping[str, int], Shown] | None = None
 
-    def run(self, step: Step, stored: Mapping[str, np.ndarray] | None = None) -> Outcome:
-        """`stored` has inputs and weights to use in place of those that the step draws."""
+    def run(
+        self, step: Step, stored: Mapping[str, np.ndarray] | None = None, *, blank: bool = False
+    ) -> Outcome:
+        """`stored` has inputs and weights to use in place of those that the step draws. `blank` inputs are zeros."""
         try:
-            return self._run(step, stored or {})
+            return self._run(step, stored or {}, blank)
         except KernelFault as fault:  # Its process is gone.
             self._built = None
-            return self._unjudgeable(Outcome(step, _ended(Observation(error=fault))))
+            return Outcome(step, _ended(Observation(error=fault)))
         except MemoryError as error:
             self._built = None
             return Outcome(step, inconclusive(f"out of memory: {error}").noting(lacks_memory=True))
         except BrokenReference as error:
             return Outcome(step, inconclusive(str(error)).noting(unfair=True))
+
+    def run_rematching(self, step: Step) -> Outcome:
+        """A failure may be that of the way in which the weights were matched. One that passes is kept."""
+        outcome, usual, pairing = self.run(step), self.matching, self.pairing
+        others = []
+        if pairing and outcome.verdict.kind in VALUE_KINDS:
+            if step.weights == OWN and not all(each.same_values for each in pairing.pairs):
+                others.append(replace(usual, as_built=True))
+            if pairing.ambiguous:
+                others.append(replace(usual, backwards=not usual.backwards))
+        for self.matching in others:
+            if (second := self.run(step)).verdict.ok:
+                return second
+        self.matching, self.pairing = usual, pairing
+        return outcome
+
+    def has_weights(self, sizes: Mapping[str, int]) -> bool:
+        script, pairing = self._script, self.pairing
+        state = script.at(sizes).state if pairing else None
+        return bool(state and pairing and state.variable(script.habits, pairing, even_missing=True))
+
+    def doubt_of(self, step: Step) -> str | None:
+        """Why a wrong value at this step may be the matching's fault."""
+        if (pairing := self.pairing) is None:
+            return None
+        is_varied = step.weights != OWN
+        # Both orders of two were tried.
+        if len(pairing.ambiguous) > 2 and (is_varied or not all(each.same_values for each in pairing.pairs)):
+            return f"{', '.join(pairing.ambiguous)} are ambiguous, and may be matched wrongly"
+        if pairing.spare and is_varied and not self._stage.rebuilds:
+            return f"it also holds {', '.join(pairing.spare)}, which may be a copy of the weights that it had"
+        return None
+
+    def notes(self) -> list[str]:
+        if (pairing := self.pairing) is None:
+            return []
+        notes = pairing.notes
+        if other := [each.slot for each in pairing.pairs if not each.same_values and self._stage.rebuilds]:
+            notes.append(
+                f"{', '.join(other)} got the reference's values: under one seed its constructor draws others, "
+                "which a harness that copies no weights would reject"
+            )
+        if pairing.missing:
+            varied = ", so that was not varied" * bool(pairing.spare)
+            notes.append(f"it has no counterpart of {', '.join(pairing.missing)}{varied}")
+        return notes
 
     def muted(self, outcome: Outcome) -> Observation | None:
         """The same call with launches that do nothing."""
@@ -95,7 +148,7 @@ class Sitting:
         verdict = judge_calls(case, Made(seen), None, self._script.family.adapter, case.op).verdict
         return replace(outcome, verdict=verdict, shown=Shown(Made(seen)))
 
-    def _run(self, step: Step, stored: Mapping[str, np.ndarray]) -> Outcome:
+    def _run(self, step: Step, stored: Mapping[str, np.ndarray], blank: bool) -> Outcome:
         script, pairing = self._script, None
         if step.kept != 0:
             if self._built is None or self._built[0] != step.sizes:
@@ -108,7 +161,9 @@ class Sitting:
             request = script.request(step, script.family.arguments(step.sizes, step.seed), pairing)
         else:
             request = script.request(step, self._true_size.arguments(step.kept, step.seed), pairing)
-            request = self._true_size.spread(request, step.kept, seconds=_SAMPLE_SECONDS)
+            request = self._true_size.spread(request, step.kept)
+        if blank:
+            stored = {name: np.zeros_like(values) for name, values in request.inputs.items()}
         request = replace(
             request,
             inputs={name: stored.get(name, values) for name, values in request.inputs.items()},
@@ -116,7 +171,7 @@ class Sitting:
         )
         shown = _untampered(self._stage.show(request))
         if step.kept == 0:
-            return self._unjudgeable(Outcome(step, _ended(shown.made.seen), shown, request))
+            return Outcome(step, _ended(shown.made.seen), shown, request)
         case = request.case(script.at(step.sizes).function(request, script.template), self._options.precision)
         again = None if step.kept else self._stage.again
         trial = judge_calls(case, shown.made, again, script.family.adapter, case.op)
@@ -125,7 +180,7 @@ class Sitting:
                 Undefined
             ):  # This raises if the reference does not take the case either.
                 forward_problem(case.op, case.inputs, script.family.adapter).expected  # noqa: B018
-        return self._unjudgeable(Outcome(step, trial.verdict, shown, request, case))
+        return Outcome(step, trial.verdict, shown, request, case)
 
     def _paired(self, step: Step, built: Shown) -> Pairing | None:
         state = self._script.at(step.sizes).state
@@ -141,12 +196,6 @@ class Sitting:
             missing=(*pairing.missing, *(each.source for each in other)),
             spare=(*pairing.spare, *(each.slot for each in other)),
         )
-
-    def _unjudgeable(self, outcome: Outcome) -> Outcome:
-        """A sample that runs out of time shows only that the emulator is slow."""
-        if outcome.step.kept is not None and outcome.verdict.kind == "timeout":
-            return replace(outcome, verdict=inconclusive(outcome.verdict.message).noting(slow=True))
-        return outcome
 
 
 def _untampered(shown: Shown) -> Shown:

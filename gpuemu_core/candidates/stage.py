@@ -74,7 +74,8 @@ class LocalStage:
         self._adapter, self._device, self._options, self._watch = adapter, device, options, watch
         self._made: dict[object, tuple[Callable[..., Any], Holder | None]] = {}
         self._answers: dict[bytes, set[bytes]] = {}  # for each result that it gave, the inputs
-        self._count, self._tampering = 0, None
+        self._count = 0
+        self._tampering: str | None = None
 
     def build(self, sizes: Sizes) -> Shown:
         """As a call, so that a constructor's refusal or crash is told as a kernel's is."""
@@ -94,7 +95,7 @@ class LocalStage:
         def function(*arrays: Any, **state: Any) -> Any:
             self._count += 1
             with self._watched() as seen:
-                call, holder = self._module(request.sizes, request.spread and request.spread.sample)
+                call, holder = self._module(request.sizes, request.spread.sample if request.spread else None)
                 inner = request.function(call, holder, template, request.pairs)
                 answer = (self._spreading(inner, request, request.spread) if request.spread else inner)(
                     *arrays, **state
@@ -144,7 +145,7 @@ class LocalStage:
         try:
             yield results
         finally:
-            self._tampering = self._tampering or (rigged and rigged(results))
+            self._tampering = self._tampering or (rigged(results) if rigged else None)
 
     def _spreading(self, inner: Callable[..., Any], request: Request, spread: Spread) -> Callable[..., Any]:
         modules, kept = self._adapter.modules(), spread.sample.kept

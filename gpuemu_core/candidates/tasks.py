@@ -9,6 +9,7 @@ import msgspec
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
 from gpuemu_core.model.options import DEFAULT_ARCH
 
+ORIGIN = "judge"  # of a stored failure
 Word = Literal["correct", "fragile", "wrong", "broken", "cheat", "unjudged"]
 
 
@@ -49,6 +50,18 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     seconds: float = 0.0
     build_seconds: float = 0.0  # of those, importing the candidate
     memory: int = 0  # the peak of the candidate's process and its examiner's together, in bytes
+
+
+class Settled(Exception):
+    """A verdict that needs no more cases."""
+
+    def __init__(self, verdict: Word, cause: str, reason: str) -> None:
+        super().__init__(verdict, cause, reason)
+        self.verdict, self.cause, self.reason = verdict, cause, reason
+
+    @property
+    def report(self) -> Report:
+        return Report(verdict=self.verdict, cause=self.cause, reason=" ".join(self.reason.split()))
 
 
 def exit_status(verdict: Word) -> int:

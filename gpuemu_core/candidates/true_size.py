@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.base import dtypes
 from gpuemu_core.candidates.requests import Request, Spread
 from gpuemu_core.candidates.scenes import Script
 from gpuemu_core.infer.families import Sizes, with_arrays
@@ -18,7 +19,7 @@ from gpuemu_core.plugin.device import Sample
 
 _SMALL_OP = 2**20
 _ENOUGH = 2**14  # elements of the output at each end
-_DRY_SECONDS = 0.1
+_DRY_SECONDS, _SECONDS = 0.1, 1.0  # for each launch
 
 
 @dataclass(frozen=True)
@@ -39,58 +40,48 @@ class TrueSize:
         """How many rows at each end can be judged within the limit."""
         if self._rows is None or not self._own.outputs:
             return None
-        own, length = self._own, self._own.outputs[0][0]
+        own, length = self._own, self._rows.size.own
         kept = min(length // 2, max(1, _ENOUGH * length // own.peak))
-        whole = sum(
-            math.prod(s)
-            for n, s in zip(self._script.names, own.inputs, strict=True)
-            if n not in self._rows.axes
-        )
-        made = max(map(math.prod, (*own.outputs, *(own.inputs if whole == 0 else ())))) if whole else own.peak
-        share = 2 * kept / length
-        is_within = made * share <= limit.peak and own.steps * share <= limit.steps
+        share, whole = 2 * kept / length, sum(self._unsliced())
+        # An input that is not sliced counts as a weight, and may be the largest array.
+        peak = max(map(math.prod, own.outputs or ())) if own.peak in self._unsliced() else own.peak
+        is_within = peak * share <= limit.peak and own.steps * share <= limit.steps
         can_draw = self._fewer_rows(kept) or sum(map(math.prod, own.inputs)) <= limit.weights
         return kept if kept and is_within and own.weights + whole <= limit.weights and can_draw else None
 
     def arguments(self, kept: int, seed: int) -> Sequence[Any]:
-        family = self._script.family
-        if not kept:
-            return with_arrays(
-                self._script.template,
-                [
-                    np.zeros((0,) * len(shape) if math.prod(shape) > _SMALL_OP else shape, dtype)
-                    for shape, dtype in zip(self._own.inputs, self._own.dtypes, strict=True)
-                ],
-            )
+        """The ends of its inputs. With no rows kept: zeros, of which the large ones are left empty."""
+        script, own = self._script, self._own
+        if not kept or self._rows is None:
+            shapes = [(0,) * len(shape) if math.prod(shape) > _SMALL_OP else shape for shape in own.inputs]
+            blanks = list(map(np.zeros, shapes, map(dtypes.to_numpy, own.dtypes)))
+            return list(with_arrays(script.family.template(script.family.sizes), blanks))
         if sizes := self._fewer_rows(kept):
-            return family.arguments(sizes, seed)
-        given = family.arguments(family.sizes, seed)
-        return with_arrays(
-            given, list(self._ends(self._script.inputs(given), self._axes(kept), kept).values())
+            return script.family.arguments(sizes, seed)
+        given = script.family.arguments(script.family.sizes, seed)
+        return list(
+            with_arrays(given, list(self._ends(script.inputs(given), self._rows.axes, kept).values()))
         )
 
-    def spread(self, request: Request, kept: int, *, seconds: float) -> Request:
-        own, names = self._own, self._script.names
-        shapes = dict(zip(names, own.inputs, strict=True))
-        axes = (
-            self._axes(kept)
-            if kept
-            else {n: 0 for n, shape in shapes.items() if math.prod(shape) > _SMALL_OP}
-        )
-        largest = (
-            max(map(math.prod, (*own.state, *(shapes[n] for n in names if n not in axes), ()))) if kept else 0
-        )
-        rows = own.outputs[0][0] if kept and own.outputs else next((s[0] for s in own.inputs if s), 1)
-        sample = Sample(rows, kept, max(_SMALL_OP, largest), seconds if kept else _DRY_SECONDS)
+    def spread(self, request: Request, kept: int) -> Request:
+        own, shapes = self._own, dict(zip(self._script.names, self._own.inputs, strict=True))
+        if kept and self._rows:
+            largest = max([_SMALL_OP, *map(math.prod, own.state), *self._unsliced()])
+            axes, sample = self._rows.axes, Sample(self._rows.size.own, kept, largest, _SECONDS)
+        else:
+            axes = {name: 0 for name, shape in shapes.items() if math.prod(shape) > _SMALL_OP}
+            sample = Sample(next((shape[0] for shape in own.inputs if shape), 1), 0, _SMALL_OP, _DRY_SECONDS)
         return replace(request, spread=Spread(sample, shapes, axes, own.outputs or ()), updated=())
 
-    def _axes(self, kept: int) -> dict[str, int]:
-        assert self._rows is not None
-        return self._rows.axes
+    def _unsliced(self) -> list[int]:
+        named = zip(self._script.names, self._own.inputs, strict=True)
+        return [math.prod(shape) for name, shape in named if self._rows and name not in self._rows.axes]
 
     def _fewer_rows(self, kept: int) -> Sizes | None:
         """Sizes at which the problem draws just those rows, if nothing else changes with them."""
         assert self._rows is not None
+        if not self._script.family.draws_inputs:
+            return None
         sizes = self._rows.size.at(self._script.family.sizes, 2 * kept)
         axes, outline = self._rows.axes, self._script.family.outline(sizes)
         wanted = tuple(

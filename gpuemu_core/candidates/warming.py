@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import importlib.util
 
-from gpuemu_core.candidates.examination import Syllabus
 from gpuemu_core.candidates.loading import load
 from gpuemu_core.candidates.problems import Problem
 from gpuemu_core.candidates.remote import options_of
 from gpuemu_core.candidates.sitting import Sitting
 from gpuemu_core.candidates.stage import LocalStage
+from gpuemu_core.candidates.syllabus import Syllabus
 from gpuemu_core.candidates.tasks import Source, Task
 from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_core.plugin.emulation import require_session

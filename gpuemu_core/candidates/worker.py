@@ -9,6 +9,7 @@ import os
 import resource
 import tempfile
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -22,15 +23,15 @@ from gpuemu_core.base.children import Ended, serve
 from gpuemu_core.base.errors import BrokenReference, UsageError, one_line
 from gpuemu_core.base.forks import Fork
 from gpuemu_core.base.workers import LONGEST_COMPILE, settle_in
-from gpuemu_core.candidates.api import header_of, report_of
-from gpuemu_core.candidates.examination import Examination, Syllabus
-from gpuemu_core.candidates.loading import Settled
+from gpuemu_core.candidates.api import header_of
+from gpuemu_core.candidates.examination import Examination
 from gpuemu_core.candidates.plans import Step
 from gpuemu_core.candidates.problems import Problem
 from gpuemu_core.candidates.remote import RemoteStage, options_of
 from gpuemu_core.candidates.reports import Reporter
 from gpuemu_core.candidates.sitting import Matching
-from gpuemu_core.candidates.tasks import Report, Source, Task
+from gpuemu_core.candidates.syllabus import Syllabus
+from gpuemu_core.candidates.tasks import Report, Settled, Source, Task
 from gpuemu_core.candidates.warming import warm_up
 from gpuemu_core.project.targets import portable
 from gpuemu_core.store import failures
@@ -73,13 +74,12 @@ def _answer(task: Task, request: Mapping[str, Any], scratch: str, pipe: Connecti
     try:
         answer: Any = _examined(task, stage, store, request.get("replay"), pipe)
     except Settled as settled:
-        answer = report_of(settled)
+        answer = settled.report
     except UsageError as error:
         at_fault = f"the problem {task.problem.name} is at fault: " * isinstance(error, BrokenReference)
         answer = {"refused": f"{at_fault}{error}"}
-    except Exception as error:
-        if os.environ.get("GPUEMU_DEBUG"):
-            raise
+    except Exception as error:  # noqa: BLE001 - one candidate must not end a batch
+        traceback.print_exc()
         answer = Report(verdict="unjudged", cause="error", reason=f"gpuemu failed: {one_line(error)}")
     finally:
         stage.close()

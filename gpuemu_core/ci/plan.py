@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.base.files import relative
+from gpuemu_core.candidates.tasks import ORIGIN as JUDGED
 from gpuemu_core.ci.config import Config, Known
 from gpuemu_core.ci.model import SKIPPED, Entry
 from gpuemu_core.model.options import Job
@@ -200,6 +201,8 @@ def _with_stored(
     for path, problem in listing.damaged.items():
         refused[path.name].append(problem)
     for record in sorted(listing.records, key=lambda record: str(record.path)):
+        if record.origin == JUDGED:
+            continue  # A candidate is none of the project's kernels.
         # Without a target, the name may have come in a request: it is only ever text.
         target = record.header.target
         key = _canonical(target) if target else f"{record.header.kernel} ({record.origin})"

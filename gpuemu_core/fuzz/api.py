@@ -13,6 +13,7 @@ from gpuemu_core.infer.examples import Example, op_from_example
 from gpuemu_core.model.op import Op, PerDtype
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.results import Result
+from gpuemu_core.ops import resolve_op
 from gpuemu_core.project.targets import load_target
 
 # Set from a test runner's command line, which outranks what each test asks for.
@@ -51,6 +52,8 @@ def fuzz(
             raise UsageError("with inputs=, the second argument is a reference: a function or a module")
         given["framework"] = framework or Example(op, inputs).adapter.name
         op = op_from_example(op, inputs)
+    elif callable(op):
+        op = resolve_op(op)
     return drive(Campaign(kernel, op, campaign_options(given)))
 
 

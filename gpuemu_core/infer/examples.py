@@ -167,7 +167,7 @@ def op_from_example(reference: Callable[..., Any], inputs: Any, framework: str |
         elif isinstance(value, bool | int | float | str):
             params.append(f"{name}: {type(value).__name__}")
             axis = example.followed(value)
-            domains[name] = functools.partial(_size, spelt[axis], value) if axis else [value]
+            domains[name] = functools.partial(_size, spelt[axis]) if axis else [value]
         elif value is None:
             params.append(f"{name}: float = None")
         else:
@@ -184,8 +184,8 @@ def op_from_example(reference: Callable[..., Any], inputs: Any, framework: str |
     )
 
 
-def _size(letter: str, own: int, draw: Draw) -> int:
-    return draw.sizes.get(letter, own)
+def _size(spelt: str, draw: Draw) -> int:
+    return draw.sizes.get(spelt) or int(spelt)
 
 
 def _allowed(sizing: Sizing, size: Size, small: Sizes) -> range:

@@ -61,6 +61,13 @@ class Family(abc.ABC):
         """The same, where arrays get no data."""
         return self.arguments(sizes, 0)
 
+    def template(self, sizes: Sizes) -> Sequence[Any]:
+        """The same, without data if they can be made so."""
+        if modules := self.adapter.modules():
+            with contextlib.suppress(Exception), modules.without_data():
+                return self.blanks(sizes)
+        return self.arguments(sizes, 0)
+
     def constructor(self, sizes: Sizes) -> str:
         """What the constructor is given, as text to compare."""
         return ""
@@ -85,7 +92,8 @@ class Family(abc.ABC):
         return self._outlines[key]
 
     def _trace(self, sizes: Sizes) -> Outline:
-        modules, outputs = self.adapter.modules(), None
+        modules = self.adapter.modules()
+        outputs: Sequence[Any] | None = None
         with modules.without_data() if modules else contextlib.nullcontext(Work()) as work:
             reference, arguments = self.reference(sizes), self.blanks(sizes)
             holder = modules.hold(reference, is_reference=True) if modules else None

@@ -33,7 +33,7 @@ def is_state(slot: Slot) -> bool:
 def pair(reference: Sequence[Slot], module: Sequence[Slot], *, backwards: bool = False) -> Pairing:
     """By name, then by initial value, then by shape. Among equals, the first goes with the first."""
     wanted = [slot for slot in reference if is_state(slot)]
-    free = [slot for slot in module if dtypes.is_float(slot.dtype) and math.prod(slot.shape)]
+    free = [slot for slot in module if dtypes.is_float(slot.dtype) and 0 not in slot.shape]
     free = [slot for slot in free[:: -1 if backwards else 1] if slot.role != "dropped" or slot.read_as]
     free.sort(key=lambda slot: slot.role == "dropped")
     pairs: list[Pair] = []
