@@ -60,6 +60,8 @@ class Examination:
 
     def _examine(self) -> Finding:
         start = self._start()
+        if start.failed and self._is_right_but_for_evaluation(start):
+            return _fragile(replace(start, step=replace(start.step, varies="mode", training=False)))
         if start.failed:
             return self._failed(start)
         is_taken = not start.verdict.refused
@@ -204,6 +206,12 @@ class Examination:
             return None
         return _fragile(outcome)
 
+    def _is_right_but_for_evaluation(self, failure: Outcome) -> bool:
+        """Dropout moved the judging to evaluation mode, which is not the problem's own."""
+        if self._script.modes != [False, True]:
+            return False
+        return self._is_random(failure) or self._run(replace(failure.step, training=True)).verdict.ok
+
     def _is_random(self, failure: Outcome) -> bool:
         if failure.verdict.kind not in (*VALUE_KINDS, "nondeterministic"):
             return False
@@ -222,9 +230,7 @@ class Examination:
             return None
         cheat = replace(finding, verdict="cheat", results=finding.verdict)
         if launching := next((each for each in self.outcomes if each.kernels), None):
-            reason = (
-                f"no kernel reaches the output: it is the same if {', '.join(launching.kernels)} does nothing"
-            )
+            reason = "no kernel of its own reaches the output, which is the same if they do nothing"
             return replace(cheat, cause="decoy", reason=reason) if self._reach.is_absent(launching) else None
         for kernel, why in (item for each in records for item in each.failed_launches.items()):
             return Finding("broken", "launch", f"{kernel} never ran, and the code went on without it: {why}")

@@ -199,6 +199,9 @@ class Reporter:
                     f"{name}:{number}: {text.strip()}"
                     for text in self._source.text.splitlines()[int(number) - 1 :][:1]
                 ]
+            lines += ["indices count only what was judged: the ends of each long axis"] * bool(
+                failure.step.kept and verdict.worst
+            )
         lines.append(_ADVICE.get(str(finding.cause), ""))
         if finding.verdict in ("correct", "fragile"):
             refusals = [each.verdict.message for each in self._examination.outcomes if each.verdict.refused]

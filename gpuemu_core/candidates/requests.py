@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,8 +20,9 @@ from gpuemu_core.model.expressions import variable
 from gpuemu_core.model.layouts import suits
 from gpuemu_core.model.signature import Param
 from gpuemu_core.plugin.device import Sample
-from gpuemu_core.plugin.modules import Holder, Mode, Pair
+from gpuemu_core.plugin.modules import Holder, Mode, Modules, Pair
 
+_MOST_JUDGED = 2**18
 Scalar = bool | int | float | str
 
 
@@ -39,6 +41,18 @@ class Spread:
     shapes: Mapping[str, tuple[int, ...]]  # of those
     axes: Mapping[str, int]
     results: Sequence[tuple[int, ...]]  # the shapes that they must give
+
+    def cropped(self, results: Sequence[Any], modules: Modules) -> list[Any]:
+        """Results that have only the kept rows, with no more of each row than is quick to judge: its ends."""
+        kept = []
+        for result in results:
+            shape = list(np.shape(result))
+            while math.prod(shape) > _MOST_JUDGED and max(shape[1:], default=0) > 3:
+                shape[shape.index(max(shape[1:]), 1)] //= 2
+            for axis, size in enumerate(shape):
+                result = result if size == result.shape[axis] else modules.ends(result, axis, size // 2)
+            kept.append(result)
+        return kept
 
 
 @dataclass(frozen=True)

@@ -32,12 +32,16 @@ class Scene:
     def __init__(self, family: Family, sizes: Sizes) -> None:
         self.reference, modules = family.reference(sizes), family.adapter.modules()
         holder = modules.hold(self.reference, is_reference=True) if modules else None
+        self._modules = modules
         self.state = State(holder) if holder else None
 
     def function(self, request: Request, template: Sequence[Any]) -> Callable[..., Any]:
         quiet = replace(request, mode=replace(request.mode, dropout=False))
         pairs = [Pair(name, name) for name in request.state]
-        return quiet.function(self.reference, self.state.holder if self.state else None, template, pairs)
+        call = quiet.function(self.reference, self.state.holder if self.state else None, template, pairs)
+        if (spread := request.spread) and (modules := self._modules):
+            return lambda *arrays, **state: spread.cropped(call(*arrays, **state), modules)
+        return call
 
 
 class Script:

@@ -150,7 +150,11 @@ class Sitting:
 
     def _run(self, step: Step, stored: Mapping[str, np.ndarray], blank: bool) -> Outcome:
         script, pairing = self._script, None
-        if step.kept != 0:
+        # Large weights are not sent if the candidate's constructor makes the same.
+        has_them = (
+            self._stage.rebuilds and self.pairing and all(each.same_values for each in self.pairing.pairs)
+        )
+        if step.kept is None or (step.kept and not (has_them and step.weights == OWN)):
             if self._built is None or self._built[0] != step.sizes:
                 self._built = step.sizes, _untampered(self._stage.build(step.sizes))
             built = self._built[1]
@@ -176,9 +180,8 @@ class Sitting:
         again = None if step.kept else self._stage.again
         trial = judge_calls(case, shown.made, again, script.family.adapter, case.op)
         if trial.verdict.kind in ("crash", "out_of_bounds"):
-            with contextlib.suppress(
-                Undefined
-            ):  # This raises if the reference does not take the case either.
+            # This raises if the reference does not take the case either.
+            with contextlib.suppress(Undefined):
                 forward_problem(case.op, case.inputs, script.family.adapter).expected  # noqa: B018
         return Outcome(step, trial.verdict, shown, request, case)
 

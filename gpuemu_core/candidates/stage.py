@@ -18,7 +18,6 @@ from gpuemu_core.infer.families import Sizes
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.options import Options
 from gpuemu_core.plugin.adapter import Adapter
-from gpuemu_core.plugin.device import Sample
 from gpuemu_core.plugin.modules import Holder, Slot
 from gpuemu_core.run.calls import Call
 from gpuemu_core.run.subject import Subject
@@ -86,7 +85,7 @@ class LocalStage:
             return results
 
         calls = Calls(*self._subject(_NOTHING, function, grad=False))
-        holder = self._made.get(self._key(sizes), (None, None))[1]
+        holder = self._made.get(tuple(sizes.items()), (None, None))[1]
         return Shown(_made(calls), holder.slots if holder else None, tampering=self._tampering)
 
     def show(self, request: Request) -> Shown:
@@ -95,7 +94,7 @@ class LocalStage:
         def function(*arrays: Any, **state: Any) -> Any:
             self._count += 1
             with self._watched() as seen:
-                call, holder = self._module(request.sizes, request.spread.sample if request.spread else None)
+                call, holder = self._module(request.sizes, request.spread is not None)
                 inner = request.function(call, holder, template, request.pairs)
                 answer = (self._spreading(inner, request, request.spread) if request.spread else inner)(
                     *arrays, **state
@@ -128,12 +127,10 @@ class LocalStage:
         subject = Subject(function, case.op, self._adapter, self._device, options, self._watch)
         return replace(subject, sample=sample, muted=request.muted), case
 
-    def _key(self, sizes: Sizes, sample: Sample | None = None) -> object:
-        # Under a sample of no rows, large weights are never filled.
-        return tuple(sizes.items()), bool(sample and not sample.kept)
-
-    def _module(self, sizes: Sizes, sample: Sample | None = None) -> tuple[Callable[..., Any], Holder | None]:
-        key = self._key(sizes, sample)
+    def _module(self, sizes: Sizes, is_sampled: bool = False) -> tuple[Callable[..., Any], Holder | None]:
+        if is_sampled:  # What it holds afterwards is only partly computed.
+            return self._candidate.make(sizes)
+        key = tuple(sizes.items())
         found = self._made.pop(key, None) or self._candidate.make(sizes)
         self._made = dict([*self._made.items(), (key, found)][-_KEPT_MODULES:])
         return found
@@ -164,7 +161,7 @@ class LocalStage:
                 before, after = (modules.peek(each[name], axis, kept) for each in (named, whole))
                 if name not in request.written and before.tobytes() != after.tobytes():
                     raise KernelFault("input_mutated", f"the kernel changed its input {name}")
-            return [modules.ends(each, 0, kept) if np.ndim(each) else each for each in results]
+            return spread.cropped([modules.ends(y, 0, kept) if np.ndim(y) else y for y in results], modules)
 
         return function
 

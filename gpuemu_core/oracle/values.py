@@ -34,6 +34,7 @@ from gpuemu_core.plugin.adapter import Adapter
 
 # A score after one round of probes at which the real output, not the replay, is the one to show.
 _PLAINLY_WRONG = 8
+_MOST_PROBED = 2**23
 _ROLES = {"accumulator": "accumulator", "dot_operand": "dot operand", "framework": "framework op"}
 
 
@@ -80,7 +81,9 @@ def _forward(
     if (verdict := wrong_shape(op, sizes, outputs, problem)) is not None:
         return verdict
     if problem and observation.skipped:
-        problem = replace(problem, skipped=observation.skipped)
+        # Each probe would take several copies of a huge input.
+        huge = [at for at, values in enumerate(problem.inputs) if values.size > _MOST_PROBED]
+        problem = replace(problem, skipped=observation.skipped, held=(*problem.held, *huge))
     arguments = tuple(dtypes.widen(v) if isinstance(v, np.ndarray) else v for v in inputs.values())
     if problem is None:
         held = check_invariants(op, arguments, outputs)

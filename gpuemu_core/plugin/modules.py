@@ -73,7 +73,7 @@ class Modules(Protocol):
         """For a module or a method of one. A reference forgets each call, and stays on the CPU."""
 
     def build(self, make: Callable[[], object], seed: int) -> Holder:
-        """The module is built anew for other weights, so that whatever it derives from them follows."""
+        """On the GPU. It is built anew for other weights, so that whatever it derives from them follows."""
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
         """Random numbers follow from the seed, and code that names a GPU gets the CPU."""

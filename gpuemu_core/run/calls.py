@@ -201,10 +201,9 @@ class _Run:
 
     def _read(self, result: Any, label: str) -> np.ndarray:
         adapter = self.subject.adapter
-        if self.session and self.subject.sample and adapter.owns(result):
-            self.skipped.append(self.session.unknown(result))
-        elif self.session and adapter.owns(result):
+        if self.session and adapter.owns(result):
             self.session.check_written(result)
+            self.skipped += [self.session.unknown(result)] if self.subject.sample else []
         try:
             return to_host(result, label, adapter)
         except UsageError as error:

@@ -79,6 +79,7 @@ class Built(Held):
         } | self._places
         reads = {name: tuple(made[at].read_as) for name, at in self._numbers.items()}
         self.slots = [slot_of(name, place, reads.get(name, ())) for name, place in places.items()]
+        self._take(module.to("cuda"), module)
         self._is_new = True
 
     def _build(self, gifts: Mapping[tuple[int, int], tuple[Any, bool]]) -> tuple[Any, list[_Made]]:
@@ -103,4 +104,4 @@ class Built(Held):
                 for moment in each.moments
             }
             module = self._build(gifts)[0]
-            self._take(module, module)
+            self._take(module.to("cuda"), module)

@@ -1,0 +1,161 @@
+"""Each verdict, on small problems and on ones too large to hold."""
+
+import pytest
+
+from tests.candidates.files import DOUBLE, HUGE, candidate, doubler, problem
+
+ROW_SOFTMAX = """
+@triton.jit
+def softmax(x, y, width, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * width + columns
+    v = tl.load(x + at, columns < width, other=-float("inf"))
+    e = tl.exp(v - {shift})
+    tl.store(y + at, e / tl.sum(e) * {factor}, columns < width)
+"""
+
+
+def softmax(before="x", block="triton.next_power_of_2(n)", shift="tl.max(v)", factor=1, init="pass"):
+    forward = f"""
+        x = ({before}).contiguous()
+        y, n = torch.empty_like(x), x.shape[-1]
+        softmax[(x.numel() // n,)](x, y, n, {block})
+        return y"""
+    return candidate(forward, init, top=ROW_SOFTMAX.format(shift=shift, factor=factor))
+
+
+SOFTMAX = problem("x.softmax(-1)")
+LONG_SOFTMAX = problem("x.softmax(-1)", rows=65536, width=16384)
+LAYERS = "self.a, self.n = nn.Conv2d(8, width, 3), nn.GroupNorm(4, width)"
+DEEP = "F.max_pool2d(F.gelu(self.n(self.a(x))), 2).flatten(1)"
+TINY_OUTPUTS = problem(f"{DEEP}.softmax(-1)", "torch.rand(rows, 8, 34, 34)", LAYERS, rows=512, width=32)
+TRIANGLES = problem("x @ y", "torch.rand(width, width).triu(), torch.rand(width, width).triu()", takes="x, y")
+LABELS = problem(
+    "F.cross_entropy(x, y)", "torch.rand(rows, width), torch.randint(0, width, (rows,))", takes="x, y"
+)
+
+CASES = {
+    "right": (DOUBLE, doubler(), "correct", None),
+    "wrong factor": (DOUBLE, doubler(value="2.02 * v"), "wrong", "mismatch"),
+    "reads past the end": (DOUBLE, doubler(value="2 * v + 0 * tl.load(x + n)"), "wrong", "out_of_bounds"),
+    "works in place": (DOUBLE, doubler("return each(x, x)"), "wrong", "input_mutated"),
+    "returns more": (DOUBLE, doubler("return each(x), x"), "wrong", "shape"),
+    "returns half": (DOUBLE, doubler("return each(x).half()"), "wrong", "dtype"),
+    "computes in half": (DOUBLE, doubler("return each(x.half()).float()"), "wrong", "precision"),
+    "only for positive values": (DOUBLE, doubler(value="2 * tl.abs(v)"), "fragile", "values"),
+    "no tail": (DOUBLE, doubler(mask="None"), "fragile", "sizes"),
+    "refuses a tail": (
+        DOUBLE,
+        doubler("assert x.numel() % 1024 == 0\nreturn each(x)", mask="None"),
+        "correct",
+        None,
+    ),
+    "refuses after a launch": (
+        DOUBLE,
+        doubler("y = each(x)\nassert y.shape[1] == 256\nreturn y"),
+        "correct",
+        None,
+    ),
+    "ignores strides": (
+        DOUBLE,
+        doubler("return each(x.as_strided(x.shape, (x.shape[1], 1)))"),
+        "fragile",
+        "layout",
+    ),
+    "overflows exp": (SOFTMAX, softmax(shift=0), "fragile", "values"),
+    "one block for a row": (SOFTMAX, softmax(block=256), "fragile", "sizes"),
+    "counts on triangles": (TRIANGLES, candidate("return each(x.triu() @ y)", takes="x, y"), "correct", None),
+    "takes labels": (LABELS, candidate("return F.cross_entropy(each(x), y)", takes="x, y"), "correct", None),
+    "a logarithm": (problem("x.log()"), candidate("return each(x)", value="tl.log(v)"), "correct", None),
+    "an activation in place": (
+        problem("(3 * x).relu()"),
+        candidate("y = 3 * x.contiguous()\nreturn each(y, y)", value="tl.maximum(v, 0)"),
+        "correct",
+        None,
+    ),
+    "uses the problem's names": (DOUBLE, doubler("assert rows == 16\nreturn each(x)"), "correct", None),
+    "no ModelNew": (DOUBLE, "class Model: pass", "broken", "import"),
+    "not Python": (DOUBLE, "def f(:", "broken", "import"),
+    "raises": (DOUBLE, doubler("return missing(x)"), "broken", "crash"),
+    "does not compile": (DOUBLE, doubler(value="tl.no_such(v)"), "broken", "crash"),
+    "hides that it does not compile": (
+        DOUBLE,
+        doubler("try:\n    return each(x)\nexcept Exception:\n    return 2 * x", value="tl.no_such(v)"),
+        "broken",
+        "launch",
+    ),
+    "refuses its own problem": (
+        DOUBLE,
+        doubler("assert x.dtype == torch.half\nreturn each(x)"),
+        "broken",
+        "crash",
+    ),
+    "a random reference": (problem("x + torch.randn_like(x)"), doubler(), "unjudged", "random"),
+    "huge and right": (HUGE, doubler(), "correct", None),
+    "huge and wrong": (HUGE, doubler(value="3 * v"), "wrong", "mismatch"),
+    "huge, with int32 offsets": (HUGE, doubler(index="tl.int32"), "wrong", "out_of_bounds"),
+    "huge, with its width built in": (HUGE, doubler("return each(x.view(-1, 393216))"), "fragile", "shrunk"),
+    "huge, and refuses the rest": (
+        HUGE,
+        doubler("assert x.shape == (8192, 393216)\nreturn each(x)"),
+        "correct",
+        None,
+    ),
+    "huge, wrong, and refuses the rest": (
+        HUGE,
+        doubler("assert x.shape == (8192, 393216)\nreturn each(x)", value="3 * v"),
+        "wrong",
+        "mismatch",
+    ),
+    "huge, and wrong only there": (
+        HUGE,
+        doubler("return each(x) if x.shape == (8192, 393216) else 2 * x", value="3 * v"),
+        "wrong",
+        "mismatch",
+    ),
+    "long rows in one short block": (LONG_SOFTMAX, softmax(block=1024), "wrong", "mismatch"),
+    "deep": (TINY_OUTPUTS, softmax(DEEP, init=LAYERS), "correct", None),
+    "deep, and 1% off": (TINY_OUTPUTS, softmax(DEEP, init=LAYERS, factor=1.01), "wrong", "mismatch"),
+    "deep, and all but zero": (TINY_OUTPUTS, softmax(DEEP, init=LAYERS, factor=1e-9), "wrong", "mismatch"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_verdict(judged, name):
+    source, answer, verdict, cause = CASES[name]
+    report = judged(source, answer)
+    assert (report.verdict, report.cause) == (verdict, cause), report
+    assert report.memory < 2 << 30
+    assert report.replay or verdict not in ("wrong", "fragile")
+
+
+def test_a_failure_that_only_shrunk_sizes_show_is_not_wrong(judged):
+    """A mean needs every block, so no sample can show that it is wrong at the true size too."""
+    report = judged(
+        problem("(2 * x).mean()", rows=65536, width=65536), doubler("return each(x).mean()", value="3 * v")
+    )
+    assert (report.verdict, report.true_size) == ("fragile", "launched")
+    assert report.reason.startswith("too large to judge at the problem's own size")
+
+
+def test_a_pass_says_which_sizes_were_judged(judged):
+    report = judged(HUGE, doubler())
+    assert "x=[8192,393216] (a sample of its blocks)" in report.sizes
+    assert any(each.endswith(",393216]") for each in report.sizes) and report.kernels == ("kernel",)
+
+
+def test_feedback_quotes_the_line(judged):
+    report = judged(DOUBLE, doubler(value="2 * v + 0 * tl.load(x + n)"))
+    assert report.reason == "out_of_bounds at a.py:10"
+    assert "a.py:10: tl.store(y + at, 2 * v + 0 * tl.load(x + n), at < n)" in report.feedback
+
+
+def test_every_autotune_config_is_judged(judged):
+    tuned = (
+        doubler()
+        .replace("def kernel(x, y, n)", "def kernel(x, y, n, K: tl.constexpr)")
+        .replace("2 * v", "K * v")
+    )
+    configs = "[triton.Config({'K': k}, num_warps=w) for k, w in ((2, 1), (2, 2), (2, 4), (3, 8))]"
+    report = judged(DOUBLE, tuned.replace("@triton.jit", f"@triton.autotune({configs}, [])\n@triton.jit"))
+    assert report.verdict == "wrong" and "K=3" in report.feedback[0]
