@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map
 
 from gpuemu_core.sdk.kernels import Arithmetic, Jitter, Shuffle, spectral_error
+from gpuemu_torch.long_sums import add_sum_errors
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _EXACT_POINTWISE = frozenset(
@@ -177,7 +178,7 @@ class _Widen(_AsWritten):
     def __init__(self, arithmetic: Arithmetic) -> None:
         super().__init__()
         self._jitter, self._shuffle, self._sees = arithmetic.jitter, arithmetic.shuffle, arithmetic.sees
-        self._underflow = arithmetic.underflow
+        self._underflow, self._summing = arithmetic.underflow, arithmetic.summing
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -215,6 +216,8 @@ class _Widen(_AsWritten):
                     )
                 elif part.dtype == torch.float64:
                     part.mul_(torch.from_numpy(np.asarray(self._jitter(tuple(part.shape)))))
+        if self._jitter and self._summing:
+            add_sum_errors(func, args, kwargs, result, self._jitter, self._summing)
         if self._jitter and name == "_log_softmax" and result.numel():
             # As x − logsumexp, even a result of 0 is only as good as the logsumexp.
             level = args[0].logsumexp(args[1], keepdim=True).nan_to_num(posinf=0, neginf=0)

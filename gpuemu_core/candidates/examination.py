@@ -69,13 +69,16 @@ class Examination:
             if outcome.failed:
                 return self._failed(outcome)
         own = self._try_true_size(start.step, in_doubt=not is_taken)
-        if not own.failed and set(own.kernels) - self._judged_kernels():
-            own = self._try_true_size(start.step, in_doubt=True)
         if own.failed or own.verdict.refused:
             return self._failed_as_it_is(own)
         for outcome in self._other_cases(start.step if is_taken else own.step):
             if outcome.failed and (finding := self._failed_elsewhere(outcome)):
                 return finding
+        # It may keep some kernel for the true size alone.
+        if set(own.kernels) - self._judged_kernels():
+            own = self._try_true_size(start.step, in_doubt=True)
+        if own.failed:
+            return self._failed_as_it_is(own)
         return self._doubt or self._passed()
 
     def _run(self, step: Step, *, rematch: bool = False) -> Outcome:
@@ -122,7 +125,11 @@ class Examination:
     def _other_cases(self, start: Step) -> Iterator[Outcome]:
         script, has_weights = self._script, self.sitting.has_weights(start.sizes)
         other_mode = next(iter(script.modes[1:]), None) if self.sitting.pairing else None
-        steps = list(self._plan.other_values(start.sizes, has_weights=has_weights, other_mode=other_mode))
+        takes_tiny = any(each.verdict.ok and each.step.sizes == self._plan.tiny for each in self.outcomes)
+        small = self._plan.tiny if takes_tiny else start.sizes
+        steps = list(
+            self._plan.other_values(start.sizes, small, has_weights=has_weights, other_mode=other_mode)
+        )
         if not AMPLE.allows(self.problem.family.outline(start.sizes)):
             steps = [replace(step, kept=start.kept) for step in steps if step.values in _COSTLY_VALUES]
         for step in steps if start.kept != 0 else ():

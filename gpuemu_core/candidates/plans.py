@@ -13,11 +13,12 @@ from gpuemu_core.model.values import ADVERSARIAL
 
 OWN = "own"
 # Most cases take milliseconds, one for each size a few tenths of a second, and the one that settles a doubt some.
-TINY = Limit(2**12, 2**18, 2**14)
+TINY = Limit(2**13, 2**20, 2**15)
 QUICK = Limit(2**16, 2**24, 2**18)
 AMPLE = Limit(2**20, 2**27, 2**21)
 UTMOST = Limit(2**24, 2**32, 2**26 + 2**20)
 _SLIM = Limit(2**18, 2**25, 2**20)
+_ACROSS_TILES = ("gaussian", "rising", "large_mean", "constant")
 _LAYOUTS = ("transposed", "sliced", "padded")
 # A tail's padding shows among values that are all on one side of it.
 _VALUES_FOR_SIZES = ("gaussian", "negative", "positive")
@@ -69,14 +70,18 @@ class Plan:
                 seen.append(sizes)
                 yield sizes
 
-    def other_values(self, sizes: Sizes, *, has_weights: bool, other_mode: bool | None) -> Iterator[Step]:
-        """One thing at a time, so that a failure names its cause."""
+    def other_values(
+        self, sizes: Sizes, small: Sizes, *, has_weights: bool, other_mode: bool | None
+    ) -> Iterator[Step]:
+        """One thing at a time, so that a failure names its cause. What needs no second tile is tried when `small`."""
 
         def step(varies: str, *labels: str | int) -> Step:
-            return replace(self.step(sizes, varies, *labels), varies=varies)
+            is_tiled = varies == "values" and labels[0] in _ACROSS_TILES
+            return replace(self.step(sizes if is_tiled else small, varies, *labels), varies=varies)
 
         yield replace(step("history"), history="primed")
-        yield from (replace(step("values", family), values=family) for family in ADVERSARIAL)
+        families = sorted(ADVERSARIAL, key=lambda family: family not in _ACROSS_TILES)
+        yield from (replace(step("values", family), values=family) for family in families)
         yield from (replace(step("layout", layout), layout=layout) for layout in _LAYOUTS)
         for values in (OWN, "gaussian", "uniform", "small") if has_weights else ():
             yield replace(step("weights", values), values=values, weights="varied")

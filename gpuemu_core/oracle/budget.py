@@ -261,7 +261,9 @@ class Budget:
             scaled += 1
             return scaled
 
-        return Arithmetic(jitter=factors, underflow=underflow)
+        has_long_sums = self.problem.is_deep and not self._precision.replay
+        summing = times * self._precision.summing * has_long_sums
+        return Arithmetic(jitter=factors, summing=summing, underflow=underflow)
 
     def distances(
         self, inputs: Sequence[np.ndarray], arithmetic: Arithmetic | None = None

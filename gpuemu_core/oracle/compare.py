@@ -83,6 +83,8 @@ def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
         seen.excuse(rule.name, rule.apply(seen.problem))
     if not any(mask.any() for mask in seen.judged):
         reason = "the reference is not finite anywhere" if seen.excused else "the output is empty"
+        if any(mask.all() for mask in seen.problem.skipped):
+            reason = "the sampled blocks completed no element"
         return _counted(seen, inconclusive(reason)).needing(*list(seen.excused)[:1])
     if tolerance.is_explicit:
         seen.limits = excuses.given_tolerance.apply(seen, tolerance.atol or 0.0, tolerance.rtol or 0.0)

@@ -125,7 +125,7 @@ def _problem(
     kind = (tuple(names), flags, tuple(tuple(size > 1 for size in array.shape) for array in inputs))
     affine = known.setdefault(kind, {})
     held = [at for at, name in enumerate(_array_names(op, values)) if name in op.state]
-    problem = Problem(evaluate, inputs, names, affine, gradient_of, held=held)
+    problem = Problem(evaluate, inputs, names, affine, gradient_of, held=held, is_deep=bool(op.state))
     return replace(problem, native_dtype="float32", is_smooth=op.builtin.is_smooth) if op.builtin else problem
 
 
