@@ -98,6 +98,8 @@ class TrueSize:
             if size.own != outputs[0][0] or not size.axes:
                 continue
             sizes = self._sizing.near(small, size, max(small[size.name], 5))
+            if not script.family.runs(sizes):
+                continue
             inputs = script.inputs(script.family.arguments(sizes, 0))
             length, whole = sizes[size.name], script.results(sizes, inputs)[: len(outputs)]
             leading = {name: 0 for name, values in inputs.items() if values.shape[:1] == (length,)}

@@ -91,6 +91,14 @@ class Family(abc.ABC):
                 self._outlines[key] = error
         return self._outlines[key]
 
+    def runs(self, sizes: Sizes) -> bool:
+        """With data, on which a framework checks more than it does on shapes alone."""
+        try:
+            self._run(sizes)
+        except Exception:  # noqa: BLE001 - the reference's way to decline
+            return False
+        return True
+
     def _trace(self, sizes: Sizes) -> Outline:
         modules = self.adapter.modules()
         outputs: Sequence[Any] | None = None

@@ -32,6 +32,9 @@ class Limit:
         return outline is not None and self.excess(outline) == 1
 
 
+_TRIAL = Limit(2**16, 2**24, 2**22)
+
+
 @dataclass(frozen=True)
 class Size:
     numbers: tuple[str, ...]  # that must change together
@@ -70,6 +73,18 @@ class Sizing:
         found = {numbers: doubled for numbers, doubled in found.items() if self._is_size(numbers, doubled)}
         others = [name for name in family.sizes if not any(name in numbers for numbers in found)]
         self.sizes = [self._size(numbers, doubled, others) for numbers, doubled in found.items()]
+        self._drop_a_false_size()
+
+    def _drop_a_false_size(self) -> None:
+        every = self.sizes
+        for dropped in (None, *every):
+            self.sizes = [size for size in every if size is not dropped]
+            if not _TRIAL.allows(self.family.outline(sizes := self.shrunk(_TRIAL))):
+                if dropped is None:
+                    return
+            elif self.family.runs(sizes):
+                return
+        self.sizes = every
 
     def shrunk(self, limit: Limit, start: Sizes | None = None, keep: Collection[Size] = ()) -> dict[str, int]:
         """As near to the limit as the reference allows. Alignments stay, and the sizes in `keep` go last."""

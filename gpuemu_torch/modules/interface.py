@@ -112,5 +112,9 @@ class _Counting(ThreadMode):
             self.work.steps += made * args[_PRODUCTS[name]].shape[-1]
         elif name == "convolution":
             is_transposed = args[6]
+            if is_transposed and args[0].shape[1] != args[1].shape[0]:  # Without data, torch lets this by.
+                raise RuntimeError(
+                    f"the weight has {args[1].shape[0]} channels, and the input {args[0].shape[1]}"
+                )
             self.work.steps += (args[0].numel() if is_transposed else made) * math.prod(args[1].shape[1:])
         return result
