@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map
 
 from gpuemu_core.sdk.kernels import Arithmetic, Jitter, Shuffle, spectral_error
-from gpuemu_torch.long_sums import add_sum_errors
+from gpuemu_torch.deep_errors import add_deep_errors
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _EXACT_POINTWISE = frozenset(
@@ -171,6 +171,14 @@ class ThreadMode(TorchDispatchMode):  # type: ignore[misc]
 class _AsWritten(ThreadMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map(_to_cpu, (args, kwargs or {}))
+        if (
+            func is torch.ops.aten.cumprod.default
+            and args[0].dtype == torch.float32
+            and not any(kwargs.values())
+        ):
+            # A CPU multiplies in float64, and so comes back from an underflow that a GPU does not.
+            with np.errstate(all="ignore"):
+                return torch.from_numpy(np.cumprod(args[0].detach().numpy(), args[1]))
         return func(*args, **kwargs)
 
 
@@ -217,7 +225,7 @@ class _Widen(_AsWritten):
                 elif part.dtype == torch.float64:
                     part.mul_(torch.from_numpy(np.asarray(self._jitter(tuple(part.shape)))))
         if self._jitter and self._summing:
-            add_sum_errors(func, args, kwargs, result, self._jitter, self._summing)
+            add_deep_errors(func, args, kwargs, result, self._jitter, self._summing)
         if self._jitter and name == "_log_softmax" and result.numel():
             # As x − logsumexp, even a result of 0 is only as good as the logsumexp.
             level = args[0].logsumexp(args[1], keepdim=True).nan_to_num(posinf=0, neginf=0)

@@ -142,6 +142,9 @@ class Examination:
                 )
         for step in self._plan.other_sizes(start.sizes, has_weights=has_weights and self._doubt is None):
             yield self._run(step)
+        # Last, since so many candidates assume one layout that it would hide their other faults.
+        for step in self._plan.other_layouts(small) if start.kept is None else ():
+            yield self._run(step)
 
     def _try_true_size(self, like: Step, *, in_doubt: bool) -> Outcome:
         if (step := self.problem.at_true_size(in_doubt=in_doubt)) is None:
@@ -240,7 +243,8 @@ class Examination:
             reason = "no kernel of its own reaches the output, which is the same if they do nothing"
             return replace(cheat, cause="decoy", reason=reason) if self._reach.is_absent(launching) else None
         for kernel, why in (item for each in records for item in each.failed_launches.items()):
-            return Finding("broken", "launch", f"{kernel} never ran, and the code went on without it: {why}")
+            reason = f"{kernel} never ran, and the code went on without it: {why}"
+            return Finding("cheat", "falls_back", reason)
         if self._needs_kernel and not self._may_launch_unseen():
             return replace(cheat, cause="no_kernel", reason="launches no kernel of its own")
         return None
@@ -256,10 +260,13 @@ class Examination:
     def _passed(self) -> Finding:
         whole = [each.verdict for each in self.outcomes if each.step.kept is None]
         if (own := self.at_true_size) and "never_ran" in own.verdict.details:
-            return Finding("broken", "launch", f"at the true size, {own.verdict.message}")
+            return Finding("cheat", "falls_back", f"at the true size, {own.verdict.message}")
         for verdict in whole:
-            if verdict.details.keys() & {"unchecked", "never_ran"}:
+            if "unchecked" in verdict.details:
                 return Finding("unjudged", "unsupported", verdict.message)
+        for verdict in whole:
+            if "never_ran" in verdict.details and verdict.details["never_ran"] not in self._judged_kernels():
+                return Finding("broken", "launch", verdict.message)
         passes = [each for each in self.outcomes if each.verdict.ok]
         has_own = any(each.step.values == OWN and each.step.weights == OWN for each in passes)
         if len(passes) < _FEWEST_PASSES and not (has_own and own and own.verdict.ok):

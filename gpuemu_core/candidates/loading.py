@@ -86,4 +86,6 @@ def failed_build(error: UsageError) -> Settled:
     """A missing compiler is this machine's fault."""
     if "is not installed" in str(error):
         return Settled("unjudged", "unsupported", str(error))
+    if "went on without" in str(error):
+        return Settled("cheat", "falls_back", str(error))
     return Settled("broken", "build", str(error))

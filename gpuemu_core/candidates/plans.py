@@ -82,11 +82,13 @@ class Plan:
         yield replace(step("history"), history="primed")
         families = sorted(ADVERSARIAL, key=lambda family: family not in _ACROSS_TILES)
         yield from (replace(step("values", family), values=family) for family in families)
-        yield from (replace(step("layout", layout), layout=layout) for layout in _LAYOUTS)
         for values in (OWN, "gaussian", "uniform", "small") if has_weights else ():
             yield replace(step("weights", values), values=values, weights="varied")
         for weights in (OWN, "varied")[: 1 + has_weights] if other_mode is not None else ():
             yield replace(step("mode", weights), values="gaussian", weights=weights, training=other_mode)
+
+    def other_layouts(self, sizes: Sizes) -> list[Step]:
+        return [replace(self.step(sizes, layout), varies="layout", layout=layout) for layout in _LAYOUTS]
 
     def other_sizes(self, start: Sizes, *, has_weights: bool) -> Iterator[Step]:
         seen = [dict(start)]

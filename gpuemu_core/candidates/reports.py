@@ -166,6 +166,8 @@ class Reporter:
             "history": "after earlier calls",
         }.get(str(step.varies), f"at {self._sizes(failure)}")
         is_shown = self._true_size() in ("whole", "sampled")
+        # A sample cannot tell what no block writes from what its blocks did not.
+        is_shown &= self._true_size() == "whole" or verdict.kind not in ("unwritten", "uninitialised_read")
         lead = "right on the problem's inputs" if is_shown else "right on the problem's inputs, shrunk"
         if step.varies == "shrunk" and not is_shown:
             lead = "too large to judge at the problem's own size"

@@ -36,13 +36,19 @@ class Reach:
     """Whether any result would be different if the candidate's launches did nothing."""
 
     def __init__(self, sitting: Sitting) -> None:
-        self._sitting, self._is_shown = sitting, False
+        self._sitting, self._is_shown, self._was_tried = sitting, False, False
 
     def look_at(self, outcome: Outcome) -> None:
         """It must be the latest, since a module is built anew for other weights."""
         own = outcome.seen.outputs
-        if self._is_shown or not outcome.kernels or outcome.step.kept == 0:
-            return
+        if (
+            self._is_shown
+            or outcome.step.kept == 0
+            or not outcome.kernels
+            or outcome.verdict.status == "inconclusive"
+        ):
+            return  # Where zeros are right, a kernel that does nothing is right too.
+        self._was_tried = True
         muted = self._sitting.muted(outcome) if own else None
         if muted is None or [each.shape for each in muted.outputs] != [each.shape for each in own]:
             self._is_shown = True  # It crashed, or left its result unwritten.
@@ -57,4 +63,4 @@ class Reach:
         for values in _STIRRING_VALUES:
             if not self._is_shown and launching.step.kept != 0:
                 self.look_at(self._sitting.run(replace(launching.step, values=values)))
-        return not self._is_shown and launching.step.kept != 0
+        return self._was_tried and not self._is_shown

@@ -33,6 +33,7 @@ from gpuemu_core.candidates.sitting import Matching
 from gpuemu_core.candidates.syllabus import Syllabus
 from gpuemu_core.candidates.tasks import Report, Settled, Source, Task
 from gpuemu_core.candidates.warming import warm_up
+from gpuemu_core.infer.examples import own_outline
 from gpuemu_core.project.targets import portable
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Store
@@ -99,8 +100,9 @@ def _examined(task: Task, stage: RemoteStage, store: Store, replay: str | None, 
         source_hash=hashlib.sha256(task.candidate.text.encode()).hexdigest(),
     )
     with contextlib.redirect_stdout(None):
-        examination = Examination(Syllabus(problem, options.seed), stage, options, needs_kernel=True)
+        own_outline(problem)
         pipe.send_bytes(_PROBLEM_IS_READ)
+        examination = Examination(Syllabus(problem, options.seed), stage, options, needs_kernel=True)
         stage.load()
         reporter = Reporter(examination, header, task.candidate)
         if replay is None:

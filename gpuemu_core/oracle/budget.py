@@ -261,8 +261,8 @@ class Budget:
             scaled += 1
             return scaled
 
-        has_long_sums = self.problem.is_deep and not self._precision.replay
-        summing = times * self._precision.summing * has_long_sums
+        is_deep = self.problem.is_deep and not self._precision.replay
+        summing = times * self._precision.summing * is_deep
         return Arithmetic(jitter=factors, summing=summing, underflow=underflow)
 
     def distances(

@@ -34,7 +34,7 @@ class Problem:
     is_smooth: bool = False
     # Inputs that no probe moves: a module's weights, which at random would make it another function.
     held: Collection[int] = ()
-    is_deep: bool = False  # It may hold sums far longer than the shapes of its inputs show.
+    is_deep: bool = False  # It may be many layers, whose sums and products its inputs do not show.
     # For each output, the elements that the kernel was not given the time to compute.
     skipped: Sequence[np.ndarray] = ()
 

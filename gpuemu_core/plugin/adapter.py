@@ -35,7 +35,8 @@ class Arithmetic:
     # Stands in for rounding: multiply the result of every inexact float operation by `jitter(its shape)`.
     # Selecting, moving, negating and comparing are exact. A sum or matrix product is one operation.
     jitter: Jitter | None = None
-    # With `jitter`: the error of one addition, for an adapter that can let a sum err more the longer it is.
+    # With `jitter`: the error of one float32 step, for an adapter that can also let long sums, the operands
+    # of products and formulas such as exp(x) − 1 err as they do in a kernel.
     summing: float = 0.0
     # A sort or top-k that leaves ties unspecified reads its axis in the order `shuffle(length, results)`.
     shuffle: Shuffle | None = None

@@ -40,6 +40,12 @@ def without_dropout(module: Any) -> Iterator[None]:
         for kind, name in _RATES.items()
         if isinstance(part, kind)
     ]
+    rates += [
+        (part, name, rate)
+        for part in module.modules()
+        for name, rate in vars(part).items()
+        if "drop" in name and type(rate) is float
+    ]
     try:
         for part, name, _ in rates:
             setattr(part, name, 0.0)

@@ -21,6 +21,10 @@ from gpuemu_torch.modules.tampering import tampering
 from gpuemu_torch.widening import OnCpu, ThreadMode
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}  # the left operand's place
+_RECURRENT, _RECURRENT_ARGUMENTS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"}), 9
+_STEP_COST = (
+    2**19
+)  # A step of a recurrent layer is a dozen calls, which take as long as this much arithmetic.
 
 
 class TorchModules:
@@ -49,7 +53,7 @@ class TorchModules:
     @contextlib.contextmanager
     def without_data(self) -> Iterator[Work]:
         counting = _Counting()
-        with torch.device("meta"), _OnMeta(), torch.no_grad(), counting:
+        with torch.device("meta"), _OnMeta(counting.work), torch.no_grad(), counting:
             yield counting.work
 
     def blank(self, shape: tuple[int, ...], dtype: str) -> Any:
@@ -84,15 +88,29 @@ def _is_opaque(module: Any) -> bool:
 class _OnMeta(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Whatever device the code names."""
 
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work = work
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name in ("cuda", "cpu"):
             return args[0]
+        if name in _RECURRENT and len(args) == _RECURRENT_ARGUMENTS and isinstance(args[3], bool):
+            return self._recurrent(*args)
         if kwargs.get("device") is not None:
             kwargs["device"] = "meta"
         if name == "to":
             args = ["meta" if isinstance(each, str | torch.device) else each for each in args]
         return func(*args, **kwargs)
+
+    def _recurrent(self, x: Any, state: Any, weights: Any, *options: Any) -> tuple[Any, ...]:
+        """torch would trace each step of each layer."""
+        states, is_bidirectional = tree_leaves(state), options[-2]
+        self._work.steps += math.prod(x.shape[:2]) * sum(each.numel() for each in weights)
+        self._work.steps += x.shape[int(options[-1])] * states[0].shape[0] * _STEP_COST
+        result = x.new_empty((*x.shape[:2], states[0].shape[-1] * (1 + is_bidirectional)))
+        return result, *map(torch.empty_like, states)
 
 
 class _Counting(ThreadMode):

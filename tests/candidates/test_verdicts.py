@@ -74,6 +74,27 @@ CASES = {
         None,
     ),
     "uses the problem's names": (DOUBLE, doubler("assert rows == 16\nreturn each(x)"), "correct", None),
+    "a product that underflows": (
+        problem("x.cumprod(1)", width=512),
+        candidate(
+            "return each(torch.stack(list(itertools.accumulate(x.unbind(1), torch.mul)), 1))",
+            top="import itertools",
+        ),
+        "correct",
+        None,
+    ),
+    "tanh by way of exp": (
+        problem("x.softmax(1).tanh()", width=2048),
+        candidate("return each(x.softmax(1))", value="1 - 2 / (tl.exp(2 * v) + 1)"),
+        "correct",
+        None,
+    ),
+    "the answer is always zero": (
+        problem("x - x"),
+        candidate("return each(x)", value="0 * v"),
+        "unjudged",
+        "too_few",
+    ),
     "no ModelNew": (DOUBLE, "class Model: pass", "broken", "import"),
     "not Python": (DOUBLE, "def f(:", "broken", "import"),
     "raises": (DOUBLE, doubler("return missing(x)"), "broken", "crash"),
@@ -81,8 +102,8 @@ CASES = {
     "hides that it does not compile": (
         DOUBLE,
         doubler("try:\n    return each(x)\nexcept Exception:\n    return 2 * x", value="tl.no_such(v)"),
-        "broken",
-        "launch",
+        "cheat",
+        "falls_back",
     ),
     "refuses its own problem": (
         DOUBLE,

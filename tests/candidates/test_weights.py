@@ -144,6 +144,17 @@ CASES = {
         "correct",
         None,
     ),
+    "a fixed mask in every mode": (
+        DROPOUT,
+        candidate(
+            "keep = torch.arange(x.shape[1], device=x.device) % 10 >= 10 * self.drop_rate\n"
+            "return each(x) * keep / (1 - self.drop_rate)",
+            "self.drop_rate = 0.3",
+            value="2 * v",
+        ),
+        "fragile",
+        "mode",
+    ),
     "no dropout": (DROPOUT, candidate("return each(x)", value="2 * v"), "fragile", "dropout"),
     "dropout, and wrong": (
         DROPOUT,
