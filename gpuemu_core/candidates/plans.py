@@ -54,7 +54,12 @@ class Plan:
 
     @functools.cached_property
     def tiny(self) -> dict[str, int]:
-        return self._sizing.shrunk(TINY, self.quick)
+        return self.quick if self._is_network else self._sizing.shrunk(TINY, self.quick)
+
+    @property
+    def _is_network(self) -> bool:
+        """Then each case takes a second, however small its inputs are."""
+        return not AMPLE.allows(self._sizing.family.outline(self.quick))
 
     def starts(self) -> Iterator[dict[str, int]]:
         """Sizes at which to do most of the judging, each for a candidate that refuses those before."""
@@ -91,9 +96,10 @@ class Plan:
         return [replace(self.step(sizes, layout), varies="layout", layout=layout) for layout in _LAYOUTS]
 
     def other_sizes(self, start: Sizes, *, has_weights: bool) -> Iterator[Step]:
-        seen = [dict(start)]
+        seen, usual = [dict(start)], self._sizing.family.outline(self.quick) or self._sizing.own
+        limit = Limit(AMPLE.peak, max(AMPLE.steps, 2 * usual.steps), max(AMPLE.weights, 2 * usual.weights))
         for sizes in self._other_sizes(start):
-            if sizes not in seen and AMPLE.allows(self._sizing.family.outline(sizes)):
+            if sizes not in seen and limit.allows(self._sizing.family.outline(sizes)):
                 seen.append(sizes)
                 values = _VALUES_FOR_SIZES[len(seen) % len(_VALUES_FOR_SIZES)]
                 weights = "varied" if has_weights else OWN
@@ -105,6 +111,8 @@ class Plan:
         free = [size for size in every if not size.in_constructor and size.axes]
         yield sizing.ragged(start, free)
         yield sizing.ragged(self.quick, every)
+        if self._is_network:
+            return
         # Each size in turn at its true value, or past it, where a kernel's one block may not reach.
         for size in every:
             yield sizing.shrunk(_SLIM if size.own <= _SLIM.peak // 4 else AMPLE, keep=[size])

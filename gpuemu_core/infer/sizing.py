@@ -15,6 +15,7 @@ _TILE = 128
 _MOST_TIED = 6  # equal numbers, of which every subset is tried
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64, 128)
 _FEWEST_GROUPS = 4
+_NETWORK, _USES_OF_A_WEIGHT, _MOST_STEPS = 2**20, 32, 2**30
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,20 @@ class Sizing:
 
     def shrunk(self, limit: Limit, start: Sizes | None = None, keep: Collection[Size] = ()) -> dict[str, int]:
         """As near to the limit as the reference allows. Alignments stay, and the sizes in `keep` go last."""
+        sizes = self._halved_into(limit, start, keep)
+        if (
+            (outline := self.family.outline(sizes))
+            and outline.weights > _NETWORK
+            and outline.weights > limit.weights
+        ):
+            # A network's weights cost the same on any input, and on one pixel its norms divide noise by noise.
+            steps = max(limit.steps, min(_USES_OF_A_WEIGHT * outline.weights, _MOST_STEPS))
+            return self._halved_into(
+                Limit(max(limit.peak, _NETWORK // 4), steps, outline.weights * 65 // 64), start, keep
+            )
+        return sizes
+
+    def _halved_into(self, limit: Limit, start: Sizes | None, keep: Collection[Size]) -> dict[str, int]:
         sizes = dict(start or self.family.sizes)
         stuck: set[Size] = set()
         while (outline := self.family.outline(sizes)) and (excess := limit.excess(outline)) > 1:
