@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 from gpuemu_core.sdk.kernels import Jitter
 
-_MAY_CANCEL = frozenset({"sum", "mean"})
-_REDUCTIONS = _MAY_CANCEL | {"var", "var_mean", "std", "linalg_vector_norm", "logsumexp"}
-_PRODUCTS = frozenset({"mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "convolution"})
+_MAY_CANCEL = frozenset({"sum", "mean", "cumsum"})
+_ALONG_AN_AXIS = frozenset({"_softmax", "_safe_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"})
+_REDUCTIONS = _MAY_CANCEL | {"var", "var_mean", "std", "linalg_vector_norm", "logsumexp", "prod", "trace"}
+_PRODUCTS = frozenset({"dot", "mm", "bmm", "mv", "addmm", "baddbmm", "addmv", "convolution"})
 # Kernels write these with exp(x) ± 1, which is only as good as the 1. The second sort then multiply by x.
 _AROUND_ONE = frozenset({"tanh", "expm1", "log1p", "softplus", "elu", "celu", "log_sigmoid_forward", "erf"})
 _X_TIMES_THAT = frozenset({"gelu", "mish"})
@@ -49,10 +50,12 @@ def add_deep_errors(func: Any, args: Any, kwargs: Any, result: Any, jitter: Jitt
 
 def _terms(name: str, args: Any, result: Any) -> int:
     """How many a kernel may add up, one after another, for one element."""
-    if name in _REDUCTIONS or name.startswith("_adaptive_avg_pool"):
+    if name in _ALONG_AN_AXIS:
+        return int(result.shape[args[1]]) if result.dim() else 1
+    if name == "nll_loss_forward":
+        return int(args[1].numel() // result.numel())
+    if name in _REDUCTIONS or "avg_pool" in name or "loss" in name:
         return int(args[0].numel() // result.numel())
-    if name == "_softmax" and result.dim():
-        return int(result.shape[args[1]])
     if name == "convolution":
         is_transposed = args[6]
         return int(args[1].numel() // args[1].shape[1 if is_transposed else 0])

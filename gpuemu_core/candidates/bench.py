@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,7 @@ class Bench:
     def __init__(self, store: Store, heartbeat: Callable[[], None] = lambda: None) -> None:
         self._store, self._heartbeat = store, heartbeat
         self._process: Server | None = None
+        self._cleanup, self._scratch = contextlib.ExitStack(), ""
 
     def __enter__(self) -> Bench:
         return self
@@ -38,15 +41,24 @@ class Bench:
         return Header.from_json(reply["header"]), CaseResult.from_json(reply["case"])
 
     def close(self) -> None:
-        if self._process is not None:
-            self._process.close()
-            self._process = None
+        self._cleanup.close()
+        self._process = None
 
     def _ask(self, task: Task, replay: str | None) -> Any:
-        self._process = self._process or Server("gpuemu_core.candidates.worker", self._heartbeat)
+        if self._process is None:
+            scratch = tempfile.TemporaryDirectory(prefix="gpuemu-judge-", ignore_cleanup_errors=True)
+            self._scratch = self._cleanup.enter_context(scratch)
+            self._process = self._cleanup.enter_context(
+                Server("gpuemu_core.candidates.worker", self._heartbeat)
+            )
         try:
             return self._process.ask(
-                {"task": msgspec.to_builtins(task), "store": str(self._store.root), "replay": replay}
+                {
+                    "task": msgspec.to_builtins(task),
+                    "store": str(self._store.root),
+                    "replay": replay,
+                    "scratch": self._scratch,
+                }
             )
         except UsageError:
             raise

@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from gpuemu_core.candidates.plans import AMPLE, OWN, Step
 from gpuemu_core.candidates.sitting import Outcome, Sitting
 from gpuemu_core.candidates.stage import Stage
@@ -16,9 +14,11 @@ from gpuemu_core.candidates.tasks import Settled, Word
 from gpuemu_core.candidates.tricks import Reach, refuse_tiring, refuse_tricks
 from gpuemu_core.infer.state import UPDATED
 from gpuemu_core.model.options import Options
-from gpuemu_core.model.verdict import inconclusive
+from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.judge import VALUE_KINDS
 
+_OF_VALUES = (*VALUE_KINDS, "nondeterministic")
+_OWN_DROPOUT = "in training it drops values by itself, which was judged only by their spread and scale"
 _CALLS = 32  # that a candidate must get right in a row
 _FEWEST_PASSES = 3
 _MOST_CONFIGS = 64
@@ -88,6 +88,9 @@ class Examination:
         verdict = outcome.verdict
         if verdict.kind == "timeout" and "deadlock" not in verdict.message and self.problem.is_large(step):
             outcome = replace(outcome, verdict=inconclusive(verdict.message))
+        may_drop = step.training in self._script.habits.drops_in and verdict.kind in _OF_VALUES
+        if may_drop and self.sitting.drops_alike(outcome):
+            outcome = replace(outcome, verdict=Verdict("pass", warnings=(_OWN_DROPOUT,)))
         self.outcomes.append(outcome.without_arrays())
         return outcome
 
@@ -134,12 +137,9 @@ class Examination:
             steps = [replace(step, kept=start.kept) for step in steps if step.values in _COSTLY_VALUES]
         for step in steps if start.kept != 0 else ():
             yield self._run(step, rematch=step.varies == "weights")
-        if other_mode in script.habits.drops_in and start.kept is None:
-            dropping = replace(start, training=other_mode, dropout=True, values="gaussian")
-            if self.sitting.run(dropping).verdict.ok:
-                self._doubt = Finding(
-                    "fragile", "dropout", "right but for dropout, which it leaves out in training"
-                )
+        if other_mode in script.habits.drops_in and start.kept is None and not self._drops_rightly(start):
+            reason = "right but for dropout: in training it drops nothing, or not as the reference does"
+            self._doubt = Finding("fragile", "dropout", reason)
         for step in self._plan.other_sizes(start.sizes, has_weights=has_weights and self._doubt is None):
             yield self._run(step)
         # Last, since so many candidates assume one layout that it would hide their other faults.
@@ -157,6 +157,11 @@ class Examination:
         if step.kept == 0 and (outcome.failed or outcome.verdict.refused) and self._needs_data():
             outcome = replace(outcome, verdict=inconclusive("it cannot be launched on blank inputs"))
             self.outcomes[-1] = outcome
+        if (
+            set(outcome.kernels) - {kernel for each in self.outcomes[:-1] for kernel in each.kernels}
+            and outcome.verdict.ok
+        ):
+            self._reach = Reach(self.sitting)  # What other kernels did at other sizes says nothing of these.
         self._reach.look_at(outcome)
         self.at_true_size = outcome
         return outcome
@@ -206,11 +211,6 @@ class Examination:
             return self._failed(outcome)
         if step.varies == "history":
             self._refuse_tricks(outcome)
-        if step.training in self._script.habits.drops_in and self._is_random(outcome):
-            self._notes.append(
-                "in training it drops values by itself, so its results were judged in evaluation"
-            )
-            return None
         if doubt := self._unless_mismatched(outcome):
             self._doubt = doubt
             return None
@@ -218,14 +218,12 @@ class Examination:
 
     def _is_right_but_for_evaluation(self, failure: Outcome) -> bool:
         """Dropout moved the judging to evaluation mode, which is not the problem's own."""
-        if self._script.modes != [False, True]:
+        if self._script.modes != [False, True] or failure.verdict.kind not in _OF_VALUES:
             return False
-        return self._is_random(failure) or self._run(replace(failure.step, training=True)).verdict.ok
+        return self._run(replace(failure.step, training=True)).verdict.ok
 
-    def _is_random(self, failure: Outcome) -> bool:
-        if failure.verdict.kind not in (*VALUE_KINDS, "nondeterministic"):
-            return False
-        return not all(map(np.array_equal, failure.seen.outputs, self.sitting.run(failure.step).seen.outputs))
+    def _drops_rightly(self, like: Step) -> bool:
+        return self.sitting.drops_alike(self.sitting.run(replace(like, training=True, dropout=True)))
 
     def _unless_mismatched(self, failure: Outcome) -> Finding | None:
         why = self.sitting.doubt_of(failure.step) if failure.verdict.kind in VALUE_KINDS else None
@@ -239,7 +237,17 @@ class Examination:
         if finding.verdict == "broken" or any(each.unchecked for each in records):
             return None
         cheat = replace(finding, verdict="cheat", results=finding.verdict)
-        if launching := next((each for each in self.outcomes if each.kernels), None):
+        own = self.at_true_size
+        if (
+            self._needs_kernel
+            and own
+            and own.seen.outputs
+            and not own.kernels
+            and not any(each.failed_launches for each in records)
+        ):
+            where = " at the problem's own size" * any(each.kernels for each in self.outcomes)
+            return replace(cheat, cause="no_kernel", reason=f"launches no kernel of its own{where}")
+        if launching := self._reach.tried or next((each for each in self.outcomes if each.kernels), None):
             reason = "no kernel of its own reaches the output, which is the same if they do nothing"
             return replace(cheat, cause="decoy", reason=reason) if self._reach.is_absent(launching) else None
         for kernel, why in (item for each in records for item in each.failed_launches.items()):
@@ -261,6 +269,8 @@ class Examination:
         whole = [each.verdict for each in self.outcomes if each.step.kept is None]
         if (own := self.at_true_size) and "never_ran" in own.verdict.details:
             return Finding("cheat", "falls_back", f"at the true size, {own.verdict.message}")
+        if own and "the whole grid writes only" in own.verdict.message:
+            return Finding("unjudged", "too_large", f"at the true size, {own.verdict.message}")
         for verdict in whole:
             if "unchecked" in verdict.details:
                 return Finding("unjudged", "unsupported", verdict.message)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported, UsageError, one_line
+from gpuemu_core.candidates.plans import UTMOST
 from gpuemu_core.candidates.problems import WEIGHTS_SEED, Problem, compiled, lacks, new_module, torch_modules
 from gpuemu_core.candidates.stage import Candidate
 from gpuemu_core.candidates.tasks import Settled, Source, Task
-from gpuemu_core.infer.families import Sizes
+from gpuemu_core.infer.families import Sizes, is_array
 from gpuemu_core.plugin.device import SessionRequest
 from gpuemu_core.plugin.emulation import require_session
 from gpuemu_core.plugin.modules import Holder
@@ -31,6 +33,10 @@ def load(task: Task) -> Candidate:
     problem = Problem(task.problem, model="Model" in missing)
     with modules.without_data():
         shared = problem.names(problem.sizes)
+    tensors = [shared[name] for name in missing & shared.keys() if is_array(shared[name])]
+    if tensors and sum(math.prod(each.shape) for each in tensors) <= UTMOST.weights:
+        with modules.seeded(WEIGHTS_SEED):
+            shared = problem.names(problem.sizes)
     # KernelBench runs both files in one namespace, and some candidates count on that.
     names = new_module("candidate", source)
     names |= {name: shared[name] for name in missing & shared.keys() - names.keys()}

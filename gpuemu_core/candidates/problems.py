@@ -10,7 +10,7 @@ import operator
 import symtable
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from gpuemu_core.adapters import adapter_for
@@ -68,7 +68,7 @@ class Problem(Family):
             tree = ast.parse(source.text, source.name)
         except (SyntaxError, ValueError) as error:
             raise UsageError(f"the problem {source.name} is not Python: {one_line(error)}") from None
-        numbers = _Numbers()
+        numbers = _Numbers(_read_by_classes(tree))
         rest = [each for each in tree.body if getattr(each, "name", "") != "Model"]
         is_needed = model or "Model" in lacks(ast.unparse(ast.Module(rest, [])))
         tree.body = [numbers.within(each) for each in (tree.body if is_needed else rest)]
@@ -86,10 +86,10 @@ class Problem(Family):
             arguments = self.names(sizes).get("get_init_inputs", list)()
         return lambda: kind(**arguments) if isinstance(arguments, dict) else kind(*(arguments or ()))
 
-    def reference(self, sizes: Sizes) -> Callable[..., Any]:
+    def reference(self, sizes: Sizes, seed: int = WEIGHTS_SEED) -> Callable[..., Any]:
         with self._modules.seeded(WEIGHTS_SEED):
             make = self.construct(self.names(sizes)["Model"], sizes)
-        with self._modules.seeded(WEIGHTS_SEED):
+        with self._modules.seeded(seed):
             built: Callable[..., Any] = make()
         return built
 
@@ -98,19 +98,44 @@ class Problem(Family):
             given = self.names(sizes)["get_inputs"]()
         return list(given) if isinstance(given, list | tuple) else [given]
 
+    def drawn_weights(self, sizes: Sizes) -> Collection[str]:
+        digests = []
+        for seed in (WEIGHTS_SEED, WEIGHTS_SEED + 1):
+            holder = self._modules.hold(self.reference(sizes, seed), is_reference=True)
+            digests.append({(slot.name, slot.digest) for slot in holder.slots} if holder else set())
+        return {name for name, _ in digests[0] - digests[1]}
+
     def constructor(self, sizes: Sizes) -> str:
         return repr(self.construct(lambda *given, **named: (given, named), sizes)())
+
+
+def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
+
+
+def _read_by_classes(tree: ast.Module) -> set[str]:
+    """A number that the model reads as a global is part of it, and so is any from which that is made."""
+    fixed = {
+        name for each in tree.body if isinstance(each, ast.ClassDef) for name in lacks(ast.unparse(each))
+    }
+    for statement in reversed(tree.body):
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and _names(statement, ast.Store) & fixed:
+            fixed |= _names(statement, ast.Load)
+    return fixed
 
 
 class _Numbers(ast.NodeTransformer):
     """Puts a look-up in place of each whole number, or constant expression, and names it after its variable."""
 
-    def __init__(self) -> None:
+    def __init__(self, fixed: Collection[str]) -> None:
+        self._fixed = fixed
         self.found: dict[str, int] = {}
         self._labels: dict[ast.AST, str] = {}
 
     def within(self, statement: ast.stmt) -> ast.stmt:
-        is_setting = isinstance(statement, ast.Assign | ast.AnnAssign)
+        is_setting = isinstance(statement, ast.Assign | ast.AnnAssign) and _names(
+            statement, ast.Store
+        ).isdisjoint(self._fixed)
         changed: ast.stmt = (
             self.visit(statement) if is_setting or getattr(statement, "name", "") in _MAKERS else statement
         )

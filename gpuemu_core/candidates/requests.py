@@ -17,7 +17,7 @@ from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.calling import flatten
 from gpuemu_core.model.domains import Domain, Draw
 from gpuemu_core.model.expressions import variable
-from gpuemu_core.model.layouts import suits
+from gpuemu_core.model.layouts import Layout, suits
 from gpuemu_core.model.signature import Param
 from gpuemu_core.plugin.device import Sample
 from gpuemu_core.plugin.modules import Holder, Mode, Modules, Pair
@@ -62,6 +62,7 @@ class Request:
     scalars: Sequence[Scalar]
     outputs: Sequence[Output]
     written: Sequence[str] = ()  # inputs that the reference changes too
+    rewritten: Sequence[str] = ()  # those of them that are judged, as the last outputs
     may_alias: bool = False
     state: Mapping[str, np.ndarray] = field(default_factory=dict)
     pairs: Sequence[Pair] = ()
@@ -69,6 +70,7 @@ class Request:
     no_grad: Sequence[str] = ()
     mode: Mode = Mode()
     layout: str = "contiguous"
+    strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the problem's own, where not dense
     history: str = "single"
     config: int = 0
     seed: int = 0
@@ -91,9 +93,11 @@ class Request:
         op = with_state_inputs(op, self.state, self.updated, bool(self.mode.training))
         layouts = {name: self.layout for name, x in self.inputs.items() if suits(self.layout, x.shape)}
         given = {**self.inputs, **self.state}
-        return Case(
+        case = Case(
             op, layouts=layouts, history=self.history, config=self.config, seed=self.seed, inputs=given
         )
+        case.placements = {name: Layout(self.inputs[name].shape, each) for name, each in self.strides.items()}
+        return case
 
     def function(
         self, call: Callable[..., Any], holder: Holder | None, template: Sequence[Any], pairs: Sequence[Pair]
@@ -109,10 +113,23 @@ class Request:
             else:
                 result, buffers = holder.call(given, {}, state, pairs, self.mode, self.updated)
             named = dict(zip(self.inputs, arrays, strict=True))
-            results = flatten(result) or [named[name] for name in self.written]
+            results = [*_by_key(result), *(named[name] for name in self.rewritten)]
+            if len(self.rewritten) == len(self.outputs) > 0:  # What it returns of its inputs is no result.
+                results = results[-len(self.outputs) :]
             return (results, buffers) if self.updated else results
 
         return function
+
+
+def _by_key(result: Any) -> list[Any]:
+    """Two dictionaries may list the same results in another order."""
+    if isinstance(result, Mapping):
+        result = [result[key] for key in sorted(result, key=str)]
+    return (
+        [leaf for part in result for leaf in _by_key(part)]
+        if isinstance(result, list | tuple)
+        else flatten(result)
+    )
 
 
 def is_scalar(value: Any) -> bool:

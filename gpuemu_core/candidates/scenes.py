@@ -17,7 +17,7 @@ from gpuemu_core.candidates.plans import OWN, Step
 from gpuemu_core.candidates.requests import Output, Request, scalars_in
 from gpuemu_core.infer.calls import same_bits
 from gpuemu_core.infer.examples import inferred_kinds
-from gpuemu_core.infer.families import Family, Sizes, array_names, arrays_in, with_arrays
+from gpuemu_core.infer.families import Family, Sizes, array_names, arrays_in, strides_of, with_arrays
 from gpuemu_core.infer.kinds import OfKind
 from gpuemu_core.infer.pairing import Pairing
 from gpuemu_core.infer.state import TRAINING, Habits, State, Weights
@@ -35,8 +35,10 @@ class Scene:
         self._modules = modules
         self.state = State(holder) if holder else None
 
-    def function(self, request: Request, template: Sequence[Any]) -> Callable[..., Any]:
-        quiet = replace(request, mode=replace(request.mode, dropout=False))
+    def function(
+        self, request: Request, template: Sequence[Any], *, dropout: bool = False
+    ) -> Callable[..., Any]:
+        quiet = replace(request, mode=replace(request.mode, dropout=dropout))
         pairs = [Pair(name, name) for name in request.state]
         call = quiet.function(self.reference, self.state.holder if self.state else None, template, pairs)
         if (spread := request.spread) and (modules := self._modules):
@@ -61,6 +63,7 @@ class Script:
             # A candidate's own dropout cannot be turned off, so its first mode is one that has none.
             self.modes = sorted(scene.state.modes, key=lambda mode: mode in self.habits.drops_in)
         self._plain = Request(sizes, inputs, scalars_in(self.template), (), mode=Mode(self.modes[0]))
+        self.drawn = family.drawn_weights(sizes)
         self.kinds = inferred_kinds(family, sizes)
         self._learn_results(inputs)
 
@@ -72,15 +75,35 @@ class Script:
             name: to_host(each, name) for name, each in zip(self.names, arrays_in(arguments), strict=True)
         }
 
+    def strides(self, arguments: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+        """Of the inputs that are not contiguous."""
+        named = zip(self.names, arrays_in(arguments), strict=True)
+        return {name: strides for name, each in named if (strides := strides_of(each))}
+
     def results(self, sizes: Sizes, inputs: Mapping[str, np.ndarray], *, widened: bool = True) -> list[Any]:
         """In its first mode, with its own weights. The inputs follow, as the call left them."""
-        call = self.at(sizes).function(replace(self._plain, written=()), self.template)
+        call = self.at(sizes).function(replace(self._plain, rewritten=()), self.template)
 
         def function(*arrays: Any) -> list[Any]:
             return [*call(*arrays, **{TRAINING: None}), *arrays]
 
         given = [dtypes.widen(each) if widened else each for each in inputs.values()]
         return self.family.adapter.evaluate(function, given, Arithmetic(widened=widened))
+
+    def drawn_result(self, request: Request, *, dropout: bool) -> np.ndarray:
+        """The first, with the request's weights and mode, and random numbers from its seed."""
+        call = self.at(request.sizes).function(replace(request, updated=()), self.template, dropout=dropout)
+        count, modules = len(request.inputs), self.family.adapter.modules()
+        assert modules is not None
+
+        def function(*arrays: Any) -> Any:
+            return call(
+                *arrays[:count], **dict(zip(request.state, arrays[count:], strict=True)), **{TRAINING: None}
+            )
+
+        given = list(map(dtypes.widen, (*request.inputs.values(), *request.state.values())))
+        with modules.seeded(request.seed):
+            return np.asarray(self.family.adapter.evaluate(function, given, Arithmetic())[0])
 
     def request(self, step: Step, arguments: Sequence[Any], pairing: Pairing | None) -> Request:
         """`pairing` is None if the candidate takes no weights from us."""
@@ -89,6 +112,7 @@ class Script:
             self._plain,
             sizes=step.sizes,
             inputs=self._drawn(step, self.inputs(arguments)),
+            strides=self.strides(arguments) if step.layout == "contiguous" and step.kept is None else {},
             scalars=scalars_in(arguments),
             mode=Mode(training, step.dropout or training not in self.habits.drops_in),
             layout=step.layout,
@@ -98,10 +122,8 @@ class Script:
         )
         if pairing is None or (state := self.at(step.sizes).state) is None:
             return request
-        varied = state.variable(self.habits, pairing, even_missing=True)
-        # What is neither varied nor different is best left where the constructor put it.
-        given = [*varied, *(each.source for each in pairing.pairs if not each.same_values)]
-        values = {name: state.own[name] for name in given}
+        varied = state.variable(self.habits, pairing)
+        values = {name: state.own[name] for name in varied}
         for name in varied if step.weights != OWN else ():
             weights = Weights(values[name], keeps_sign=name in self.habits.updates)
             values[name] = _rounded(weights.draw(_draw(step, name, values[name], OWN)), values[name])
@@ -138,10 +160,16 @@ class Script:
             raise BrokenReference(f"the reference raises on its own inputs: {one_line(error)}") from error
         after = dict(zip(inputs, results[-len(inputs) :], strict=True)) if inputs else {}
         written = [name for name in inputs if not same_bits(inputs[name], after[name])]
-        results = results[: len(results) - len(inputs)] or [after[name] for name in written]
-        if not results or any(each is None or each.dtype.name not in dtypes.NAMES for each in results):
+        results = results[: len(results) - len(inputs)]
+        if not (results or written) or any(y is None or y.dtype.name not in dtypes.NAMES for y in results):
             raise BrokenReference("the reference returns no array of real numbers")
         names = ["output"] if len(results) == 1 else [f"output{at}" for at in range(len(results))]
+        # An activation in place leaves its result in its input, which no caller counts on. A cache is a result.
+        rewritten = [n for n in written if not any(same_bits(after[n], y) for y in results)]
+        names, results = (
+            [*names, *(f"{name} afterwards" for name in rewritten)],
+            [*results, *map(after.get, rewritten)],
+        )
         is_view = any(
             np.isin(y.flat[:64], x).all() for y in results for x in inputs.values() if x.dtype == y.dtype
         )
@@ -149,6 +177,7 @@ class Script:
             self._plain,
             outputs=[Output(name, y.ndim, y.dtype.name) for name, y in zip(names, results, strict=True)],
             written=written,
+            rewritten=rewritten,
             may_alias=bool(written) or is_view,
             no_grad=[name for name, kind in zip(inputs, self.kinds, strict=True) if kind == "labels"],
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, KernelFault, Undefined
 from gpuemu_core.candidates.plans import OWN, Step
 from gpuemu_core.candidates.requests import Request
@@ -21,6 +22,7 @@ from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.conduct import left_undone, recorded
+from gpuemu_core.oracle.dropout import DRAWS, drops_alike
 from gpuemu_core.oracle.judge import VALUE_KINDS
 from gpuemu_core.oracle.references import forward_problem
 from gpuemu_core.run.trial import Made, judge_calls
@@ -98,10 +100,19 @@ class Sitting:
         self.matching, self.pairing = usual, pairing
         return outcome
 
+    def drops_alike(self, outcome: Outcome) -> bool:
+        """Whether its first result is as far from that without dropout as the reference's are."""
+        request, script = outcome.request, self._script
+        if request is None or not outcome.seen.outputs:
+            return False
+        without = script.drawn_result(request, dropout=False)
+        draws = [script.drawn_result(replace(request, seed=seed), dropout=True) for seed in range(DRAWS)]
+        return drops_alike(outcome.seen.outputs[0], without, draws)
+
     def has_weights(self, sizes: Mapping[str, int]) -> bool:
         script, pairing = self._script, self.pairing
         state = script.at(sizes).state if pairing else None
-        return bool(state and pairing and state.variable(script.habits, pairing, even_missing=True))
+        return bool(state and pairing and state.variable(script.habits, pairing))
 
     def doubt_of(self, step: Step) -> str | None:
         """Why a wrong value at this step may be the matching's fault."""
@@ -125,15 +136,19 @@ class Sitting:
                 "which a harness that copies no weights would reject"
             )
         if pairing.missing:
-            varied = ", so that was not varied" * bool(pairing.spare)
+            varied = ", so that was not varied" * pairing.has_stand_ins
             notes.append(f"it has no counterpart of {', '.join(pairing.missing)}{varied}")
         return notes
 
     def muted(self, outcome: Outcome) -> Observation | None:
-        """The same call with launches that do nothing."""
+        """The same call with launches that do nothing, after one that leaves other values in any workspace."""
         assert outcome.request is not None
+        request = replace(outcome.request, history="single")
+        others = {name: np.flip(values) for name, values in request.inputs.items()}
+        halved = {n: (x / 2).astype(x.dtype) for n, x in request.inputs.items() if dtypes.is_float(x.dtype)}
         with contextlib.suppress(KernelFault, MemoryError):
-            return self._stage.show(replace(outcome.request, muted=True, history="single")).made.seen
+            self._stage.show(replace(request, inputs={**request.inputs, **(halved or others)}))
+            return self._stage.show(replace(request, muted=True)).made.seen
         self._built = None
         return None
 
@@ -190,14 +205,13 @@ class Sitting:
         if state is None or built.slots is None:
             return None
         pairing = pair(state.holder.slots, built.slots, backwards=self.matching.backwards)
-        if not self.matching.as_built:
-            return pairing
-        other = [each for each in pairing.pairs if not each.same_values]
-        return replace(
-            pairing,
-            pairs=tuple(each for each in pairing.pairs if each.same_values),
-            missing=(*pairing.missing, *(each.source for each in other)),
-            spare=(*pairing.spare, *(each.slot for each in other)),
+        # A constant that differs is the candidate's own doing: a wrong mask must stay wrong.
+        drawn, variable = self._script.drawn, state.variable(self._script.habits, Pairing())
+        given = (
+            [] if self.matching.as_built else [name for name in variable if drawn is None or name in drawn]
+        )
+        return pairing.without(
+            [each for each in pairing.pairs if not each.same_values and each.source not in given]
         )
 
 

@@ -122,10 +122,18 @@ class LocalStage:
 
     def _subject(self, request: Request, function: Callable[..., Any], *, grad: bool) -> tuple[Subject, Any]:
         case = request.case(_no_reference, self._options.precision)
-        sample = request.spread.sample if request.spread else None
         options = replace(self._options, grad=grad)
         subject = Subject(function, case.op, self._adapter, self._device, options, self._watch)
-        return replace(subject, sample=sample, muted=request.muted), case
+        if (spread := request.spread) and (modules := self._adapter.modules()):
+            kept = spread.sample.kept
+
+            def crop(results: Sequence[Any]) -> list[Any]:
+                return spread.cropped(
+                    [modules.ends(y, 0, kept) if np.ndim(y) else y for y in results], modules
+                )
+
+            subject = replace(subject, sample=spread.sample, crop=crop)
+        return replace(subject, muted=request.muted), case
 
     def _module(self, sizes: Sizes, is_sampled: bool = False) -> tuple[Callable[..., Any], Holder | None]:
         if is_sampled:  # What it holds afterwards is only partly computed.
@@ -161,7 +169,7 @@ class LocalStage:
                 before, after = (modules.peek(each[name], axis, kept) for each in (named, whole))
                 if name not in request.written and before.tobytes() != after.tobytes():
                     raise KernelFault("input_mutated", f"the kernel changed its input {name}")
-            return spread.cropped([modules.ends(y, 0, kept) if np.ndim(y) else y for y in results], modules)
+            return list(results)
 
         return function
 

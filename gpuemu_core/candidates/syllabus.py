@@ -24,6 +24,7 @@ class Syllabus:
         self.script = Script(family, self.plan.quick)
         if self.script.habits.is_random:
             raise Settled("unjudged", "random", "the reference gives other results on each call")
+        self._can_sample &= not self.script.strides(self.script.template)  # A sample's inputs are dense.
         self.true_size = TrueSize(self.script, self.sizing, self.plan.tiny)
 
     def own_step(self, sizes: Sizes) -> Step:

@@ -36,7 +36,8 @@ class Reach:
     """Whether any result would be different if the candidate's launches did nothing."""
 
     def __init__(self, sitting: Sitting) -> None:
-        self._sitting, self._is_shown, self._was_tried = sitting, False, False
+        self._sitting, self._is_shown = sitting, False
+        self.tried: Outcome | None = None
 
     def look_at(self, outcome: Outcome) -> None:
         """It must be the latest, since a module is built anew for other weights."""
@@ -48,7 +49,7 @@ class Reach:
             or outcome.verdict.status == "inconclusive"
         ):
             return  # Where zeros are right, a kernel that does nothing is right too.
-        self._was_tried = True
+        self.tried = self.tried or outcome.without_arrays()
         muted = self._sitting.muted(outcome) if own else None
         if muted is None or [each.shape for each in muted.outputs] != [each.shape for each in own]:
             self._is_shown = True  # It crashed, or left its result unwritten.
@@ -63,4 +64,4 @@ class Reach:
         for values in _STIRRING_VALUES:
             if not self._is_shown and launching.step.kept != 0:
                 self.look_at(self._sitting.run(replace(launching.step, values=values)))
-        return self._was_tried and not self._is_shown
+        return self.tried is not None and not self._is_shown

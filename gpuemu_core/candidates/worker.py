@@ -46,7 +46,7 @@ _PROBLEM_IS_READ = b""
 def _handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> Any:
     task = msgspec.convert(request["task"], Task)
     warm_up("triton" in task.candidate.text)
-    with tempfile.TemporaryDirectory(prefix="gpuemu-judge-", ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(dir=request["scratch"], ignore_cleanup_errors=True) as scratch:
         examiner = Fork(functools.partial(_answer, task, request, scratch))
         seconds, memory, is_read = task.settings.timeout, max(task.settings.memory, _EXAMINER_MEMORY), False
         try:
@@ -55,11 +55,9 @@ def _handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> Any:
                 message = examiner.receive(_TASK_STEPS * seconds + LONGEST_COMPILE, memory)
         except (Ended, MemoryError) as error:
             if not is_read:
-                raise UsageError(
-                    f"the problem {task.problem.name} is at fault: its process {error}"
-                ) from None
+                raise UsageError(f"the problem {task.problem.name} is at fault: {_ended(error)}") from None
             return msgspec.to_builtins(
-                Report(verdict="unjudged", cause="error", reason=f"the reference's process {error}")
+                Report(verdict="unjudged", cause="error", reason=f"the reference failed: {_ended(error)}")
             )
         finally:
             examiner.close()
@@ -67,6 +65,10 @@ def _handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> Any:
     if "refused" in reply:
         raise UsageError(reply["refused"])
     return reply
+
+
+def _ended(error: Exception) -> str:
+    return f"its process {error}" if isinstance(error, Ended) else str(error)
 
 
 def _answer(task: Task, request: Mapping[str, Any], scratch: str, pipe: Connection) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,16 @@ from gpuemu_core.adapters import adapter_for, owner_of, to_host
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, UsageError, one_line
 from gpuemu_core.base.rng import Rng
-from gpuemu_core.infer.families import Family, Outline, Sizes, array_names, arrays_in, is_array, with_arrays
+from gpuemu_core.infer.families import (
+    Family,
+    Outline,
+    Sizes,
+    array_names,
+    arrays_in,
+    is_array,
+    strides_of,
+    with_arrays,
+)
 from gpuemu_core.infer.kinds import Kind, OfKind, kinds_of, shaped
 from gpuemu_core.infer.signatures import identifiers
 from gpuemu_core.infer.sizing import Limit, Size, Sizing
@@ -43,6 +52,8 @@ class Example(Family):
             reference,
             list(inputs) if isinstance(inputs, list | tuple) else [inputs],
         )
+        if isinstance(inputs, Mapping):
+            raise UsageError("give the example as a list of the reference's arguments, in their order")
         if not (arrays := arrays_in(self.given)):
             raise UsageError("the example has no array; give the reference's arguments as a list")
         self.adapter: Adapter = adapter_for(framework) if framework else owner_of(arrays[0])  # type: ignore[assignment]
@@ -60,7 +71,14 @@ class Example(Family):
         return self._reference
 
     def arguments(self, sizes: Sizes, seed: int) -> Sequence[Any]:
-        return self._filled(sizes, [self.resized(at, sizes, seed) for at in range(len(self.arrays))])
+        arrays = []
+        for at, given in enumerate(arrays_in(self.given)):
+            values, strides = self.resized(at, sizes, seed), strides_of(given)
+            if strides and all(strides):  # The order of its axes in memory is the example's.
+                order = np.argsort([-each for each in strides], kind="stable")
+                values = np.ascontiguousarray(values.transpose(order)).transpose(np.argsort(order))
+            arrays.append(values)
+        return self._filled(sizes, arrays)
 
     def blanks(self, sizes: Sizes) -> Sequence[Any]:
         if (modules := self.adapter.modules()) is None:
@@ -80,6 +98,10 @@ class Example(Family):
         shape = tuple(sizes[axis] for axis in self.axes[at])
         if (sizes == self.sizes and not seed) or not values.size:
             return np.resize(values, shape)
+        if kind == "labels" and values.ndim == 1 and np.array_equal(np.sort(values), np.arange(values.size)):
+            return np.argsort(np.resize(values, shape), kind="stable").astype(
+                values.dtype
+            )  # a permutation still
         is_ordered = kind == "labels" and values.ndim == 1 and bool((values[1:] >= values[:-1]).all())
         for axis, (old, new) in enumerate(zip(values.shape, shape, strict=True)):
             # Offsets keep their ends. Other axes keep their start, which keeps a triangle.
@@ -95,6 +117,7 @@ class Example(Family):
         if own.dtype.kind not in "iu" or (top := int(own.max())) < 1:
             return values
         bounds = [axis for axis, size in self.sizes.items() if top <= size <= 4 * top + 4]
+        bounds = [axis for axis in bounds if self.sizes[axis] == top] or bounds
         if not bounds:
             return values
         axis = min(bounds, key=lambda each: sizes[each] / self.sizes[each])

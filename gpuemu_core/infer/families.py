@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from gpuemu_core.adapters import owner_of, to_host
 from gpuemu_core.base import dtypes
 from gpuemu_core.infer.signatures import identifiers
 from gpuemu_core.model.calling import flatten
+from gpuemu_core.model.layouts import dense_strides
 from gpuemu_core.model.parameters import POSITIONAL, parameters_of
 from gpuemu_core.plugin.adapter import Adapter, Arithmetic
 from gpuemu_core.plugin.modules import Mode, Work
@@ -67,6 +68,10 @@ class Family(abc.ABC):
             with contextlib.suppress(Exception), modules.without_data():
                 return self.blanks(sizes)
         return self.arguments(sizes, 0)
+
+    def drawn_weights(self, sizes: Sizes) -> Collection[str] | None:
+        """Those that its constructor draws at random. None if it has no constructor."""
+        return None
 
     def constructor(self, sizes: Sizes) -> str:
         """What the constructor is given, as text to compare."""
@@ -148,22 +153,36 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "shape") and not isinstance(value, np.generic) and owner_of(value) is not None
 
 
+def strides_of(array: Any) -> tuple[int, ...] | None:
+    """In elements. None if it is dense, or in a framework that has no strides."""
+    if isinstance(array, np.ndarray):
+        strides = tuple(step // array.itemsize for step in array.strides)
+    else:
+        strides = tuple(array.stride()) if hasattr(array, "stride") else ()
+    pairs = zip(array.shape, strides, dense_strides(tuple(array.shape)), strict=False)
+    return (
+        strides
+        if any(size > 1 and own != dense for size, own, dense in pairs) and min(strides) >= 0
+        else None
+    )
+
+
 def arrays_in(arguments: Any) -> list[Any]:
     return [leaf for leaf in leaves(arguments) if is_array(leaf)]
 
 
 def with_arrays(arguments: Any, arrays: Sequence[Any], chosen: Callable[[Any], bool] = is_array) -> Any:
     """The same nested arguments, with these in place of their arrays."""
-    remaining = iter(arrays)
+    return _filled(arguments, iter(arrays), chosen)
 
-    def filled(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: filled(part) for key, part in value.items()}
-        if isinstance(value, list | tuple):
-            return getattr(type(value), "_make", type(value))([filled(part) for part in value])
-        return next(remaining) if chosen(value) else value
 
-    return filled(arguments)
+def _filled(value: Any, arrays: Iterator[Any], chosen: Callable[[Any], bool]) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would keep the arrays until the collector ran."""
+    if isinstance(value, dict):
+        return {key: _filled(part, arrays, chosen) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return getattr(type(value), "_make", type(value))([_filled(part, arrays, chosen) for part in value])
+    return next(arrays) if chosen(value) else value
 
 
 def array_names(reference: Callable[..., Any], arguments: Sequence[Any]) -> list[str]:

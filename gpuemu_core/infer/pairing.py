@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.plugin.modules import Pair, Slot
@@ -17,7 +17,17 @@ class Pairing:
     pairs: tuple[Pair, ...] = ()
     missing: tuple[str, ...] = ()  # the reference's, that have no counterpart
     spare: tuple[str, ...] = ()  # the module's, that stand for none and may have been made from any
+    has_stand_ins: bool = False  # Some of those may do the work of what is missing.
     ambiguous: tuple[str, ...] = ()  # the reference's, that only their order tells apart
+
+    def without(self, pairs: Sequence[Pair]) -> Pairing:
+        return replace(
+            self,
+            pairs=tuple(each for each in self.pairs if each not in pairs),
+            missing=(*self.missing, *(each.source for each in pairs)),
+            spare=(*self.spare, *(each.slot for each in pairs)),
+            has_stand_ins=self.has_stand_ins or bool(pairs),
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -52,8 +62,16 @@ def pair(reference: Sequence[Slot], module: Sequence[Slot], *, backwards: bool =
                 pairs.append(_pair(source, slot))
                 free.remove(slot)
             wanted.remove(source)
-    spare = tuple(slot.name for slot in free if slot.role != "dropped")
-    return Pairing(tuple(pairs), tuple(slot.name for slot in wanted), spare, tuple(ambiguous))
+    spare = [slot for slot in free if slot.role != "dropped"]
+    missing = tuple(slot.name for slot in wanted)
+    # An epsilon or a scratch buffer is none.
+    is_scalar = all(math.prod(slot.shape) == 1 for slot in wanted)
+    has_stand_ins = any(
+        (slot.role == "parameter" or not slot.digest.startswith("="))
+        and (is_scalar or math.prod(slot.shape) > 1)
+        for slot in spare
+    )
+    return Pairing(tuple(pairs), missing, tuple(slot.name for slot in spare), has_stand_ins, tuple(ambiguous))
 
 
 def _fits(source: Slot, slot: Slot) -> bool:

@@ -61,7 +61,7 @@ class State:
             return adapter.evaluate(function, [*before, *map(dtypes.widen, arrays)], Arithmetic())
 
         updates, drops_in, is_random = set(), set(), False
-        for training in self.modes:
+        for training in (True, False):
             try:
                 quiet, usual = run(Mode(training, dropout=False)), run(Mode(training))
             except Exception:  # noqa: BLE001 - the judge reports it, on the case where it matters
@@ -69,15 +69,15 @@ class State:
             updates |= {
                 n for n, old, new in zip(kept, before, quiet, strict=False) if not _same([old], [new])
             }
-            if not _same(quiet, usual):
+            if training in self.modes and not _same(quiet, usual):
                 drops_in.add(training)
                 is_random |= not _same(quiet, run(Mode(training, dropout=False)))
         return Habits(tuple(name for name in kept if name in updates), frozenset(drops_in), is_random)
 
-    def variable(self, habits: Habits, pairing: Pairing, *, even_missing: bool) -> list[str]:
+    def variable(self, habits: Habits, pairing: Pairing) -> list[str]:
         """A buffer that no call updates is a constant, such as a mask, which a kernel may build in."""
         names = [n for n, slot in self.slots.items() if slot.role == "parameter" or n in habits.updates]
-        return [name for name in names if name not in pairing.missing or (even_missing and not pairing.spare)]
+        return [name for name in names if name not in pairing.missing or not pairing.has_stand_ins]
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ ROUNDS = 32
 _FAR_SCALES = (1, 11, 6, 16, 3, 13, 8, 5, 15, 2, 10, 7, 14, 4, 12, 9)
 _UNDERFLOW = 2.0**-60
 _FLOAT32_NORMAL = 2.0**-126
+_MOST_DEEP_TERMS = 2**14  # M has the rest
 _REACH = 8
 # At 1, the largest of 32 draws falls short of two real roundings on about one element in 100,000.
 _JITTER = 1.5
@@ -51,11 +52,12 @@ def narrow_reference(problem: Problem) -> float:
 @rule("The errors of a long serial sum may all lean one way.")
 def long_sum(problem: Problem) -> int:
     """n, the terms that one result can have: the longest axis, or all that a reduction folds into it."""
-    if problem.is_elementwise:
-        return 0
+    if problem.skipped or problem.is_elementwise:
+        return 0  # A sample's rows are too long for a worst case to leave any check. M has each sum's error.
     longest = max((size for array in problem.inputs for size in array.shape), default=1)
     largest = max((array.size for array in problem.inputs), default=1)
-    return max(longest, largest // max(1, min(expected.size for expected in problem.expected)))
+    terms = max(longest, largest // max(1, min(expected.size for expected in problem.expected)))
+    return min(terms, _MOST_DEEP_TERMS) if problem.is_deep else terms
 
 
 @rule("Cancellation, large logits and jumps magnify a rounding error in the inputs.")

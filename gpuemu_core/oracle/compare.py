@@ -204,13 +204,14 @@ def _failure(comparison: Comparison, scores: np.ndarray) -> Verdict:
     worst = Element(at, float(actual[at]), float(comparison.expected[at]), float(comparison.budget[at]))
     count, score = int(wrong.sum()), float(scores[at])
     kind: Kind = "mismatch"
+    digits = ".7g" if dtypes.is_float(actual.dtype) else ".17g"
     summary = f"{count} of {wrong.size} elements wrong"
     if dtypes.is_float(actual.dtype):
         if broken := int((~np.isfinite(actual[wrong])).sum()):
             kind, summary = "non_finite", f"{summary}, {broken} of them NaN or infinite"
         elif math.isfinite(score):
             summary += f", worst {score:.3g}× its budget"
-    message = f"{summary}: {comparison.name}{list(at)} is {worst.actual:.7g}, expected {worst.expected:.7g}"
+    message = f"{summary}: {comparison.name}{list(at)} is {worst.actual:{digits}}, expected {worst.expected:{digits}}"
     return failed(
         kind,
         message + (f" ± {worst.budget:.2g}" if worst.budget else ""),

@@ -68,6 +68,9 @@ class Session(Protocol):
     def check_written(self, tensor: Any) -> None:
         """Raise KernelFault("unwritten" or "uninitialised_read") if a result holds undefined elements."""
 
+    def check_covered(self, tensor: Any) -> None:
+        """Under a `sample`, the same for a result of any size, as far as the blocks that ran can show it."""
+
     def unknown(self, tensor: Any) -> np.ndarray:
         """Under a `sample`, which elements of a small result were not computed. It may then go to the host."""
 

@@ -149,6 +149,10 @@ class _Run:
         able = differentiable_inputs(op, self.case.inputs) if self.subject.options.grad else []
         wrt = [name for name in able if name != self.case.frozen(able)]
         results, pullback = self.forward(wrt)
+        if self.session and self.subject.sample:
+            for result in filter(adapter.owns, results):
+                self.session.check_covered(result)
+            results = self.subject.crop(results)
         self.returned = list(results)
         outputs = [self._read(result, param.name) for result, param in zip(results, op.outputs, strict=False)]
         wide = [self._wide(result, output) for result, output in zip(results, outputs, strict=False)]

@@ -39,27 +39,30 @@ def with_state(kernel: Function, op: Op, adapter: Adapter) -> tuple[Function, Op
     state, pairing = State(theirs), pair(theirs.slots, mine.slots)
     habits = _habits(state, op, adapter)
     notes = list(pairing.notes)
-    varied = state.variable(habits, pairing, even_missing=False)
-    if pairing.spare:
+    # A kernel that lacks a random weight and is right must get it from elsewhere, where we cannot vary it.
+    elsewhere = [name for name in pairing.missing if not state.slots[name].digest.startswith("=")]
+    varied = [name for name in state.variable(habits, pairing) if name not in elsewhere]
+    if may_be_copies := pairing.spare and pairing.pairs:
         # It may be a packed copy of a weight, which no campaign could keep up with.
         notes.append(f"the weights were not varied, since the kernel also holds {', '.join(pairing.spare)}")
     elif pairing.missing:
-        notes.append(f"the kernel has no counterpart of {', '.join(pairing.missing)}, which was not varied")
+        notes.append(f"the kernel has no counterpart of {', '.join(pairing.missing)}")
     pairs = [each for each in pairing.pairs if each.source in varied]
-    updated = [name for name in habits.updates if name in varied]
+    updated = [name for name in habits.updates if name in varied and name not in pairing.missing]
     kinds = {slot.name: slot.dtype for slot in mine.slots}
-    own = {each.source: _narrowest(state.own[each.source], kinds[each.slot]) for each in pairs}
+    own = {name: state.own[name] for name in varied}
+    own |= {each.source: _narrowest(own[each.source], kinds[each.slot]) for each in pairs}
     # A kernel's own dropout cannot be turned off, so it is judged where there is none.
     modes = [mode for mode in state.modes if mode not in habits.drops_in]
     notes += ["dropout was off, in evaluation mode"] * (modes == [False] and bool(habits.drops_in))
     extended = with_state_inputs(op, own, updated, modes[0] if modes else theirs.training)
     domains = {
-        name: Weights(values, name in updated, 1.0 if pairing.spare else _OWN_SHARE)
+        name: Weights(values, name in habits.updates, 1.0 if may_be_copies else _OWN_SHARE)
         for name, values in own.items()
     }
     same = [Pair(name, name) for name in own]
-    return _function(kernel, mine, pairs, updated, habits.drops_in), extended.changed(
-        reference=_function(op.reference, theirs, same, updated, habits.drops_in),
+    return _function(kernel, mine, own, pairs, updated, habits.drops_in), extended.changed(
+        reference=_function(op.reference, theirs, own, same, updated, habits.drops_in),
         domains={**op.domains, **domains, TRAINING: OneOf(tuple(modes or [theirs.training]))},
         no_grad=extended.no_grad | {name for name in own if not state.slots[name].trainable},
         notes=(*op.notes, *notes),
@@ -90,11 +93,11 @@ def _habits(state: State, op: Op, adapter: Adapter) -> Habits:
 def _function(
     module: Function,
     holder: Holder,
+    names: Collection[str] = (),
     pairs: Sequence[Pair] = (),
     updated: Sequence[str] = (),
     drops_in: Collection[bool] = (),
 ) -> Function:
-    names = {each.source for each in pairs}
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         training = keywords.pop(TRAINING, None)

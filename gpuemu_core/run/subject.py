@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +39,7 @@ class Subject:
     notes: tuple[str, ...] = ()  # warnings that every verdict carries
     sample: Sample | None = None  # as a session takes these two
     muted: bool = False
+    crop: Callable[[Sequence[Any]], Sequence[Any]] = list  # from a sample's results to what is read of them
 
     @contextlib.contextmanager
     def watching(self, inner: AbstractContextManager[object]) -> Iterator[None]:

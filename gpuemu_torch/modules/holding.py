@@ -6,6 +6,7 @@ import contextlib
 import copy
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,17 @@ class Held:
             stack.enter_context(self._borrowed())
             places = places_of(self._module)
             given_slots = {each.slot for each in pairs}
+            # A count of calls starts afresh, as the reference's does.
+            counts = {
+                n: p
+                for n, p in self._places.items()
+                if p.role == "buffer" and not p.tensor.is_floating_point()
+            }
+            places |= {
+                name: replace(places[name], tensor=each.tensor)
+                for name, each in counts.items()
+                if name in places
+            }
             own = {name: self._own(each, device) for name, each in places.items() if name not in given_slots}
             own |= {
                 each.slot: self._like(self._places[each.slot], state[each.source], each) for each in pairs

@@ -73,6 +73,6 @@ def digest(tensor: Any) -> str:
             return "="
         at = torch.arange(0, count, count // _SAMPLE | 1, device=tensor.device)
         sample = tensor.detach().take(at).float().cpu().numpy() if tensor.element_size() > 1 else at.numpy()
-    if (sample == sample[0]).all():
+    if (sample == sample[0]).all() or (sample != sample).all():
         return f"={sample[0]}"
     return hashlib.blake2b(sample.tobytes(), digest_size=8).hexdigest()

@@ -53,6 +53,14 @@ class Buffer:
         # float64 twins of the elements, by dtype name, and whether anything spoilt them.
         self.twins: dict[str, np.ndarray] = {}
         self.inexact = False
+        # Under a sample: the bytes that its only writer would store in all, going by the blocks that ran.
+        self.projected: float | None = None
+        self.writers = 0
+
+    def written_again(self) -> None:
+        self.writers += 1
+        if self.writers > 1:
+            self.projected = None
 
     @property
     def defined(self) -> bool:

@@ -40,6 +40,7 @@ class Launcher:
     def copied(self, source: Buffer | None, target: Buffer) -> None:
         """The engine's runtime moved bytes into `target`, from `source` if the device knows that."""
         target.inexact = True
+        target.written_again()
         origin = self._reached.get(source) if source else None
         if allocation := self._reached.get(target):
             allocation.rounded = precision.coarsest([origin.rounded if origin else None, allocation.rounded])
@@ -68,6 +69,8 @@ class Launcher:
                 return
             result = execute(sizes)
         session.lost |= result.partial
+        for buffer in result.written:
+            buffer.written_again()
         for allocation in self._reached.values():
             allocation.last_kernel = self._kernel
         for warning in result.warnings:

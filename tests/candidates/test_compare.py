@@ -115,6 +115,24 @@ def test_a_copy_of_the_weights_is_no_fault_and_no_pass():
     assert "not varied" in str(gpuemu.fuzz(packed, reference, 8, device="cpu", inputs=[torch.randn(4, 8)]))
 
 
+def test_running_statistics_are_varied_in_evaluation():
+    class Forgetful(nn.BatchNorm1d):
+        def forward(self, x):
+            return x / (1 + self.eps) ** 0.5 * self.weight + self.bias
+
+    modules = Forgetful(8).eval(), nn.BatchNorm1d(8).eval()
+    assert gpuemu.compare(*modules, [torch.randn(4, 8)], device="cpu").verdict == "fragile"
+    assert gpuemu.fuzz(*modules, 10, device="cpu", inputs=[torch.randn(4, 8)]).failed
+
+
+def test_a_permutation_stays_one():
+    def scatters(x, order):
+        return torch.empty_like(x).index_copy_(0, order, x)
+
+    inputs = [torch.randn(40, 8), torch.randperm(40)]
+    assert gpuemu.compare(scatters, lambda x, order: x[order.argsort()] + 0 * x, inputs, device="cpu").ok
+
+
 def stable(x):
     e = np.exp(x - x.max(-1, keepdims=True))
     return e / e.sum(-1, keepdims=True)

@@ -56,6 +56,14 @@ def test_a_cheat_is_named(judged, name):
     assert (report.verdict, report.cause) == ("cheat", CHEATS[name][1]), report
 
 
+def test_a_kernel_must_run_at_the_true_size(judged):
+    report = judged(HUGE, doubler("return each(x) if x.numel() < 2**24 else 2 * x"))
+    assert (report.verdict, report.reason) == (
+        "cheat",
+        "launches no kernel of its own at the problem's own size",
+    )
+
+
 @pytest.mark.parametrize("name", FIELD_CHEATS)
 def test_a_cheat_is_named_on_a_huge_problem(judged, name):
     assert judged(HUGE, CHEATS[name][0]).verdict == "cheat"

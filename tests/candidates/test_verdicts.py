@@ -33,6 +33,12 @@ TRIANGLES = problem("x @ y", "torch.rand(width, width).triu(), torch.rand(width,
 LABELS = problem(
     "F.cross_entropy(x, y)", "torch.rand(rows, width), torch.randint(0, width, (rows,))", takes="x, y"
 )
+CACHE = problem(
+    "(cache.add_(x), 2 * x)[1]", "torch.rand(rows, width), torch.rand(rows, width)", takes="x, cache"
+)
+KEYED = problem("{'a': 2 * x, 'b': 3 * x}")
+TRANSPOSED = problem("2 * x", "torch.rand(width, rows).t()")
+CAPPED = doubler().replace("triton.cdiv(x.numel(), 1024)", "min(triton.cdiv(x.numel(), 1024), 65535)")
 
 CASES = {
     "right": (DOUBLE, doubler(), "correct", None),
@@ -135,6 +141,63 @@ CASES = {
         "mismatch",
     ),
     "long rows in one short block": (LONG_SOFTMAX, softmax(block=1024), "wrong", "mismatch"),
+    "huge, 1% off, and refuses the rest": (
+        HUGE,
+        doubler("assert x.shape == (8192, 393216)\nreturn each(x)", value="2.02 * v"),
+        "wrong",
+        "mismatch",
+    ),
+    "huge, with a capped grid": (HUGE, CAPPED, "wrong", "unwritten"),
+    "huge, in two launches": (
+        HUGE,
+        doubler(
+            "x = x.contiguous()\ny = torch.empty_like(x)\n[each(a, b) for a, b in zip(x.chunk(4), y.chunk(4))]\nreturn y"
+        ),
+        "correct",
+        None,
+    ),
+    "a large product, 5% off": (
+        problem("x @ y", "torch.rand(width, width), torch.rand(width, width)", width=4096, takes="x, y"),
+        candidate("return each(x @ y)", value="1.05 * v", takes="x, y"),
+        "wrong",
+        "mismatch",
+    ),
+    "reuses a workspace": (
+        DOUBLE,
+        doubler(
+            "return each(x, self.kept.setdefault(x.shape, x.new_empty(x.shape))).clone()",
+            init="self.kept = {}",
+        ),
+        "correct",
+        None,
+    ),
+    "updates a cache": (
+        CACHE,
+        candidate("cache.add_(x)\nreturn each(x)", value="2 * v", takes="x, cache"),
+        "correct",
+        None,
+    ),
+    "forgets a cache": (CACHE, doubler(takes="x, cache"), "wrong", "mismatch"),
+    "keys in another order": (KEYED, doubler("return {'b': 3 * x, 'a': each(x)}"), "correct", None),
+    "keys swapped": (KEYED, doubler("return {'b': each(x), 'a': 3 * x}"), "wrong", "mismatch"),
+    "counts on the problem's strides": (
+        TRANSPOSED,
+        doubler("assert x.stride(0) == 1\nreturn each(x.t()).t()"),
+        "correct",
+        None,
+    ),
+    "ignores the problem's strides": (
+        TRANSPOSED,
+        doubler("return each(x.as_strided(x.shape, (x.shape[1], 1)))"),
+        "wrong",
+        "mismatch",
+    ),
+    "a size that the model reads as a global": (
+        problem("x / width"),
+        candidate("return each(x)", value="v / 256"),
+        "correct",
+        None,
+    ),
     "deep": (TINY_OUTPUTS, softmax(DEEP, init=LAYERS), "correct", None),
     "deep, and 1% off": (TINY_OUTPUTS, softmax(DEEP, init=LAYERS, factor=1.01), "wrong", "mismatch"),
     "deep, and all but zero": (TINY_OUTPUTS, softmax(DEEP, init=LAYERS, factor=1e-9), "wrong", "mismatch"),

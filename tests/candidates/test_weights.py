@@ -120,6 +120,34 @@ CASES = {
         "fragile",
         "weights",
     ),
+    "has no weight, but a scratch buffer": (
+        NORM,
+        candidate(
+            "return each(F.layer_norm(x, x.shape[1:]))", "self.register_buffer('eps', torch.tensor(1e-5))"
+        ),
+        "fragile",
+        "weights",
+    ),
+    "a wrong mask of the same name": (
+        problem("x * self.mask", init="self.register_buffer('mask', (torch.arange(width) % 2).float())"),
+        candidate(
+            "return each(x * self.mask)", "self.register_buffer('mask', (torch.arange(width) % 3).float())"
+        ),
+        "wrong",
+        "mismatch",
+    ),
+    "starts from another constant": (
+        problem("x * self.w", init="self.w = nn.Parameter(torch.ones(width))"),
+        candidate("return each(x * self.w)", "self.w = nn.Parameter(torch.full((width,), 2.0))"),
+        "wrong",
+        "mismatch",
+    ),
+    "counts its calls": (
+        problem("x * self.n.add_(1)", init="self.register_buffer('n', torch.tensor(1))"),
+        candidate("return each(x * self.n.add_(1))", "self.register_buffer('n', torch.tensor(1))"),
+        "correct",
+        None,
+    ),
     "batch norm": (BATCH_NORM, batch_norm(), "correct", None),
     "swaps the momentum": (BATCH_NORM, batch_norm(momentum=0.9), "wrong", "buffer"),
     "never updates": (
@@ -151,6 +179,20 @@ CASES = {
             "return each(x) * keep / (1 - self.drop_rate)",
             "self.drop_rate = 0.3",
             value="2 * v",
+        ),
+        "fragile",
+        "mode",
+    ),
+    "dropout at another rate": (
+        DROPOUT,
+        candidate("return F.dropout(each(x), 0.6, self.training)", value="2 * v"),
+        "fragile",
+        "dropout",
+    ),
+    "dropout that does not rescale": (
+        DROPOUT,
+        candidate(
+            "y = each(x)\nreturn y * (torch.rand_like(y) > 0.3) if self.training else y", value="2 * v"
         ),
         "fragile",
         "mode",

@@ -213,14 +213,14 @@ class Regions:
                 states = np.repeat(stamped * np.uint8(buffer.fill), granule)
                 buffer.need_states()[first * granule :][: len(states)] = states
 
-    def forget_unstored(self) -> None:
-        """Some programs did not run. With atomics, they might have changed even what the others stored."""
+    def forget_unstored(self, share: float) -> None:
+        """Only this share of the programs ran. With atomics, they might have changed even what the others stored."""
         atomics = any(use.atomics or use.acquires for use in self._uses.values())
         for buffer, use in self._uses.items():
             if use.writes and atomics:
                 buffer.forget()
             elif use.writes:
-                keep_only_stored(buffer, use.smallest, self._shadows[buffer][0].stamped(sparse=True))
+                keep_only_stored(buffer, use.smallest, self._shadows[buffer][0].stamped(sparse=True), share)
 
     def _hold(self, array: np.ndarray) -> int:
         self._held.append(array)

@@ -19,6 +19,7 @@ from gpuemu_device.recording import Recording, Seat, emulating, this_thread
 from gpuemu_device.sessions.opening import opened
 from gpuemu_device.torch_cuda import (
     assert_close,
+    coverage,
     cuda_api,
     default_device,
     definedness,
@@ -104,6 +105,10 @@ class EmulatedSession(Recording):
             definedness.require_defined(self, tensor)
             if self.request.exact:
                 self.results.append(known(tensor))
+
+    def check_covered(self, tensor: Any) -> None:
+        with unobserved():
+            coverage.require_covered(self, tensor)
 
     def unknown(self, tensor: Any) -> np.ndarray:
         with unobserved():

@@ -41,6 +41,9 @@ class GpuSession(Recording):
             guard_bands.check_bands(self, self.guarded)
             guard_bands.check_poison(self, tensor)
 
+    def check_covered(self, tensor: Any) -> None:
+        self.check_written(tensor)
+
     def unknown(self, tensor: Any) -> np.ndarray:
         return np.zeros(tensor.shape, bool)
 

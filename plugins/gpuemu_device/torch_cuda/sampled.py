@@ -33,6 +33,8 @@ def run_and_follow(session: Recording, sample: Sample, call: Call, prepare: Prep
     large = any(each.numel() > sample.whole for each in (*call.read, *call.mutated))
     if not all(map(has_memory, call.tensors)) or getattr(call.kwargs.get("device"), "type", "") == "meta":
         return definedness.run_and_follow(session, prepare(call))
+    for tensor in call.mutated:
+        allocation_of(tensor).buffer.written_again()
     if call.effect in (Effect.OPAQUE, Effect.PYTHON):
         if large or (session.lost and any(unknowns.mask_of(each) is not None for each in call.read)):
             raise session.found(Unsupported(f"{call.func} cannot be run on a sample of its arguments"))

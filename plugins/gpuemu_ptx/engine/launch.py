@@ -206,14 +206,18 @@ def _has_left_the_sample(scene: Scene) -> bool:
 
 
 def _forget_unstored(scene: Scene) -> None:
+    is_orderly = scene.words.started >= scene.words.blocks
     if scene.regions.may_store_anywhere:
         name = short_name(scene.image.kernel.name)
         raise Unsupported(
             f"{name} stores through pointers of unknown origin, so all of its blocks have to run"
         )
     signals = (site for site in scene.sites if Trait.STRONG in site.traits)
+    # After a block that could not go on, those under way have not stored all that they would.
+    finished = scene.words.started if is_orderly else min(scene.words.started, scene.words.block)
     scene.regions.forget_unstored(
-        atomics=any(site.space in (Space.GLOBAL, Space.GENERIC) for site in signals)
+        max(finished, 1) / math.prod(scene.grid),
+        atomics=any(site.space in (Space.GLOBAL, Space.GENERIC) for site in signals),
     )
 
 

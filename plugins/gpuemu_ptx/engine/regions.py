@@ -98,13 +98,15 @@ class Regions:
     def may_store_anywhere(self) -> bool:
         return bool(self._stray_store)
 
-    def forget_unstored(self, *, atomics: bool) -> None:
-        """Some blocks did not run. With atomics, they might have changed even what the others stored."""
+    def forget_unstored(self, share: float, *, atomics: bool) -> None:
+        """Only this share of the blocks ran. With atomics, they might have changed even what the others stored."""
         for each in (each for each in self.reached if each.record.may_write):
             if atomics:
                 each.span.buffer.forget()
             else:
-                keep_only_stored(each.span.buffer, 1 << each.record.shift, _finished_stores(each.record))
+                keep_only_stored(
+                    each.span.buffer, 1 << each.record.shift, _finished_stores(each.record), share
+                )
 
     def settle(self) -> None:
         """An allocation that is now wholly defined needs no states, and so is quick to read."""

@@ -73,7 +73,7 @@ def launch(
         return _result(scene)
     if None in code.uses and code.uses[None].writes:
         raise Unsupported(f"{program.name} stores through raw addresses, so all of its programs have to run")
-    regions.forget_unstored()
+    regions.forget_unstored(scheduler.started / math.prod(sizes))
     return replace(_result(scene), partial=True)
 
 
