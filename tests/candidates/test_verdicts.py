@@ -140,7 +140,7 @@ CASES = {
         "wrong",
         "mismatch",
     ),
-    "long rows in one short block": (LONG_SOFTMAX, softmax(block=1024), "wrong", "mismatch"),
+    "long rows in one short block": (LONG_SOFTMAX, softmax(block=1024), "wrong", "unwritten"),
     "huge, 1% off, and refuses the rest": (
         HUGE,
         doubler("assert x.shape == (8192, 393216)\nreturn each(x)", value="2.02 * v"),
@@ -151,7 +151,8 @@ CASES = {
     "huge, in two launches": (
         HUGE,
         doubler(
-            "x = x.contiguous()\ny = torch.empty_like(x)\n[each(a, b) for a, b in zip(x.chunk(4), y.chunk(4))]\nreturn y"
+            "x = x.contiguous()\ny = torch.empty_like(x)\n"
+            "[each(a, b) for a, b in zip(x.chunk(4), y.chunk(4))]\nreturn y"
         ),
         "correct",
         None,
