@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuemu_core.candidates.plans import AMPLE, OWN, Step
+from gpuemu_core.candidates.requests import scalars_in
 from gpuemu_core.candidates.sitting import Outcome, Sitting
 from gpuemu_core.candidates.stage import Stage
 from gpuemu_core.candidates.syllabus import Syllabus
@@ -133,6 +134,8 @@ class Examination:
         steps = list(
             self._plan.other_values(start.sizes, small, has_weights=has_weights, other_mode=other_mode)
         )
+        if float in map(type, scalars_in(script.template)):
+            steps.append(self._plan.other_scalars(small))
         if not AMPLE.allows(self.problem.family.outline(start.sizes)):
             steps = [replace(step, kept=start.kept) for step in steps if step.values in _COSTLY_VALUES]
         for step in steps if start.kept != 0 else ():

@@ -92,6 +92,9 @@ class Plan:
         for weights in (OWN, "varied")[: 1 + has_weights] if other_mode is not None else ():
             yield replace(step("mode", weights), values="gaussian", weights=weights, training=other_mode)
 
+    def other_scalars(self, sizes: Sizes) -> Step:
+        return replace(self.step(sizes, "scalars"), varies="scalars", values="gaussian")
+
     def other_layouts(self, sizes: Sizes) -> list[Step]:
         return [replace(self.step(sizes, layout), varies="layout", layout=layout) for layout in _LAYOUTS]
 

@@ -26,8 +26,8 @@ from gpuemu_core.store.failures import Record, Store
 _MOST_STORED = 16 << 20  # bytes. A larger case is made again from its seed.
 _MOST_WARNINGS = 2
 _VALUES = {
-    "gaussian": "with values of both signs",
-    "uniform": "with values of both signs",
+    "gaussian": "on inputs of both signs",
+    "uniform": "on inputs of both signs",
     "negative": "when every value is negative",
     "positive": "when the values are above 1",
     "rising": "when the values rise along a row",
@@ -160,6 +160,7 @@ class Reporter:
             return f"{what} at {place}" if "line" in verdict.details else f"{what}: {verdict.message}"
         when = {
             "values": _VALUES.get(step.values, "on other values"),
+            "scalars": "when its float arguments are a quarter smaller",
             "weights": "with other weights",
             "mode": "in training mode" if step.training else "in evaluation mode",
             "layout": f"on {step.layout} inputs",

@@ -25,6 +25,8 @@ from gpuemu_core.model.domains import Draw
 from gpuemu_core.plugin.adapter import Arithmetic
 from gpuemu_core.plugin.modules import Mode, Pair
 
+_OTHER_SCALAR = 0.75  # It keeps a sign, and a share below 1.
+
 
 class Scene:
     """The reference at some sizes."""
@@ -113,7 +115,10 @@ class Script:
             sizes=step.sizes,
             inputs=self._drawn(step, self.inputs(arguments)),
             strides=self.strides(arguments) if step.layout == "contiguous" and step.kept is None else {},
-            scalars=scalars_in(arguments),
+            scalars=[
+                x * _OTHER_SCALAR if type(x) is float and step.varies == "scalars" else x
+                for x in scalars_in(arguments)
+            ],
             mode=Mode(training, step.dropout or training not in self.habits.drops_in),
             layout=step.layout,
             history=step.history,

@@ -163,6 +163,12 @@ CASES = {
         "wrong",
         "mismatch",
     ),
+    "builds a scalar in": (
+        problem("s * x", "torch.rand(rows, width), 2.0", takes="x, s"),
+        doubler(takes="x, s"),
+        "fragile",
+        "scalars",
+    ),
     "reuses a workspace": (
         DOUBLE,
         doubler(
