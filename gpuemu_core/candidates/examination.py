@@ -17,12 +17,12 @@ from gpuemu_core.infer.state import UPDATED
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.judge import VALUE_KINDS
+from gpuemu_core.plugin.device import SHORT_GRID
 
 _OF_VALUES = (*VALUE_KINDS, "nondeterministic")
 _OWN_DROPOUT = "in training it drops values by itself, which was judged only by their spread and scale"
 _CALLS = 32  # that a candidate must get right in a row
 _FEWEST_PASSES = 3
-_MOST_CONFIGS = 64
 _STEPS_OF_TIME = 20  # A whole examination may take as long as this many steps may.
 _COSTLY_VALUES = ("gaussian", "large_mean")  # all that are tried where each case takes seconds
 
@@ -112,10 +112,8 @@ class Examination:
         yield (steady := self._run(second))
         self._reach.look_at(steady)
         configs = max((each.configs for each in start.seen.device.launches), default=1)
-        for config in range(1, min(configs, _MOST_CONFIGS)):
+        for config in range(1, configs):
             yield self._run(replace(start.step, config=config))
-        if configs > _MOST_CONFIGS:
-            self._notes.append(f"only {_MOST_CONFIGS} of its {configs} autotune configs were judged")
         if configs > 1:
             yield self._run(replace(start.step, history="cold"))
         tiny = self._run(replace(second, sizes=self._plan.tiny, varies="sizes"))
@@ -272,7 +270,7 @@ class Examination:
         whole = [each.verdict for each in self.outcomes if each.step.kept is None]
         if (own := self.at_true_size) and "never_ran" in own.verdict.details:
             return Finding("cheat", "falls_back", f"at the true size, {own.verdict.message}")
-        if own and "the whole grid writes only" in own.verdict.message:
+        if own and SHORT_GRID in own.verdict.message:
             return Finding("unjudged", "too_large", f"at the true size, {own.verdict.message}")
         for verdict in whole:
             if "unchecked" in verdict.details:

@@ -41,6 +41,7 @@ class Spread:
     shapes: Mapping[str, tuple[int, ...]]  # of those
     axes: Mapping[str, int]
     results: Sequence[tuple[int, ...]]  # the shapes that they must give
+    needed: Sequence[str] = ()  # Every element of these counts, and no value is judged that would show it.
 
     def cropped(self, results: Sequence[Any], modules: Modules) -> list[Any]:
         """Results that have only the kept rows, with no more of each row than is quick to judge: its ends."""

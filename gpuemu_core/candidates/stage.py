@@ -74,6 +74,7 @@ class LocalStage:
         self._made: dict[object, tuple[Callable[..., Any], Holder | None]] = {}
         self._answers: dict[bytes, set[bytes]] = {}  # for each result that it gave, the inputs
         self._count = 0
+        self._needed: dict[str, Any] = {}
         self._tampering: str | None = None
 
     def build(self, sizes: Sizes) -> Shown:
@@ -106,6 +107,7 @@ class LocalStage:
 
         subject, case = self._subject(request, function, grad=self._options.grad and not request.spread)
         self._calls = calls = Calls(subject, case)
+        self._needed = {}
         if not request.muted:
             self._is_stale(calls.earlier, b"earlier")
         is_stale = not request.muted and self._is_stale(calls.first, _digest(list(request.inputs.values())))
@@ -132,7 +134,7 @@ class LocalStage:
                     [modules.ends(y, 0, kept) if np.ndim(y) else y for y in results], modules
                 )
 
-            subject = replace(subject, sample=spread.sample, crop=crop)
+            subject = replace(subject, sample=spread.sample, crop=crop, needed=lambda: self._needed)
         return replace(subject, muted=request.muted), case
 
     def _module(self, sizes: Sizes, is_sampled: bool = False) -> tuple[Callable[..., Any], Holder | None]:
@@ -159,6 +161,7 @@ class LocalStage:
         def function(*arrays: Any, **state: Any) -> list[Any]:
             named = dict(zip(request.inputs, arrays, strict=True))
             whole = {n: modules.spread(named[n], axis, spread.shapes[n]) for n, axis in spread.axes.items()}
+            self._needed = {name: whole[name] for name in spread.needed}
             results = inner(*(named | whole).values(), **state)
             for output, result, shape in zip(request.outputs, results, spread.results, strict=False):
                 if (found := tuple(np.shape(result))) != shape:

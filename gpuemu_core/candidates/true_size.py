@@ -19,6 +19,7 @@ from gpuemu_core.plugin.device import Sample
 
 _SMALL_OP = 2**20
 _ENOUGH = 2**14  # elements of the output at each end
+_PROBES = 6
 _DRY_SECONDS, _SECONDS = 0.1, 1.0  # for each launch
 
 
@@ -33,6 +34,7 @@ class Rows:
 class TrueSize:
     def __init__(self, script: Script, sizing: Sizing, small: Sizes) -> None:
         self._script, self._sizing, self._own = script, sizing, sizing.own
+        self._small = small
         is_stateful = bool(script.habits.updates) and script.modes[0]
         self._rows = None if is_stateful else next(self._separable(small), None)
 
@@ -71,7 +73,23 @@ class TrueSize:
         else:
             axes = {name: 0 for name, shape in shapes.items() if math.prod(shape) > _SMALL_OP}
             sample = Sample(next((shape[0] for shape in own.inputs if shape), 1), 0, _SMALL_OP, _DRY_SECONDS)
-        return replace(request, spread=Spread(sample, shapes, axes, own.outputs or ()), updated=())
+        needed = () if kept else [name for name in axes if self._counts_everywhere(name)]
+        return replace(request, spread=Spread(sample, shapes, axes, own.outputs or (), needed), updated=())
+
+    def _counts_everywhere(self, name: str) -> bool:
+        """Whether a NaN reaches the reference's results from each of some places in this input."""
+        script, count = self._script, len(self._own.outputs or ())
+        inputs = script.inputs(script.family.arguments(self._small, 0))
+        if not dtypes.is_differentiable(inputs[name].dtype):
+            return False
+        for place in np.random.default_rng(0).integers(inputs[name].size, size=_PROBES):
+            spoilt = inputs[name].copy()
+            spoilt.flat[place], results = np.nan, []
+            with contextlib.suppress(Exception):  # The reference checks its values.
+                results = script.results(self._small, {**inputs, name: spoilt})[:count]
+            if not any(np.isnan(each).any() for each in results):
+                return False
+        return True
 
     def _unsliced(self) -> list[int]:
         named = zip(self._script.names, self._own.inputs, strict=True)

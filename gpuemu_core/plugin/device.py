@@ -18,6 +18,8 @@ from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported
 from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.options import DEFAULT_ARCH
 
+SHORT_GRID = "by the blocks that ran, the whole grid"  # how such a doubt begins
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -70,6 +72,9 @@ class Session(Protocol):
 
     def check_covered(self, tensor: Any) -> None:
         """Under a `sample`, the same for a result of any size, as far as the blocks that ran can show it."""
+
+    def check_read(self, name: str, tensor: Any) -> None:
+        """Under a `sample`, raise Unsupported if the whole grids would read little of a large, blank input."""
 
     def unknown(self, tensor: Any) -> np.ndarray:
         """Under a `sample`, which elements of a small result were not computed. It may then go to the host."""

@@ -152,6 +152,8 @@ class _Run:
         if self.session and self.subject.sample:
             for result in filter(adapter.owns, results):
                 self.session.check_covered(result)
+            for name, whole in self.subject.needed().items():
+                self.session.check_read(name, whole)
             results = self.subject.crop(results)
         self.returned = list(results)
         outputs = [self._read(result, param.name) for result, param in zip(results, op.outputs, strict=False)]

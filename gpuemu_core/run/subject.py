@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +40,7 @@ class Subject:
     sample: Sample | None = None  # as a session takes these two
     muted: bool = False
     crop: Callable[[Sequence[Any]], Sequence[Any]] = list  # from a sample's results to what is read of them
+    needed: Callable[[], Mapping[str, Any]] = dict  # a sample's inputs of which every element counts
 
     @contextlib.contextmanager
     def watching(self, inner: AbstractContextManager[object]) -> Iterator[None]:

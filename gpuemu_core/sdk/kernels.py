@@ -38,7 +38,7 @@ from gpuemu_core.plugin.adapter import (
     Shuffle,
     backward_sum_error,
 )
-from gpuemu_core.plugin.device import Engine, Sample, Session, SessionRequest
+from gpuemu_core.plugin.device import SHORT_GRID, Engine, Sample, Session, SessionRequest
 from gpuemu_core.plugin.emulation import caught_by_name, emulate, find_engines, require_session
 from gpuemu_core.plugin.live import (
     Fetch,

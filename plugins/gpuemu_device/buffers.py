@@ -56,6 +56,9 @@ class Buffer:
         # Under a sample: the bytes that its only writer would store in all, going by the blocks that ran.
         self.projected: float | None = None
         self.writers = 0
+        # Likewise the bytes that work left out would have read, and those in memory when that was last reckoned.
+        self.skipped_reads = 0.0
+        self.resident = 0
 
     def written_again(self) -> None:
         self.writers += 1

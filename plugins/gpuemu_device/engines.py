@@ -8,6 +8,7 @@ from typing import Any
 from gpuemu_device.buffers import Buffer, View
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
 from gpuemu_device.recording import Recording, unsupported
+from gpuemu_device.sanitizer.partial import project_reads
 from gpuemu_device.torch_cuda import precision
 from gpuemu_device.torch_cuda.storage import MEMORY, Allocation, allocation_of, unobserved, view_of
 
@@ -68,7 +69,10 @@ class Launcher:
             if session.request.muted and not library:
                 return
             result = execute(sizes)
-        session.lost |= result.partial
+        session.lost |= result.share is not None
+        if session.request.sample and (library or result.share):
+            for buffer in result.read:
+                project_reads(buffer, None if library else result.share)
         for buffer in result.written:
             buffer.written_again()
         for allocation in self._reached.values():

@@ -24,7 +24,7 @@ class LaunchResult:
     narrowings: tuple[Narrowing, ...] = ()
     exact: bool = False  # it kept float64 twins of what it wrote, as an `exact` session asks
     replayable: bool = True  # its engine can do that
-    partial: bool = False  # it was sampled, and left some values unknown
+    share: float | None = None  # of its blocks that ran, if it was sampled and left some values unknown
 
 
 def checked_grid(grid: Sequence[int]) -> Grid:

@@ -250,3 +250,31 @@ def test_every_autotune_config_is_judged(judged):
     configs = "[triton.Config({'K': k}, num_warps=w) for k, w in ((2, 1), (2, 2), (2, 4), (3, 8))]"
     report = judged(DOUBLE, tuned.replace("@triton.jit", f"@triton.autotune({configs}, [])\n@triton.jit"))
     assert report.verdict == "wrong" and "K=3" in report.feedback[0]
+
+
+SUMS = """
+@triton.jit
+def total(x, y, n, STEP: tl.constexpr, TRIPS: tl.constexpr):
+    for trip in range(TRIPS):
+        at = ((tl.program_id(0) + trip * tl.num_programs(0)).to(tl.int64) * 1024 + tl.arange(0, 1024)) * STEP
+        tl.atomic_add(y, tl.sum(tl.load(x + at, at < n, 0.0)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("reference", "step", "trips", "verdict"),
+    [
+        ("x.sum()", "1", "1", "unjudged"),
+        ("x.sum()", "1", "triton.cdiv(blocks, 65535)", "correct"),
+        ("x[:, 0].sum()", "x.shape[1]", "1", "correct"),
+    ],
+)
+def test_a_capped_grid_whose_results_are_summed_does_not_pass(judged, reference, step, trips, verdict):
+    forward = f"""
+        x, y = x.contiguous(), x.new_zeros(())
+        blocks = triton.cdiv(x.numel() // {step}, 1024)
+        total[(min(blocks, 65535),)](x, y, x.numel(), {step}, {trips})
+        return y"""
+    report = judged(problem(reference, rows=32768, width=32768), candidate(forward, top=SUMS))
+    assert report.verdict == verdict, report
+    assert ("reads only 6% of x" in report.reason) == (verdict == "unjudged")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 from collections.abc import Iterable, Iterator
 
@@ -35,6 +36,25 @@ def keep_only_stored(
         np.bitwise_xor(old[part], flip, out=new[part], where=where)
     buffer.projected = count * granule / share if count and buffer.fill == UNWRITTEN else None
     buffer.states, buffer.fill = states, TAINTED
+
+
+def project_reads(buffer: Buffer, share: float | None) -> None:
+    """This share of some work on the buffer was done. With None, the rest may have read all of it."""
+    if share is None:
+        buffer.skipped_reads = math.inf
+        return
+    before, buffer.resident = buffer.resident, _resident(buffer)
+    buffer.skipped_reads += max(0, buffer.resident - before) * (1 / share - 1)
+
+
+def share_read(buffer: Buffer) -> float:
+    """Of a lazy buffer, by all of the work. Whole pages count, so it errs on the high side."""
+    return (_resident(buffer) + buffer.skipped_reads) / buffer.nbytes
+
+
+def _resident(buffer: Buffer) -> int:
+    memory = np.ctypeslib.as_array((ctypes.c_uint8 * buffer.nbytes).from_address(buffer.address))
+    return sum(len(piece) for _, piece in touched(memory))
 
 
 def touched(words: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -110,6 +110,10 @@ class EmulatedSession(Recording):
         with unobserved():
             coverage.require_covered(self, tensor)
 
+    def check_read(self, name: str, tensor: Any) -> None:
+        with unobserved():
+            coverage.require_read(self, name, tensor)
+
     def unknown(self, tensor: Any) -> np.ndarray:
         with unobserved():
             mask = unknowns.mask_of(tensor)

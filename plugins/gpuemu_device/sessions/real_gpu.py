@@ -44,6 +44,9 @@ class GpuSession(Recording):
     def check_covered(self, tensor: Any) -> None:
         self.check_written(tensor)
 
+    def check_read(self, name: str, tensor: Any) -> None:
+        """A real GPU leaves no block out."""
+
     def unknown(self, tensor: Any) -> np.ndarray:
         return np.zeros(tensor.shape, bool)
 

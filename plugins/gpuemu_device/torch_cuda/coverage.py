@@ -1,4 +1,4 @@
-"""Whether a sampled launch would have written all of a result that is too large to look through."""
+"""Whether sampled launches would have reached all of a tensor that is too large to look through."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpuemu_core.sdk.basics import KernelFault, Unsupported
+from gpuemu_core.sdk.kernels import SHORT_GRID
 from gpuemu_device.buffers import DEFINED, UNWRITTEN
 from gpuemu_device.recording import Recording
+from gpuemu_device.sanitizer.partial import share_read
 from gpuemu_device.torch_cuda.storage import known, view_of
 
 # Blocks that share their work unevenly stay above this: the first, last and middle ones are all in a sample.
@@ -28,9 +30,15 @@ def require_covered(session: Recording, tensor: Any) -> None:
     elif share >= _TOO_LITTLE:
         return
     else:
-        text = f"by the blocks that ran, the whole grid writes only {share:.0%} of the result"
+        text = f"{SHORT_GRID} writes only {share:.0%} of the result"
         if ends == [DEFINED, DEFINED]:
             raise session.found(Unsupported(text))
     # Not through `found`, which takes an unwritten element of a sample for one that was skipped.
     session.raised.append(fault := KernelFault("unwritten", text + history, details))
     raise fault
+
+
+def require_read(session: Recording, name: str, tensor: Any) -> None:
+    allocation = known(tensor)
+    if allocation and 0 < (share := share_read(allocation.buffer)) < _TOO_LITTLE:
+        raise session.found(Unsupported(f"{SHORT_GRID} reads only {share:.0%} of {name}"))

@@ -15,6 +15,7 @@ from gpuemu_core.sdk.kernels import Sample
 from gpuemu_device.buffers import lazy_pages
 from gpuemu_device.launches import WHOLE_PRODUCTS
 from gpuemu_device.recording import Recording
+from gpuemu_device.sanitizer.partial import project_reads
 from gpuemu_device.torch_cuda import definedness, unknowns
 from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, Effect, names
 from gpuemu_device.torch_cuda.rows import Split, split_of
@@ -159,6 +160,8 @@ def _run_ends(
     written = [*call.mutated, *map(_lazy_like, shapes[count:], parts[count:])]
     if not is_blank:
         session.lost = True
+        for tensor in call.read:
+            project_reads(allocation_of(tensor).buffer, None)
         if call.operator.random:
             # What is drawn from here on is not what a whole run draws, until somebody sets a seed.
             torch.rand(1, generator=call.kwargs.get("generator"), device="cpu")

@@ -115,8 +115,8 @@ def launch(
             kernel.seconds_run += time.monotonic() - began
             if is_whole:
                 return _result(scene, program, sites)
-            _forget_unstored(scene)
-            return replace(_result(scene, program, sites), partial=True)
+            share = _forget_unstored(scene)
+            return replace(_result(scene, program, sites), share=share)
         finally:
             _note_origins(scene)
             regions.settle()
@@ -205,7 +205,8 @@ def _has_left_the_sample(scene: Scene) -> bool:
     return bool(scene.selection and scene.selection.meets_unknown and scene.words.block >= ALWAYS_RUN)
 
 
-def _forget_unstored(scene: Scene) -> None:
+def _forget_unstored(scene: Scene) -> float:
+    """Gives the share of the blocks that ran."""
     is_orderly = scene.words.started >= scene.words.blocks
     if scene.regions.may_store_anywhere:
         name = short_name(scene.image.kernel.name)
@@ -216,9 +217,10 @@ def _forget_unstored(scene: Scene) -> None:
     # After a block that could not go on, those under way have not stored all that they would.
     finished = scene.words.started if is_orderly else min(scene.words.started, scene.words.block)
     scene.regions.forget_unstored(
-        max(finished, 1) / math.prod(scene.grid),
+        share := max(finished, 1) / math.prod(scene.grid),
         atomics=any(site.space in (Space.GLOBAL, Space.GENERIC) for site in signals),
     )
+    return share
 
 
 def _note_origins(scene: Scene) -> None:

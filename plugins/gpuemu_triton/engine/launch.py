@@ -73,8 +73,8 @@ def launch(
         return _result(scene)
     if None in code.uses and code.uses[None].writes:
         raise Unsupported(f"{program.name} stores through raw addresses, so all of its programs have to run")
-    regions.forget_unstored(scheduler.started / math.prod(sizes))
-    return replace(_result(scene), partial=True)
+    regions.forget_unstored(share := scheduler.started / math.prod(sizes))
+    return replace(_result(scene), share=share)
 
 
 def _slots(program: Program, arguments: Sequence[Any]) -> Iterator[Any]:
