@@ -7,6 +7,7 @@ from gpuemu_core.candidates.api import compare
 from gpuemu_core.exchange.check import check
 from gpuemu_core.fuzz.api import fuzz, load
 from gpuemu_core.fuzz.assertions import assert_valid
+from gpuemu_core.infer.examples import infer_op
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.live.decorator import flush, validate
 from gpuemu_core.live.tallies import stats
@@ -34,6 +35,7 @@ __all__ = [
     "flush",
     "fuzz",
     "hookimpl",
+    "infer_op",
     "load",
     "stats",
     "strategies",

@@ -9,7 +9,7 @@ from typing import Any
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.fuzz.driver import drive
-from gpuemu_core.infer.examples import Example, op_from_example
+from gpuemu_core.infer.examples import Example, infer_op
 from gpuemu_core.model.op import Op, PerDtype
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.results import Result
@@ -51,7 +51,7 @@ def fuzz(
         if not callable(op):
             raise UsageError("with inputs=, the second argument is a reference: a function or a module")
         given["framework"] = framework or Example(op, inputs).adapter.name
-        op = op_from_example(op, inputs)
+        op = infer_op(op, inputs)
     elif callable(op):
         op = resolve_op(op)
     return drive(Campaign(kernel, op, campaign_options(given)))

@@ -162,8 +162,8 @@ def inferred_kinds(family: Family, sizes: Sizes) -> list[Kind]:
         return kinds_of([to_host(each, "an input") for each in arrays_in(arguments)], undefined)
 
 
-def op_from_example(reference: Callable[..., Any], inputs: Any, framework: str | None = None) -> Op:
-    """The example's arguments must be arrays and plain values, and not nested."""
+def infer_op(reference: Callable[..., Any], inputs: Any, framework: str | None = None) -> Op:
+    """The op that a reference and one example of its arguments imply. Those are arrays and plain values."""
     example = Example(reference, inputs, framework)
     own = own_outline(example)
     sizing = Sizing(example, own)

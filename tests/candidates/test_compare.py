@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gpuemu
-from gpuemu_core.infer.examples import op_from_example
+from gpuemu_core.infer.examples import infer_op
 
 
 class Reference(nn.Module):
@@ -171,12 +171,12 @@ def test_jax_functions():
     ],
 )
 def test_an_op_is_inferred(reference, inputs, signature, kinds):
-    op = op_from_example(reference, [torch.rand(shape) for shape in inputs])
+    op = infer_op(reference, [torch.rand(shape) for shape in inputs])
     assert (op.signature, " ".join(domain.kind for domain in op.domains.values())) == (signature, kinds)
 
 
 def test_sizes_keep_to_what_the_reference_takes():
-    op = op_from_example(lambda x: x.unflatten(1, (-1, 4)).unfold(0, 5, 1), [torch.rand(9, 24)])
+    op = infer_op(lambda x: x.unflatten(1, (-1, 4)).unfold(0, 5, 1), [torch.rand(9, 24)])
     assert (op.sizes["N0"][0], list(op.sizes["N1"][:3])) == (5, [4, 8, 12])
 
 
@@ -209,3 +209,17 @@ def test_fuzz_takes_a_reference_and_an_example():
 def test_bad_arguments(arguments, words):
     with pytest.raises(gpuemu.UsageError, match=words):
         gpuemu.compare(*arguments)
+
+
+def test_an_inferred_op_serves_the_command_line_and_replays(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "k.py").write_text(
+        "import torch, gpuemu\n"
+        "op = gpuemu.infer_op(lambda x: x.softmax(-1), [torch.randn(8, 32)])\n"
+        "def naive(x):\n"
+        "    return x.exp() / x.exp().sum(-1, keepdim=True)\n"
+    )
+    status, out, _ = cli("fuzz", "k.py:naive", "--op", "k.py:op", "--iterations", 30)
+    assert status == 1
+    status, out, _ = cli("reproduce", out.partition("gpuemu reproduce ")[2].split()[0])
+    assert status == 1 and "Reproduced" in out

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from gpuemu_device.buffers import DEFINED, Buffer
-from gpuemu_device.sanitizer.partial import keep_only_stored, touched
+from gpuemu_device.pages import touched
+from gpuemu_device.sanitizer.partial import keep_only_stored
 from gpuemu_ptx.engine import runtime
 from gpuemu_ptx.engine.heap import HEAP
 from gpuemu_ptx.engine.spans import Finder, Span
