@@ -7,8 +7,8 @@ from typing import Any
 
 from gpuemu_device.buffers import Buffer, View
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
-from gpuemu_device.recording import Recording, unsupported
 from gpuemu_device.pages import project_reads
+from gpuemu_device.recording import Recording, unsupported
 from gpuemu_device.torch_cuda import precision
 from gpuemu_device.torch_cuda.storage import MEMORY, Allocation, allocation_of, unobserved, view_of
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import math
-import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from gpuemu_device.buffers import TAINTED, UNWRITTEN, Buffer, lazy_zeros
-
 
 
 def keep_only_stored(
@@ -34,5 +30,3 @@ def keep_only_stored(
         np.bitwise_xor(old[part], flip, out=new[part], where=where)
     buffer.projected = count * granule / share if count and buffer.fill == UNWRITTEN else None
     buffer.states, buffer.fill = states, TAINTED
-
-

@@ -14,8 +14,8 @@ import numpy as np
 from gpuemu_device.buffers import lazy_zeros
 from gpuemu_device.llvm.builder import Function, Operand, Val
 from gpuemu_device.llvm.jit import routine
-from gpuemu_device.sanitizer.layout import Access, Frame, Machine, Region, Segment, Status
 from gpuemu_device.pages import touched
+from gpuemu_device.sanitizer.layout import Access, Frame, Machine, Region, Segment, Status
 
 LINE = 16
 SPLIT_BYTES = 4 * LINE

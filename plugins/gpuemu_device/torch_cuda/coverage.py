@@ -8,8 +8,8 @@ from typing import Any
 from gpuemu_core.sdk.basics import KernelFault, Unsupported
 from gpuemu_core.sdk.kernels import SHORT_GRID
 from gpuemu_device.buffers import DEFINED, UNWRITTEN
-from gpuemu_device.recording import Recording
 from gpuemu_device.pages import share_read
+from gpuemu_device.recording import Recording
 from gpuemu_device.torch_cuda.storage import known, view_of
 
 # Blocks that share their work unevenly stay above this: the first, last and middle ones are all in a sample.

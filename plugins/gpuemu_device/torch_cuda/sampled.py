@@ -14,8 +14,8 @@ from gpuemu_core.sdk.basics import Unsupported, one_line
 from gpuemu_core.sdk.kernels import Sample
 from gpuemu_device.buffers import lazy_pages
 from gpuemu_device.launches import WHOLE_PRODUCTS
-from gpuemu_device.recording import Recording
 from gpuemu_device.pages import project_reads
+from gpuemu_device.recording import Recording
 from gpuemu_device.torch_cuda import definedness, unknowns
 from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, Effect, names
 from gpuemu_device.torch_cuda.rows import Split, split_of
