@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
-from gpuemu_core.candidates.replay import run_again
 from gpuemu_core.candidates.tasks import ORIGIN as JUDGED
 from gpuemu_core.exchange.replay import judge_again
 from gpuemu_core.fuzz.isolation import Worker
@@ -156,6 +155,8 @@ def reproduce(
 
 
 def _of_candidate(record: Record, arrays: dict[str, Any], other: str | None) -> Replay:
+    from gpuemu_core.candidates.replay import run_again  # Every command imports this module.
+
     try:
         header, case = run_again(record, other)
     except UsageError as error:

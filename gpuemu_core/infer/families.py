@@ -7,7 +7,7 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from gpuemu_core.plugin.modules import Mode, Work
 
 Shape = tuple[int, ...]
 Sizes = Mapping[str, int]
+_Made = TypeVar("_Made")
 _SMALL = 2**22  # elements, up to which a reference that needs data is simply run
 
 
@@ -104,18 +105,29 @@ class Family(abc.ABC):
             return False
         return True
 
+    def _made(self, make: Callable[[Sizes], _Made], sizes: Sizes) -> _Made:
+        """Without data, unless making it reads values, as a schedule from `linspace(...).tolist()` does."""
+        if modules := self.adapter.modules():
+            try:
+                with modules.without_data():
+                    return make(sizes)
+            except Exception as error:
+                if not modules.wanted_data(error):
+                    raise
+        return make(sizes)
+
     def _trace(self, sizes: Sizes) -> Outline:
         modules = self.adapter.modules()
         outputs: Sequence[Any] | None = None
+        reference, arguments = self._made(self.reference, sizes), self._made(self.blanks, sizes)
         with modules.without_data() if modules else contextlib.nullcontext(Work()) as work:
-            reference, arguments = self.reference(sizes), self.blanks(sizes)
             holder = modules.hold(reference, is_reference=True) if modules else None
-            constructor, arrays = self.constructor(sizes), arrays_in(arguments)
             work.peak = work.steps = 0
             if not self._needs_data:
                 outputs = flatten(
                     holder.call(arguments, {}, {}, (), Mode())[0] if holder else reference(*arguments)
                 )
+        constructor, arrays = self._made(self.constructor, sizes), arrays_in(arguments)
         inputs = tuple(tuple(each.shape) for each in arrays)
         state = tuple(slot.shape for slot in holder.slots) if holder else ()
         held = sum(map(math.prod, (*inputs, *state)))

@@ -119,8 +119,8 @@ class Problem:
 
     @functools.cached_property
     def is_random(self) -> bool:
-        """Its probes would then take the randomness for rounding error."""
-        again = zip(self.probe(self.wide), self.expected, strict=False)
+        """Its probes would then take the randomness for rounding error. Two draws may agree by chance."""
+        again = (pair for _ in range(4) for pair in zip(self.probe(self.wide), self.expected, strict=False))
         return not all(np.allclose(one, other, 2.0**-12, 2.0**-30, equal_nan=True) for one, other in again)
 
     def map_floats(self, change: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:

@@ -81,6 +81,9 @@ class Modules(Protocol):
     def without_data(self) -> AbstractContextManager[Work]:
         """New arrays have a shape and no values."""
 
+    def wanted_data(self, error: Exception) -> bool:
+        """Whether code raised this only because it ran without data."""
+
     def blank(self, shape: tuple[int, ...], dtype: str) -> Any:
         """Zeros, on the device that new arrays get."""
 

@@ -56,6 +56,9 @@ class TorchModules:
         with torch.device("meta"), _OnMeta(counting.work), torch.no_grad(), counting:
             yield counting.work
 
+    def wanted_data(self, error: Exception) -> bool:
+        return isinstance(error, RuntimeError | TypeError) and "meta" in str(error).lower()
+
     def blank(self, shape: tuple[int, ...], dtype: str) -> Any:
         return torch.zeros(shape, dtype=getattr(torch, dtype))
 

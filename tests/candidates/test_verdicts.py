@@ -163,6 +163,18 @@ CASES = {
         "wrong",
         "mismatch",
     ),
+    "its constructor reads values": (
+        problem("self.by[2] * x", init="self.by = torch.linspace(0, 4, 5).tolist()", rows=8192, width=393216),
+        doubler(),
+        "correct",
+        None,
+    ),
+    "its inputs are made from values": (
+        problem("2 * x", "torch.rand(rows, width) * torch.ones(1).item()"),
+        doubler(),
+        "correct",
+        None,
+    ),
     "builds a scalar in": (
         problem("s * x", "torch.rand(rows, width), 2.0", takes="x, s"),
         doubler(takes="x, s"),

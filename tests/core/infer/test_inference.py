@@ -57,8 +57,9 @@ def test_tf32_is_in_doubt_only_where_a_gpu_hides_it():
 
 def test_a_random_reference_accuses_nobody_unless_a_tolerance_covers_it():
     def noisy(x):
-        return x + np.random.default_rng().uniform(0.01, 0.02, x.shape) * (x == x.max())
+        return x + rng.uniform(0.01, 0.02, x.shape) * (x == x.max())
 
-    x = normal(40)
-    assert gpuemu.check(gpuemu.Op("x[N] -> [N]", noisy), x, x + 1).rules == ("unrepeatable_reference",)
+    x, rng = normal(40), np.random.default_rng(0)
+    for _ in range(60):  # One draw in 14 is as good as the one before.
+        assert gpuemu.check(gpuemu.Op("x[N] -> [N]", noisy), x, x + 1).rules == ("unrepeatable_reference",)
     assert gpuemu.check(gpuemu.Op("x[N] -> [N]", noisy, atol=0.1), x, x + 1).kind == "mismatch"

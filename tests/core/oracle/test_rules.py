@@ -236,6 +236,11 @@ class Examples:
         op, right = pointwise(np.cumsum), np.cumsum(x, dtype=float).astype(F32)
         return lambda y: judged(op, x, y, caveats=Caveats(emulation=emulation)), right, right * 1.01
 
+    def not_sampled():
+        x = normal(16)
+        op, skipped = pointwise(lambda x: 2 * x), [np.arange(16) == 3]
+        return lambda y: judged(op, x, y, skipped=skipped), spoilt(2 * x, 3, 0), spoilt(2 * x, 4, 0)
+
     def unrepeatable_reference():
         rng, x = np.random.default_rng(0), normal(16)
         op = pointwise(lambda x: x + 0.1 * rng.uniform(size=x.shape))
