@@ -1,5 +1,8 @@
 """The calls that real code makes around its kernels."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 import triton
@@ -197,3 +200,15 @@ def test_operators_that_torch_has_only_for_cuda():
 def test_higher_order_operators_give_cuda_results(emulated):
     with pytest.warns(RuntimeWarning, match="runs eagerly"):
         assert torch.cond(ones(()) > 0, torch.sin, torch.cos, (ones(3),)).is_cuda
+
+
+def test_a_recurrent_layer_moves_to_the_device_in_a_build_with_cudnn():
+    script = """
+import torch.backends.cudnn.rnn, gpuemu
+torch.backends.cudnn.is_acceptable = torch._use_cudnn_rnn_flatten_weight = lambda *given: True
+torch.backends.cudnn.rnn.get_cudnn_mode = lambda mode: 2
+with gpuemu.emulate():
+    print(torch.nn.LSTM(4, 3).cuda()(torch.ones(2, 4, device="cuda"))[0].device)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "cuda:0\n", done.stderr

@@ -255,6 +255,8 @@ def patches() -> list[Patch]:
         stand_in(torch.Tensor, "record_stream", _nothing),
         stand_in(torch._C, "_cuda_getCurrentRawStream", _always(0)),
         stand_in(torch._C, "_cuda_getDevice", _always(0)),
+        # A build with cuDNN would pack a recurrent layer's weights for it.
+        stand_in(torch, "_use_cudnn_rnn_flatten_weight", _always(False)),
         *stand_ins(torch._C._dynamo.guards, {"_empty_strided_cuda": _empty_strided}),
         _constructor(cuda.Stream, streams.Stream),
         _constructor(cuda.Event, streams.Event),
