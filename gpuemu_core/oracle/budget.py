@@ -108,7 +108,12 @@ def plateau(budget: Budget, number: int) -> list[np.ndarray]:
     levels = [np.where((level > 1) & (level <= _HIGHEST_PLATEAU), level, 0) for level in levels]
     widest = max(noise, key=lambda index: noise[index].size)
     logits = 0 if problem.gradient_of else min(problem.magnitudes[widest], _HIGHEST_PLATEAU)
-    return [np.maximum(level, logits * (level.size < noise[widest].size)) for level in levels]
+
+    def extent(array: np.ndarray) -> int:
+        """A sample's long rows are cut short, which does not make them a loss."""
+        return array.squeeze().ndim if problem.skipped else array.size
+
+    return [np.maximum(level, logits * (extent(level) < extent(noise[widest]))) for level in levels]
 
 
 @rule("Each of the reference's own steps may round, which can move even an integer.")

@@ -26,6 +26,7 @@ def softmax(before="x", block="triton.next_power_of_2(n)", shift="tl.max(v)", fa
 
 SOFTMAX = problem("x.softmax(-1)")
 LONG_SOFTMAX = problem("x.softmax(-1)", rows=65536, width=16384)
+LONGEST_SOFTMAX = problem("x.softmax(-1)", rows=4096, width=393216)
 LAYERS = "self.a, self.n = nn.Conv2d(8, width, 3), nn.GroupNorm(4, width)"
 DEEP = "F.max_pool2d(F.gelu(self.n(self.a(x))), 2).flatten(1)"
 TINY_OUTPUTS = problem(f"{DEEP}.softmax(-1)", "torch.rand(rows, 8, 34, 34)", LAYERS, rows=512, width=32)
@@ -160,6 +161,18 @@ CASES = {
     "a large product, 5% off": (
         problem("x @ y", "torch.rand(width, width), torch.rand(width, width)", width=4096, takes="x, y"),
         candidate("return each(x @ y)", value="1.05 * v", takes="x, y"),
+        "wrong",
+        "mismatch",
+    ),
+    "the longest softmax": (
+        LONGEST_SOFTMAX,
+        doubler("return each(x.softmax(-1))", value="v"),
+        "correct",
+        None,
+    ),
+    "the longest softmax, 1% off": (
+        LONGEST_SOFTMAX,
+        doubler("return each(x.softmax(-1))", value="1.01 * v"),
         "wrong",
         "mismatch",
     ),
