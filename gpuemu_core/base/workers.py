@@ -8,7 +8,7 @@ import threading
 import traceback
 import warnings
 
-LONGEST_COMPILE = 900.0
+COMPILER_POLL, LONGEST_COMPILE = 0.25, 900.0
 _MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
 _COMPILERS = (
     "<frozen importlib._bootstrap>",

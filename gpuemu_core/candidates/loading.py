@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported, UsageError, one_line
+from gpuemu_core.candidates.names import names_in
 from gpuemu_core.candidates.plans import UTMOST
-from gpuemu_core.candidates.problems import WEIGHTS_SEED, Problem, compiled, lacks, new_module, torch_modules
+from gpuemu_core.candidates.problems import WEIGHTS_SEED, Problem, compiled, new_module, torch_modules
 from gpuemu_core.candidates.stage import Candidate
 from gpuemu_core.candidates.tasks import Settled, Source, Task
 from gpuemu_core.infer.families import Sizes, is_array
@@ -27,7 +28,7 @@ def load(task: Task) -> Candidate:
     source, modules = task.candidate, torch_modules()
     filename = source.path or source.name
     try:
-        code, missing = compiled(source), lacks(source.text)
+        code, missing = compiled(source), names_in(source.text).lacking
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise Settled("broken", "import", one_line(error)) from None
     problem = Problem(task.problem, model="Model" in missing)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import contextlib
 import linecache
 import operator
-import symtable
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base.errors import UsageError, one_line
+from gpuemu_core.candidates.names import names_in
 from gpuemu_core.candidates.tasks import Source
 from gpuemu_core.infer.families import Family, Sizes
 from gpuemu_core.plugin.modules import Modules
@@ -43,19 +42,6 @@ def new_module(name: str, source: Source) -> dict[str, Any]:
     return vars(module)
 
 
-def lacks(text: str) -> set[str]:
-    """The global names that this code reads and never sets."""
-
-    def symbols(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
-        yield from (each for each in table.get_symbols() if each.is_global())
-        for child in table.get_children():
-            yield from symbols(child)
-
-    found = list(symbols(symtable.symtable(text, "", "exec")))
-    given = {each.get_name() for each in found if each.is_assigned() or each.is_imported()}
-    return {each.get_name() for each in found} - given - vars(builtins).keys()
-
-
 class Problem(Family):
     """Without `model`, the class itself is left out, as it is in a candidate's process."""
 
@@ -70,7 +56,7 @@ class Problem(Family):
             raise UsageError(f"the problem {source.name} is not Python: {one_line(error)}") from None
         numbers = _Numbers(_read_by_classes(tree))
         rest = [each for each in tree.body if getattr(each, "name", "") != "Model"]
-        is_needed = model or "Model" in lacks(ast.unparse(ast.Module(rest, [])))
+        is_needed = model or "Model" in names_in(ast.unparse(ast.Module(rest, []))).lacking
         tree.body = [numbers.within(each) for each in (tree.body if is_needed else rest)]
         self.sizes, self._code = numbers.found, compiled(source, ast.fix_missing_locations(tree))
 
@@ -116,7 +102,10 @@ def _names(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
 def _read_by_classes(tree: ast.Module) -> set[str]:
     """A number that the model reads as a global is part of it, and so is any from which that is made."""
     fixed = {
-        name for each in tree.body if isinstance(each, ast.ClassDef) for name in lacks(ast.unparse(each))
+        name
+        for each in tree.body
+        if isinstance(each, ast.ClassDef)
+        for name in names_in(ast.unparse(each)).lacking
     }
     for statement in reversed(tree.body):
         if isinstance(statement, ast.Assign | ast.AnnAssign) and _names(statement, ast.Store) & fixed:

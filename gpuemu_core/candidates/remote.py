@@ -21,7 +21,7 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.base.children import Ended
 from gpuemu_core.base.errors import KernelFault, UsageError, one_line
 from gpuemu_core.base.forks import Fork
-from gpuemu_core.base.workers import LONGEST_COMPILE, is_compiling
+from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compiling
 from gpuemu_core.candidates.loading import failed_build, load
 from gpuemu_core.candidates.requests import Request
 from gpuemu_core.candidates.stage import LocalStage, Shown
@@ -34,7 +34,6 @@ from gpuemu_core.model.options import Options
 _LIVES = 3
 _GRACE = 1.25  # The emulator times its own launches, with a better message.
 _LARGEST_FILE = 4 << 30
-_COMPILER_POLL = 0.25
 _STILL_WORKING = b""
 _ARGUMENTS: dict[str, Any] = {
     "load": None,
@@ -191,7 +190,7 @@ class _Clock:
 
     def _excuse_compiling(self) -> None:
         while True:
-            time.sleep(_COMPILER_POLL)
+            time.sleep(COMPILER_POLL)
             if time.monotonic() - self._since < LONGEST_COMPILE and is_compiling():
                 self.send(_STILL_WORKING)
 

@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.children import serve
-from gpuemu_core.base.workers import LONGEST_COMPILE, is_compiling, settle_in
+from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compiling, settle_in
 from gpuemu_core.fuzz import shrinking
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store.failures import Store
-
-_COMPILER_POLL = 0.25
 
 
 class _Handler:
@@ -60,7 +58,7 @@ class _Handler:
     def excuse_compiling(self) -> None:
         """Restarts the parent's clock while the kernel waits for a compiler, which is slow but no hang."""
         while True:
-            time.sleep(_COMPILER_POLL)
+            time.sleep(COMPILER_POLL)
             with self._lock:
                 since = self._calling_since
                 if since is not None and time.monotonic() - since < LONGEST_COMPILE and is_compiling():

@@ -65,10 +65,7 @@ class Family(abc.ABC):
 
     def template(self, sizes: Sizes) -> Sequence[Any]:
         """The same, without data if they can be made so."""
-        if modules := self.adapter.modules():
-            with contextlib.suppress(Exception), modules.without_data():
-                return self.blanks(sizes)
-        return self.arguments(sizes, 0)
+        return self._made(self.blanks, sizes)
 
     def drawn_weights(self, sizes: Sizes) -> Collection[str] | None:
         """Those that its constructor draws at random. None if it has no constructor."""

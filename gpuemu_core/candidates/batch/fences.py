@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
 
-from gpuemu_core.candidates.batch.names import Names, names_in
+from gpuemu_core.candidates.names import Names, names_in
 
 _THOUGHTS = re.compile(r"\A.*</think(?:ing)?>[ \t]*", re.DOTALL)
 # Markdown wants a fence on a line of its own. Models also write "Here: ```python" and "```</answer>".

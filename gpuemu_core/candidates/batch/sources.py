@@ -11,7 +11,7 @@ import msgspec
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import read_text
 from gpuemu_core.candidates.batch.fences import unfenced
-from gpuemu_core.candidates.batch.names import names_in
+from gpuemu_core.candidates.names import names_in
 from gpuemu_core.candidates.tasks import Source
 
 MAX_SOURCE_BYTES = 4 << 20

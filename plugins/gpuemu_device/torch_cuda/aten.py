@@ -52,9 +52,19 @@ _MOVES = names(
     diagonal_backward split_with_sizes_copy unbind_copy im2col pixel_shuffle neg abs sign relu max min amax
     amin maximum minimum sort topk threshold_backward"""
 )
+POOLS = names(
+    """avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d max_pool2d_with_indices
+    max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"""
+)
+PADS = names(
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
+)
 # Continuous, and the same function in any float dtype.
-SMOOTH = names(
-    """add sub rsub mul div addcmul addcdiv lerp reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log1p sin
+SMOOTH = (
+    POOLS
+    | PADS
+    | names(
+        """add sub rsub mul div addcmul addcdiv lerp reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log1p sin
     cos tanh erf sigmoid silu gelu softplus clamp clamp_min clamp_max sum mean var std cumsum logsumexp
     linalg_vector_norm _softmax _log_softmax mm bmm addmm baddbmm mv dot index_add scatter_add
     tanh_backward sigmoid_backward silu_backward gelu_backward
@@ -66,14 +76,12 @@ SMOOTH = names(
     convolution convolution_backward native_layer_norm native_layer_norm_backward native_group_norm
     native_group_norm_backward native_batch_norm native_batch_norm_backward _native_batch_norm_legit
     _native_batch_norm_legit_no_training _weight_norm_interface
-    avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward avg_pool3d_backward
-    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward max_pool2d_with_indices
-    max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d col2im mse_loss smooth_l1_loss huber_loss nll_loss_forward mse_loss_backward
     nll_loss_backward _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_flash_attention_for_cpu_backward _native_multi_head_attention"""
+    )
 )
 _ELEMENTWISE_LIKE = names("where masked_fill")
 # Beside the elementwise operators, these refuse a mixture of devices on a GPU. Others may accept one.

@@ -8,16 +8,9 @@ from typing import Any
 
 import torch
 
-from gpuemu_device.torch_cuda.aten import Call, Effect, describe_call, names
+from gpuemu_device.torch_cuda.aten import PADS, POOLS, Call, Effect, describe_call, names
 from gpuemu_device.torch_cuda.storage import tensors_in
 
-POOLS = names(
-    """avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d max_pool2d_with_indices
-    max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"""
-)
-PADS = names(
-    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
-)
 _BROADCASTING = names("hardswish _prelu_kernel log_sigmoid_forward fill zero ones_like full_like")
 _SIZED = names("ones full new_ones new_full")
 _ALONG_DIM = names(

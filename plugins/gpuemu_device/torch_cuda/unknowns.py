@@ -13,8 +13,7 @@ import numpy as np
 from gpuemu_device.buffers import DEFINED, TAINTED
 from gpuemu_device.recording import Recording
 from gpuemu_device.torch_cuda import definedness
-from gpuemu_device.torch_cuda.aten import Call, Effect, names
-from gpuemu_device.torch_cuda.rows import PADS, POOLS
+from gpuemu_device.torch_cuda.aten import PADS, POOLS, Call, Effect, names
 from gpuemu_device.torch_cuda.storage import allocation_of, known, view_of
 
 _REARRANGING = PADS | names(

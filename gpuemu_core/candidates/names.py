@@ -16,6 +16,7 @@ _STAR_IMPORT = re.compile(r"^\s*from\s+\S+\s+import\s*\*", re.MULTILINE)
 class Names:
     defined: frozenset[str]
     needed: frozenset[str] = frozenset()
+    lacking: frozenset[str] = frozenset()  # those of `needed` that no function sets either
     error: str = ""  # why it is not Python; `defined` is then a guess
     is_open: bool = False  # It imports *, which may define anything.
 
@@ -28,9 +29,10 @@ def names_in(text: str) -> Names:
         why = f"line {error.lineno or 1}: {error.msg}" if isinstance(error, SyntaxError) else repr(error)
         return Names(frozenset(_DEFINITION.findall(text)), error=why)
     defined = {each.get_name() for each in module.get_symbols() if each.is_assigned() or each.is_imported()}
-    used, scopes = set(), [module]
+    symbols, scopes = [], [module]
     for scope in scopes:
-        used |= {each.get_name() for each in scope.get_symbols() if each.is_global()}
+        symbols += [each for each in scope.get_symbols() if each.is_global()]
         scopes += scope.get_children()
-    needed = used - defined - vars(builtins).keys()
-    return Names(frozenset(defined), frozenset(needed), is_open=bool(_STAR_IMPORT.search(text)))
+    needed = frozenset({each.get_name() for each in symbols} - defined - vars(builtins).keys())
+    lacking = needed - {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
+    return Names(frozenset(defined), needed, lacking, is_open=bool(_STAR_IMPORT.search(text)))
