@@ -45,6 +45,7 @@ class Configuration:
     block: Grid
     shared_bytes: int = 0
     cooperative: bool = False
+    cluster: Grid = (1, 1, 1)  # `grid` counts blocks, not clusters
 
 
 def resident_blocks(kernel: Kernel, threads: int, shared_bytes: int, arch: Arch) -> int:
