@@ -31,12 +31,12 @@ _TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Specialisations with the same IR share what is lowered from it.
 _shared_program = functools.lru_cache(maxsize=256)(Program)
 # The front end calls ast.parse, which Python 3.11 cannot run in two threads at once.
-_FRONT_END = threading.RLock()
+FRONT_END = threading.RLock()
 
 
 def compile_program(source: Any, target: Any, options: Any = None) -> Program:
     """Compile an `ASTSource` for a `GPUTarget`. Needs no GPU; what Triton rejects raises Triton's error."""
-    with _FRONT_END:
+    with FRONT_END:
         return _compile(source, target, options)
 
 
@@ -48,14 +48,14 @@ def _compile(source: Any, target: Any, options: Any) -> Program:
             options = backend.parse_options(dict(options or {}))
 
     def compile_ttir() -> bytes:
-        context, codegen = _context(backend), backend.get_codegen_implementation(options)
+        context, codegen = new_context(backend), backend.get_codegen_implementation(options)
         with _descriptors_checked() if target.arch > _LAST_WITHOUT_TMA else nullcontext():
             module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
         return _generic_form(
             backend.make_ttir(module, {}, options, _CAPABILITY_WITHOUT_TMA), context
         ).encode()
 
-    key = _cache_key(source, target, options)
+    key = cache_key(source, target, options)
     text = (cached(key, compile_ttir) if key else compile_ttir()).decode()
     return _shared_program(
         source.name, text, tuple(_parameters(source)), _TRITON, bool(options.enable_fp_fusion)
@@ -81,7 +81,7 @@ def _descriptors_checked() -> AbstractContextManager[Any]:
     return mock.patch.object(TritonSemantic, "make_tensor_descriptor", checked)
 
 
-def _cache_key(source: Any, target: Any, options: Any) -> str | None:
+def cache_key(source: Any, target: Any, options: Any) -> str | None:
     """More than Triton's own cache goes by, since a stale kernel would be judged in the new one's place."""
     if not all(_is_plain(value) or isinstance(value, JITCallable) for value in source.constants.values()):
         return None
@@ -123,11 +123,11 @@ def _outside_facts(functions: list[Any]) -> Iterator[object]:
 
 def read_program(path: Path) -> Program:
     """A `.ttir` file from Triton's cache, for analysis: it does not say how to pass arguments."""
-    context = _context(make_backend(GPUTarget("cuda", _CAPABILITY_WITHOUT_TMA, 32)))
+    context = new_context(make_backend(GPUTarget("cuda", _CAPABILITY_WITHOUT_TMA, 32)))
     return Program(path.stem, _generic_form(ir.parse_mlir_module(str(path), context), context), (), _TRITON)
 
 
-def _context(backend: Any) -> Any:
+def new_context(backend: Any) -> Any:
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
