@@ -100,7 +100,7 @@ class Trace:
     def add(self, buffer: Buffer, touch: Touch, granule: int, pieces: Pieces) -> None:
         found = self._runs.setdefault(buffer, defaultdict(list))
         for first, flags in pieces:
-            edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+            edges = np.flatnonzero(np.diff(flags.astype(bool, copy=False), prepend=False, append=False))
             if len(edges):
                 found[touch].append((edges.reshape(-1, 2) + first) * granule)
 
