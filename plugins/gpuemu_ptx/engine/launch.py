@@ -26,6 +26,7 @@ from gpuemu_ptx.engine.image import callee_of
 from gpuemu_ptx.engine.layout import WARP, Space, Status, Trait
 from gpuemu_ptx.engine.modules import Kernel
 from gpuemu_ptx.engine.regions import Regions
+from gpuemu_ptx.engine.replicas import Replicas
 from gpuemu_ptx.engine.scene import Scene
 from gpuemu_ptx.engine.services import SERVICES
 from gpuemu_ptx.engine.spans import Finder, Span, new_span
@@ -68,6 +69,7 @@ def launch(
     timeout: float = 60.0,
     output: Callable[[bytes], None] | None = None,
     selection: Selection | None = None,
+    replicas: Replicas | None = None,
 ) -> LaunchResult:
     """Raises KernelFault for a defect, and Unsupported, before running, for code that cannot be emulated."""
     block = new_span(kernel.parameter_bytes, read_only=True, name="(the parameters)")
@@ -91,6 +93,7 @@ def launch(
         int(arrays[-1]["offset"]),
     )
     words.workspace = workspace[0].buffer.address if workspace else 0
+    words.has_replicas = replicas is not None
     if selection:
         words.order, words.blocks = selection.order.ctypes.data, len(selection.order)
     scene = Scene(
@@ -112,7 +115,9 @@ def launch(
             words.roots = regions.roots.ctypes.data
             if selection:
                 selection.begin()
-            is_whole = _run(scene, timeout)
+            is_whole = _run(scene, timeout, replicas)
+            if replicas:
+                replicas.raise_if_behind(*(each.record.taint_origin for each in regions.reached))
             kernel.seconds_run += time.monotonic() - began
             if is_whole:
                 return _result(scene, program, sites)
@@ -173,7 +178,7 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     return words
 
 
-def _run(scene: Scene, timeout: float) -> bool:
+def _run(scene: Scene, timeout: float, replicas: Replicas | None) -> bool:
     """Whether every block of the grid ran to its end."""
     words, resume, deadline = scene.words, runtime.library().gpuemu_resume, time.monotonic() + timeout
     while (status := Status(resume())) is not Status.DONE:
@@ -188,11 +193,15 @@ def _run(scene: Scene, timeout: float) -> bool:
         elif status is Status.RACE_WITH_READ:
             if not excuse_dropped_load(scene):
                 raise FINDINGS[Status.RACE](scene)
+        elif status is Status.RACING_REPLICA and replicas:
+            replicas.meet(scene)
         elif status is Status.OUT_OF_MEMORY:
             raise MemoryError("the emulator cannot reserve memory for the launch's threads and checks")
         elif status in _UNDEFINED_USES and _has_left_the_sample(scene):
             return False
         elif status is not Status.TICK:
+            if replicas and status in _UNDEFINED_USES:
+                replicas.raise_if_behind(words.origin)
             raise FINDINGS[status](scene)
         if time.monotonic() > deadline:
             raise scene.fault("timeout", f"still running after {timeout:g} s")

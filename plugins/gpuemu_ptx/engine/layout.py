@@ -39,6 +39,8 @@ class Trait(IntFlag):
     MAY_BE_SKIPPED_TO = 128  # a store that has a source line of its own
     COPIES = 256  # a store of what was loaded, with no arithmetic between
     UNSEEN = 512  # a shared store that can race only with loads whose values are dropped
+    DOUBTED = 1 << 20  # a global load that gives an undefined value where it races with an earlier store
+    OVERTAKEN = 1 << 21  # one that then gives what was stored
 
 
 class Meeting(IntEnum):
@@ -87,6 +89,7 @@ class Status(IntEnum):
     TRAPPED = 22
     OUT_OF_MEMORY = 23
     RACE_WITH_READ = 24  # it can go on after this too
+    RACING_REPLICA = 100  # and after this; see replicas.py
 
 
 def _record(name: str, words: str) -> Any:
@@ -116,7 +119,7 @@ Launch = _record(
     "fuel time sites site_count parameters variables entry stack_bytes roots "
     "order blocks started grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
     "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift "
-    "lists_readers never_waits trusts_shared reaches reach_words "
+    "has_replicas lists_readers never_waits trusts_shared reaches reach_words "
     "site address thread block other_site other_thread other_block origin region start bytes "
     "argument_0 argument_1 argument_2 argument_3 argument_4 result",
 )

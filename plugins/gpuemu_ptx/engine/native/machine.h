@@ -168,6 +168,7 @@ struct Block : BlockWords {
   u64 first_tick, run_tick, barrier_tick;
   u64 barrier_floor;  // stamps below this are from before the last barrier
   u32 live_warps;
+  bool starts_again;  // from its first warp, whose threads store what replicas load
   bool has_used_barriers, has_origins, has_escaped;
   std::vector<Thread> threads;
   std::vector<Warp> warps;

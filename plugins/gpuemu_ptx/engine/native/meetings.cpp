@@ -136,6 +136,7 @@ void try_to_open(Block* block, Barrier& barrier) {
     if (!barrier.expected) race = {};
   }
   if (has_all) order_block(block);
+  block->starts_again = has_all && machine.launch->has_replicas;
   FOR_EACH_BIT (number, barrier.waiting) {
     Warp* warp = &block->warps[number];
     if (!has_all) acquire_warp(warp, barrier.known);

@@ -118,8 +118,20 @@ INLINE void read_states(Thread* thread, const Site* site, const Region* region, 
   if (UNLIKELY(any_set(undefined, bytes))) note_origin(thread, origin_at(site, address));
 }
 
-INLINE void check_global_read(Thread* thread, Site* site, Region* region, u64 address, u64 bytes) {
-  if (!region->may_write) return;
+// Whether the load gives an undefined value. See replicas.py.
+NOT_INLINE bool meet_replica(const Access& access, u64 writer) {
+  if (describe_race(access, writer) != Status::RACE) report_race(access, writer);
+  bool is_own = machine.launch->other_block == access.thread->owner->number;
+  if (access.site->traits & Trait::OVERTAKEN && is_own) return false;
+  if (!(access.site->traits & Trait::DOUBTED))
+    ask(Status::RACING_REPLICA, access.thread, access.site, access.address);
+  return access.site->traits & Trait::DOUBTED;
+}
+
+// Whether a race makes the value undefined.
+INLINE bool check_global_read(Thread* thread, Site* site, Region* region, u64 address, u64 bytes) {
+  if (!region->may_write) return false;
+  bool is_doubted = false;
   if (UNLIKELY(!region->writers)) prepare_to_write(region, u64{1} << region->shift);
   bool is_strong = site->traits & Trait::STRONG;
   if (UNLIKELY(!region->readers && !is_strong)) add_readers(region);
@@ -128,8 +140,11 @@ INLINE void check_global_read(Thread* thread, Site* site, Region* region, u64 ad
   for (u64 cell = offset >> region->shift; cell <= (offset + bytes - 1) >> region->shift; ++cell) {
     if (region->writers[cell] >= machine.floor) region->read_back = true;
     if (is_strong) check_strong_read(access, region->writers[cell]);
+    else if (UNLIKELY(machine.launch->has_replicas && !follows(access, region->writers[cell])))
+      is_doubted |= meet_replica(access, region->writers[cell]);
     else check_read(access, region->writers[cell], region->readers[cell], cell_of(region->other_readers, cell));
   }
+  return is_doubted;
 }
 
 NOT_INLINE void write_undefined(Thread* thread, const Site* site, Region* region, u64 offset, u64 bytes) {
@@ -274,8 +289,9 @@ INLINE void load(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignme
     address += SHARED_WINDOW;
   } else {
     Region* region = reach_global(thread, site, address, bytes, alignment);
-    if (!only_peeks) check_global_read(thread, site, region, address, bytes);
+    bool is_doubted = !only_peeks && check_global_read(thread, site, region, address, bytes);
     read_states(thread, site, region, address, bytes);
+    if (UNLIKELY(is_doubted)) memset(undefined_of(thread), 0xFF, bytes), note_origin(thread, origin_at(site, address));
     memcpy(value_of(thread), reinterpret_cast<u8*>(address), bytes);
   }
   if (UNLIKELY(site->traits & Trait::OBSERVES)) {

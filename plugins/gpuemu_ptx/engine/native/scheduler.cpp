@@ -192,6 +192,10 @@ NOT_INLINE Thread* pick_in_another_warp(Thread* last) {
 
 INLINE Thread* pick(Thread* last) {
   Warp* warp = last->warp;
+  if (UNLIKELY(last->owner->starts_again)) {
+    last->owner->starts_again = false;
+    warp = first_ready(last->owner, 0)->warp;
+  }
   if (u32 ready = warp->ready; LIKELY(ready)) {
     warp->ready = ready & (ready - 1);
     return machine.running = warp->lanes + __builtin_ctz(ready);
