@@ -101,9 +101,10 @@ def _record(name: str, words: str) -> Any:
 # `node` is its basic block, `roots` the pointers that its address may come from, or 0 if unknown.
 Site = _record("Site", "base span region traits space kind roots node")
 # An allocation. `shift` gives the narrowest store that the launch may make to it.
+# `touched` is 0, or has a byte for each of its own, in which accesses set the bits of a `footprints.Touch`.
 Region = _record(
     "Region",
-    "index base bytes states fill freed read_only may_write shift "
+    "index base bytes states fill freed read_only may_write shift touched "
     "was_read read_back stored_bytes taint_origin taint_site taint_block taint_thread",
 )
 SharedArray = _record("SharedArray", "start bytes offset")  # by slot; `offset` is in the shadows

@@ -7,6 +7,7 @@
 
 namespace {
 constexpr u8 TAINTED = 1, UNWRITTEN = 0x80;  // as in gpuemu_device.buffers
+constexpr u8 TOUCH_READ = 1, TOUCH_WRITE = 2, TOUCH_ATOMIC = 4;  // as in gpuemu_device.streams.footprints
 constexpr u64 WINDOW_MASK = (u64{1} << WINDOW_SHIFT) - 1;
 
 INLINE u64 space_of(const Site* site, u64& address) {
@@ -93,7 +94,7 @@ NOT_INLINE Region* enter_region(Thread* thread, Site* site, u64 address, u64 byt
     return region;
   }
   region->was_read = true;
-  if (!region->may_write && !region->states && !region->fill && !(site->traits & Trait::STRONG)) {
+  if (!region->may_write && !region->touched && !region->states && !region->fill && !(site->traits & Trait::STRONG)) {
     site->base = (region->base + alignment - 1) & -alignment;
     site->span = (region->base + region->bytes - site->base) / alignment;
   }
@@ -105,6 +106,13 @@ INLINE Region* reach_global(Thread* thread, Site* site, u64 address, u64 bytes, 
   if (LIKELY(region && fits(address - region->base, bytes, region->bytes) && !(address & (alignment - 1))))
     return region;
   return enter_region(thread, site, address, bytes, alignment);
+}
+
+// For races between streams. Those who poll for a strong write do not race with it, in any stream.
+NOT_INLINE void note_touch(const Site* site, const Region* region, u64 address, u64 bytes, u8 touch) {
+  if (site->traits & Trait::STRONG) touch = touch == TOUCH_WRITE ? TOUCH_ATOMIC : 0;
+  u8* marks = reinterpret_cast<u8*>(region->touched) + (address - region->base);
+  for (u64 at = 0; at < bytes; ++at) marks[at] |= touch;
 }
 
 INLINE void read_states(Thread* thread, const Site* site, const Region* region, u64 address, u64 bytes) {
@@ -130,6 +138,7 @@ NOT_INLINE bool meet_replica(const Access& access, u64 writer) {
 
 // Whether a race makes the value undefined.
 INLINE bool check_global_read(Thread* thread, Site* site, Region* region, u64 address, u64 bytes) {
+  if (UNLIKELY(region->touched)) note_touch(site, region, address, bytes, TOUCH_READ);
   if (!region->may_write) return false;
   bool is_doubted = false;
   if (UNLIKELY(!region->writers)) prepare_to_write(region, u64{1} << region->shift);
@@ -181,6 +190,7 @@ INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address
   if (UNLIKELY(any_set(undefined_of(thread), bytes) || (region->fill && !region->states)))
     write_undefined(thread, site, region, offset, bytes);
   else if (region->states) memset(reinterpret_cast<u8*>(region->states) + offset, region->fill, bytes);
+  if (UNLIKELY(region->touched)) note_touch(site, region, address, bytes, TOUCH_WRITE);
   region->stored_bytes += bytes;
   memcpy(data, value_of(thread), bytes);
 }

@@ -13,7 +13,7 @@ constexpr u64 NO_SHIFT = 63;  // for a site with no region yet: no access is tha
 INLINE Region* same_region(const Site* site, u64 address, u64 bytes, u64 shift) {
   auto region = reinterpret_cast<Region*>(site->region);
   bool is_inside = bytes >> shift && region->writers && address - region->base <= region->bytes - bytes;
-  return is_inside && !(address & (bytes - 1)) ? region : nullptr;
+  return is_inside && !region->touched && !(address & (bytes - 1)) ? region : nullptr;
 }
 
 INLINE bool load_global(Thread* thread, const Site* site, u64 address, u64 bytes, u64 shift) {
