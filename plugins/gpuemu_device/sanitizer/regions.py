@@ -16,6 +16,7 @@ from gpuemu_device.formats import FLOATS, numpy_dtype
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK, MAX_AXES, REGION_WORDS, TAG_SHIFT, TWINNED, Region
 from gpuemu_device.sanitizer.partial import keep_only_stored
 from gpuemu_device.sanitizer.races import Shadow
+from gpuemu_device.streams.footprints import Touch, trace_for
 
 Resolver = Callable[[int], Buffer | None]
 MAX_REGIONS = (1 << 15) - 1
@@ -191,6 +192,8 @@ class Regions:
         """Of writers and of readers. Memory that is only read, or only updated atomically, cannot race."""
         if buffer not in self._shadows:
             needed = (use.stores or (use.atomics and (use.loads or use.acquires))) * (1 + use.loads)
+            if trace_for(buffer):  # another stream may race with any access
+                needed = 1 + use.loads
             self._shadows[buffer] = [Shadow(buffer.nbytes // use.smallest) for _ in range(needed)]
         return [*(shadow.address for shadow in self._shadows[buffer]), 0, 0][:2]
 
@@ -212,6 +215,14 @@ class Regions:
             for first, stamped in writers.stamped():
                 states = np.repeat(stamped * np.uint8(buffer.fill), granule)
                 buffer.need_states()[first * granule :][: len(states)] = states
+
+    def report_footprints(self, *, sampled: bool) -> None:
+        for buffer, shadows in self._shadows.items():
+            if trace := trace_for(buffer):
+                use = self._uses[buffer]
+                touches = Touch.ATOMIC if use.atomics else Touch.WRITE, Touch.READ
+                for touch, shadow in zip(touches, shadows, strict=False):
+                    trace.add(buffer, touch, use.smallest, shadow.stamped(sparse=sampled))
 
     def forget_unstored(self, share: float) -> None:
         """Only this share of the programs ran. With atomics, they might have changed even what the others stored."""

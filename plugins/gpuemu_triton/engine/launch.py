@@ -69,6 +69,7 @@ def launch(
         regions.taint_clashes()
         for entry, taint in regions.field(Region.TAINTS):
             entry.view.buffer.origin = entry.view.buffer.origin or scene.origin(taint)
+    regions.report_footprints(sampled=selection is not None)
     if scheduler.started == math.prod(sizes):
         return _result(scene)
     if None in code.uses and code.uses[None].writes:
