@@ -24,6 +24,7 @@ unobserved = torch._C.DisableTorchFunction
 class Allocation:
     def __init__(self, storage: Any) -> None:
         self.buffer = Buffer(storage.data_ptr(), storage.nbytes())
+        self.storage = weakref.ref(storage)  # a graph must not replay over memory that has been freed
         self.on_device = False
         self.pinned = False
         # It came from `torch.empty`, so its unwritten elements hold the poison.
