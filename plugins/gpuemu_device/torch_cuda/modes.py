@@ -5,6 +5,7 @@ A mode's own `with` also sets process-wide flags, which two threads would leave 
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,6 +37,15 @@ class ModeStack:
         finally:
             self.remove(mode)
 
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        taken = [self.pop() for _ in range(self.depth())]
+        try:
+            yield
+        finally:
+            for mode in reversed(taken):
+                self.push(mode)
+
     def remove(self, mode: Any) -> None:
         above = []
         while (top := self.pop()) is not mode:
@@ -61,6 +71,18 @@ DISPATCH_MODES = ModeStack(
 def is_tracing() -> bool:
     """Whether tensors are fake for now, as in `opcheck` and `export`. Their own mode has to get each op."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+class _Compiler(threading.local):
+    is_at_work = False
+
+
+compiler = _Compiler()
+
+
+def is_compiling() -> bool:
+    """Whether this thread is inside `torch.compile`'s compiler, working for the emulated GPU."""
+    return compiler.is_at_work
 
 
 class Watcher(TorchDispatchMode):  # type: ignore[misc]

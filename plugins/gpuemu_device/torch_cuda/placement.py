@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -24,11 +24,12 @@ from gpuemu_device.torch_cuda.aten import (
 )
 from gpuemu_device.torch_cuda.autocast import call_with_autocast
 from gpuemu_device.torch_cuda.default_device import default_device
-from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, FUNCTION_MODES
+from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, FUNCTION_MODES, is_compiling, is_tracing
 from gpuemu_device.torch_cuda.precision import made_from_data
 from gpuemu_device.torch_cuda.storage import (
     allocation_of,
     has_memory,
+    is_wrapper,
     known,
     on_device,
     pin_in_place,
@@ -72,13 +73,49 @@ def _sending(named: bool | None, implied: bool, in_backward: bool = False) -> It
 
 class Placement(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Dynamo reads this method, where the program has a mode of its own beneath it.
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
         session = emulating()
         if session is None or func in _METADATA:
-            return func(*args, **(kwargs or {}))
-        if isinstance(func, _OPERATORS) and not str(func).startswith("aten."):
-            with native_operators.guarded():
-                return _custom_operator(func, types, args, kwargs or {})
-        return _HANDLERS.get(func, _call)(session, func, args, dict(kwargs or {}))
+            return func(*args, **kwargs)
+        if func in _ATTRIBUTES:
+            emulated = _is_on_device(args[0]) and not _is_asked_for_a_fake()
+            return _ATTRIBUTES[func] if emulated else func(*args, **kwargs)
+        if is_compiling() and not _is_plain(args, kwargs):
+            return func(*args, **kwargs)  # the compiler's fake tensors really are "cuda"
+        if _is_tracked() or not _is_plain(args, kwargs):
+            return _handle(session, func, types, args, kwargs)
+        with _tracked_again():
+            return _handle(session, func, types, args, kwargs)
+
+
+def _handle(session: Recording, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(func, _OPERATORS) and not str(func).startswith("aten."):
+        with native_operators.guarded():
+            return _custom_operator(func, types, args, kwargs)
+    return _HANDLERS.get(func, _call)(session, func, args, dict(kwargs))
+
+
+def _is_plain(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the call computes, with no fake mode or tensor subclass to take it over."""
+    return not (is_tracing() or any(is_wrapper(type(each)) for each in tensors_in((*args, *kwargs.values()))))
+
+
+def _is_tracked() -> bool:
+    return TRACKING in DISPATCH_MODES.modes() and not _is_excluded(_PYTHON)
+
+
+@contextmanager
+def _tracked_again() -> Iterator[None]:
+    """A library has switched the dispatch modes off. On a GPU that leaves tensors where they are."""
+    with ExitStack() as stack:
+        if _is_excluded(_PYTHON):
+            stack.enter_context(DISPATCH_MODES.emptied())
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(_PYTHON, False))
+        stack.enter_context(DISPATCH_MODES.holding(TRACKING))
+        yield
 
 
 PLACEMENT = Placement()
@@ -285,16 +322,9 @@ def _as_tensor(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[
     return transfer(made, device)
 
 
-def _attribute(emulated: Any) -> Handler:
-    def read(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return emulated if _is_on_device(args[0]) and not _is_asked_for_a_fake() else func(*args, **kwargs)
-
-    return read
-
-
 def _is_asked_for_a_fake() -> bool:
-    """Fake copies are made for the CPU: autograd aborts the process on a "cuda" one."""
-    return str(sys._getframe(3).f_globals.get("__name__")).startswith(_FAKERS)
+    """Outside the compiler, fake copies are made for the CPU: autograd aborts the process on a "cuda" one."""
+    return not is_compiling() and str(sys._getframe(2).f_globals.get("__name__")).startswith(_FAKERS)
 
 
 def _read_by_host(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -381,7 +411,7 @@ def _numbered(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[s
 
 
 def _run_backward(original: Callable[..., Any], outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    if not emulating():
+    if not emulating() or is_compiling():
         return original(outputs, *args, **kwargs)
     cuda = any(map(_is_on_device, tensors_in((outputs, args[:1]))))
     with (
@@ -397,6 +427,8 @@ def patches() -> list[Patch]:
 
 
 _FAKERS = ("torch._subclasses", "torch._prims_common")
+_PYTHON = torch._C.DispatchKey.Python
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 # These build their result without the dispatcher.
 _FROM_DATA = frozenset({"tensor", "new_tensor", "new", "__deepcopy__"})
@@ -404,14 +436,19 @@ _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad", "grad", "grad_fn")]
     + [Tensor.size, Tensor.stride, Tensor.dim, Tensor.numel, Tensor.data_ptr, Tensor.element_size]
     + [Tensor.is_contiguous, Tensor.is_floating_point, Tensor.storage_offset, Tensor.untyped_storage]
-    + [Tensor.backward, torch.autograd.backward, torch.autograd.grad]
 )
+_ATTRIBUTES = {
+    Tensor.device.__get__: CUDA,
+    Tensor.is_cuda.__get__: True,
+    Tensor.is_cpu.__get__: False,
+    Tensor.get_device: 0,
+    torch.get_device: 0,
+}
 _HANDLERS: dict[Any, Handler] = {
-    Tensor.device.__get__: _attribute(CUDA),
-    Tensor.is_cuda.__get__: _attribute(True),
-    Tensor.is_cpu.__get__: _attribute(False),
-    Tensor.get_device: _attribute(0),
-    torch.get_device: _attribute(0),
+    **dict.fromkeys(
+        (Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+        lambda session, func, args, kwargs: func(*args, **kwargs),
+    ),
     Tensor.to: _to,
     Tensor.type_as: _to,
     Tensor.cuda: _cuda,
