@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuemu.cli.options import Arch, Dtypes, Iterations, Seed
+from gpuemu.cli.options import Arch, Dtypes, Engine, Iterations, Seed
 from gpuemu_core.base.errors import EXIT_INTERRUPTED
 from gpuemu_core.base.terminal import Device, Json, emit, given_fields
 from gpuemu_core.model.options import Options
@@ -26,6 +26,7 @@ def ci(
     dtypes: Dtypes = None,
     device: Device = None,
     arch: Arch = None,
+    engine: Engine = None,
     budget: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 90s, 10m or 1h.")] = None,
     strict: Annotated[
         bool | None,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gpuemu.cli.options import Arch, Dtypes, Iterations, Seed, Tolerance
+from gpuemu.cli.options import Arch, Dtypes, Engine, Iterations, Seed, Tolerance
 from gpuemu_core.base.errors import EXIT_INTERRUPTED
 from gpuemu_core.base.terminal import Device, Json, OpName, emit, given_fields, progress
 from gpuemu_core.fuzz.driver import drive
@@ -47,6 +47,7 @@ def fuzz(
     ] = None,
     device: Device = None,
     arch: Arch = None,
+    engine: Engine = None,
     framework: Annotated[str | None, typer.Option(metavar="F", help="numpy, torch, jax or tf.")] = None,
     grad: Annotated[bool | None, typer.Option("--grad/--no-grad", help="Check gradients too.")] = None,
     precision: Annotated[

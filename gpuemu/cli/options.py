@@ -12,4 +12,7 @@ Iterations = Annotated[
 Seed = Annotated[str | None, Option(metavar="S", help="Decimal or hex. Default 0.")]
 Dtypes = Annotated[list[str] | None, Option("--dtype", metavar="D", help="Only these dtypes.")]
 Arch = Annotated[str | None, Option(metavar="A", help="The GPU to emulate. Default sm_90.")]
+Engine = Annotated[
+    str | None, Option(metavar="E", help="How Triton is run: ttir, ptx, or auto (both), the default.")
+]
 Tolerance = Annotated[float | None, Option(help="A fixed tolerance instead of the budget.")]

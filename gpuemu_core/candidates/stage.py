@@ -18,6 +18,7 @@ from gpuemu_core.infer.families import Sizes
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.options import Options
 from gpuemu_core.plugin.adapter import Adapter
+from gpuemu_core.plugin.device import Ration
 from gpuemu_core.plugin.modules import Holder, Slot
 from gpuemu_core.run.calls import Call
 from gpuemu_core.run.subject import Subject
@@ -71,6 +72,7 @@ class LocalStage:
     ) -> None:
         self.rebuilds, self._candidate = candidate.rebuilds, candidate
         self._adapter, self._device, self._options, self._watch = adapter, device, options, watch
+        self._ration = Ration()
         self._made: dict[object, tuple[Callable[..., Any], Holder | None]] = {}
         self._answers: dict[bytes, set[bytes]] = {}  # for each result that it gave, the inputs
         self._count = 0
@@ -125,7 +127,9 @@ class LocalStage:
     def _subject(self, request: Request, function: Callable[..., Any], *, grad: bool) -> tuple[Subject, Any]:
         case = request.case(_no_reference, self._options.precision)
         options = replace(self._options, grad=grad)
-        subject = Subject(function, case.op, self._adapter, self._device, options, self._watch)
+        subject = Subject(
+            function, case.op, self._adapter, self._device, options, self._watch, ration=self._ration
+        )
         if (spread := request.spread) and (modules := self._adapter.modules()):
             kept = spread.sample.kept
 

@@ -34,6 +34,7 @@ def fuzz(
     strategy: str | Sequence[str] | None = None,
     layouts: Iterable[str] | None = None,
     arch: str | None = None,
+    engine: str | None = None,
     timeout: float | None = None,
     atol: PerDtype = None,
     rtol: PerDtype = None,

@@ -18,6 +18,7 @@ from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Options
 from gpuemu_core.model.signature import LEADING
 from gpuemu_core.model.solver import solve
+from gpuemu_core.plugin.device import Ration
 
 _TILES = (1, 16, 128)
 _MOST_ELEMENTS = 2**20
@@ -58,7 +59,8 @@ def assert_valid(kernel: Callable[..., Any], case: Case | Op | str | None = None
 
 def _attempt(kernel: Callable[..., Any], case: Case, options: Options) -> CaseResult:
     campaign = Campaign(kernel, case.op, options, call_first=False)
-    return campaign.attempt(case.changed(campaign.subject.op))
+    ration = Ration() if _running_hypothesis() else None
+    return campaign.attempt(case.changed(campaign.subject.op), ration=ration)
 
 
 def _stand_ins(case: Case) -> Iterator[Case]:

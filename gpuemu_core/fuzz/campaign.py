@@ -25,6 +25,7 @@ from gpuemu_core.fuzz.first_call import FirstCall, first_call
 from gpuemu_core.inputs.case import UPSTREAM, Case, plain_case
 from gpuemu_core.inputs.long_sums import FIRST_LONG_SUM, long_sum_seed
 from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.engines import tally
 from gpuemu_core.model.layouts import Layout, suits
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
@@ -35,6 +36,7 @@ from gpuemu_core.model.values import ADVERSARIAL
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.ops import find_op, resolve_op
 from gpuemu_core.oracle.judge import judge
+from gpuemu_core.plugin.device import Ration
 from gpuemu_core.project import targets
 from gpuemu_core.run.calls import Call
 from gpuemu_core.run.dealing import campaign_seed, shortened, within_memory
@@ -64,8 +66,10 @@ class Campaign:
         first_ended: Verdict | None = None,
     ) -> None:
         subject = replace(prepare(kernel, op, options), watch=watch)
-        first = first_call(subject) if call_first else FirstCall(subject)
-        self.subject = subject = first.subject
+        first = first_call(replace(subject, ration=Ration("none"))) if call_first else FirstCall(subject)
+        # A case that is run by itself is checked on every engine, so that it fails as it did among the others.
+        self.subject = subject = replace(first.subject, ration=subject.ration)
+        self._ration = Ration()
         self._is_vetted, made = False, first.made
         if first_ended is not None:
             made = plain_case(subject.op), Call(_ended(first_ended))
@@ -124,8 +128,9 @@ class Campaign:
         """The last case gives way to the first call, if nothing else has failed and that did."""
         if FIRST_GAP <= index < FIRST_SEED:
             case = gap_case(self.subject.op, self.subject.options, self.header, index, self._named_sizes)
-            return self.attempt(case, ended, keep=True)
-        result = self.run_seed(self.seed(index), ended)
+            return self.attempt(case, ended, keep=True, ration=self._ration)
+        case = Case.from_seed(self.subject.op, self.seed(index))
+        result = self.attempt(case, ended, keep=True, ration=self._ration)
         if result.status == "fail":
             self._first = None
         is_last = index == self.subject.options.iterations - 1
@@ -180,13 +185,15 @@ class Campaign:
         case.placements = record.placements
         return case
 
-    def attempt(self, case: Case, ended: Verdict | None = None, *, keep: bool = False) -> CaseResult:
-        trial = self._try(case) if ended is None else Trial(ended)
+    def attempt(
+        self, case: Case, ended: Verdict | None = None, *, keep: bool = False, ration: Ration | None = None
+    ) -> CaseResult:
+        trial = self._try(case, ration or self.subject.ration) if ended is None else Trial(ended)
         result = self._result(case, trial)
         return self._keep(case, trial, result) if keep and result.status == "fail" else result
 
-    def _try(self, case: Case) -> Trial:
-        subject, started = self.subject, time.monotonic()
+    def _try(self, case: Case, ration: Ration) -> Trial:
+        subject, started = replace(self.subject, ration=ration), time.monotonic()
         if self._has_hung:
             patience = patience_after_hang(subject.options.timeout, self._slowest)
             subject = replace(subject, options=replace(subject.options, timeout=patience))
@@ -195,7 +202,7 @@ class Campaign:
         except BrokenReference as error:
             if (moved := vetting.in_own_framework(self.subject, case)) is not None:
                 self.subject = moved
-                return self._try(case)
+                return self._try(case, ration)
             if not vetting.is_too_small(subject, case):
                 raise vetting.with_advice(subject.op, error) from error.__cause__
             trial = Trial(inconclusive(f"the case is too small: {error}"))
@@ -242,6 +249,7 @@ class Campaign:
             history=case.history,
             launched=dict(Counter(launch.kernel for launch in launches)),
             configs={each.kernel: (each.config, each.configs) for each in launches if each.config},
+            engines=tally(trial.observation.device.engine_runs),
         )
 
     def _keep(self, case: Case, trial: Trial, result: CaseResult) -> CaseResult:

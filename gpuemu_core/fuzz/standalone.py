@@ -17,7 +17,7 @@ from gpuemu_core.model.seeds import format_seed
 
 # Larger inputs are made again from the recipe.
 _MAX_LITERAL_ELEMENTS = 2048
-_CARRIED_OPTIONS = ("grad", "arch", "atol", "rtol", "precision", "calibration", "framework")
+_CARRIED_OPTIONS = ("grad", "arch", "engine", "atol", "rtol", "precision", "calibration", "framework")
 
 _TEMPLATE = '''\
 """The smallest failing case that `gpuemu minimize {seed}` found. Run it with pytest or python."""

@@ -33,6 +33,7 @@ class CaseResult:
     history: str = "single"
     launched: Mapping[str, int] = field(default_factory=dict)
     configs: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # kernel: its config, of how many
+    engines: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # kernel: its launches on each
     stored: str | None = None  # the snapshot's path
     replay: str | None = None  # the command that replays it
 

@@ -42,6 +42,14 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class EngineRun:
+    """One engine ran one launch, of a language that has several."""
+
+    kernel: str
+    engine: str
+
+
+@dataclass(frozen=True)
 class DeviceRecord:
     """What the device saw, whatever the kernel's own code then did with an exception."""
 
@@ -54,6 +62,7 @@ class DeviceRecord:
     failed_launches: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()  # doubtful code that is harmless on hardware
     replayable: bool = True  # False if no launch can be run again in float64
+    engine_runs: Sequence[EngineRun] = ()
 
     @property
     def only_ran_eagerly(self) -> bool:

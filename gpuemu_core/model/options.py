@@ -17,6 +17,7 @@ from gpuemu_core.model.op import PerDtype, canonical_dtypes, per_dtype
 from gpuemu_core.model.seeds import format_seed, parse_seed, parse_strategy
 
 DEFAULT_ARCH = "sm_90"
+ENGINES = ("auto", "ttir", "ptx")
 DEVICES = ("auto", "cuda", "emulated", "cpu")
 MAX_ITERATIONS = 1_000_000
 _SIZES = re.compile(r"(\d{1,12})(?: *\.\. *(\d{1,12})(?: *: *([1-9]\d{0,11}))?)?", re.ASCII)
@@ -35,6 +36,7 @@ class Options:
     framework: str | None = None
     device: str = "auto"
     arch: str = DEFAULT_ARCH
+    engine: str = "auto"  # how Triton is run on the emulated device
     grad: bool = False
     timeout: float = 30.0  # seconds for one call of the kernel
     atol: PerDtype = None
@@ -54,6 +56,8 @@ class Options:
     def to_json(self) -> dict[str, Any]:
         # Left out when unset: a journal is resumed only if its options are spelt the same.
         given = {k: v for k, v in asdict(self).items() if v or k not in ("dims", "constraints")}
+        if self.engine == Options.engine:
+            del given["engine"]
         return {**given, "seed": format_seed(self.seed)}
 
 
@@ -135,6 +139,13 @@ def _device(value: Any) -> str:
     return name
 
 
+def parse_engine(value: Any) -> str:
+    name = str(value).strip().lower()
+    if name not in ENGINES:
+        raise unknown("engine", value, ENGINES)
+    return name
+
+
 def _timeout(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise UsageError(f"timeout must be a positive number of seconds, not {value!r}")
@@ -160,6 +171,7 @@ _PARSERS: dict[str, Any] = {
     "constraints": lambda value: tuple(parse_expression(each).text for each in _listed(value)),
     "device": _device,
     "arch": _arch,
+    "engine": parse_engine,
     "grad": lambda value: parse_value(value, bool, "grad"),
     "timeout": _timeout,
     "atol": lambda value: per_dtype("atol", value),

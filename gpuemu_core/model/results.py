@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
-from gpuemu_core.model import patterns
+from gpuemu_core.model import engines, patterns
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.scope import Scope
 from gpuemu_core.model.verdict import jsonable
@@ -82,6 +82,11 @@ class Result:
         return dict(sum((Counter(case.launched) for case in self.cases), Counter()))
 
     @property
+    def engines(self) -> dict[str, dict[str, int]]:
+        """For each Triton kernel, how many launches each engine ran."""
+        return engines.summed(case.engines for case in self.cases)
+
+    @property
     def configs(self) -> dict[str, tuple[int, int]]:
         """For each autotuned kernel, how many of its configs were judged, and how many it has."""
         judged: dict[str, set[str]] = {}
@@ -129,7 +134,7 @@ class Result:
 
     def to_json(self, *, every_case: bool = False) -> dict[str, Any]:
         counts = ("ok", "passed", "failed", "inconclusive", "rejected")
-        names = (*counts, "pattern", "launched", "configs", "rules", "warnings", "stopped")
+        names = (*counts, "pattern", "launched", "engines", "configs", "rules", "warnings", "stopped")
         listed = {"failures": self.failures, **({"cases": self.cases} if every_case else {})}
         return {
             "format": JSON_FORMAT,
@@ -181,6 +186,7 @@ def _described(found: Result) -> str:
     if found.passed and not failures:
         needed = ", ".join(f"{rule} ({count})" for rule, count in found.rules.items())
         lines += [str(found.scope), *[f"Rules needed: {needed}"] * bool(needed)]
+        lines += [f"Engines: {engines.described(found.engines)}"] * bool(found.engines)
     return "\n".join([*lines, summary(found)])
 
 

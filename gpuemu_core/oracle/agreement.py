@@ -37,6 +37,7 @@ class Emulation:
     # Again, in float64 if the flag is set, and on any float inputs that are given. May raise Undefined.
     rerun: Callable[[bool, Sequence[np.ndarray]], Sequence[np.ndarray]]
     quantises: bool  # Float64 would change what the kernel means.
+    sides: str = "the GPU and the emulator"
 
 
 @np.errstate(all="ignore")
@@ -75,7 +76,7 @@ def agreement(
         ]
         verdict = compare(problem, shown, precision, output_dtypes=[values.dtype.name for values in real])
     if verdict.status == "fail":
-        return replace(verdict, message=f"the GPU and the emulator disagree, with {verdict.message}")
+        return replace(verdict, message=f"{emulation.sides} disagree, with {verdict.message}")
     if is_vacuous:
         return inconclusive(
             "no fault was found, but rounding alone changes its results too much to compare them"

@@ -6,7 +6,7 @@ A session spans one call. On the `emulated` device it also makes "cuda" work; on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,10 +34,24 @@ class Sample:
     seconds: float  # After about so long, a launch starts no more of its blocks.
 
 
+@dataclass(eq=False)
+class Ration:
+    """What the engine `auto` may spend on running launches a second time, as compiled code.
+
+    The sessions of one campaign share one. It counts work, never time, so that a campaign repeats exactly.
+    """
+
+    covers: Literal["none", "some", "all"] = "some"  # of the launches
+    credit: float = 0.0
+    checked: set[Hashable] = field(default_factory=set)
+
+
 @dataclass(frozen=True)
 class SessionRequest:
     device: Literal["emulated", "cuda"] = "emulated"
     arch: str = DEFAULT_ARCH
+    engine: str = "auto"  # one of model.options.ENGINES
+    ration: Ration = field(default_factory=Ration, compare=False)
     # A `case` and a `program` take in the threads that they start; an `emulate()` block is one thread's.
     # A case has a verdict of its own. What the other two see also counts in the session around them.
     spans: Literal["case", "block", "program"] = "case"

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from types import CodeType
 
 from gpuemu_core.base.errors import missing_extra
-from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.model.options import DEFAULT_ARCH, parse_engine
 from gpuemu_core.plugin.device import Engine, Session, SessionRequest
 from gpuemu_core.plugin.hooks import hook
 
@@ -27,13 +27,18 @@ def require_session(request: SessionRequest) -> AbstractContextManager[Session]:
     return session
 
 
-def emulate(arch: str = DEFAULT_ARCH, *, timeout: float = 60.0) -> AbstractContextManager[Session]:
+def emulate(
+    arch: str = DEFAULT_ARCH, *, timeout: float = 60.0, engine: str = "auto"
+) -> AbstractContextManager[Session]:
     """A context in which "cuda" tensors, Triton kernels and torch's CUDA extensions work without a GPU.
 
     A defect that the sanitizer finds raises KernelFault, as does a launch longer than `timeout` seconds.
     Leaving the block warns of a finding that was caught by code that does not name KernelFault.
+    `engine` runs Triton's source ("ttir"), its compiled code ("ptx"), or both and compares them ("auto").
     """
-    return require_session(SessionRequest(arch=arch, timeout=timeout, spans="block"))
+    return require_session(
+        SessionRequest(arch=arch, engine=parse_engine(engine), timeout=timeout, spans="block")
+    )
 
 
 def caught_by_name(error: BaseException) -> CodeType | None:

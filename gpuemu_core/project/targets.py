@@ -196,7 +196,7 @@ def _device_for_import(path: Path | None, options: Options) -> Iterator[None]:
     )
     installed = may_use_cuda and importlib.util.find_spec("torch") and find_engines("emulated")
     if installed and adapter_for("torch").choose_device(options.device) == "emulated":
-        session = find_session(SessionRequest(arch=options.arch))
+        session = find_session(SessionRequest(arch=options.arch, engine=options.engine))
     with session or contextlib.nullcontext():
         yield
 

@@ -230,6 +230,8 @@ def _session(subject: Subject, case: Case, exact: bool, rounds_loop_sums: bool) 
         request = SessionRequest(
             device="cuda" if subject.device == "cuda" else "emulated",
             arch=options.arch,
+            engine=options.engine,
+            ration=subject.ration,
             config=case.config,
             cold=case.history == "cold",
             exact=exact,

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuemu_core.adapters import adapter_for
@@ -18,7 +18,7 @@ from gpuemu_core.model.options import Options, parse_dims
 from gpuemu_core.model.registration import registration_of
 from gpuemu_core.ops import find_op, resolve_op
 from gpuemu_core.plugin.adapter import Adapter
-from gpuemu_core.plugin.device import Sample
+from gpuemu_core.plugin.device import Ration, Sample
 from gpuemu_core.run.adapting import adapted
 from gpuemu_core.run.stateful import with_state
 from gpuemu_core.run.tolerances import calibrated, with_tolerances
@@ -39,6 +39,7 @@ class Subject:
     notes: tuple[str, ...] = ()  # warnings that every verdict carries
     sample: Sample | None = None  # as a session takes these two
     muted: bool = False
+    ration: Ration = field(default_factory=lambda: Ration("all"))
     crop: Callable[[Sequence[Any]], Sequence[Any]] = list  # from a sample's results to what is read of them
     needed: Callable[[], Mapping[str, Any]] = dict  # a sample's inputs of which every element counts
 

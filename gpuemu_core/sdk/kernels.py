@@ -13,13 +13,14 @@ from gpuemu_core.adapters.immutable import (
 from gpuemu_core.adapters.numpy_adapter import HostArgument
 from gpuemu_core.adapters.spectral import spectral_error
 from gpuemu_core.inputs.case import Case
+from gpuemu_core.model import engines
 from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.calling import collect_outputs, flatten, kernel_arguments
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.layouts import Layout, poison
-from gpuemu_core.model.observation import DeviceRecord, Launch, Narrowing, Observation
+from gpuemu_core.model.observation import DeviceRecord, EngineRun, Launch, Narrowing, Observation
 from gpuemu_core.model.op import Op
-from gpuemu_core.model.options import DEFAULT_ARCH, Job, Options
+from gpuemu_core.model.options import DEFAULT_ARCH, Job, Options, parse_engine
 from gpuemu_core.model.parameters import VARIADIC, parameters_of
 from gpuemu_core.model.registration import SUSPENDED, suspended
 from gpuemu_core.model.seeds import format_seed, parse_seed
@@ -38,7 +39,7 @@ from gpuemu_core.plugin.adapter import (
     Shuffle,
     backward_sum_error,
 )
-from gpuemu_core.plugin.device import SHORT_GRID, Engine, Sample, Session, SessionRequest
+from gpuemu_core.plugin.device import SHORT_GRID, Engine, Ration, Sample, Session, SessionRequest
 from gpuemu_core.plugin.emulation import caught_by_name, emulate, find_engines, require_session
 from gpuemu_core.plugin.live import (
     Fetch,

@@ -16,7 +16,7 @@ from gpuemu_core.live.rows import guessed_rows
 from gpuemu_core.live.site import SITES, LiveSite
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import join_compiler
-from gpuemu_core.oracle.agreement import Emulation
+from gpuemu_core.oracle.agreement import Emulation, agreement
 from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.judge import judge
 from gpuemu_core.oracle.references import forward_problem

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from gpuemu_core.sdk.basics import UsageError, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import DEFAULT_ARCH, Session, SessionRequest, find_engines
+from gpuemu_core.sdk.kernels import DEFAULT_ARCH, Session, SessionRequest, find_engines, parse_engine
 from gpuemu_device.archs import find_arch
 
 
@@ -50,6 +50,7 @@ def gpuemu_commands(app: Any) -> None:
         ],
         module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
         arch: Annotated[str, typer.Option(help="The GPU to emulate.")] = DEFAULT_ARCH,
+        engine: Annotated[str, typer.Option(help="How Triton is run: ttir, ptx, or auto (both).")] = "auto",
         timeout: Annotated[float, typer.Option(help="Seconds that one launch may take.")] = 60.0,
         nvcc: Annotated[
             list[str] | None,
@@ -57,11 +58,11 @@ def gpuemu_commands(app: Any) -> None:
         ] = None,
     ) -> None:
         """Run a CUDA-targeted Python script or module, or a CUDA C++ program, without a GPU."""
-        request = SessionRequest(arch=arch, timeout=timeout, spans="program")
+        request = SessionRequest(arch=arch, engine=parse_engine(engine), timeout=timeout, spans="program")
         _check(request)
         source = Path(command[0])
-        for engine in () if module else find_engines("emulated"):
-            if run_program := engine.programs.get(source.suffix.lower()):
+        for language in () if module else find_engines("emulated"):
+            if run_program := language.programs.get(source.suffix.lower()):
                 flags, arguments = list(nvcc or ()), command[1:]
                 while arguments[:1] == ["--nvcc"] and arguments[1:]:  # no program's own, so it may follow too
                     flags, arguments = [*flags, arguments[1]], arguments[2:]

@@ -13,13 +13,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--gpuemu-seed", metavar="S", help="seed of every campaign, in decimal or hex")
     group.addoption("--gpuemu-emulate", action="store_true", help='make "cuda" and Triton work without a GPU')
     group.addoption("--gpuemu-arch", metavar="A", help="the GPU to emulate (default sm_90)")
+    group.addoption("--gpuemu-engine", metavar="E", help="how Triton is run: auto, ttir or ptx")
     group.addoption("--gpuemu-kernels", action="store_true", help="fuzz each decorated kernel as a test")
 
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This early, because a conftest.py often asks about the GPU as it is imported."""
     given = early_config.known_args_namespace
-    chosen = {"iterations": given.gpuemu_iterations, "seed": given.gpuemu_seed, "arch": given.gpuemu_arch}
+    chosen = {name: getattr(given, f"gpuemu_{name}") for name in ("iterations", "seed", "arch", "engine")}
     overrides = {name: value for name, value in chosen.items() if value is not None}
     if not (overrides or given.gpuemu_emulate or given.gpuemu_kernels):
         return
@@ -35,7 +36,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     with as_usage_error():
         options = campaign_options({})
         if given.gpuemu_emulate:
-            session = stack.enter_context(require_session(SessionRequest(arch=options.arch, spans="program")))
+            request = SessionRequest(arch=options.arch, engine=options.engine, spans="program")
+            session = stack.enter_context(require_session(request))
             early_config.pluginmanager.register(SwallowedFindings(session))
     if given.gpuemu_kernels:
         early_config.pluginmanager.register(stack.enter_context(contextlib.closing(KernelTests())))

@@ -18,6 +18,7 @@ from os import _exit
 from pathlib import Path
 
 from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
+from gpuemu_core.sdk.kernels import EngineRun, engines
 from gpuemu_device.recording import Event
 
 MAX_LISTED = 10
@@ -93,6 +94,8 @@ def _summarise(seen: Mapping[str, list[str]], arch: str, status: int) -> int:
             _say(f"{event}: {text}")
         if len(distinct) > MAX_LISTED:
             _say(f"and {len(distinct) - MAX_LISTED} more")
+    if runs := [EngineRun(*reversed(text.split(" ", 1))) for text in seen["engine"]]:
+        _say(f"engines: {engines.described(engines.tally(runs))}")
     launches, kernels = len(seen["launch"]), len(set(seen["launch"]))
     counts = f"{_count(launches, 'launch', 'launches')} of {_count(kernels, 'kernel', 'kernels')}"
     findings = _count(len(seen["finding"]), "finding", "findings")

@@ -23,11 +23,11 @@ _CHILDREN = Path(__file__).with_name("children")
 
 
 @contextmanager
-def emulated_process(arch: str, timeout: float, ledger_path: str) -> Iterator[None]:
-    for engine in find_engines("emulated"):
-        for variable in engine.bypasses:
+def emulated_process(arch: str, engine: str, timeout: float, ledger_path: str) -> Iterator[None]:
+    for language in find_engines("emulated"):
+        for variable in language.bypasses:
             os.environ.pop(variable, None)
-    settings = json.dumps([arch, timeout, ledger_path])
+    settings = json.dumps([arch, engine, timeout, ledger_path])
 
     def emulating(environment: Mapping[str, str]) -> dict[str, str]:
         path = [str(_CHILDREN), *filter(None, os.fspath(environment.get("PYTHONPATH", "")).split(os.pathsep))]
@@ -36,7 +36,7 @@ def emulated_process(arch: str, timeout: float, ledger_path: str) -> Iterator[No
     def start(original: Callable[..., None], /, *args: Any, env: Any = None, **kwargs: Any) -> None:
         original(*args, **kwargs, **({} if env is None else {"env": emulating(env)}))
 
-    request = SessionRequest(arch=arch, timeout=timeout, spans="program")
+    request = SessionRequest(arch=arch, engine=engine, timeout=timeout, spans="program")
     with (
         require_session(request) as session,
         mock.patch.dict(os.environ, emulating(os.environ)),

@@ -40,7 +40,7 @@ def run(target: str, arguments: Sequence[str], *, module: bool, request: Session
         start = _find_module(target) if module else _find_script(target)
         ledger = Ledger(find_arch(request.arch).name)
         with (
-            emulated_process(request.arch, request.timeout, ledger.path),
+            emulated_process(request.arch, request.engine, request.timeout, ledger.path),
             mock.patch.object(os, "_exit", ledger.exit),
             _waiting_for_threads(),
         ):

@@ -11,6 +11,7 @@ from gpuemu_ptx.engine.compiler import Program, compile_kernel
 from gpuemu_ptx.engine.frames import packed
 from gpuemu_ptx.engine.image import Image
 from gpuemu_ptx.engine.linking import Linked
+from gpuemu_ptx.engine.lockstep import in_step
 from gpuemu_ptx.engine.spans import Span
 from gpuemu_ptx.syntax.model import Function
 from gpuemu_ptx.syntax.names import short_name
@@ -59,8 +60,9 @@ class Kernel:
 class LoadedModule:
     """Several texts are linked, as for `nvcc -rdc`."""
 
-    def __init__(self, *texts: str) -> None:
-        self._linked = linked = Linked([parse(text) for text in texts])
+    def __init__(self, *texts: str, warps_in_step: bool = False) -> None:
+        modules = [parse(text) for text in texts]
+        self._linked = linked = Linked([in_step(each) for each in modules] if warps_in_step else modules)
         self._functions = {each.name: each for each in linked.module_of if each.is_kernel}
         self._kernels: dict[str, Kernel] = {}
         self.kernel_names = tuple(self._functions)
