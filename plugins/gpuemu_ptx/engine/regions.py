@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_device.buffers import DEFINED, Buffer
+from gpuemu_device.buffers import DEFINED, Buffer, lazy_zeros
 from gpuemu_device.pages import touched
 from gpuemu_device.sanitizer.partial import keep_only_stored
+from gpuemu_device.streams.footprints import Touch, trace_for
 from gpuemu_ptx.engine import runtime
 from gpuemu_ptx.engine.heap import HEAP
 from gpuemu_ptx.engine.spans import Finder, Span
@@ -34,6 +35,7 @@ class Regions:
         self._find, self._own = find, own
         self._by_buffer: dict[Buffer, Reached] = {}
         self._stray_store = 0  # the narrowest through an unknown pointer
+        self._touches: dict[Buffer, np.ndarray] = {}
         self.reached: list[Reached] = []
         self.roots = np.zeros(0, np.uint64)
 
@@ -69,6 +71,9 @@ class Regions:
             record.fill, record.freed, record.read_only = buffer.fill, span.freed, span.read_only
             record.states = 0 if buffer.states is None else buffer.states.ctypes.data
             record.shift = _WIDEST_STORE.bit_length() - 1
+            if span.memory is None and trace_for(buffer):
+                self._touches[buffer] = lazy_zeros(buffer.nbytes, sparse=True)
+                record.touched = self._touches[buffer].ctypes.data
             if self._stray_store:
                 _expect_store(record, self._stray_store)
             self._by_buffer[buffer] = Reached(
@@ -111,11 +116,19 @@ class Regions:
 
     def settle(self) -> None:
         """An allocation that is now wholly defined needs no states, and so is quick to read."""
+        self._report_footprints()
         for each in self.reached:
             buffer = each.span.buffer
             states = buffer.states if each.record.stored_bytes * _WORTH_A_LOOK >= buffer.nbytes else None
             if states is not None and states.min() == states.max() == buffer.fill:
                 buffer.states, buffer.fill, buffer.origin = None, DEFINED, None
+
+    def _report_footprints(self) -> None:
+        for buffer, marks in self._touches.items():
+            if trace := trace_for(buffer):
+                pieces = list(touched(marks))
+                for touch in Touch:
+                    trace.add(buffer, touch, 1, ((first, piece & touch.value) for first, piece in pieces))
 
 
 def _finished_stores(record: Any) -> Iterator[tuple[int, np.ndarray]]:
