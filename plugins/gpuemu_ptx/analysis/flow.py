@@ -20,7 +20,7 @@ from gpuemu_ptx.syntax.model import (
 )
 
 JUMPS = frozenset({"bra", "brx", "ret", "exit", "trap"})
-_ONLY_READ = frozenset({"brx", "nanosleep", "stackrestore"})
+_ONLY_READ = frozenset({"brx", "nanosleep", "stackrestore", "cp"})
 
 
 def registers_in(operands: Iterable[Operand | None]) -> Iterator[Register]:
@@ -46,7 +46,8 @@ def results_of(instruction: Instruction) -> list[Register]:
 
 
 def sources_of(instruction: Instruction) -> list[Register]:
-    return list(registers_in([instruction.guard, *instruction.operands[_has_result(instruction) :]]))
+    first = _has_result(instruction) and instruction.name != "wgmma"  # which adds to its result
+    return list(registers_in([instruction.guard, *instruction.operands[first:]]))
 
 
 def address_of(instruction: Instruction) -> Address | None:

@@ -16,6 +16,7 @@ _ORDERED = frozenset({"relaxed", "acquire", "release", "mmio"})
 _UNCACHED = frozenset({"volatile", "cv", "cg"})
 _ATOMICS = ("atom", "red")
 _SELECTIVE = frozenset({"fence", "membar", "mbarrier", "activemask"})
+_NARROW_FENCES = frozenset({"proxy", "mbarrier_init"})
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def _calls(flow: Flow) -> bool:
 def orders_some_threads(flow: Flow) -> bool:
     """Whether it has any way to order threads, or make them wait, but barriers and meetings of whole warps."""
     for each in flow.instructions:
+        if "proxy" in each.modifiers or each.name == "tensormap":  # these order no threads
+            continue
         if each.name in _SELECTIVE or not {"release", "acq_rel"}.isdisjoint(each.modifiers):
             return True
         if each.name in ("shfl", "vote", "match", "redux") or "warp" in each.modifiers:
@@ -246,4 +249,4 @@ def _stores_after_fences(flow: Flow) -> Iterator[Instruction]:
             if is_fenced and each.name == "st":
                 yield each
             if each.name in ("membar", "fence", "st", "ld", *_ATOMICS) and "param" not in each.modifiers:
-                is_fenced = each.name in ("membar", "fence")
+                is_fenced = each.name in ("membar", "fence") and _NARROW_FENCES.isdisjoint(each.modifiers)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.llvm import jit
 from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.precision import Precision, analyse
@@ -19,13 +18,11 @@ from gpuemu_ptx.engine.image import Image
 from gpuemu_ptx.engine.layout import Space, Trait
 from gpuemu_ptx.engine.sites import Pointer, SiteInfo
 from gpuemu_ptx.engine.unit import Unit
-from gpuemu_ptx.syntax.names import short_name
 
 _SMALLEST_STACK = 256 << 10
 _STACK_FOR_RUNTIME = 64 << 10
 _STACK_FOR_RECURSION = 2 << 20
 _BY_ONE_THREAD = re.compile(r"(load|store|peek|update)\w+|\w+_locals?|report|refuel|call_host")
-_CLUSTER_DIRECTIVES = ("reqnctapercluster", "explicitcluster")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +40,6 @@ class Program:
 
 
 def compile_kernel(image: Image, *, follows_wraps: bool, hurries: bool) -> Program:
-    if any(each in image.kernel.directives for each in _CLUSTER_DIRECTIVES):
-        raise Unsupported(
-            f"{short_name(image.kernel.name)} uses thread block clusters, which the emulator cannot run"
-        )
     unit = Unit(image, follows_wraps=follows_wraps)
     unit.symbols[image.kernel] = jit.UNNAMED
     lowered = {function: lower(unit, function) for function in image.functions}

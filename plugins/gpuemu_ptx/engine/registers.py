@@ -42,6 +42,14 @@ class Registers:
             slot.set(part)
         self.recent[register.name] = bits
 
+    def keep_at(self, register: Register, value: builder.Val, undefined: builder.Val) -> None:
+        """Before its first use: the register lives at these two `ptr`s, where the runtime can reach it."""
+        model = self._fn.constant(integer_type(register.type), 0)
+        self._slots[register.name] = (
+            builder.Variable(model, value.name),
+            builder.Variable(model, undefined.name),
+        )
+
     def variable(self, initial: builder.Val) -> builder.Variable:
         """One that has this value when the function begins."""
         variable = self._fn.variable(initial)
