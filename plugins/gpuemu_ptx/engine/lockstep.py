@@ -10,6 +10,9 @@ from dataclasses import replace
 
 from gpuemu_ptx.syntax.model import Function, Instruction, Module, Register
 
+_STORES = ("st", "atom", "red")
+_LEAVING = ("bra", "brx", "call")
+
 
 def in_step(module: Module) -> Module:
     return replace(module, functions={name: _in_step(each) for name, each in module.functions.items()})
@@ -20,30 +23,23 @@ def _in_step(function: Function) -> Function:
         return function
     labelled, moved = set(function.labels.values()), {}
     body: list[Instruction] = []
-    last: Instruction | None = None  # the latest global access since the lanes met, or since a label
+    store: Instruction | None = None  # one that has been made since the lanes met
     for index, step in enumerate(function.body):
+        if store and index in labelled:
+            body, store = body + _meeting(store, len(body)), None
         moved[index] = len(body)
-        last = None if index in labelled else last
-        if _is_global(step):
-            if last is None or not _go_together(last, step):
-                body += _meeting(step, f"%in_step{index}")
-            last = step
+        is_global = step.name in ("ld", *_STORES) and "global" in step.modifiers
+        stores = is_global and step.name in _STORES
+        is_same_store = store and (store.name, store.places) == (step.name, step.places)
+        if not is_same_store and (stores or (store and (is_global or step.name in _LEAVING))):
+            body, store = body + _meeting(step, len(body)), step if stores else None
         body.append(step)
     labels = {name: moved.get(index, len(body)) for name, index in function.labels.items()}
     return replace(function, body=tuple(body), labels=labels)
 
 
-def _is_global(step: Instruction) -> bool:
-    return step.name in ("ld", "st", "atom", "red") and "global" in step.modifiers
-
-
-def _go_together(first: Instruction, second: Instruction) -> bool:
-    """Loads never conflict, and nor do the parts of one store."""
-    return first.name == second.name and (first.name == "ld" or first.places == second.places)
-
-
-def _meeting(before: Instruction, name: str) -> list[Instruction]:
-    lanes = (Register(name, "b32"),)
+def _meeting(before: Instruction, number: int) -> list[Instruction]:
+    lanes = (Register(f"%in_step{number}", "b32"),)
     return [
         Instruction("activemask.b32", "activemask", ("b32",), lanes, None, before.line, before.places),
         Instruction("bar.warp.sync", "bar", ("warp", "sync"), lanes, None, before.line, before.places),
