@@ -12,10 +12,10 @@ from types import FrameType
 from typing import Any, Literal
 
 from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, one_line
-from gpuemu_core.sdk.kernels import DeviceRecord, Launch, Narrowing, SessionRequest
+from gpuemu_core.sdk.kernels import DeviceRecord, EngineRun, Launch, Narrowing, SessionRequest
 from gpuemu_device.archs import Arch
 
-Event = Literal["launch", "warning", "finding", "not checked"]
+Event = Literal["launch", "engine", "warning", "finding", "not checked"]
 NOT_THE_USER = {"torch", "gpuemu_device", "contextlib"}  # engines add their own packages
 
 
@@ -35,6 +35,7 @@ class Recording:
         self.arch = arch  # None on a real GPU
         self.outer = current()
         self.launches: list[Launch] = []
+        self.engine_runs: list[EngineRun] = []
         self.raised: list[KernelFault | Unsupported | BuildError] = []
         self.tell: Callable[[Event, str], None] = lambda event, text: None  # is told as things happen
         self.tuning = Tuning()
@@ -61,6 +62,7 @@ class Recording:
     def record(self) -> DeviceRecord:
         return DeviceRecord(
             launches=tuple(self.launches),
+            engine_runs=tuple(self.engine_runs),
             narrowings=self.narrowings,
             findings=tuple(each for each in self.raised if isinstance(each, KernelFault)),
             unchecked=tuple(
@@ -139,6 +141,10 @@ class Recording:
                 Launch(kernel, tuple(grid), constants, self.tuning.config, self.tuning.configs)
             )
             self.tell("launch", kernel)
+
+    def ran(self, kernel: str, engine: str) -> None:
+        self.engine_runs.append(EngineRun(kernel, engine))
+        self.tell("engine", f"{engine} {kernel}")
 
     def run_op(self, call: Any, cuda: bool, run: Callable[[], Any]) -> Any:
         """Each emulated torch op passes here, for a session that takes them down."""

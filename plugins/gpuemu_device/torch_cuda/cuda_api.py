@@ -19,6 +19,7 @@ from gpuemu_device.patches import Patch, around, stand_in, stand_ins
 from gpuemu_device.recording import emulating, unsupported
 from gpuemu_device.torch_cuda import streams
 from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR
+from gpuemu_device.torch_cuda.modes import is_compiling
 from gpuemu_device.torch_cuda.placement import CUDA, is_cuda
 from gpuemu_device.torch_cuda.storage import MEMORY, allocation_in, put_on_device
 
@@ -45,9 +46,10 @@ def current_arch() -> Arch:
 
 def _caller_may_believe(depth: int = 3) -> bool:
     """`depth` counts the frames between here and whoever asked: a stand-in has two."""
-    return bool(emulating()) and not str(sys._getframe(depth).f_globals.get("__name__")).startswith(
-        _TOLD_THE_TRUTH
-    )
+    caller = sys._getframe(depth)
+    if is_compiling() and caller.f_code.co_name != "<module>":  # what a module learns as it loads, it keeps
+        return True
+    return bool(emulating()) and not str(caller.f_globals.get("__name__")).startswith(_TOLD_THE_TRUTH)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
