@@ -6,7 +6,7 @@ The engine runs each thread as far as it can go, so the lanes are made to meet b
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from gpuemu_ptx.syntax.model import Function, Instruction, Module, Register
 
@@ -35,7 +35,8 @@ def _in_step(function: Function) -> Function:
             body, store = body + _meeting(step, len(body)), step if stores else None
         body.append(step)
     labels = {name: moved.get(index, len(body)) for name, index in function.labels.items()}
-    return replace(function, body=tuple(body), labels=labels)
+    parts = {each.name: getattr(function, each.name) for each in fields(Function)}
+    return Function(**{**parts, "body": tuple(body), "labels": labels})
 
 
 def _meeting(before: Instruction, number: int) -> list[Instruction]:

@@ -14,8 +14,7 @@ from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, dtypes, 
 from gpuemu_core.sdk.kernels import Observation, Unchecked, Verdict, adapter_for
 from gpuemu_core.sdk.live import WORKER, Caveats, Emulation, example, judge, op_for
 from gpuemu_device.buffers import Buffer, View
-from gpuemu_triton.ir.flow import acquires
-from gpuemu_triton.ir.program import Program
+from gpuemu_triton.ir.ordering import depends_on_order, prints
 from gpuemu_triton.live.capture import Described, Launched, Path, Place
 from gpuemu_triton.live.roles import Analysis
 
@@ -23,7 +22,6 @@ from gpuemu_triton.live.roles import Analysis
 _ONE_RUN, _ALL_RUNS = 10.0, 60.0
 _TOO_SLOW = "too slow to emulate"
 _ORDERED = "its atomics let the order of programs change its results"
-_ATOMIC_EXCHANGE = 10
 
 
 def judge_replay(launched: Launched, analysis: Analysis, seen: Observation) -> Verdict:
@@ -57,7 +55,7 @@ def judge_replay(launched: Launched, analysis: Analysis, seen: Observation) -> V
     inputs = {place.name: place.over(launched.before) for place in floats}
     outputs = {place.name: place for place in analysis.written}
     caveats = Caveats(
-        doubt=lambda: _ORDERED if _depends_on_order(program) else None,
+        doubt=lambda: _ORDERED if depends_on_order(program) else None,
         emulation=Emulation(emulated, rerun, quantises=program.precision.no_twin is not None),
     )
     op = op_for(example(inputs, outputs), rerun, program.name)
@@ -68,7 +66,7 @@ def judge_replay(launched: Launched, analysis: Analysis, seen: Observation) -> V
 def exact_replay(launched: Launched, analysis: Analysis, rounds_loop_sums: bool) -> Observation:
     """It has no outputs if float64 would change what the kernel means, or it would print a second time."""
     program = analysis.program
-    if program.precision.no_twin is not None or _prints(program):
+    if program.precision.no_twin is not None or prints(program):
         return Observation()
     chosen = replace(analysis, program=program.with_rounded_loop_sums) if rounds_loop_sums else analysis
     try:
@@ -79,7 +77,7 @@ def exact_replay(launched: Launched, analysis: Analysis, rounds_loop_sums: bool)
 
 class Replayer:
     def __init__(self, launched: Launched, analysis: Analysis) -> None:
-        if _prints(analysis.program):
+        if prints(analysis.program):
             raise Unchecked("the kernel prints")
         self._launched, self._analysis = launched, analysis
         self._deadline = time.monotonic() + _ALL_RUNS
@@ -136,19 +134,6 @@ class Replayer:
         return [
             _exact(views[place]) if exact and dtypes.is_float(place.dtype) else got for place, got in held
         ]
-
-
-def _prints(program: Program) -> bool:
-    return any(op.name == "tt.print" for op in program.flow.ops)
-
-
-def _depends_on_order(program: Program) -> bool:
-    return any(
-        acquires(op)
-        or op.name in ("tt.atomic_cas", "tt.atomic_store")
-        or op.attributes.get("atomic_rmw_op") == _ATOMIC_EXCHANGE
-        for op in program.flow.ops
-    )
 
 
 def _exact(view: View) -> np.ndarray:

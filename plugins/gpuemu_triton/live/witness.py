@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gpuemu_core.sdk.basics import KernelFault, Unsupported
-from gpuemu_core.sdk.kernels import Observation
+from gpuemu_core.sdk.kernels import Observation, Ration
 from gpuemu_core.sdk.live import described
 from gpuemu_device.recording import Recording, inside
 from gpuemu_device.sessions.emulated import EmulatedSession
@@ -124,7 +124,7 @@ class CallSession(EmulatedSession):
 
     def _another(self, **how: Any) -> EmulatedSession:
         """What it finds counts nowhere else."""
-        return EmulatedSession(replace(self.request, spans="case", **how), self.arch)
+        return EmulatedSession(replace(self.request, spans="case", ration=Ration("none"), **how), self.arch)
 
     def _undefined(self, result: Any, allocation: Allocation) -> KernelFault | None:
         session, reported = self._another(), allocation.reported
@@ -140,6 +140,8 @@ class CallSession(EmulatedSession):
         for launch in self.launches:
             outer.launches.append(launch)
             outer.tell("launch", launch.kernel)
+        for run in self.engine_runs:
+            outer.ran(run.kernel, run.engine)
         for warning in self.warnings:
             outer.note(warning)
         outer.narrow(self._narrowings)

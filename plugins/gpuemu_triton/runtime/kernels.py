@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,18 +13,20 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from gpuemu_device.archs import ARCHS
 from gpuemu_device.buffers import View
 from gpuemu_device.engines import Launcher
 from gpuemu_device.formats import numpy_dtype
-from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.recording import emulating, unsupported
-from gpuemu_device.sanitizer.selection import select
 from gpuemu_device.torch_cuda.storage import (
     dtype_name,
     unobserved,
 )
-from gpuemu_triton.engine.launch import Descriptor, launch
-from gpuemu_triton.frontend import compile_program
+from gpuemu_ptx.engine.layout import WARP
+from gpuemu_triton.compiled.estimates import most_shared_bytes
+from gpuemu_triton.compiled.specialisation import Specialisation
+from gpuemu_triton.engine.launch import Descriptor
+from gpuemu_triton.runtime.engines import Work
 from gpuemu_triton.runtime.specialisations import integer_constants
 
 MAX_THREADS = 1024
@@ -41,16 +42,15 @@ _TRITON_DTYPES = {
 }
 
 
-def _without_hints(source: Any) -> Any:
-    """Divisibility only guides code generation, and would make a new program of every other size."""
-    plain = copy.copy(source)
-    plain.attrs = {}
-    return plain
+class _Metadata(types.SimpleNamespace):
+    def __init__(self, kernel: Specialisation) -> None:
+        super().__init__(
+            **{**kernel.options, "name": kernel.name, "target": kernel.target, "_kernel": kernel}
+        )
 
-
-def _for_emulation(options: Mapping[str, Any]) -> dict[str, Any]:
-    # Without `debug`, the front end builds its overflow checks only for them to be deleted.
-    return {**options, "num_stages": 1, **({} if options.get("debug") else {"sanitize_overflow": False})}
+    @property
+    def shared(self) -> int:
+        return int(self._kernel.compiled.shared)
 
 
 class EmulatedKernel:
@@ -61,15 +61,12 @@ class EmulatedKernel:
     function = module = packed_metadata = None
 
     def __init__(self, src: Any, target: Any = None, options: Any = None, **_: Any) -> None:
-        if not hasattr(src, "fn") or src.fn.is_gluon():
-            raise unsupported(f"{src.name}: only @triton.jit kernels can be emulated, not Gluon or IR files")
+        if not hasattr(src, "fn"):
+            raise unsupported(f"{src.name}: only kernels written in Python can be emulated, not IR files")
         self.src = src
-        self.name = src.name
-        self._options = options
-        self.metadata = types.SimpleNamespace(
-            **{**options, "name": self.name, "target": target, "shared": 1024}
-        )
-        self._program = compile_program(_without_hints(src), target, _for_emulation(options))
+        self._kernel = Specialisation(src, target, options)
+        self.name = self._kernel.name
+        self.metadata = _Metadata(self._kernel)
         self._constants = integer_constants(src)
 
     @functools.cached_property
@@ -79,17 +76,27 @@ class EmulatedKernel:
     @functools.cached_property
     def asm(self) -> Any:
         """PTX and the other stages, from Triton's real compiler."""
-        return triton.compile(self.src, target=self.metadata.target, options=self._options).asm
+        return triton.compile(self.src, target=self.metadata.target, options=self._kernel.options).asm
 
     @functools.cached_property
     def _can_run_twice(self) -> bool:
         """A raw address would reach the program's own memory."""
-        return not any(op.name in ("tt.int_to_ptr", "tt.print") for op in self._program.flow.ops)
+        program = self._kernel.program
+        return bool(program and not any(op.name in ("tt.int_to_ptr", "tt.print") for op in program.flow.ops))
+
+    @functools.cached_property
+    def _shortage(self) -> tuple[int, int, str] | None:
+        """What a GPU finds as it loads the kernel. Few kernels need compiling to tell."""
+        kernel, threads = self._kernel, self.metadata.num_warps * WARP
+        limit = ARCHS[f"sm_{kernel.target.arch}"].shared_kib_per_block << 10
+        may_exceed = not kernel.program or most_shared_bytes(kernel.program, self.metadata.num_stages) > limit
+        if may_exceed and kernel.compiled.shared > limit:
+            return kernel.compiled.shared, limit, "shared memory"
+        return (threads, MAX_THREADS, "threads") if threads > MAX_THREADS else None
 
     def _init_handles(self) -> None:
-        threads = self.metadata.num_warps * 32
-        if threads > MAX_THREADS:
-            raise OutOfResources(threads, MAX_THREADS, "threads")
+        if self._shortage:
+            raise OutOfResources(*self._shortage)
 
     def launch_metadata(self, *_: Any) -> None:
         return None
@@ -107,8 +114,8 @@ class EmulatedKernel:
             raise RuntimeError(f"{self.name} was compiled inside gpuemu.emulate() and cannot run outside it")
         again = functools.partial(self._launch, tuple(map(operator.index, grid)))
         session.before_launch(again if self._can_run_twice else None, arguments)
-        request, launcher, parameters = session.request, Launcher(session, self.name), self.src.fn.params
-        with session.attempting(self.name, launches=False), unobserved():
+        launcher, parameters = Launcher(session, self.name), self.src.fn.params
+        with session.attempting(self.src.name, launches=False), unobserved():
             self._init_handles()
             if len(arguments) != len(parameters):
                 raise TypeError(f"{self.name} takes {len(parameters)} arguments, constexprs included")
@@ -117,19 +124,9 @@ class EmulatedKernel:
                 for parameter, value in zip(parameters, arguments, strict=True)
             ]
 
-        def execute(sizes: Grid) -> LaunchResult:
-            program = self._program.with_rounded_loop_sums if request.rounds_loop_sums else self._program
-            return launch(
-                program,
-                sizes,
-                values,
-                exact=request.exact,
-                timeout=request.timeout,
-                resolve=launcher.resolve,
-                selection=select(session, sizes, self.name),
-            )
-
-        launcher.run(grid, self._constants, execute)
+        work = Work(self._kernel, values, launcher.resolve)
+        # A graph may replay it in a later session.
+        launcher.run(grid, self._constants, lambda sizes: work.run(emulating() or session, sizes))
 
 
 def _for_engine(value: Any, parameter: Any, launcher: Launcher) -> Any:

@@ -1,0 +1,71 @@
+"""Triton's own passes, run as far as PTX. They need no GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from triton.compiler import make_backend
+
+from gpuemu_device.cache import cached
+from gpuemu_ptx.engine.modules import Kernel, LoadedModule
+from gpuemu_triton.frontend import FRONT_END, cache_key, new_context
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """How the compiler wants a descriptor argument encoded. The names are Triton's."""
+
+    swizzle: int
+    elem_size: int
+    elem_type: int
+    block_size: tuple[int, ...]
+    is_im2col: bool = False
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The names are those of Triton's metadata."""
+
+    name: str
+    ptx: str
+    num_warps: int  # with those that warp specialisation adds
+    num_ctas: int
+    shared: int
+    global_scratch_size: int
+    global_scratch_align: int
+    launch_cooperative_grid: bool
+    tensordesc_meta: tuple[TensorMap, ...] | None = None
+
+    @property
+    def kernel(self) -> Kernel:
+        return _loaded(self.ptx, self.name)
+
+
+@functools.lru_cache(maxsize=256)
+def _loaded(ptx: str, name: str) -> Kernel:
+    return LoadedModule(ptx, warps_in_step=True).kernel(name)
+
+
+def compile_to_ptx(source: Any, target: Any, given: Mapping[str, Any]) -> Compiled:
+    """What Triton rejects raises Triton's error."""
+    backend = make_backend(target)
+    options = backend.parse_options(dict(given))
+
+    def build() -> bytes:
+        context, codegen = new_context(backend), backend.get_codegen_implementation(options)
+        stages: dict[str, Any] = {}
+        backend.add_stages(stages, options, source.language)
+        del stages[backend.binary_ext]
+        metadata = {"target": target, **vars(options)}
+        module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
+        for stage in stages.values():
+            module = stage(module, metadata)
+        return msgspec.json.encode(msgspec.convert({**metadata, "ptx": module}, Compiled, strict=False))
+
+    with FRONT_END:
+        key = cache_key(source, target, options)
+        return msgspec.json.decode(cached(f"ptx {key}", build) if key else build(), type=Compiled)

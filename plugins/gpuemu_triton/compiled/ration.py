@@ -1,0 +1,69 @@
+"""Which launches `auto` also runs as compiled code.
+
+Each kernel and config gets one aligned and one ragged launch, whatever they cost. Every launch earns a little
+credit, which pays for more. Costs are rough seconds, worked out from sizes alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from gpuemu_core.sdk.kernels import Ration
+from gpuemu_device.launches import Grid
+from gpuemu_ptx.engine.layout import WARP
+from gpuemu_triton.compiled.estimates import instructions
+from gpuemu_triton.compiled.specialisation import Specialisation
+from gpuemu_triton.signatures import passed_arguments
+
+_OPENING_CREDIT, _EARNED = 0.5, 0.01
+_TO_COMPILE, _TO_COMPILE_EACH = 0.06, 2e-4  # a kernel, and an instruction of it
+_TO_RUN, _TO_RUN_EACH = 0.004, 1e-8  # a launch, and an instruction of a thread
+_FEWEST_PROGRAMS, _LONGEST_RUN = 16, 0.05
+_RESERVE = 2  # code that shows nothing new must leave this many times its cost for code that does
+_ALIGNED_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Grant:
+    programs: int  # how many of the grid to run
+    _ration: Ration
+    _shows: frozenset[Hashable]
+
+    def settle(self) -> None:
+        """Not after a finding: the call may have been one whose verdict nobody sees."""
+        self._ration.checked |= self._shows
+
+
+def grant(ration: Ration, kernel: Specialisation, grid: Grid, config: str | None) -> Grant | None:
+    assert kernel.program is not None
+    if ration.covers == "none":
+        return None
+    warps = kernel.options["num_warps"]
+    size = instructions(kernel.program, warps)
+    each = _TO_RUN_EACH * size * warps * WARP
+    programs = max(_FEWEST_PROGRAMS, int(_LONGEST_RUN / each))
+    cost = _TO_RUN + each * min(programs, math.prod(grid))
+    owed, traits = _traits(kernel, config)
+    is_compiled = kernel in ration.checked
+    cost += 0 if is_compiled else _TO_COMPILE + _TO_COMPILE_EACH * size
+    ration.credit += _EARNED
+    needed = cost * (1 if not traits <= ration.checked else _RESERVE)
+    if ration.covers == "some" and owed in ration.checked:
+        if ration.credit + _OPENING_CREDIT < needed:
+            return None
+        ration.credit -= cost
+    return Grant(programs, ration, frozenset({kernel, owed, *traits}))
+
+
+def _traits(kernel: Specialisation, config: str | None) -> tuple[Hashable, set[Hashable]]:
+    """The class of launches of which one is owed, and what sets this one's code apart."""
+    source = kernel.source
+    own = source.fn.cache_key
+    passed = [(path, type, bool(source.attrs.get(path))) for _, path, type in passed_arguments(source)]
+    hints = [is_aligned for _, type, is_aligned in passed if type[0] in "iu" and type[1:] != "1"]
+    pointers = [is_aligned for _, type, is_aligned in passed if type[0] == "*"]
+    is_aligned = all(pointers) and (not hints or sum(hints) > _ALIGNED_SHARE * len(hints))
+    constants = [(path, repr(value)) for path, value in source.constants.items()]
+    return (own, config, is_aligned), {(own, *trait) for trait in (*passed, *constants)}
