@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpuemu_device.torch_cuda.autocast import autocast_resumed
 from gpuemu_device.torch_cuda.native_operators import is_emulated
 from gpuemu_device.torch_cuda.storage import storage_of, tensors_in
 
@@ -217,12 +218,15 @@ def run_inside(mode: Any, call: Call) -> Any:
     )
     torch._C._push_on_torch_dispatch_stack(mode)
     try:
-        # Only `_op_dk` takes numbers for tensors, but a function mode that is on would restart the call.
-        if composite and own:
-            return call.func._op_dk(keys.CompositeImplicitAutograd, *call.args, **call.kwargs)
-        if own and redispatch_function:
-            return redispatch_function(call.func._op_dk, (), (keys.CUDA, *call.args), call.kwargs)
-        key = keys.CPU if composite else keys.CUDA  # a composite is the kernel of any backend that lacks one
-        return call.func.redispatch(torch._C.DispatchKeySet(key), *call.args, **call.kwargs)
+        with autocast_resumed():
+            # Only `_op_dk` takes numbers for tensors, but a function mode that is on would restart the call.
+            if composite and own:
+                return call.func._op_dk(keys.CompositeImplicitAutograd, *call.args, **call.kwargs)
+            if own and redispatch_function:
+                return redispatch_function(call.func._op_dk, (), (keys.CUDA, *call.args), call.kwargs)
+            key = (
+                keys.CPU if composite else keys.CUDA
+            )  # a composite is the kernel of any backend that lacks one
+            return call.func.redispatch(torch._C.DispatchKeySet(key), *call.args, **call.kwargs)
     finally:
         torch._C._pop_torch_dispatch_stack(None)
