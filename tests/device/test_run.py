@@ -34,7 +34,11 @@ def test_a_script_gets_its_own_flags_and_its_neighbours(cli, script):
     )
     status, out, err = cli("run", "--arch", "sm_80", path, "--arch", "x", "-m", "--", "--help")
     assert out == "__main__ 7 ['--arch', 'x', '-m', '--', '--help'] (8, 0) [2.0, 2.0, 2.0, 2.0]\n"
-    assert (status, err) == (0, "gpuemu: emulated sm_80: 1 launch of 1 kernel, 0 findings\n")
+    assert (status, err) == (
+        0,
+        "gpuemu: engines: ttir ran 1 launch; ptx ran 1 launch\n"
+        "gpuemu: emulated sm_80: 1 launch of 1 kernel, 0 findings\n",
+    )
 
 
 def test_a_script_saved_on_windows(cli, script):
@@ -53,7 +57,7 @@ def test_a_script_saved_on_windows(cli, script):
         (OVERRUN, 1, "finding: out_of_bounds"),
         (f"try: {OVERRUN}\nexcept Exception: pass", 1, "finding: out_of_bounds"),
         ("swallow(overrun, x); sys.exit(256)", 1, "finding: out_of_bounds"),
-        ("swallow(unsupported, x)", 3, "not checked: the emulator does not support"),
+        ("swallow(unsupported, x)", 3, "not checked: unsupported_kernel at"),
         ("swallow(overrun, x); unsupported(x)", 1, "finding: out_of_bounds"),
         ("import gpuemu\nwith gpuemu.emulate(): swallow(overrun, x)", 1, "finding: out_of_bounds"),
         ("print(scale(x, skip=1).sum().item())", 1, "finding: uninitialised_read"),

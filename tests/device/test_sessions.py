@@ -17,7 +17,8 @@ from gpuemu_core.base.errors import UsageError
 from gpuemu_core.model.observation import Launch
 from gpuemu_device.archs import find_arch
 from gpuemu_triton import plugin
-from gpuemu_triton.runtime import kernels, versions
+from gpuemu_triton.compiled import specialisation
+from gpuemu_triton.runtime import versions
 from tests.device.kernels import scale, scale_kernel, session
 
 PATCHED = [
@@ -58,7 +59,7 @@ def test_leaving_restores_everything_even_after_an_error():
 def test_launches_are_recorded_and_a_specialisation_compiles_once(monkeypatch):
     with session():
         scale(torch.ones(40, device="cuda"))
-    monkeypatch.setattr(kernels, "compile_program", None)
+    monkeypatch.setattr(specialisation, "compile_program", None)
     with session() as seen:
         assert scale(torch.ones(40, device="cuda")).tolist() == [2] * 40
         scale(torch.zeros(40, device="cuda"))

@@ -17,9 +17,9 @@ from gpuemu_triton.compiled.estimates import instructions
 from gpuemu_triton.compiled.specialisation import Specialisation
 from gpuemu_triton.signatures import passed_arguments
 
-_OPENING_CREDIT, _EARNED = 0.5, 0.01
-_TO_COMPILE, _TO_COMPILE_EACH = 0.06, 2e-4  # a kernel, and an instruction of it
-_TO_RUN, _TO_RUN_EACH = 0.004, 1e-8  # a launch, and an instruction of a thread
+_OPENING_CREDIT, _EARNED = 1.0, 0.01
+_TO_COMPILE, _TO_COMPILE_EACH = 0.1, 1e-3  # a kernel, and an instruction of it
+_TO_RUN, _TO_RUN_EACH = 0.01, 2e-8  # a launch, and an instruction of a thread
 _FEWEST_PROGRAMS, _LONGEST_RUN = 16, 0.05
 _RESERVE = 2  # code that shows nothing new must leave this many times its cost for code that does
 _ALIGNED_SHARE = 0.75
@@ -36,16 +36,18 @@ class Grant:
         self._ration.checked |= self._shows
 
 
-def grant(ration: Ration, kernel: Specialisation, grid: Grid, config: str | None) -> Grant | None:
+def grant(
+    ration: Ration, kernel: Specialisation, grid: Grid, config: str | None, *, owed_only: bool = False
+) -> Grant | None:
     assert kernel.program is not None
-    if ration.covers == "none":
+    owed, traits = _traits(kernel, config)
+    if ration.covers == "none" or (owed_only and owed in ration.checked):
         return None
     warps = kernel.options["num_warps"]
     size = instructions(kernel.program, warps)
     each = _TO_RUN_EACH * size * warps * WARP
     programs = max(_FEWEST_PROGRAMS, int(_LONGEST_RUN / each))
     cost = _TO_RUN + each * min(programs, math.prod(grid))
-    owed, traits = _traits(kernel, config)
     is_compiled = kernel in ration.checked
     cost += 0 if is_compiled else _TO_COMPILE + _TO_COMPILE_EACH * size
     ration.credit += _EARNED

@@ -6,15 +6,17 @@ import copy
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from gpuemu_device.patches import Patch, around
-from gpuemu_device.recording import Recording, current, emulating
+from gpuemu_device.recording import Recording, current, emulating, this_thread
+from gpuemu_triton.runtime.rehearsals import rehearsing
 
 # What makes Triton's own autotuner pass over a config.
 _UNUSABLE = (CompileTimeAssertionFailure, OutOfResources, PTXASError)
@@ -34,6 +36,8 @@ def _run(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any)
     configs = _pruned(tuner, args, kwargs)
     first = (request.config or 0) % len(configs)
     trial = len(configs) > 1 and (request.config is None or request.cold)
+    if len(configs) > 1 and request.config is None:
+        rehearse_each(session, configs, lambda config: _try_out(session, tuner, config, args, kwargs))
     candidates = configs[first:] + configs[:first]
     while True:
         config = candidates.pop(0)
@@ -49,6 +53,22 @@ def _run(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any)
             if key is not None:
                 remembered[key] = config, len(configs)
             return kernel
+
+
+def rehearse_each(session: Recording, configs: Sequence[Any], launch: Callable[[Any], object]) -> None:
+    """A GPU may choose any config, so a whole program has each checked, though it runs only one."""
+    shared = this_thread.seat.shared()
+    if not (
+        shared and shared.request.spans == "program" and session.arch and session.request.engine == "auto"
+    ):
+        return
+    if torch.cuda.is_current_stream_capturing():  # its inputs have not been computed
+        return
+    for config in configs:
+        with suppress(*_UNUSABLE), rehearsing() as rehearsal, using(session, config, len(configs)):
+            launch(config)
+            if not rehearsal.was_owed:
+                return
 
 
 def _tuning_key(tuner: Any, named: Mapping[str, Any]) -> list[Any]:

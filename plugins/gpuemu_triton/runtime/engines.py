@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,27 +19,12 @@ from gpuemu_triton.compiled.copies import Copies
 from gpuemu_triton.compiled.cross_check import CrossCheck
 from gpuemu_triton.compiled.launch import blocks_of, launch_compiled
 from gpuemu_triton.compiled.parameters import named_views
-from gpuemu_triton.compiled.ration import grant
+from gpuemu_triton.compiled.ration import Grant, grant
 from gpuemu_triton.compiled.specialisation import Specialisation
 from gpuemu_triton.engine.launch import launch
 from gpuemu_triton.ir.ordering import prints
-
-
-class _Thread(threading.local):
-    rehearses = False
-
-
-_thread = _Thread()
-
-
-@contextmanager
-def rehearsing() -> Iterator[None]:
-    """Launches inside are only checked, on a copy of their memory."""
-    outer, _thread.rehearses = _thread.rehearses, True
-    try:
-        yield
-    finally:
-        _thread.rehearses = outer
+from gpuemu_triton.ir.program import Program
+from gpuemu_triton.runtime.rehearsals import Rehearsal
 
 
 @dataclass(frozen=True)
@@ -57,20 +40,36 @@ class Work:
         if kernel.beyond_ttir and request.engine == "ttir":
             raise Unsupported(f"{kernel.beyond_ttir}; the engines auto and ptx run its compiled code")
         is_compiled = kernel.beyond_ttir or (request.engine == "ptx" and not request.exact)
-        was_unsure = False
-        if not is_compiled and request.engine == "auto" and not (request.exact or request.sample):
-            was_unsure = self._cross_check(session, grid)
-        if _thread.rehearses:
-            return LaunchResult()
+        granted = None if is_compiled else self._grant(session, grid)
+        has_failed = granted and self._cross_check(session, grid, granted)
         session.ran(kernel.name, "ptx" if is_compiled else "ttir")
         result = self._run_compiled(session, grid) if is_compiled else self._run_source(session, grid)
-        if was_unsure:
+        if granted and has_failed:
+            granted.settle()
             self._note_unchecked(session, "it uses addresses that were not found among its arguments")
         return result
 
+    def rehearse(self, session: Recording, grid: Grid, rehearsal: Rehearsal) -> None:
+        granted = None if self.kernel.beyond_ttir or 0 in grid else self._grant(session, grid, owed_only=True)
+        if granted:
+            rehearsal.was_owed = True
+            fault = self._cross_check(session, grid, granted)
+            if fault and not any(None in roots for roots in self._program.flow.roots.values()):
+                raise fault
+
+    @property
+    def _program(self) -> Program:
+        assert self.kernel.program is not None
+        return self.kernel.program
+
+    def _grant(self, session: Recording, grid: Grid, *, owed_only: bool = False) -> Grant | None:
+        request = session.request
+        if request.engine != "auto" or request.exact or request.sample or request.muted:
+            return None
+        return grant(request.ration, self.kernel, grid, session.tuning.config, owed_only=owed_only)
+
     def _run_source(self, session: Recording, grid: Grid) -> LaunchResult:
-        request, program = session.request, self.kernel.program
-        assert program is not None
+        request, program = session.request, self._program
         return launch(
             program.with_rounded_loop_sums if request.rounds_loop_sums else program,
             grid,
@@ -107,13 +106,10 @@ class Work:
         )
         return replace(result, narrowings=program.narrowings, rounded=rounded, replayable=True)
 
-    def _cross_check(self, session: Recording, grid: Grid) -> bool:
-        """Whether the source itself failed on the copy, which is left for the real launch to show."""
-        kernel, program, request = self.kernel, self.kernel.program, session.request
-        assert program is not None and session.arch is not None
-        granted = grant(request.ration, kernel, grid, session.tuning.config)
-        if granted is None:
-            return False
+    def _cross_check(self, session: Recording, grid: Grid, granted: Grant) -> KernelFault | None:
+        """Gives a fault that the source itself showed on the copy, which is for the real launch to raise."""
+        kernel, program, request = self.kernel, self._program, session.request
+        assert session.arch is not None
         try:
             if prints(program):
                 raise Unsupported("it prints")
@@ -123,16 +119,14 @@ class Work:
             )
             try:
                 check.run_source()
-            except KernelFault:
-                if _thread.rehearses and not copies.has_raw_addresses:
-                    raise
-                return True
+            except KernelFault as fault:
+                return fault
             if check.run_compiled(self._compiled()):
                 session.ran(kernel.name, "ptx")
         except (Unsupported, BuildError) as error:
             self._note_unchecked(session, str(error).partition("\n")[0])
         granted.settle()
-        return False
+        return None
 
     def _note_unchecked(self, session: Recording, reason: str) -> None:
         session.note(f"the compiled code of {self.kernel.name} was not checked: {reason}")

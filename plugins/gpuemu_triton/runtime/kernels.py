@@ -17,6 +17,7 @@ from gpuemu_device.archs import ARCHS
 from gpuemu_device.buffers import View
 from gpuemu_device.engines import Launcher
 from gpuemu_device.formats import numpy_dtype
+from gpuemu_device.launches import checked_grid
 from gpuemu_device.recording import emulating, unsupported
 from gpuemu_device.torch_cuda.storage import (
     dtype_name,
@@ -27,6 +28,7 @@ from gpuemu_triton.compiled.estimates import most_shared_bytes
 from gpuemu_triton.compiled.specialisation import Specialisation
 from gpuemu_triton.engine.launch import Descriptor
 from gpuemu_triton.runtime.engines import Work
+from gpuemu_triton.runtime.rehearsals import current_rehearsal
 from gpuemu_triton.runtime.specialisations import integer_constants
 
 MAX_THREADS = 1024
@@ -113,7 +115,8 @@ class EmulatedKernel:
         if session is None:
             raise RuntimeError(f"{self.name} was compiled inside gpuemu.emulate() and cannot run outside it")
         again = functools.partial(self._launch, tuple(map(operator.index, grid)))
-        session.before_launch(again if self._can_run_twice else None, arguments)
+        if (rehearsal := current_rehearsal()) is None:
+            session.before_launch(again if self._can_run_twice else None, arguments)
         launcher, parameters = Launcher(session, self.name), self.src.fn.params
         with session.attempting(self.src.name, launches=False), unobserved():
             self._init_handles()
@@ -125,6 +128,9 @@ class EmulatedKernel:
             ]
 
         work = Work(self._kernel, values, launcher.resolve)
+        if rehearsal:
+            with session.attempting(self.src.name, launches=False):
+                return work.rehearse(session, checked_grid(grid), rehearsal)
         # A graph may replay it in a later session.
         launcher.run(grid, self._constants, lambda sizes: work.run(emulating() or session, sizes))
 
