@@ -11,7 +11,7 @@ import numpy as np
 from gpuemu_device.llvm import jit
 from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.precision import Precision, analyse
-from gpuemu_ptx.engine import layout
+from gpuemu_ptx.engine import layout, runtime
 from gpuemu_ptx.engine.emitter import BRANCH_WEIGHTS
 from gpuemu_ptx.engine.functions import lower
 from gpuemu_ptx.engine.image import Image
@@ -40,6 +40,7 @@ class Program:
 
 
 def compile_kernel(image: Image, *, follows_wraps: bool, hurries: bool) -> Program:
+    runtime.library()  # a rule would take its failure for a malformed instruction
     unit = Unit(image, follows_wraps=follows_wraps)
     unit.symbols[image.kernel] = jit.UNNAMED
     lowered = {function: lower(unit, function) for function in image.functions}

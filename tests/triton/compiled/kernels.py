@@ -10,7 +10,7 @@ SLOTS = 8
 weight_gradient = gpuemu.Op(
     "dy[M, N], x[M, N] -> [N]", reference=lambda dy, x: (dy * x).sum(0), dims={"N": range(1, 8193)}
 )
-reversal = gpuemu.Op("x[M, N] -> [M, N]", reference=lambda x: x[:, ::-1], dims={"N": range(1, 2049)})
+reversal = gpuemu.Op("x[M, N] -> [M, N]", reference=lambda x: x.flip(1), dims={"N": range(1, 2049)})
 
 
 @triton.jit
