@@ -11,7 +11,7 @@ from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.signature import LEADING
 from gpuemu_core.run.calls import Call, call_kernel
-from gpuemu_core.run.devices import relocated, where_it_compiles
+from gpuemu_core.run.devices import relocated
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import Subject
 
@@ -61,5 +61,5 @@ def _plain_cases(op: Op) -> Iterator[Case]:
 
 def _call(subject: Subject, case: Case) -> tuple[Subject, Call]:
     call = call_kernel(subject, case)
-    moved = where_it_compiles(subject, case, call) or relocated(subject, case, call)
+    moved = relocated(subject, case, call)
     return (subject, call) if moved is None else _call(moved, case)

@@ -62,12 +62,8 @@ class DeviceRecord:
     failed_launches: Mapping[str, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()  # doubtful code that is harmless on hardware
     replayable: bool = True  # False if no launch can be run again in float64
+    only_ran_eagerly: bool = False  # it called a compiled function, yet no compiled code or kernel ran
     engine_runs: Sequence[EngineRun] = ()
-
-    @property
-    def only_ran_eagerly(self) -> bool:
-        """The call was compiled code and nothing else, and the emulator runs no compiler."""
-        return not self.launches and any(warning.startswith("torch.compile") for warning in self.warnings)
 
 
 @dataclass(frozen=True)

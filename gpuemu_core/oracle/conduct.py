@@ -21,9 +21,7 @@ def left_undone(seen: Observation) -> Verdict | None:
         message = f"{kernel} never ran, and its caller went on without it: {reason}"
         return inconclusive(message).noting(never_ran=kernel)
     if seen.device.only_ran_eagerly:
-        return inconclusive(
-            "its compiled code ran eagerly under emulation; check it with device cpu, or on a GPU"
-        )
+        return inconclusive("torch.compile ran it eagerly, so no compiled code was checked")
     # A fault of logic that is smaller than rounding error shows in the float64 replay alone.
     for replay in (seen.replay, seen.loop_sums):
         if replay is not None and (ended := recorded(replay)) is not None:

@@ -18,7 +18,6 @@ from gpuemu_core.run.subject import Subject
 
 _ABOUT_THE_DEVICE = re.compile(r"\bcpu\b|is_cpu|to numpy|not \S+\.is_cuda", re.IGNORECASE)
 _ON_THE_CPU = "the kernel is CPU-only code, so it was checked on the cpu; on a GPU it raises {}"
-_COMPILED = "the kernel is all torch.compile, which only the cpu runs without a GPU, so it was checked there"
 
 
 def relocated(subject: Subject, case: Case, call: Call) -> Subject | None:
@@ -43,14 +42,6 @@ def relocated(subject: Subject, case: Case, call: Call) -> Subject | None:
         works = there.raised is None or there.raised.by in ("check", "limit")
         if works and not ran.triton and (is_the_same_code or raised.by == "check"):
             return on_cpu
-    return None
-
-
-def where_it_compiles(subject: Subject, case: Case, call: Call) -> Subject | None:
-    """The emulator runs `torch.compile` eagerly. A kernel that is nothing else is better checked on the CPU."""
-    if call.observation.device.only_ran_eagerly and _may_move(subject):
-        ran = _traced(subject, case)[1]
-        return None if ran.triton or ran.asks_for_the_device else _on_the_cpu(subject, _COMPILED)
     return None
 
 
