@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gpuemu_device.buffers import Buffer, View
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
 from gpuemu_device.pages import project_reads
-from gpuemu_device.recording import Recording, unsupported
-from gpuemu_device.torch_cuda import precision
+from gpuemu_device.recording import Recording, here, unsupported
+from gpuemu_device.streams.clocks import Locator, Stream, current_stream, stream_at
+from gpuemu_device.streams.footprints import tracing
+from gpuemu_device.streams.graphs import Capture
+from gpuemu_device.streams.launches import HOST_VISIBLE, Touched, launch_touches, own_access
+from gpuemu_device.streams.races import Access
+from gpuemu_device.torch_cuda import frozen, ordering, precision, touches
 from gpuemu_device.torch_cuda.storage import MEMORY, Allocation, allocation_of, unobserved, view_of
 
 
 class Launcher:
     """One launch of one kernel. An engine reaches memory through this, and then calls `run`."""
 
-    def __init__(self, session: Recording, kernel: str) -> None:
+    def __init__(
+        self, session: Recording, kernel: str, stream: int | None = None, locate: Locator | None = None
+    ) -> None:
+        """By default the stream is torch's current one, and the place is the user's line of Python."""
         self._session, self._kernel = session, kernel
+        self._stream = current_stream() if stream is None else stream_at(stream)
+        self._locate = locate or here()
         self._reached: dict[Buffer, Allocation] = {}
+        self._arguments: list[tuple[str, View]] = []
 
     def view(self, name: str, tensor: Any) -> View | None:
         """The memory of a tensor argument; None if it is not on the device."""
@@ -31,7 +43,8 @@ class Launcher:
             if not (allocation.on_device or allocation.pinned or tensor.numel() == 0):
                 return None
             self._reached[allocation.buffer] = allocation
-            return view_of(tensor)
+            self._arguments.append((name, view := view_of(tensor)))
+            return view
 
     def resolve(self, address: int) -> Buffer | None:
         """The allocation that a raw address lies in."""
@@ -59,8 +72,13 @@ class Launcher:
         """`execute` raises KernelFault for a defect, and Unsupported for code that it cannot run.
 
         `library`: the work is a vendor's, such as cuBLAS's, and so goes on in a muted session.
+        On a stream that is being captured, `execute` is kept, and called at each replay of the graph.
         """
         session = self._session
+        if (capture := session.timeline.capture_of(self._stream)) is not None:
+            with session.attempting(self._kernel):
+                return self._capture(capture, checked_grid(grid), constants, execute)
+        trace = session.timeline.trace(self._stream, self._host_sees)
         with session.attempting(self._kernel):
             sizes = checked_grid(grid)
             if 0 in sizes:
@@ -68,7 +86,9 @@ class Launcher:
             session.launched(self._kernel, sizes, constants)
             if session.request.muted and not library:
                 return
-            result = execute(sizes)
+            with tracing(trace):
+                result = execute(sizes)
+            self.issue(launch_touches(result.read, result.written, trace, self._arguments))
         session.lost |= result.share is not None
         if session.request.sample and (library or result.share):
             for buffer in result.read:
@@ -81,6 +101,50 @@ class Launcher:
             session.note(warning)
         if not session.tuning.in_trial:
             self._carry_rounding(result)
+
+    def issue(self, touched: Iterable[Touched]) -> None:
+        """Enters the work on its stream, and raises its race with another's. `run` does this itself."""
+        accesses = [self._access(each) for each in touched]
+        ordering.issue(self._session, self._kernel, self._locate, self._stream, accesses)
+
+    def watch_frees(self) -> Callable[[], None]:
+        """For a graph: what raises at a replay if any tensor that was reached so far has been freed."""
+        return functools.partial(frozen.require_alive, self._kernel, self._locate, dict(self._reached))
+
+    def _access(self, touched: Touched) -> Access:
+        if allocation := self._reached.get(touched.buffer):
+            return touches.access(allocation, touched.touch, touched.footprint, touched.label)
+        return own_access(touched)
+
+    def _host_sees(self, buffer: Buffer) -> bool:
+        return buffer in HOST_VISIBLE or (buffer in self._reached and self._reached[buffer].pinned)
+
+    def _capture(
+        self,
+        capture: Capture,
+        grid: Grid,
+        constants: Mapping[str, int],
+        execute: Callable[[Grid], LaunchResult],
+    ) -> None:
+        tuning = self._session.tuning
+        if tuning.in_trial and self._session.request.config is None:
+            self._session.timeline.synchronise()  # as timing the trial would, which no capture allows
+        if tuning.in_trial or 0 in grid:
+            return
+        require_alive, config = self.watch_frees(), (tuning.config, tuning.configs)
+
+        def step(_: object, stream: Stream) -> None:
+            require_alive()
+            # `execute` may reach memory through this very object.
+            session = self._session = frozen.replaying()
+            self._stream, outer = stream, (session.tuning.config, session.tuning.configs)
+            session.tuning.config, session.tuning.configs = config
+            try:
+                self.run(grid, constants, execute)
+            finally:
+                session.tuning.config, session.tuning.configs = outer
+
+        capture.add(self._stream, self._kernel, step)
 
     def _carry_rounding(self, result: LaunchResult) -> None:
         """From what the launch read to what it wrote."""

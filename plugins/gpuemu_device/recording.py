@@ -14,6 +14,7 @@ from typing import Any, Literal
 from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, one_line
 from gpuemu_core.sdk.kernels import DeviceRecord, EngineRun, Launch, Narrowing, SessionRequest
 from gpuemu_device.archs import Arch
+from gpuemu_device.streams.timeline import Timeline
 
 Event = Literal["launch", "engine", "warning", "finding", "not checked"]
 NOT_THE_USER = {"torch", "gpuemu_device", "contextlib"}  # engines add their own packages
@@ -34,6 +35,9 @@ class Recording:
         self.request = request
         self.arch = arch  # None on a real GPU
         self.outer = current()
+        # Work that is under way as a block begins or ends is still under way in the session around it.
+        shared = self.outer.timeline if self.outer and self.outer.arch and request.spans != "case" else None
+        self.timeline: Timeline = shared or Timeline()
         self.launches: list[Launch] = []
         self.engine_runs: list[EngineRun] = []
         self.raised: list[KernelFault | Unsupported | BuildError] = []
@@ -215,6 +219,12 @@ def user_frame() -> FrameType:
 def user_line() -> tuple[str, int]:
     frame = user_frame()
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def here() -> Callable[[], tuple[str, int]]:
+    """The user's line, as work on a stream keeps it."""
+    line = user_line()
+    return lambda: line
 
 
 def _user_depth() -> int:

@@ -63,9 +63,9 @@ def test_streams_and_events():
     assert start.elapsed_time(end) > 0
 
 
-def test_graphs_are_refused():
-    with pytest.raises(Unsupported, match="CUDA graphs"):
-        torch.cuda.CUDAGraph()
+def test_a_graphs_native_handle_is_refused():
+    with pytest.raises(Unsupported, match="native handles"):
+        torch.cuda.CUDAGraph().raw_cuda_graph()
 
 
 def test_what_has_no_stand_in_is_refused():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,21 @@ from gpuemu_device.buffers import Buffer
 from gpuemu_device.patches import PatchSet, around
 from gpuemu_device.recording import Recording, Seat, emulating, this_thread
 from gpuemu_device.sessions.opening import opened
+from gpuemu_device.streams import clocks
 from gpuemu_device.torch_cuda import (
     assert_close,
+    backward_streams,
     coverage,
     cuda_api,
     default_device,
     definedness,
     exactness,
+    graphs,
     native_classes,
+    ordering,
     overrides,
     placement,
+    streams,
     unknowns,
 )
 from gpuemu_device.torch_cuda.storage import (
@@ -39,7 +44,17 @@ from gpuemu_device.torch_cuda.storage import (
     view_of,
 )
 
-_PARTS = (native_classes, assert_close, cuda_api, default_device, exactness, overrides, placement)
+_PARTS = (
+    native_classes,
+    assert_close,
+    backward_streams,
+    cuda_api,
+    default_device,
+    exactness,
+    graphs,
+    overrides,
+    placement,
+)
 
 
 def _following(work: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,6 +105,9 @@ _PATCHES = PatchSet(
 
 
 class EmulatedSession(Recording):
+    def run_op(self, call: Any, cuda: bool, run: Callable[[], Any]) -> Any:
+        return ordering.run_op(self, call, cuda, run)
+
     def to_device(self, tensor: Any) -> Any:
         with unobserved():
             if not (has_memory(tensor) and tensor.is_cpu):
@@ -98,10 +116,12 @@ class EmulatedSession(Recording):
             allocation = allocation_of(tensor)
             allocation.buffer = Buffer(allocation.buffer.address, allocation.buffer.nbytes)
             allocation.rounded = None
+            ordering.handed_in(self, tensor)
         return tensor
 
     def check_written(self, tensor: Any) -> None:
         with unobserved():
+            ordering.handed_back(self, tensor)
             definedness.require_defined(self, tensor)
             if self.request.exact:
                 self.results.append(known(tensor))
@@ -135,10 +155,32 @@ class EmulatedSession(Recording):
 
 
 @contextmanager
+def _own_streams(session: Recording) -> Iterator[None]:
+    """A session that shares no device with the one around it starts on the default stream, and ends idle."""
+    if session.outer and session.outer.timeline is session.timeline:
+        yield
+        return
+    outer, steer, clocks.current.steer = clocks.current.stream, clocks.current.steer, None
+    streams.make_current(clocks.DEFAULT_STREAM)
+    try:
+        yield
+    except BaseException:
+        session.timeline.loans.forgive()
+        raise
+    finally:
+        backward_streams.note_switch(outer)
+        clocks.current.stream, clocks.current.steer = outer, steer
+    # Only a block has no verdict or summary to take what is on record.
+    with nullcontext() if session.request.spans == "block" else suppress(KernelFault):
+        session.timeline.finish()
+
+
+@contextmanager
 def emulated_session(request: SessionRequest) -> Iterator[EmulatedSession]:
     session = EmulatedSession(request, find_arch(request.arch))
     with default_device.default_device_restored(), _PATCHES, opened(session), placement.emulated_torch():
-        yield session
+        with _own_streams(session):
+            yield session
     for error in session.raised if request.spans == "block" else ():
         if not caught_by_name(error):
             # A finding's text has offsets, which may be a live tensor's indices.

@@ -7,8 +7,7 @@ import importlib.util
 import sys
 import types
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.utils._triton
@@ -17,7 +16,8 @@ from gpuemu_core.sdk.kernels import DEFAULT_ARCH
 from gpuemu_device.archs import ARCHS, Arch
 from gpuemu_device.patches import Patch, around, stand_in, stand_ins
 from gpuemu_device.recording import emulating, unsupported
-from gpuemu_device.torch_cuda import streams
+from gpuemu_device.streams.clocks import current_stream
+from gpuemu_device.torch_cuda import graphs, streams, waits
 from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR
 from gpuemu_device.torch_cuda.modes import is_compiling
 from gpuemu_device.torch_cuda.placement import CUDA, is_cuda
@@ -114,10 +114,6 @@ def _memory_info(device: Any = None) -> tuple[int, int]:
     return max(total - MEMORY.allocated, 0), total
 
 
-def _no_graphs(*args: Any, **kwargs: Any) -> NoReturn:
-    raise unsupported("CUDA graphs cannot be emulated; run the captured code directly")
-
-
 def _seed(seed: int) -> None:
     DEFAULT_GENERATOR.manual_seed(int(seed))
 
@@ -160,7 +156,7 @@ class _Version(types.ModuleType):
 
 _NVTX = ("range_push", "range_pop", "range_start", "range_end", "mark")
 _SHARED: dict[str, Callable[..., Any]] = {
-    "synchronize": _nothing,
+    "synchronize": streams.synchronize,
     "current_stream": streams.current_stream,
     "set_stream": streams.set_stream,
     "empty_cache": _nothing,
@@ -189,17 +185,15 @@ _CUDA: dict[str, Callable[..., Any]] = {
     ),
     "is_tf32_supported": lambda: current_arch().capability >= 80,
     "default_stream": _always(streams.DEFAULT_STREAM),
-    "stream": lambda stream: stream or nullcontext(),
-    "is_current_stream_capturing": _always(False),
-    "graph_pool_handle": _no_graphs,
-    "make_graphed_callables": _no_graphs,
+    "stream": streams.Using,
+    "get_stream_from_external": lambda data_ptr, device=None: streams.Stream(stream_ptr=data_ptr),
     "mem_get_info": _memory_info,
     "memory_summary": lambda *args, **kwargs: f"{MEMORY.allocated} bytes allocated (emulated)",
     "reset_max_memory_allocated": _reset_peak,
     "reset_max_memory_cached": _reset_peak,
     "set_per_process_memory_fraction": _nothing,
-    "set_sync_debug_mode": _nothing,
-    "get_sync_debug_mode": _always(0),
+    "set_sync_debug_mode": waits.set_debug_mode,
+    "get_sync_debug_mode": waits.debug_mode,
     "ipc_collect": _nothing,
     "_sleep": _nothing,
     # "cuda" draws come from the CPU's generator.
@@ -254,15 +248,15 @@ def patches() -> list[Patch]:
         stand_in(cuda.Stream, "priority_range", _always((0, -5))),
         *stand_ins(accelerator, _ACCELERATOR),
         *stand_ins(accelerator.device_index, {"__enter__": _nothing, "__exit__": _nothing}),
-        stand_in(torch.Tensor, "record_stream", _nothing),
-        stand_in(torch._C, "_cuda_getCurrentRawStream", _always(0)),
+        stand_in(torch.Tensor, "record_stream", streams.record_stream),
+        stand_in(torch._C, "_cuda_getCurrentRawStream", lambda device: current_stream()),
         stand_in(torch._C, "_cuda_getDevice", _always(0)),
         # A build with cuDNN would pack a recurrent layer's weights for it.
         stand_in(torch, "_use_cudnn_rnn_flatten_weight", _always(False)),
         *stand_ins(torch._C._dynamo.guards, {"_empty_strided_cuda": _empty_strided}),
         _constructor(cuda.Stream, streams.Stream),
         _constructor(cuda.Event, streams.Event),
-        _constructor(cuda.CUDAGraph, _no_graphs),
+        _constructor(cuda.CUDAGraph, graphs.Graph),
         around(
             torch, "get_device_module", lambda real, device=None: real(device or (emulating() and "cuda"))
         ),

@@ -1,0 +1,84 @@
+"""The bytes that a torch op reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpuemu_device.streams.footprints import Footprint, Strided, Touch, scattered, stretch
+from gpuemu_device.streams.races import Access
+from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, names
+from gpuemu_device.torch_cuda.storage import Allocation, known
+
+# These touch only the elements of their first argument that the others select.
+_GATHERS = names("index _unsafe_index index_select gather take embedding masked_select")
+_SCATTERS = names(
+    """index_put _index_put_impl index_copy index_fill index_add index_reduce scatter scatter_add
+    scatter_reduce put"""
+)
+_ATOMICS = names("index_add index_reduce scatter_add scatter_reduce")
+_MOST_SELECTED = 1 << 26  # elements of a tensor in which the selected ones are sought
+
+
+def access(allocation: Allocation, touch: Touch, footprint: Footprint, label: str | None = None) -> Access:
+    if allocation.on_device:
+        return Access(allocation, touch, footprint, label or "a tensor")
+    return Access(allocation, touch, footprint, label or "pinned memory", allocation.buffer.address)
+
+
+def whole(tensor: Any, touch: Touch) -> Access | None:
+    """None for memory that only the host can reach."""
+    allocation = known(tensor)
+    if allocation is None or not (allocation.on_device or allocation.pinned):
+        return None
+    if tensor.is_nested:
+        return access(allocation, touch, stretch(0, allocation.buffer.nbytes))
+    layout = Strided(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.element_size())
+    return access(allocation, touch, layout)
+
+
+def of_call(call: Call, made: Sequence[Any], *, exactly: bool) -> Iterator[Access]:
+    """`made` are its new tensors. `exactly`: follow its indices too, which takes time."""
+    name = call.operator.name
+    if name in ALLOCATORS:
+        return
+    selects = exactly and (name in _GATHERS or (name in _SCATTERS and bool(call.mutated)))
+    for tensors, touch in ((call.read, Touch.READ), (call.mutated, Touch.WRITE), (made, Touch.WRITE)):
+        for tensor in tensors:
+            is_repeated = touch is Touch.READ and any(tensor is each for each in call.mutated)
+            if not is_repeated and (found := whole(tensor, touch)):
+                yield from _selected(call, found) if selects and tensor is call.args[0] else (found,)
+
+
+def _selected(call: Call, found: Access) -> Iterator[Access]:
+    """Where there are too many elements to tell, none counts."""
+    tensor, name, named = call.args[0], call.operator.name, call.named
+    if tensor.numel() > _MOST_SELECTED:
+        return
+    if found.touch is Touch.WRITE and name in _SCATTERS:
+        is_atomic = name in _ATOMICS or named.get("accumulate") or named.get("reduce")
+        found = found._replace(touch=Touch.ATOMIC if is_atomic else Touch.WRITE)
+    offsets = torch.tensor(tensor.storage_offset())
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        offsets = offsets.unsqueeze(-1) + torch.arange(size) * stride
+    if "indices" in named and name != "embedding":
+        chosen = torch.ops.aten.index(offsets, named["indices"])
+    elif name == "embedding":
+        chosen = offsets[named["indices"]]
+    elif name == "masked_select":
+        chosen = offsets.masked_select(named["mask"])
+    elif name in ("take", "put"):
+        chosen = offsets.take(named["index"])
+    elif name.startswith("index"):
+        chosen = offsets.index_select(named["dim"], named["index"] % max(1, _size(offsets, named["dim"])))
+    else:
+        chosen = offsets.gather(named["dim"], named["index"].long())
+    starts = chosen.numpy().reshape(-1, 1)
+    yield found._replace(footprint=scattered((starts + np.arange(2)) * tensor.element_size()))
+
+
+def _size(tensor: Any, axis: int) -> int:
+    return int(tensor.shape[axis]) if tensor.dim() else 1

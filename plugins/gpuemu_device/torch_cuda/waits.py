@@ -1,0 +1,86 @@
+"""Which torch calls make the host wait for the current stream. tests/device/streams has a GPU's answers."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from gpuemu_device.recording import Recording
+from gpuemu_device.streams.clocks import Stream
+from gpuemu_device.torch_cuda.aten import Call, names
+from gpuemu_device.torch_cuda.storage import known, on_device
+
+# The host needs a value, a size or a status.
+_ALWAYS = names(
+    """_local_scalar_dense equal allclose nonzero masked_select _unique _unique2 unique_dim unique_consecutive
+    unique_dim_consecutive bincount _linalg_check_errors _linalg_svd _linalg_eigh linalg_eig linalg_lstsq
+    _ctc_loss"""
+)
+_INDEXING = names("index _unsafe_index index_put _index_put_impl")
+_MODES = ("default", "warn", "error")
+_debug = {"mode": 0}
+
+
+def set_debug_mode(debug_mode: int | str) -> None:
+    if debug_mode not in (*_MODES, *range(len(_MODES))):
+        raise RuntimeError("invalid value of debug_mode, expected one of `default`, `warn`, `error`")
+    _debug["mode"] = _MODES.index(debug_mode) if isinstance(debug_mode, str) else debug_mode
+
+
+def debug_mode() -> int:
+    return _debug["mode"]
+
+
+def announce(session: Recording, stream: Stream) -> None:
+    """Raises if the host may not wait now. It has yet to."""
+    if debug_mode() == _MODES.index("error"):
+        raise RuntimeError("called a synchronizing CUDA operation")
+    if debug_mode():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+    session.timeline.forbid_capture(stream)
+    session.timeline.require_safe()
+
+
+def require_pinned(session: Recording, stream: Stream, tensor: Any = None) -> None:
+    """For the host's side of a copy. None is memory that torch has yet to allocate."""
+    if stream in session.timeline.captures and not is_pinned(tensor):
+        raise RuntimeError(
+            "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned. "
+            "Please use tensor.pin_memory() or allocate the tensor with pin_memory=True."
+        )
+
+
+def is_pinned(tensor: Any) -> bool:
+    allocation = None if tensor is None else known(tensor)
+    return allocation is not None and allocation.pinned
+
+
+def uploads(call: Call) -> list[Any]:
+    """The host's tensors that an op, other than a copy, first copies to the device."""
+    if call.operator.name not in _INDEXING or _is_masked_fill(call):
+        return []
+    return [each for each in call.tensors[1:] if each.numel() and not on_device(each)]
+
+
+def needs_values(call: Call) -> bool:
+    name = call.operator.name
+    if name in _INDEXING:
+        return any(map(_is_mask, call.args[1])) and not _is_masked_fill(call)
+    if name == "repeat_interleave":
+        return call.named.get("output_size") is None
+    return name in _ALWAYS
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _is_masked_fill(call: Call) -> bool:
+    """torch turns `x[mask] = number` into that."""
+    indices = [each for each in call.args[1] if each is not None]
+    if "put" not in call.operator.name or call.named.get("accumulate") or len(indices) != 1:
+        return False
+    value = call.args[2]
+    return _is_mask(indices[0]) and on_device(indices[0]) and value.numel() == 1 and not on_device(value)

@@ -1,0 +1,288 @@
+"""What graphs do, what may not be captured, and which calls make the host wait."""
+
+import threading
+
+import torch
+
+from tests.device.kernels import scale
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def counting(size=4):
+    return torch.arange(size, dtype=torch.float32, device="cuda")
+
+
+def captured(work, **options):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, **options):
+        result = work()
+    return graph, result
+
+
+def attempt(step):
+    try:
+        step()
+    except (RuntimeError, ValueError) as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+@case
+def capture_runs_nothing():
+    x = counting()
+    graph, _ = captured(lambda: x.add_(1))
+    before = x.tolist()
+    graph.replay()
+    graph.replay()
+    return before, x.tolist()
+
+
+@case
+def scalars_are_frozen():
+    x, factor, on_host = counting(), [2.0], torch.tensor(3.0)
+    scale(x)
+    graph, y = captured(lambda: scale(x, factor[0]) * on_host + factor[0])
+    factor[0] = 5.0
+    on_host.fill_(7)
+    x.add_(1)
+    graph.replay()
+    return y.tolist()
+
+
+@case
+def a_rebound_input_is_not_seen():
+    old = counting()
+    inputs = {"x": old}
+    graph, y = captured(lambda: inputs["x"] * 2)
+    inputs["x"] = old + 10
+    graph.replay()
+    return y.tolist()
+
+
+@case
+def a_pinned_source_is_read_at_each_replay():
+    host, x, back = torch.zeros(4, pin_memory=True), counting(), torch.zeros(4, pin_memory=True)
+    graph, _ = captured(lambda: back.copy_(x.copy_(host, non_blocking=True) + 1, non_blocking=True))
+    host.fill_(4)
+    graph.replay()
+    torch.cuda.synchronize()
+    return back.tolist()
+
+
+@case
+def the_default_stream_is_not_captured():
+    x, y = counting(), counting()
+
+    def work():
+        x.add_(1)
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            y.add_(1)
+            return torch.cuda.is_current_stream_capturing()
+
+    graph, inside = captured(work)
+    graph.replay()
+    graph.replay()
+    return inside, x.tolist(), y.tolist()
+
+
+@case
+def random_numbers_are_those_of_eager_code():
+    torch.manual_seed(1)
+    eager = [torch.rand(4, device="cuda").tolist() for _ in range(3)]
+    torch.manual_seed(1)
+    graph, y = captured(lambda: torch.rand(4, device="cuda"))
+    replayed = [(graph.replay(), y.tolist())[1] for _ in range(2)]
+    return [*replayed, torch.rand(4, device="cuda").tolist()] == eager, eager[0] != eager[1]
+
+
+@case
+def a_registered_generator():
+    generator, graph = torch.Generator("cuda").manual_seed(3), torch.cuda.CUDAGraph()
+    eager = torch.rand(4, device="cuda", generator=generator).tolist()
+    graph.register_generator_state(generator)
+    with torch.cuda.graph(graph):
+        y = torch.rand(4, device="cuda", generator=generator)
+    generator.manual_seed(3)
+    graph.replay()
+    return y.tolist() == eager
+
+
+@case
+def a_training_step():
+    weight, x = counting().requires_grad_(), counting()
+    optimiser = torch.optim.SGD([weight], lr=0.25)
+    captured_step, loss = captured(
+        lambda: ((loss := (weight * x).sum()).backward(), optimiser.step(), loss)[2]
+    )
+    captured_step.replay()
+    x.fill_(1)
+    captured_step.replay()
+    return weight.tolist(), loss.item()
+
+
+@case
+def graphed_callables():
+    graphed = torch.cuda.make_graphed_callables(lambda x: x * x + 1, (counting().requires_grad_(),))
+    x = (counting() + 1).requires_grad_()
+    y = graphed(x)
+    y.sum().backward()
+    return y.tolist(), x.grad.tolist()
+
+
+@case
+def one_graph_reads_what_another_made():
+    x = counting()
+    first, y = captured(lambda: x + 1)
+    second, z = captured(lambda: y * 2, pool=first.pool())
+    first.replay()
+    second.replay()
+    return z.tolist()
+
+
+@case
+def the_default_stream_cannot_capture():
+    return attempt(torch.cuda.CUDAGraph().capture_begin)
+
+
+@case
+def replay_without_a_capture():
+    return attempt(torch.cuda.CUDAGraph().replay)
+
+
+@case
+def replay_after_reset():
+    x = counting()
+    graph, _ = captured(lambda: x + 1)
+    graph.reset()
+    return attempt(graph.replay)
+
+
+@case
+def a_second_capture_into_one_graph():
+    x = counting()
+    graph, _ = captured(lambda: x + 1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        return attempt(graph.capture_begin)
+
+
+@case
+def capture_ends_on_another_stream():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+    return attempt(graph.capture_end)
+
+
+def in_a_thread(step):
+    said = []
+    thread = threading.Thread(target=lambda: said.append(attempt(step)))
+    thread.start()
+    thread.join()
+    if said[0]:
+        raise RuntimeError(said[0])
+
+
+def on(stream, step):
+    with torch.cuda.stream(stream):
+        step()
+
+
+def fork(side, step):
+    side.wait_stream(torch.cuda.current_stream())
+    on(side, step)
+
+
+# Each is given a tensor, a side stream, an event that was recorded beforehand, and a finished graph.
+STEPS = {
+    "device synchronize": lambda x, side, event, graph: torch.cuda.synchronize(),
+    "stream synchronize": lambda x, side, event, graph: torch.cuda.current_stream().synchronize(),
+    "stream query": lambda x, side, event, graph: torch.cuda.current_stream().query(),
+    "side synchronize": lambda x, side, event, graph: side.synchronize(),
+    "side query": lambda x, side, event, graph: side.query(),
+    "earlier event synchronize": lambda x, side, event, graph: event.synchronize(),
+    "earlier event query": lambda x, side, event, graph: event.query(),
+    "earlier event wait": lambda x, side, event, graph: event.wait(),
+    "event synchronize": lambda x, side, event, graph: (event.record(), event.synchronize()),
+    "event query": lambda x, side, event, graph: (event.record(), event.query()),
+    "wait for a stream outside": lambda x, side, event, graph: torch.cuda.current_stream().wait_stream(side),
+    "default stream joins": lambda x, side, event, graph: fork(torch.cuda.default_stream(), lambda: None),
+    "unjoined work": lambda x, side, event, graph: fork(side, lambda: x.add_(1)),
+    "unjoined, with no work": lambda x, side, event, graph: fork(side, lambda: None),
+    "item": lambda x, side, event, graph: x[0].item(),
+    "item on a side stream": lambda x, side, event, graph: on(side, x[0].item),
+    "item in another thread": lambda x, side, event, graph: in_a_thread(x[0].item),
+    "if": lambda x, side, event, graph: bool(x[0]),
+    "tolist": lambda x, side, event, graph: x.tolist(),
+    "nonzero": lambda x, side, event, graph: x.nonzero(),
+    "to the host": lambda x, side, event, graph: x.cpu(),
+    "to the host, not blocking": lambda x, side, event, graph: x.to("cpu", non_blocking=True),
+    "from pageable memory": lambda x, side, event, graph: x.copy_(torch.ones(4)),
+    "from pageable memory, not blocking": lambda x, side, event, graph: x.copy_(torch.ones(4), True),
+    "from pinned memory": lambda x, side, event, graph: x.copy_(torch.ones(4).pin_memory()),
+    "from a list": lambda x, side, event, graph: torch.tensor([1.0], device="cuda"),
+    "set an element": lambda x, side, event, graph: x.__setitem__(0, 1.0),
+    "replay": lambda x, side, event, graph: graph.replay(),
+    "manual_seed": lambda x, side, event, graph: torch.cuda.manual_seed(5),
+    "get_rng_state": lambda x, side, event, graph: torch.cuda.get_rng_state(),
+    "unregistered generator": lambda x, side, event, graph: x.uniform_(generator=x.generator),
+    "mismatched shapes": lambda x, side, event, graph: x + x[:3],
+}
+
+
+def during_capture(step, mode="global"):
+    """The errors of the step, and of ending the capture after it."""
+    x, side, graph = counting(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x.generator = torch.Generator("cuda")
+    event, finished = side.record_event(), captured(lambda: x + 1)[0]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(capture_error_mode=mode)
+        x.add_(1)
+        return attempt(lambda: STEPS[step](x, side, event, finished)), attempt(graph.capture_end)
+
+
+CASES |= {step: lambda step=step: during_capture(step) for step in STEPS}
+CASES |= {
+    f"{step}, {mode}": lambda step=step, mode=mode: during_capture(step, mode)
+    for step in ("item", "item on a side stream", "item in another thread", "device synchronize")
+    for mode in ("thread_local", "relaxed")
+}
+
+# Of `x`, four floats; `i`, two indices; `m`, a mask; and `a`, a matrix.
+CALLS = """x.sum(); x.sum().item(); x.cpu(); x.to("cpu", non_blocking=True); x.tolist(); repr(x); x.nonzero()
+x[m]; x[i]; x[[0, 1]]; x[i.new_zeros(())]; x[torch.tensor([0, 1])]; x.masked_select(m); x.masked_fill(m, 1)
+x.__setitem__(m, 1.0); x.__setitem__(m, x[:1].expand(3) + 1); x.__setitem__(i, 1.0); x.__setitem__(i, x[:2] + 1)
+x.__setitem__(0, 1.0); x.__setitem__(slice(2), 1.0); x.__setitem__(0, x[1]); x.__setitem__([0, 1], x[:2] + 1)
+x.unique(); x.unique_consecutive(); i.bincount(); x.histc(); torch.equal(x, x + 0); torch.allclose(x, x)
+x.repeat_interleave(2); x[:2].repeat_interleave(i); x[:2].repeat_interleave(i, output_size=1); torch.where(m)
+torch.where(m, x, 0.0); torch.where(m, 1.0, 0.0); x * torch.tensor(2.0); x.fill_(x[0] + 1); x.fill_(torch.tensor(2.0))
+x.masked_fill(m, x[0]); x.clamp(x[0], x[1]); x.index_fill(0, i, 1.0); x.sort(); x.topk(2); x.median(); x.cumsum(0)
+(x + 1).multinomial(1); (x + 1).multinomial(2, True); torch.randperm(4, device="cuda"); torch.normal(x, x + 1)
+torch.tensor([1.0], device="cuda"); torch.tensor(1.0, device="cuda"); torch.as_tensor([1.0], device="cuda")
+x.new_tensor([1.0]); torch.full((2,), 1.0, device="cuda"); torch.arange(3, device="cuda"); torch.ones(2).cuda()
+torch.ones(2).cuda(non_blocking=True); torch.ones(2).pin_memory().cuda(); torch.ones(4).copy_(x, True)
+torch.ones(0).cuda(); x[:0].cpu(); torch.nn.functional.one_hot(i); torch.nn.functional.one_hot(i, 4)
+torch.nn.functional.cross_entropy(a, i); torch.nn.functional.embedding(i, a); torch.linalg.inv(a)
+torch.linalg.inv_ex(a); torch.linalg.cholesky(a); torch.linalg.svd(a); torch.linalg.eigh(a); torch.isin(x, x)
+torch._assert_async(m[1]); x.nonzero_static(size=2); x.masked_scatter(m, x); torch.nn.functional.dropout(x)
+a.clone().requires_grad_().prod().backward(); a.clone().requires_grad_()[i].sum().backward()
+a.clone().requires_grad_().max().backward(); torch.nn.functional.embedding(i, a.requires_grad_()).sum().backward()"""
+
+
+@case
+def calls_that_wait():
+    waiting = {}
+    for call in CALLS.replace("\n", "; ").split("; "):
+        x = counting()
+        names = {"torch": torch, "x": x, "i": x[:2].long(), "m": x > 0, "a": torch.eye(2, device="cuda")}
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            waiting[call] = attempt(lambda: eval(call, names))  # noqa: B023
+        finally:
+            torch.cuda.set_sync_debug_mode(0)
+    return waiting
