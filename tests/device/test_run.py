@@ -53,7 +53,7 @@ def test_a_script_saved_on_windows(cli, script):
         ("1 / 0", 1, "ZeroDivisionError"),
         ("import nothing_of_that_name", 1, "ModuleNotFoundError"),
         ("def broken(:", 1, "SyntaxError"),
-        ("torch.cuda.CUDAGraph()", 3, "CUDA graphs cannot be emulated"),
+        ("torch.cuda.CUDAGraph().raw_cuda_graph()", 3, "native handles"),
         (OVERRUN, 1, "finding: out_of_bounds"),
         (f"try: {OVERRUN}\nexcept Exception: pass", 1, "finding: out_of_bounds"),
         ("swallow(overrun, x); sys.exit(256)", 1, "finding: out_of_bounds"),
