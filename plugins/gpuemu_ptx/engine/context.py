@@ -18,12 +18,14 @@ from gpuemu_ptx.engine import layout
 from gpuemu_ptx.engine.bits import Bits, defined
 from gpuemu_ptx.engine.emitter import TICK, field, get_at, put_at
 from gpuemu_ptx.engine.frames import FRAME_REGISTERS, call_area, signature
+from gpuemu_ptx.engine.hopper.accumulators import Accumulators
 from gpuemu_ptx.engine.image import element_type
 from gpuemu_ptx.engine.layout import LANE_SLOTS, Meeting, Space, Status, Trait
 from gpuemu_ptx.engine.operands import BadOperand, Operands
 from gpuemu_ptx.engine.registers import integer_type
 from gpuemu_ptx.engine.sites import Pointer
-from gpuemu_ptx.syntax.model import BITS, Address, Instruction, Operand, Register, Symbol
+from gpuemu_ptx.engine.unit import Unit
+from gpuemu_ptx.syntax.model import BITS, Address, Function, Instruction, Operand, Register, Symbol
 
 WINDOWS = {Space.SHARED: layout.SHARED_WINDOW, Space.LOCAL: layout.LOCAL_WINDOW}
 MAX_ACCESS_BYTES = 16
@@ -34,6 +36,10 @@ _MOVES = {"ld": 0, "st": 1, "mov": 1, "shfl": 1, "selp": 2, "prmt": 2}  # and ho
 
 
 class Context(Operands):
+    def __init__(self, unit: Unit, function: Function) -> None:
+        super().__init__(unit, function)
+        self.accumulators = Accumulators(self)
+
     @cached_property
     def signals(self) -> Signals:
         return find_signals(self.flow)
@@ -68,6 +74,8 @@ class Context(Operands):
         return _SPACES.get(name, Space.GENERIC)
 
     def space_of(self, instruction: Instruction) -> Space:
+        if self._may_visit(instruction):
+            return Space.GENERIC
         return next(filter(None, map(self.space_named, instruction.modifiers)), Space.GENERIC)
 
     def address(self, instruction: Instruction, operand: Operand, space: Space) -> Val:
@@ -82,10 +90,23 @@ class Context(Operands):
             base = self.checked(self.registers.get(operand.base), instruction, Status.UNDEFINED_ADDRESS)
             offset = self.frame.from_depot(offset) if operand.base.name in FRAME_REGISTERS else offset
         address = base.to("i64") + offset
-        if space is Space.SHARED:  # 32 bits are enough, and the hardware drops the rest
+        image = self.unit.image
+        if space is Space.SHARED and image.uses_clusters:  # it is this block's, whatever the rank in it
+            address &= (1 << image.rank_shift) - 1
+        elif space is Space.SHARED:  # 32 bits are enough, and the hardware drops the rest
             address &= 2**32 - 1
             self.registers.recent["parts", address.name] = base, offset
+        elif self._may_visit(instruction):
+            address = address & 2**32 - 1 | layout.SHARED_WINDOW
         return address
+
+    def in_cluster(self, instruction: Instruction, operand: Operand, space: str | None = None) -> Val:
+        """A shared address with its block's rank. `space` is the operand's, where the instruction names several."""
+        spaces = instruction.modifiers if space is None else (space,)
+        if {"shared", "shared::cta"}.isdisjoint(spaces):
+            return self.address(instruction, operand, Space.GENERIC) & 2**32 - 1
+        address = self.address(instruction, operand, Space.SHARED)
+        return address | self.own_rank() if self.unit.image.uses_clusters else address
 
     def access(
         self,
@@ -204,6 +225,11 @@ class Context(Operands):
             Bits(*(get_at(self._lane, 8 * at, integer_type(type)) for at in (slot, LANE_SLOTS + slot)))
             for slot, type in enumerate(result_types)
         ]
+
+    def _may_visit(self, instruction: Instruction) -> bool:
+        """The runtime looks for another block's shared memory behind generic addresses alone."""
+        is_access = instruction.name in ("ld", "st", "atom", "red")
+        return is_access and "shared::cluster" in instruction.modifiers and self.unit.image.uses_clusters
 
     def _copies(self, store: Instruction) -> bool:
         return all(each.name in _MOVES for each in closure(self._setting(store), self._setting))

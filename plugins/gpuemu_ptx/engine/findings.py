@@ -7,6 +7,7 @@ from typing import Any
 
 from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_device.buffers import TAINTED, View
+from gpuemu_ptx.engine.hopper import findings as hopper
 from gpuemu_ptx.engine.layout import (
     LOCAL_WINDOW,
     NO_REGION,
@@ -17,17 +18,11 @@ from gpuemu_ptx.engine.layout import (
     Status,
     Trait,
 )
-from gpuemu_ptx.engine.scene import Actor, Scene, line_of, spelt
-from gpuemu_ptx.engine.sites import SiteInfo
+from gpuemu_ptx.engine.phrases import access, operation, other_details, signed, verb, where, who
+from gpuemu_ptx.engine.scene import Scene
 from gpuemu_ptx.syntax.model import Instruction
 
 _MEETINGS = {"bar": "barrier", "barrier": "barrier", "shfl": "shuffle", "redux": "warp reduction"}
-
-
-def _verb(site: SiteInfo) -> str:
-    if site.instruction.name in ("atom", "red"):
-        return "atomically updates"
-    return "writes" if Trait.WRITES in site.traits else "reads"
 
 
 def _meeting(instruction: Instruction) -> str:
@@ -36,37 +31,12 @@ def _meeting(instruction: Instruction) -> str:
     )
 
 
-def _who(other: Actor, beside: Actor) -> str:
-    return f"block {spelt(other.block)} " * (other.block != beside.block) + f"thread {spelt(other.thread)}"
-
-
-def _where(other: Actor, beside: Actor) -> str:
-    place = other.site.place
-    return f"line {place.line}" if place.file == beside.site.place.file else line_of(place)
-
-
-def _other_details(other: Actor) -> dict[str, Any]:
-    return {
-        "other_program": list(other.block),
-        "other_thread": list(other.thread),
-        "other_line": other.site.place.line,
-    }
-
-
-def _access(scene: Scene, *, blames_region: bool = False) -> tuple[str, dict[str, Any]]:
-    site, words = scene.culprit.site, scene.words
-    region = scene.regions.reached[words.region] if blames_region else None
-    element, details = scene.element(words.address, site.element, region)
-    size = f"{site.size} bytes at " * (site.size > site.element)
-    return f"{_verb(site)} {size}{element}", details
-
-
 def _out_of_bounds(scene: Scene) -> KernelFault:
     words, site = scene.words, scene.culprit.site
     window = words.address >> WINDOW_SHIFT << WINDOW_SHIFT
     if words.region != NO_REGION:
         region = scene.regions.reached[words.region]
-        text, details = _access(scene, blames_region=True)
+        text, details = access(scene, blames_region=True)
         first, end = (
             (each - region.pointer) // site.element
             for each in (region.record.base, region.record.base + region.record.bytes)
@@ -78,10 +48,10 @@ def _out_of_bounds(scene: Scene) -> KernelFault:
         return scene.fault(
             "out_of_bounds", f"{text}, which is outside its allocation ({span}{what})", **details
         )
-    text, details = _access(scene)
+    text, details = access(scene)
     if window == LOCAL_WINDOW and words.bytes:
         index = (words.address - window - words.start) // site.element
-        text = f"{_verb(site)} element {index} of a local array of {words.bytes // site.element}"
+        text = f"{verb(site)} element {index} of a local array of {words.bytes // site.element}"
         return scene.fault("out_of_bounds", text, argument="a local array", offset=index)
     if window == SHARED_WINDOW and (slot := scene.shared_slot(words.address)):
         size = words.dynamic_bytes if slot.is_dynamic else slot.variable.size
@@ -100,18 +70,18 @@ def _out_of_bounds(scene: Scene) -> KernelFault:
 
 
 def _freed(scene: Scene) -> KernelFault:
-    text, details = _access(scene, blames_region=True)
+    text, details = access(scene, blames_region=True)
     what = scene.regions.reached[scene.words.region].span.what
     return scene.fault("out_of_bounds", f"{text} after it was freed" + f" ({what})" * bool(what), **details)
 
 
 def _read_only(scene: Scene) -> KernelFault:
-    text, details = _access(scene, blames_region=True)
+    text, details = access(scene, blames_region=True)
     return scene.fault("crash", f"{text}, which is constant", **details)
 
 
 def _misaligned(scene: Scene) -> KernelFault:
-    text, details = _access(scene)
+    text, details = access(scene)
     return scene.fault(
         "crash",
         f"{text}, which is a misaligned address: it must be a multiple of {scene.words.bytes}",
@@ -129,26 +99,36 @@ def _race(scene: Scene) -> KernelFault:
     element, details = scene.element(scene.words.address, scene.culprit.site.element)
     if Trait.STRONG in first.site.traits & second.site.traits:
         remedy = "though one of the two is atomic only within its block"
+    elif Trait.ASYNC in (first.site.traits | second.site.traits) and first.block == second.block:
+        later, earlier = scene.culprit.site, scene.other.site
+        remedy = (
+            f"with no barrier after the wait for the {operation(earlier)}"
+            if Trait.ASYNC in earlier.traits
+            else f"with no barrier before the {operation(later)}"
+        )
+    elif first.block != second.block and scene.words.address >> WINDOW_SHIFT == SHARED_WINDOW >> WINDOW_SHIFT:
+        remedy = "with no barrier of the cluster between"
     elif first.block != second.block:
         remedy = "with no fence and atomic to order the two"
     elif scene.words.thread // WARP == scene.words.other_thread // WARP:
         remedy = "with no barrier or __syncwarp between"
     else:
         remedy = "with no barrier between"
-    theirs = f"{_who(second, first)} {_verb(second.site)} at {_where(second, first)}"
+    theirs = f"{who(second, first)} {verb(second.site)} at {where(second, first)}"
     return scene.fault(
         "race",
-        f"{_verb(first.site)} {element}, which {theirs} {remedy}",
+        f"{verb(first.site)} {element}, which {theirs} {remedy}",
         first,
         **details,
-        **_other_details(second),
+        **other_details(second),
     )
 
 
 def _not_awaited(scene: Scene) -> KernelFault:
-    (text, details), actor, other = _access(scene), scene.culprit, scene.other
-    copy = f"the cp.async that {_who(other, actor)} began at {_where(other, actor)}"
-    return scene.fault("race", f"{text} before {copy} is awaited", **details, **_other_details(other))
+    (text, details), actor, other = access(scene), scene.culprit, scene.other
+    starter = "" if other.site.instruction.name == "wgmma" else f" that {who(other, actor)} began"
+    copy = f"the {operation(other.site)}{starter} at {where(other, actor)}"
+    return scene.fault("race", f"{text} before {copy} is awaited", **details, **other_details(other))
 
 
 def describe_origin(scene: Scene, origin: int) -> tuple[str, dict[str, Any]]:
@@ -198,10 +178,10 @@ def _pair(scene: Scene, text: str) -> KernelFault:
     words = {
         "mine": _meeting(actor.site.instruction),
         "theirs": _meeting(other.site.instruction),
-        "who": _who(other, actor),
-        "where": _where(other, actor),
+        "who": who(other, actor),
+        "where": where(other, actor),
     }
-    return scene.fault("race", text.format(**words), **_other_details(other))
+    return scene.fault("race", text.format(**words), **other_details(other))
 
 
 def _not_in_mask(scene: Scene) -> KernelFault:
@@ -223,12 +203,17 @@ def _stuck(scene: Scene) -> KernelFault:
 
 def _deadlock(scene: Scene) -> KernelFault:
     text = "deadlock: waits in a loop for a write that no running thread will make"
-    if left := scene.words.result:
+    if missing := signed(scene.words.argument_0):
+        mbarrier = scene.element(scene.words.argument_1, 1)[0]
+        amount = f"{missing} bytes more" if missing > 0 else f"{-missing} bytes fewer"
+        text += f"; the mbarrier at {mbarrier} expects {amount} than were copied"
+    elif left := scene.words.result:
         text += f"; {left} more blocks cannot start until one of the {scene.words.capacity} that fit the device ends"
     return scene.fault("timeout", text, deadlock=True)
 
 
 FINDINGS: dict[Status, Callable[[Scene], KernelFault]] = {
+    **hopper.FINDINGS,
     Status.OUT_OF_BOUNDS: _out_of_bounds,
     Status.FREED: _freed,
     Status.READ_ONLY: _read_only,

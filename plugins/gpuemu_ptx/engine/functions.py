@@ -6,6 +6,7 @@ from gpuemu_device.llvm import builder
 from gpuemu_ptx.analysis.flow import JUMPS
 from gpuemu_ptx.engine.choices import Choices
 from gpuemu_ptx.engine.context import Context
+from gpuemu_ptx.engine.hopper import clusters, products, transfers
 from gpuemu_ptx.engine.layout import Status
 from gpuemu_ptx.engine.matrices import rules as matrices
 from gpuemu_ptx.engine.operands import BadOperand
@@ -22,6 +23,9 @@ RULES: dict[str, Rule] = {
     **meetings.RULES,
     **calls.RULES,
     **matrices.RULES,
+    **products.RULES,
+    **transfers.RULES,
+    **clusters.RULES,
 }
 _ACTING = JUMPS | (RULES.keys() - values.RULES.keys())
 
@@ -70,6 +74,7 @@ def _guarded(context: Context, instruction: Instruction, wraps: Wraps | None) ->
 
 
 def _carry_out(context: Context, instruction: Instruction, wraps: Wraps | None) -> None:
+    context.accumulators.check_reads(instruction)
     twin = wraps.before(instruction) if wraps else None
     RULES.get(instruction.name, values.compute)(context, instruction)
     if wraps:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from gpuemu_ptx.analysis.flow import Flow
 from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.signals import orders_some_threads
 from gpuemu_ptx.engine.frames import aligned, packed
-from gpuemu_ptx.engine.layout import SHARED_SLOT_SHIFT
+from gpuemu_ptx.engine.layout import DESCRIBED_BYTES, SHARED_SLOT_SHIFT
 from gpuemu_ptx.engine.linking import Linked
 from gpuemu_ptx.engine.sites import own_place
 from gpuemu_ptx.syntax.model import (
@@ -27,7 +27,8 @@ from gpuemu_ptx.syntax.model import (
     Variable,
 )
 
-_STAGGER = 1024  # arrays a whole slot apart would share the sets of the processor's cache
+_ARRAY_ALIGNMENT = 1024  # the period of the widest swizzle
+_RANK_SHIFT = 24  # as on the hardware
 _WIDEST_GRANULE = 4
 # What the driver sets aside in each block. Cooperative groups use it for tiles of several warps.
 RESERVED = Variable("(reserved)", "shared", "b8", 1024, 16)
@@ -62,17 +63,26 @@ class Image:
         self.functions = list(closure([kernel], self.callees))
         self.slots: list[SharedSlot] = []  # slot 0 stays empty, for null pointers
         self._shared_starts: dict[int, int] = {}
-        for variable in self._shared_variables():
-            dynamic = (each for each in self.slots if each.is_dynamic and variable.linkage == "extern")
-            if (slot := next(dynamic, None)) is None:
-                number = len(self.slots) + 1
-                start = (number << SHARED_SLOT_SHIFT) + aligned(number % 4 * _STAGGER, variable.alignment)
-                self.slots.append(slot := SharedSlot(variable, start))
-            self._shared_starts[id(variable)] = slot.start
+        variables, offset = self._shared_variables(), _ARRAY_ALIGNMENT
+        for variable in sorted(variables, key=lambda each: each.linkage == "extern"):
+            if not (self.slots and self.slots[-1].is_dynamic):
+                # Within their slots they follow each other, so that the low bits of an address tell the array.
+                offset = aligned(offset, variable.alignment) % DESCRIBED_BYTES
+                self.slots.append(SharedSlot(variable, (len(self.slots) + 1 << SHARED_SLOT_SHIFT) + offset))
+                offset += aligned(variable.size, _ARRAY_ALIGNMENT)
+            self._shared_starts[id(variable)] = self.slots[-1].start
         self.static_shared = packed(
             each.variable for each in self.slots if not each.is_dynamic and each.variable is not RESERVED
         )[1]
         self.shared_limit = 1 << (len(self.slots) + 1).bit_length() + SHARED_SLOT_SHIFT
+        self.rank_shift = max(
+            _RANK_SHIFT, self.shared_limit.bit_length() - 1
+        )  # of a block, in a shared address
+
+    @cached_property
+    def uses_clusters(self) -> bool:
+        """If not, it runs the same in clusters of any size."""
+        return any(_is_about_clusters(each) for function in self.functions for each in function.body or ())
 
     @cached_property
     def flows(self) -> dict[Function, Flow]:
@@ -132,14 +142,23 @@ class Image:
                 found = list(self.linked.pointed_to)
             yield from ((call, each) for each in found if each and each.body is not None)
 
-    def _shared_variables(self) -> Iterator[Variable]:
+    def _shared_variables(self) -> Iterable[Variable]:
+        found: dict[int, Variable] = {}
         for function in self.functions:
             operands = [each for step in function.body or () for each in step.operands]
-            reserves = any(isinstance(each, Special) and each.name in RESERVED_STARTS for each in operands)
-            if reserves and id(RESERVED) not in self._shared_starts:
-                yield RESERVED
+            if any(isinstance(each, Special) and each.name in RESERVED_STARTS for each in operands):
+                found[id(RESERVED)] = RESERVED
             bases = (each.base if isinstance(each, Address) else each for each in operands)
             for name in dict.fromkeys(each.name for each in bases if isinstance(each, Symbol)):
                 variable = None if name in function.labels else self.variable(function, name)
-                if variable and variable.space == "shared" and id(variable) not in self._shared_starts:
-                    yield variable
+                if variable and variable.space == "shared":
+                    found[id(variable)] = variable
+        return found.values()
+
+
+def _is_about_clusters(instruction: Instruction) -> bool:
+    if instruction.name in ("mapa", "getctarank") or "multicast::cluster" in instruction.modifiers:
+        return True
+    if instruction.name == "barrier":
+        return "cluster" in instruction.modifiers
+    return any(isinstance(each, Special) and "cluster" in each.name for each in instruction.operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import operator
 import sys
 import threading
 import time
@@ -23,7 +24,7 @@ from gpuemu_ptx.engine.excuses import excuse_dropped_load
 from gpuemu_ptx.engine.findings import FINDINGS, describe_origin
 from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.image import callee_of
-from gpuemu_ptx.engine.layout import WARP, Space, Status, Trait
+from gpuemu_ptx.engine.layout import MAX_CLUSTER, WARP, Space, Status, Trait
 from gpuemu_ptx.engine.modules import Kernel
 from gpuemu_ptx.engine.regions import Regions
 from gpuemu_ptx.engine.replicas import Replicas
@@ -47,6 +48,11 @@ class Configuration:
     shared_bytes: int = 0
     cooperative: bool = False
     cluster: Grid = (1, 1, 1)  # `grid` counts blocks, not clusters
+
+
+def required_cluster(kernel: Kernel) -> Grid | None:
+    x, y, z = (*kernel.function.directives.get("reqnctapercluster", (0,)), 1, 1)[:3]
+    return (x, y, z) if x else None
 
 
 def resident_blocks(kernel: Kernel, threads: int, shared_bytes: int, arch: Arch) -> int:
@@ -94,6 +100,7 @@ def launch(
     )
     words.workspace = workspace[0].buffer.address if workspace else 0
     words.has_replicas = replicas is not None
+    selection = None if words.cluster_size > 1 else selection  # a sample would split clusters
     if selection:
         words.order, words.blocks = selection.order.ctypes.data, len(selection.order)
     scene = Scene(
@@ -175,6 +182,13 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     words.trusts_shared = uses_unset_values_by_design(kernel.function.name)
     words.lists_readers = image.orders_some_threads
     words.region = layout.NO_REGION
+    if image.uses_clusters:
+        cluster = required_cluster(kernel) or configuration.cluster
+        if math.prod(cluster) > MAX_CLUSTER or any(map(operator.mod, configuration.grid, cluster)):
+            raise ValueError(f"the grid {configuration.grid} cannot be made of clusters of {cluster}")
+        words.cluster_x, words.cluster_y, words.cluster_z = cluster
+        words.cluster_size, words.rank_shift = math.prod(cluster), image.rank_shift
+        words.is_explicit_cluster = words.cluster_size > 1 or required_cluster(kernel) is not None
     return words
 
 

@@ -12,9 +12,11 @@ SHARED_WINDOW, LOCAL_WINDOW, CODE_WINDOW = (number << WINDOW_SHIFT for number in
 # Each shared or local array has a slot to itself, so that an overrun of one is in no other.
 SHARED_SLOT_SHIFT = 20
 LOCAL_SLOT_SHIFT = 24
+DESCRIBED_BYTES = 1 << 18  # a descriptor of wgmma has only this much of a shared address
 SITE_BITS = 16  # a stamp is a tick, a site and a thread
 MAX_ROOTS = 64  # `Site.roots` has a bit for each
 WARP = 32
+MAX_CLUSTER = 16
 NO_REGION = 2**64 - 1
 ORIGIN_SHIFT = 48  # an origin is a site, plus one, above the generic address that it read
 LANE_SLOTS = 64  # of a Lane in native/lanes.h
@@ -39,8 +41,9 @@ class Trait(IntFlag):
     MAY_BE_SKIPPED_TO = 128  # a store that has a source line of its own
     COPIES = 256  # a store of what was loaded, with no arithmetic between
     UNSEEN = 512  # a shared store that can race only with loads whose values are dropped
-    DOUBTED = 1 << 20  # a global load that gives an undefined value where it races with an earlier store
-    OVERTAKEN = 1 << 21  # one that then gives what was stored
+    ASYNC = 1024  # by cp.async, a bulk copy or wgmma
+    DOUBTED = 2048  # a global load that gives an undefined value where it races with an earlier store
+    OVERTAKEN = 4096  # one that then gives what was stored
 
 
 class Meeting(IntEnum):
@@ -89,7 +92,23 @@ class Status(IntEnum):
     TRAPPED = 22
     OUT_OF_MEMORY = 23
     RACE_WITH_READ = 24  # it can go on after this too
-    RACING_REPLICA = 100  # and after this; see replicas.py
+    RACING_REPLICA = 25  # and after this; see replicas.py
+    ILLEGAL = 26
+    NOT_FENCED = 27
+    SUM_IN_FLIGHT = 28
+    UNEVEN_PRODUCT = 29
+    BLOCK_ABSENT = 30
+
+
+# Why a bulk copy cannot be made.
+Illegal = IntEnum(
+    "Illegal",
+    "BULK_SIZE FOREIGN_MBARRIER NO_TENSOR_MAP UNSUPPORTED_MAP TENSOR_RANK TENSOR_ADDRESS TENSOR_STRIDE "
+    "INNER_OFFSET NEGATIVE_STORE",
+)
+Update = IntEnum("Update", "ADD MIN MAX INC DEC AND OR XOR")  # of a bulk reduction
+# As `tensormap.replace.elemtype` numbers them.
+Element = IntEnum("Element", "U8 U16 U32 S32 U64 S64 F16 F32 F32_FTZ F64 BF16 TF32 TF32_FTZ", start=0)
 
 
 def _record(name: str, words: str) -> Any:
@@ -111,14 +130,17 @@ SharedArray = _record("SharedArray", "start bytes offset")  # by slot; `offset` 
 # `value` and `undefined` carry the operand of a call to the runtime, and its result.
 Thread = _record(
     "Thread",
-    "value value_high undefined undefined_high tick shared x y z index block launch stack_limit members",
+    "value value_high undefined undefined_high tick shared x y z index block launch stack_limit members "
+    "product_groups awaited_groups",
 )
-Block = _record("Block", "x y z number")
+Block = _record("Block", "x y z number rank")
 # Blocks are numbered as they start, up to `blocks`. `order` is 0, or has each one's place in the grid.
+# In clusters they are numbered by that place. `cluster_size` is 0 for a kernel that knows nothing of clusters.
 Launch = _record(
     "Launch",
     "fuel time sites site_count parameters variables entry stack_bytes roots "
     "order blocks started grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
+    "cluster_x cluster_y cluster_z cluster_size rank_shift is_explicit_cluster "
     "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift "
     "has_replicas lists_readers never_waits trusts_shared reaches reach_words "
     "site address thread block other_site other_thread other_block origin region start bytes "
@@ -132,7 +154,7 @@ def header() -> str:
     for name, value in globals().items():
         if name.isupper() and isinstance(value, int):
             lines.append(f"constexpr uint64_t {name} = {value}u;")
-    for kind in (Space, Trait, Meeting, Status):
+    for kind in (Space, Trait, Meeting, Status, Illegal, Update, Element):
         members = ", ".join(f"{name} = {member.value}" for name, member in kind.__members__.items())
         lines.append(f"namespace {kind.__name__} {{ enum : uint64_t {{ {members} }}; }}")
     for record in (Site, Region, SharedArray, Thread, Block, Launch):

@@ -112,6 +112,10 @@ class Operands(Emitter):
             raise BadOperand(name)
         return SPECIALS[name](self).to(type)
 
+    def own_rank(self) -> Val:
+        """Where a shared address has it."""
+        return self.special("%cluster_ctarank", "i64") << self.unit.image.rank_shift
+
     def variable(self, name: str) -> Variable | None:
         return self.unit.image.variable(self.function, name)
 
@@ -130,7 +134,8 @@ class Operands(Emitter):
         if symbol.name in self.kernel_parameters:
             return self.parameter_block + (self.kernel_parameters[symbol.name] + symbol.offset)
         if variable and variable.space == "shared":
-            return self.fn.word(image.shared_start(variable) + symbol.offset)
+            address = self.fn.word(image.shared_start(variable) + symbol.offset)
+            return address + self.own_rank() if image.uses_clusters else address
         if variable and variable.space in ("global", "const"):
             return self.start_of(image.linked.span(variable)) + symbol.offset
         function = image.linked.function(image.linked.module_of[self.function], symbol.name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
 from gpuemu_device.llvm.builder import Val
@@ -31,12 +32,21 @@ def _fixed(number: int) -> Special:
     return lambda emitter: emitter.fn.word(number)
 
 
+def _by_cluster(blocks: Special, divide: Callable[[Val, Val], Val], axis: str) -> Special:
+    return lambda emitter: divide(blocks(emitter), _launch(f"cluster_{axis}")(emitter))
+
+
 def _lane(emitter: Emitter) -> Val:
     return _thread("index")(emitter) % WARP
 
 
 def _lanes_below(emitter: Emitter, more: int = 0) -> Val:
     return (emitter.fn.word(1) << _lane(emitter) + more) - 1
+
+
+def _reserved(emitter: Emitter) -> Val:
+    image = emitter.unit.image
+    return (_block("rank")(emitter) << image.rank_shift) + image.shared_start(RESERVED)
 
 
 def pass_time(emitter: Emitter, amount: Val | int = _TIME_A_LOOK) -> Val:
@@ -48,14 +58,17 @@ def pass_time(emitter: Emitter, amount: Val | int = _TIME_A_LOOK) -> Val:
 SPECIALS: dict[str, Special] = {
     **{f"%tid.{axis}": _thread(axis) for axis in "xyz"},
     **{f"%ntid.{axis}": _launch(f"block_{axis}") for axis in "xyz"},
-    # Each block is a cluster by itself.
-    **{f"%{name}.{axis}": _block(axis) for axis in "xyz" for name in ("ctaid", "clusterid")},
-    **{f"%{name}.{axis}": _launch(f"grid_{axis}") for axis in "xyz" for name in ("nctaid", "nclusterid")},
-    **{f"%cluster_ctaid.{axis}": _fixed(0) for axis in "xyz"},
-    **{f"%cluster_nctaid.{axis}": _fixed(1) for axis in "xyz"},
-    "%cluster_ctarank": _fixed(0),
-    "%cluster_nctarank": _fixed(1),
-    "%is_explicit_cluster": _fixed(0),
+    **{f"%ctaid.{axis}": _block(axis) for axis in "xyz"},
+    **{f"%nctaid.{axis}": _launch(f"grid_{axis}") for axis in "xyz"},
+    **{f"%clusterid.{axis}": _by_cluster(_block(axis), operator.floordiv, axis) for axis in "xyz"},
+    **{
+        f"%nclusterid.{axis}": _by_cluster(_launch(f"grid_{axis}"), operator.floordiv, axis) for axis in "xyz"
+    },
+    **{f"%cluster_ctaid.{axis}": _by_cluster(_block(axis), operator.mod, axis) for axis in "xyz"},
+    **{f"%cluster_nctaid.{axis}": _launch(f"cluster_{axis}") for axis in "xyz"},
+    "%cluster_ctarank": _block("rank"),
+    "%cluster_nctarank": _launch("cluster_size"),
+    "%is_explicit_cluster": _launch("is_explicit_cluster"),
     "%laneid": _lane,
     "%warpid": lambda emitter: _thread("index")(emitter) // WARP,
     "%nwarpid": _fixed(_WARPS_A_MULTIPROCESSOR),
@@ -72,9 +85,7 @@ SPECIALS: dict[str, Special] = {
     # Where cooperative groups keep the grid's barrier.
     "%envreg1": lambda emitter: _launch("workspace")(emitter) >> 32,
     "%envreg2": _launch("workspace"),
-    **dict.fromkeys(
-        RESERVED_STARTS, lambda emitter: emitter.fn.word(emitter.unit.image.shared_start(RESERVED))
-    ),
+    **dict.fromkeys(RESERVED_STARTS, _reserved),
     "%dynamic_smem_size": _launch("dynamic_bytes"),
     "%total_smem_size": lambda emitter: _launch("dynamic_bytes")(emitter) + emitter.unit.image.static_shared,
 }

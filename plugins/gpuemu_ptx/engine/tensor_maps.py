@@ -7,29 +7,40 @@ import struct
 from collections.abc import Sequence
 
 from gpuemu_core.sdk.basics import Unsupported
+from gpuemu_ptx.engine.layout import Element
 
 BYTES = 128
 MAX_RANK = 5
-# By CUtensorMapDataType: the number that `tensormap.replace.elemtype` has for it, and its bytes.
+# In the order of CUtensorMapDataType, with their bytes.
 _TYPES = (
-    (0, 1),
-    (1, 2),
-    (2, 4),
-    (3, 4),
-    (4, 8),
-    (5, 8),
-    (6, 2),
-    (7, 4),
-    (9, 8),
-    (10, 2),
-    (8, 4),
-    (11, 4),
-    (12, 4),
+    *(
+        (Element.U8, 1),
+        (Element.U16, 2),
+        (Element.U32, 4),
+        (Element.S32, 4),
+        (Element.U64, 8),
+        (Element.S64, 8),
+    ),
+    *((Element.F16, 2), (Element.F32, 4), (Element.F64, 8), (Element.BF16, 2)),
+    *((Element.F32_FTZ, 4), (Element.TF32, 4), (Element.TF32_FTZ, 4)),
 )
 _FIRST_FLOAT = 6
 _MOST_BOX_BYTES = 228 << 10  # a multiprocessor's shared memory
 # The second word stays empty, since CUTLASS clears a bit of it.
 _FORMAT = struct.Struct("<Q8x4Q5I5I5I5I")
+# By their names in `tensormap.replace`: the offset, the type and how many there are. Sizes are stored less one.
+FIELDS = {
+    "global_address": (0, "b64", 1),
+    "global_stride": (16, "b64", MAX_RANK - 1),
+    "global_dim": (48, "b32", MAX_RANK),
+    "box_dim": (68, "b32", MAX_RANK),
+    "element_stride": (88, "b32", MAX_RANK),
+    "rank": (108, "b32", 1),
+    "elemtype": (112, "b32", 1),
+    "interleave_layout": (116, "b32", 1),
+    "swizzle_mode": (120, "b32", 1),
+    "fill_mode": (124, "b32", 1),
+}
 
 
 def encode(

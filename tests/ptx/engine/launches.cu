@@ -67,10 +67,3 @@ KERNEL sample(cudaTextureObject_t texture, float* out) {
   out[1] = 1;
   if (texture) out[0] = tex1Dfetch<float>(texture, 0);
 }
-
-KERNEL bulk(float* out) {
-  out[1] = 1;
-  asm volatile("cp.async.bulk.commit_group;");
-}
-
-KERNEL __cluster_dims__(2) clustered(float* out) { out[1] = 1; }

@@ -122,8 +122,6 @@ def test_a_launch_says_what_it_read_and_wrote_and_keeps_the_states():
     ("name", "message"),
     [
         ("sample", f"launches.cu:{line_of('tex1Dfetch')} uses tex.1d"),
-        ("bulk", f"launches.cu:{line_of('cp.async.bulk')} uses cp.async.bulk.commit_group"),
-        ("clustered", "clustered uses thread block clusters"),
     ],
 )
 def test_what_cannot_be_run_is_refused_before_anything_runs(name, message):
@@ -146,11 +144,15 @@ def test_what_cannot_be_run_is_refused_before_anything_runs(name, message):
         "mov.u32 %r0, %pm0;",
         "mov.u64 %d0, nowhere;",
         "shfl.down.b32 %r0, %r1, 1, 31;",
-        "barrier.cluster.arrive;",
-        "mbarrier.arrive.expect_tx.shared.b64 %d0, [%r0], 16;",
+        "tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%r0], 32;",
+        "tcgen05.fence::before_thread_sync;",
+        "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.b128 [%r0], [%r1];",
+        "cp.async.bulk.tensor.2d.shared::cta.global.tile::gather4 [%r0], [%d0, {0, 0}], [%r1];",
+        "cp.async.bulk.tensor.1d.global.shared::cta.bulk_group.cta_group::2 [%d0, {0}], [%r0];",
+        "mbarrier.novel.shared.b64 [%r0], 16;",
         "call nowhere;",
         "bra nowhere;",
-        "wgmma.fence.sync.aligned;",
+        "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r0, %r1}, %d0, %d1, 1, 1, 1, 0, 0;",
     ],
 )
 def test_an_unknown_form_is_refused_and_never_ignored(statement):

@@ -89,7 +89,7 @@ def test_ldmatrix_ignores_the_addresses_of_lanes_that_have_no_row():
         "ldmatrix.sync.aligned.m16n16.x1.trans.shared.b8 {r0,r1}, [row];",
         "wmma.load.a.sync.aligned.col.m8n8k32.shared.s4 {r0}, [row];",
         "wmma.load.c.sync.aligned.row.m16n16k8.shared.s32 {r0,r1,r2,r3,r4,r5,r6,r7}, [row];",
-        "wgmma.fence.sync.aligned;",
+        "tcgen05.wait::ld.sync.aligned;",
     ],
     ids=lambda code: code.split()[0],
 )

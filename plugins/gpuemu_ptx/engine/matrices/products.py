@@ -12,7 +12,7 @@ from gpuemu_ptx.engine.matrices import layouts
 from gpuemu_ptx.engine.matrices.layouts import WIDTHS, Layout, Shape
 from gpuemu_ptx.engine.operands import BadOperand
 
-# The next three are in the order of their enums in matrices.cpp.
+# The next three are in the order of their enums in floats.h and matrices.cpp.
 _FORMATS = ("f16", "bf16", "tf32", "f32", "e4m3", "e5m2", "f64", "signed", "unsigned")
 _ROUNDINGS = ("rn", "rz", "rm", "rp")
 Method = enum.IntEnum("Method", "ALIGNED ALIGNED_THEN_ADD FLOATS DOUBLES WRAPPING CLAMPING XOR", start=0)
@@ -26,6 +26,10 @@ WMMA_SHAPES = {
     "f64": (Shape(8, 8, 4),),
     "b1": (Shape(8, 8, 128),),
 }
+
+
+def format_number(type: str) -> int:
+    return _FORMATS.index(type if type in _FORMATS else "signed" if type[0] == "s" else "unsigned")
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,7 @@ class Fragment:
     def packed(self, slot: int) -> bytes:
         layout = self.layout
         steps = [step.rows * layout.columns + step.columns for step in layout.lanes + layout.elements]
-        format = self.type if self.type in _FORMATS else "signed" if self.type[0] == "s" else "unsigned"
-        head = _FORMATS.index(format), WIDTHS[self.type], slot, layout.held
+        head = format_number(self.type), WIDTHS[self.type], slot, layout.held
         return struct.pack("16H", *head, *steps, *[0] * (12 - len(steps)))
 
 

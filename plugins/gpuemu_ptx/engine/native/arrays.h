@@ -22,6 +22,10 @@ INLINE const SharedArrayWords* shared_array(u64 address) {
   return machine.arrays + (slot < machine.array_count ? slot : 0);
 }
 
+INLINE bool has_async_readers(const Block* block, u64 offset) {
+  return UNLIKELY(!block->async_reads.empty()) && block->async_readers[offset / CHUNK].present;
+}
+
 inline const LocalArray NO_LOCAL_ARRAY{};
 
 INLINE const LocalArray* local_array(const Thread* thread, u64 address) {

@@ -29,13 +29,16 @@ using Site = SiteWords;
 // outlives the launch, so a stamp from an earlier launch is simply old, and shadows need no clearing.
 constexpr int THREAD_BITS = 10;
 constexpr int TICK_SHIFT = THREAD_BITS + SITE_BITS;
-constexpr u64 IN_FLIGHT = ~u64{0} >> TICK_SHIFT;         // the tick of a cp.async that nobody has awaited
+constexpr u64 IN_FLIGHT = ~u64{0} >> TICK_SHIFT;         // the tick of a copy that nobody has awaited
 constexpr u64 FIRST_TICK = u64{1} << (32 - TICK_SHIFT);  // so that any 32-bit number is an old stamp
-constexpr u32 WHOLE_BLOCK = ~0u;
+constexpr u32 WHOLE_BLOCK = ~0u, ONE_TICK = ~1u;  // in place of a fact's warp
+constexpr u64 CHUNK = 16;                         // the bytes in which wgmma and bulk copies move
+constexpr u32 WARPGROUP = 4 * WARP, WARPGROUPS = 8;
 
 struct Knowledge;
 
 // Learnt at `since`: all that these threads did before `until`, or all that `via` knew by `until`.
+// With ONE_TICK, it is the copies that landed at `until`.
 struct Fact {
   u64 since, until;
   Knowledge* via;
@@ -91,6 +94,28 @@ struct Copy {
   u64 address, bytes, group;
 };
 
+// Of shared memory, by a wgmma or a bulk store. It is over for those who follow any one of its waits.
+struct AsyncRead {
+  u64 stamp, group, issued_tick;
+  u64 waits[WARPGROUP / WARP];
+};
+
+// The latest read of a chunk by each warpgroup, and last by a bulk store, as indices.
+struct AsyncReaders {
+  u32 present, latest[WARPGROUPS + 1];
+};
+
+struct Row {
+  Region* region;
+  u64 address, bytes;
+};
+
+struct BulkStore {
+  u32 read;
+  u64 stamp;
+  std::vector<Row> rows;
+};
+
 struct Warp;
 struct Block;
 
@@ -107,12 +132,13 @@ struct alignas(64) Thread : ThreadWords {
   // Reset for each block, if `is_used`.
   bool is_used;
   u32 polls;
-  u64 origin, fence_ticks[2], seen_changes, copy_groups;
+  u64 origin, fence_ticks[2], seen_changes, copy_groups, bulk_groups, read_bulk_stores;
   Knowledge* known;
   Fact last_found;
   Lane* lane;
   std::vector<LocalArray> locals;
   std::vector<Copy> copies;
+  std::vector<BulkStore> bulk_stores;
 
   void move_to(u64 new_tick) {
     tick = new_tick;
@@ -132,6 +158,8 @@ struct Warp {
   u32 left_after_storing;
   bool has_learnt;
   u64 sync_tick;
+  u64 awaited_products;  // of its warpgroup's
+  u64 cluster_arrivals, cluster_arrival_tick;
   Knowledge* known;
   Tally tally;
   std::unique_ptr<u64[][WARP]> seen;  // [lane][other]: before which tick they last met in part of the warp
@@ -151,9 +179,39 @@ struct Cell {
   u64 writer, reader;
 };
 
+// What a copy has written to shared memory, in the shadows.
+struct Landing {
+  u64 stamp, offset, bytes;
+};
+
 struct Flag {
   Knowledge* known;
-  u64 completed;  // an mbarrier's last phase
+  // The rest is an mbarrier's.
+  u64 initialised;  // a stamp
+  u64 completed;    // its last phase
+  int64_t awaited_bytes;
+  std::vector<Landing> arriving, arrived;  // in this phase, and in those that nobody has waited for yet
+  Knowledge* landed;
+};
+
+struct Issue;
+
+struct Warpgroup {
+  const Issue* issues[WARPGROUP];
+  u32 arrived;
+  Thread* first;
+  std::vector<u32> reads;
+  Knowledge* known;
+};
+
+struct Cluster {
+  Block* blocks[MAX_CLUSTER];  // null once one has exited
+  u64 first_tick;
+  u32 live_warps, arrived;  // at its barrier
+  u64 openings, opened_tick;
+  Knowledge* known;
+  bool has_escaped;
+  std::vector<std::unique_ptr<Knowledge>> knowledge;  // of the blocks that have exited
 };
 
 // A race with a load whose value is dropped, provided that both threads go on to the same barrier.
@@ -185,6 +243,12 @@ struct Block : BlockWords {
   std::vector<Cell> cells;
   std::vector<u64> origins, other_readers;
   ReaderLists lists{1 << THREAD_BITS};
+  u64 unfenced_floor;  // stamps below this are from before the last fence.proxy.async
+  std::vector<AsyncRead> async_reads;
+  std::vector<AsyncReaders> async_readers;  // by chunk; empty until there is a read
+  std::vector<Warpgroup> warpgroups;
+  std::shared_ptr<Cluster> cluster;
+  u64 visitor, visited_address;  // another block's last access, until a thread that follows it exits
 
   ~Block();
 };
@@ -203,6 +267,9 @@ struct Machine {
   const SharedArrayWords* arrays;
   u64 array_count, shared_shift;  // as in `launch`, but nearer
   bool lists_readers;
+  bool is_clustered;       // other blocks reach a block's shared memory, so its own barriers settle nothing
+  u64 anchor;              // the start of the tensor that is being copied, whose allocation it must stay in
+  u64 granules_in_flight;  // of global memory: their stamps must not outlive the launch
   ReaderLists lists{8};  // for global memory, where every block may read one granule
   std::deque<Region> regions;
   std::map<u64, Region*> by_address;
@@ -241,8 +308,14 @@ void ask(u64 status, const Thread* thread, const Site* site, u64 address = 0);
 [[noreturn]] void report(u64 status, const Thread* thread, const Site* site, u64 address = 0);
 [[noreturn]] void report_pair(u64 status, const Thread* thread, const Site* site, const Thread* other,
                               const Site* other_site);
+[[noreturn]] inline void report_illegal(const Thread* thread, const Site* site, u64 reason, u64 number) {
+  machine.launch->argument_0 = reason;
+  machine.launch->argument_1 = number;
+  report(Status::ILLEGAL, thread, site);
+}
 INLINE void suspend(Thread* thread);
 void polled(Thread* thread, Site* site);
+void wait_for_news(Thread* thread, Site* site);
 
 // ordering.cpp
 u64 block_at(u64 tick);
@@ -254,10 +327,12 @@ void release_warp(Warp* warp, Knowledge*& into);
 void acquire_warp(Warp* warp, Knowledge* from);
 void release_thread(Thread* thread, Knowledge*& into);
 void acquire_thread(Thread* thread, Knowledge* from, u64 until);
-void publish(Thread* thread, const Site* site, u64 address);
-void observe(Thread* thread, u64 address);
+void release_landing(Block* block, Knowledge*& into, u64 tick);
+void publish(Thread* thread, const Site* site, Block* holder, u64 address);
+void observe(Thread* thread, Block* holder, u64 address);
 
 // meetings.cpp
+void meet_warp(Thread* thread, Site* site);
 void after_exit(Thread* thread);
 void converge(Warp* warp);
 [[noreturn]] void report_stuck(Block* block);
@@ -268,9 +343,30 @@ struct Reached {
   u64 offset;  // in the block's shadows
   u64 left;    // bytes to the end of the array
 };
-Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes);
+Reached reach_shared(Thread* thread, const Site* site, Block* holder, u64 address, u64 bytes);
+[[noreturn]] void report_misaligned(Thread* thread, const Site* site, u64 address, u64 alignment);
 void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment);
-void store_shared(Thread* thread, Site* site, u64 address, u64 bytes, u64 stamp);
+void store_shared(Thread* thread, Site* site, Block* holder, u64 address, u64 bytes, u64 stamp);
+Region* store_chunk(Thread* thread, Site* site, u64 address, u64 stamp);
+void note_shared_origin(Thread* thread, const Site* site, u64 address, u64 offset);
 
 // copies.cpp
 void land_copies(Thread* thread, u64 before_group);
+
+// mbarriers.cpp
+void complete_bytes(Thread* thread, Site* site, u64 address, u64 bytes, Landing landing);
+void describe_mbarriers(const Block* block);
+
+// proxy.cpp
+u32 begin_async_read(Thread* thread, const Site* site, u64 group);
+Reached read_async(Thread* thread, u32 warps, const Site* site, u64 address, u32 agent, u32 read);
+void check_async_readers(Thread* thread, const Site* site, Block* holder, u64 address, u64 offset);
+
+// bulk.cpp
+void land_bulk_stores(Thread* thread, u64 before_group);
+
+// clusters.cpp
+Block* holder_of(Thread* thread, const Site* site, u64& address);
+void join_cluster(Block* block, const std::shared_ptr<Cluster>& cluster);
+void exit_in_cluster(Thread* thread);
+void leave_cluster(Block* block);

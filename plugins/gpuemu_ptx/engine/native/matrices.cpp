@@ -5,11 +5,11 @@
 #include <cstring>
 
 #include "lanes.h"
+#include "sums.h"
 
 namespace matrices {
 namespace {
 
-enum Format : uint16_t { F16, BF16, TF32, F32, E4M3, E5M2, F64, SIGNED, UNSIGNED };
 enum Method : uint16_t { ALIGNED, ALIGNED_THEN_ADD, FLOATS, DOUBLES, WRAPPING, CLAMPING, XOR };
 
 struct Fragment {
@@ -25,64 +25,7 @@ struct Product {
   uint16_t second_pass, rounding, metadata_lane;
 };
 
-constexpr int MOST_ELEMENTS = 16 * 256, MOST_TERMS = 256, STRIP = 8;
-
-template <class To, class From>
-To bits_as(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-// Floats.
-
-struct Fields {
-  int exponent, mantissa, unused;
-  int least() const { return 2 - (1 << (exponent - 1)); }
-};
-constexpr Fields FIELDS[] = {{5, 10, 0}, {8, 7, 0}, {8, 10, 13}, {8, 23, 0}, {4, 3, 0}, {5, 2, 0}};
-constexpr int16_t OF_ZERO = -1000;  // an exponent below that of any product
-
-double power_of_two(int exponent) { return bits_as<double>(uint64_t(exponent + 1023) << 52); }
-
-template <Format format>
-double decode_float(uint64_t bits) {
-  constexpr Fields fields = FIELDS[format];
-  constexpr int ones = (1 << fields.exponent) - 1, unit = 1 << fields.mantissa;
-  bits >>= fields.unused;
-  int mantissa = bits % unit, exponent = bits / unit & ones;
-  double size =
-      (exponent ? mantissa + unit : 2 * mantissa) * power_of_two(exponent + fields.least() - 1 - fields.mantissa);
-  if (exponent == ones && (format != E4M3 || mantissa == unit - 1)) size = mantissa ? NAN : INFINITY;
-  return bits_as<double>(bits_as<uint64_t>(size) | bits >> (fields.exponent + fields.mantissa) << 63);
-}
-
-// The hardware does not normalise a subnormal.
-int16_t exponent_of(double value, int least) {
-  return value == 0 ? OF_ZERO : std::max(int(bits_as<uint64_t>(value) >> 52 & 0x7FF) - 1023, least);
-}
-
-double nearest_half(double value) {
-  if (!(std::fabs(value) < 65520)) return value * INFINITY;
-  double large = power_of_two(std::max<int>(exponent_of(value, -14), -14) + 42);
-  return std::copysign(std::fabs(value) + large - large, value);
-}
-
-double float_toward_zero(double value) {
-  if (!(std::fabs(value) < 0x1p128)) return value * INFINITY;
-  if (std::fabs(value) < 0x1p-126) return int32_t(value * 0x1p149) * 0x1p-149;
-  return bits_as<double>(bits_as<uint64_t>(value) >> 29 << 29);
-}
-
-uint64_t encode(Format format, double value) {
-  if (format == F64) return bits_as<uint64_t>(value);
-  if (format == SIGNED) return uint32_t(int64_t(value));
-  if (value != value) return format == F32 ? 0x7FFFFFFF : 0x7FFF;
-  if (format == F32) return bits_as<uint32_t>(float(value));
-  double size = std::min(std::fabs(nearest_half(value)), 65536.0);
-  uint64_t bits = size < 0x1p-14 ? int(size * 0x1p24) : (bits_as<uint64_t>(size) >> 42) - ((1023 - 15) << 10);
-  return std::signbit(value) << 15 | bits;
-}
+constexpr int MOST_ELEMENTS = 16 * 256, MOST_TERMS = 256, MOST_COLUMNS = 32;
 
 // Fragments. A double holds every element exactly.
 
@@ -153,41 +96,12 @@ void scatter(const Fragment& fragment, const Matrix& matrix, Lane* const lanes[3
   });
 }
 
-// Sums. Each works on a strip of one row, which the compiler can vectorise.
+// The sums that sums.h does not have. Each works on a strip of one row, which the compiler can vectorise.
 
 struct Term {
   double a;
   const double* b;
-  int16_t a_exponent;
-  const int16_t* b_exponents;
 };
-
-// Every term is cut off 25 bits below the largest exponent among them. The sum of what is left is exact.
-void add_aligned(const Term* terms, int count, bool in_halves, double* sums) {
-  int16_t largest[STRIP];
-  for (int n = 0; n < STRIP; ++n)
-    largest[n] = std::max<int16_t>(exponent_of(sums[n], in_halves ? -14 : -126), in_halves ? -21 : -133);
-  for (const Term* term = terms; term < terms + count; ++term)
-    for (int n = 0; n < STRIP; ++n) largest[n] = std::max<int16_t>(largest[n], term->a_exponent + term->b_exponents[n]);
-  double scales[STRIP], plain[STRIP];
-  uint32_t totals[STRIP] = {};  // sixteen products just fit
-  for (int n = 0; n < STRIP; ++n) scales[n] = power_of_two(25 - std::min<int>(largest[n], 1000)), plain[n] = sums[n];
-  for (const Term* term = terms; term < terms + count; ++term) {
-    for (int n = 0; n < STRIP; ++n) {
-      double product = term->a * term->b[n];
-      plain[n] += product;
-      totals[n] += int32_t(product * scales[n]);
-    }
-  }
-  for (int n = 0; n < STRIP; ++n) {
-    if (!std::isfinite(plain[n])) {
-      sums[n] = plain[n];
-      continue;
-    }
-    double sum = (double(int32_t(totals[n])) + int32_t(sums[n] * scales[n])) * power_of_two(largest[n] - 25);
-    sums[n] = (in_halves ? nearest_half(sum) : float_toward_zero(sum)) + 0.0;  // a zero is never negative
-  }
-}
 
 // sm_90 has no such instruction, so the assembler computes mma.m8n8k4 of halves in floats.
 void add_floats(const Term* terms, bool by_pairs, double* sums) {
@@ -225,29 +139,20 @@ void add_integers(const Term* terms, int count, Method method, double* sums) {
 }
 
 void add_terms(const Product& product, const Term* terms, double* sums) {
-  bool in_halves = product.c.format == F16 && product.d.format == F16;
+  if (product.method == FLOATS) add_floats(terms, product.c.format == F16 && product.d.format == F16, sums);
+  else if (product.method == DOUBLES) add_doubles(terms, product.k, product.rounding, sums);
+  else add_integers(terms, product.k, product.method, sums);
+}
+
+void add_factors(const Product& product, const Factors* terms, double* sums) {
+  Adder adder{25, product.c.format == F16 && product.d.format == F16};
   int count = product.second_pass ? product.k / 2 : product.k;
-  double apart[STRIP] = {};
-  for (const Term* first = terms; first < terms + product.k; first += count) {
-    switch (product.method) {
-      case ALIGNED:
-        add_aligned(first, count, in_halves, sums);
-        break;
-      case ALIGNED_THEN_ADD:
-        add_aligned(first, count, in_halves, apart);
-        break;
-      case FLOATS:
-        add_floats(first, in_halves, sums);
-        break;
-      case DOUBLES:
-        add_doubles(first, count, product.rounding, sums);
-        break;
-      default:
-        add_integers(first, count, product.method, sums);
-    }
-  }
-  if (product.method == ALIGNED_THEN_ADD)
-    for (int n = 0; n < STRIP; ++n) sums[n] += apart[n];
+  bool is_apart = product.method == ALIGNED_THEN_ADD;
+  float row[MOST_COLUMNS];
+  for (int n = 0; n < product.n; ++n) row[n] = is_apart ? 0 : sums[n];
+  for (const Factors* first = terms; first < terms + product.k; first += count)
+    add_aligned(first, count, product.n, adder, row);
+  for (int n = 0; n < product.n; ++n) sums[n] = is_apart ? sums[n] + row[n] : row[n];
 }
 
 // The row of B that the `k`th stored element of a row of A multiplies.
@@ -263,34 +168,43 @@ int partner(const Product& product, const Matrix& metadata, int row, int k, bool
 
 void multiply(const Product& product, Lane* const lanes[32]) {
   static Matrix a, b, sums, metadata;  // too large for a thread's stack
-  static int16_t b_exponents[MOST_ELEMENTS];
+  static float b_floats[MOST_ELEMENTS];
+  static int32_t b_exponents[MOST_ELEMENTS];
   static Term terms[MOST_TERMS];
+  static Factors factors[MOST_TERMS];
   gather(product.a, lanes, a);
   gather(product.b, lanes, b);
   gather(product.c, lanes, sums);
   if (product.metadata.count) gather(product.metadata, lanes, metadata, product.metadata_lane);
+  bool aligns = product.method == ALIGNED || product.method == ALIGNED_THEN_ADD;
   int least = product.a.format == BF16 || product.a.format == TF32 ? -126 : -14;
-  for (int place = 0; place < 32 * product.b.count; ++place) b_exponents[place] = exponent_of(b.values[place], least);
+  for (int place = 0; aligns && place < 32 * product.b.count; ++place)
+    b_exponents[place] = exponent_of_factor(b_floats[place] = b.values[place], least);
   for (int row = 0; row < product.m; ++row) {
-    for (int column = 0; column < product.n; column += STRIP) {
-      bool row_undefined = false;
-      uint64_t columns_undefined = 0;
-      int ends[] = {0, product.k / 2};
-      for (int k = 0; k < product.k; ++k) {
-        int from_a = row * product.k + k,
-            from_b = partner(product, metadata, row, k, row_undefined) * product.n + column;
-        double value = a.values[from_a];
-        terms[ends[bool(k & product.second_pass)]++] = {value, b.values + from_b, exponent_of(value, least),
-                                                        b_exponents + from_b};
+    bool row_undefined = false;
+    uint64_t columns_undefined[MOST_COLUMNS / STRIP] = {};
+    int ends[] = {0, product.k / 2}, place = row * product.n;
+    for (int k = 0; k < product.k; ++k) {
+      int from_a = row * product.k + k, from_b = partner(product, metadata, row, k, row_undefined) * product.n;
+      double value = a.values[from_a];
+      if (!aligns) terms[k] = {value, b.values + from_b};
+      else
+        factors[ends[bool(k & product.second_pass)]++] = {float(value), exponent_of_factor(value, least),
+                                                          b_floats + from_b, b_exponents + from_b};
+      for (int column = 0; column < product.n; column += STRIP) {
         uint64_t strip;
-        std::memcpy(&strip, b.undefined + from_b, STRIP);
-        columns_undefined |= strip;
-        row_undefined |= a.undefined[from_a];
+        std::memcpy(&strip, b.undefined + from_b + column, STRIP);
+        columns_undefined[column / STRIP] |= strip;
       }
-      int place = row * product.n + column;
-      add_terms(product, terms, sums.values + place);
-      for (int n = 0; n < STRIP; ++n) sums.undefined[place + n] |= row_undefined || columns_undefined >> 8 * n & 1;
+      row_undefined |= a.undefined[from_a];
     }
+    if (aligns) add_factors(product, factors, sums.values + place);
+    for (int column = 0; !aligns && column < product.n; column += STRIP) {
+      add_terms(product, terms, sums.values + place + column);
+      for (int k = 0; k < product.k; ++k) terms[k].b += STRIP;
+    }
+    for (int n = 0; n < product.n; ++n)
+      sums.undefined[place + n] |= row_undefined || columns_undefined[n / STRIP] >> n % STRIP * 8 & 1;
   }
   scatter(product.d, sums, lanes);
 }

@@ -267,6 +267,8 @@ static INLINE void meet(Thread* thread, Site* site, u64 mask) {
   suspend(thread);
 }
 
+void meet_warp(Thread* thread, Site* site) { meet(thread, site, ~0u); }
+
 EXPORT_SWITCHING(gpuemu_meet, (Thread * thread, Site* site, u64 mask)) { meet(thread, site, mask); }
 
 EXPORT_SWITCHING(gpuemu_exchange,

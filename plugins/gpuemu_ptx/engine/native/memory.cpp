@@ -47,9 +47,12 @@ Region* region_for(Thread* thread, const Site* site, u64 address) {
     Region* region = reinterpret_cast<Region**>(machine.launch->roots)[__builtin_ctzll(roots)];
     if (region && (!nearest || distance(region, address) < distance(nearest, address))) nearest = region;
   }
-  if (nearest || (nearest = known_region(address))) return nearest;
-  ask(Status::NEEDS_REGION, thread, site, address);
-  return known_region(address);
+  for (u64 inside : {machine.anchor, address}) {
+    if (nearest || !inside || (nearest = known_region(inside))) continue;
+    ask(Status::NEEDS_REGION, thread, site, inside);
+    nearest = known_region(inside);
+  }
+  return nearest;
 }
 
 void stop_trusting(const Region* region) {
@@ -179,9 +182,10 @@ INLINE Write write_kind(Thread* thread, const u8* data, u64 at, u64 count, bool 
   return is_update ? Write::UPDATE : memcmp(data + at, value_of(thread) + at, count) ? Write::PLAIN : Write::SAME_BITS;
 }
 
-INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address, u64 bytes, bool is_update) {
+INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address, u64 bytes, u64 stamp,
+                         bool is_update) {
   u8* data = reinterpret_cast<u8*>(address);
-  Access access{thread, site, address, stamp_of(thread, site), machine.floor, &machine.lists};
+  Access access{thread, site, address, stamp, machine.floor, &machine.lists};
   u64 offset = address - region->base, granule = u64{1} << region->shift, cell = offset >> region->shift;
   if (!region->readers && UNLIKELY(hides_plain_write(access, region->writers[cell]))) add_readers(region);
   for (u64 at = 0; at < bytes; at += granule, ++cell)
@@ -197,27 +201,33 @@ INLINE void write_global(Thread* thread, Site* site, Region* region, u64 address
 
 // Shared memory.
 
-INLINE Reached in_shared(Thread* thread, const Site* site, u64 address, u64 bytes) {
+// Only a generic address can be in another block of the cluster.
+INLINE Block* visit(Thread* thread, const Site* site, u64& address) {
+  if (site->space == Space::SHARED || LIKELY(!thread->owner->cluster)) return thread->owner;
+  Block* holder = holder_of(thread, site, address);
+  if (holder != thread->owner) holder->visitor = stamp_of(thread, site), holder->visited_address = address;
+  return holder;
+}
+
+INLINE Reached in_shared(Thread* thread, const Site* site, Block* block, u64 address, u64 bytes) {
   const SharedArrayWords* array = shared_array(address);
   u64 offset = address - array->start;
   if (UNLIKELY(!fits(offset, bytes, array->bytes)))
     report_in(Status::OUT_OF_BOUNDS, thread, site, SHARED_WINDOW + u32(address), 0, bytes);
   if (UNLIKELY(address & (bytes - 1))) report_in(Status::MISALIGNED, thread, site, SHARED_WINDOW + address, 0, bytes);
-  return {thread->owner->shared + address, array->offset + offset, array->bytes - offset};
+  return {block->shared + address, array->offset + offset, array->bytes - offset};
 }
 
-INLINE void read_shared_states(Thread* thread, const Site* site, u64 address, u64 offset, u64 bytes) {
-  const Block* block = thread->owner;
-  memcpy(undefined_of(thread), &block->undefined[offset], bytes);
-  if (LIKELY(!any_set(undefined_of(thread), bytes))) return;
+// Of the first undefined byte from `offset` on.
+NOT_INLINE void note_origin_in(Thread* thread, const Site* site, const Block* block, u64 address, u64 offset) {
   u64 at = 0;
-  while (!undefined_of(thread)[at]) ++at;
+  while (!block->undefined[offset + at]) ++at;
   u64 earlier = block->origins[(offset + at) >> machine.shared_shift];
   note_origin(thread, earlier ? earlier : origin_at(site, SHARED_WINDOW + address + at));
 }
 
-INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes) {
-  Block* block = thread->owner;
+INLINE void check_shared_read(Thread* thread, Site* site, Block* block, u64 address, const Reached& reached,
+                              u64 bytes) {
   const Warp* warp = thread->warp;
   u64 shift = machine.shared_shift, granule = u64{1} << shift;
   Access access{thread, site, SHARED_WINDOW + address, stamp_of(thread, site), block->barrier_floor, &block->lists};
@@ -241,16 +251,24 @@ INLINE void check_shared_read(Thread* thread, Site* site, u64 address, const Rea
   }
 }
 
-INLINE void write_shared(Thread* thread, Site* site, u64 address, const Reached& reached, u64 bytes, u64 stamp,
-                         bool is_update) {
-  Block* block = thread->owner;
+// Replicas store one value to one address, though they may have rounded it differently on the way.
+INLINE bool is_replica(const Site* site, u64 writer) {
+  return machine.launch->has_replicas && site_in(writer) == site && !(site->traits & Trait::ASYNC);
+}
+
+INLINE void write_shared(Thread* thread, Site* site, Block* block, u64 address, const Reached& reached, u64 bytes,
+                         u64 stamp, bool is_update) {
+  if (has_async_readers(block, reached.offset)) check_async_readers(thread, site, block, address, reached.offset);
   u64 shift = machine.shared_shift, granule = u64{1} << shift;
   Access access{thread, site, SHARED_WINDOW + address, stamp, block->barrier_floor, &block->lists};
   for (u64 at = 0; at < bytes; at += granule) {
     u64 number = (reached.offset + at) >> shift;
     Cell& cell = block->cells[number];
     check_write(access, cell.writer, &cell.reader, cell_of(block->other_readers.data(), number),
-                [&] { return write_kind(thread, reached.data, at, granule, is_update); });
+                [&] {
+                  if (!is_update && is_replica(site, cell.writer)) return Write::SAME_BITS;
+                  return write_kind(thread, reached.data, at, granule, is_update);
+                });
     block->readable[(address + at) >> shift] = 0;
   }
   if (UNLIKELY(any_set(undefined_of(thread), bytes))) {
@@ -291,10 +309,13 @@ INLINE void write_local(Thread* thread, const Site* site, u64 address, u64 bytes
 INLINE void load(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment, bool only_peeks) {
   u64 space = space_of(site, address);
   if (space == Space::LOCAL) return read_local(thread, site, address, bytes);
+  Block* block = thread->owner;
   if (space == Space::SHARED) {
-    Reached reached = in_shared(thread, site, address, bytes);
-    if (!only_peeks) check_shared_read(thread, site, address, reached, bytes);
-    read_shared_states(thread, site, address, reached.offset, bytes);
+    block = visit(thread, site, address);
+    Reached reached = in_shared(thread, site, block, address, bytes);
+    if (!only_peeks) check_shared_read(thread, site, block, address, reached, bytes);
+    memcpy(undefined_of(thread), &block->undefined[reached.offset], bytes);
+    if (UNLIKELY(any_set(undefined_of(thread), bytes))) note_origin_in(thread, site, block, address, reached.offset);
     memcpy(value_of(thread), reached.data, bytes);
     address += SHARED_WINDOW;
   } else {
@@ -305,7 +326,7 @@ INLINE void load(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignme
     memcpy(value_of(thread), reinterpret_cast<u8*>(address), bytes);
   }
   if (UNLIKELY(site->traits & Trait::OBSERVES)) {
-    observe(thread, address);
+    observe(thread, block, address);
     if (!only_peeks) polled(thread, site);
   }
 }
@@ -316,21 +337,23 @@ INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_up
   thread->last_store = site;
   bool is_shared = space == Space::SHARED, is_strong = site->traits & Trait::STRONG;
   Region* region = is_shared ? nullptr : reach_global(thread, site, address, bytes, bytes);
-  Reached reached = is_shared ? in_shared(thread, site, address, bytes) : Reached{reinterpret_cast<u8*>(address), 0, 0};
+  Block* block = is_shared ? visit(thread, site, address) : thread->owner;
+  Reached reached =
+      is_shared ? in_shared(thread, site, block, address, bytes) : Reached{reinterpret_cast<u8*>(address), 0, 0};
   bool changes = is_strong && memcmp(reached.data, value_of(thread), bytes);
   bool only_reads = is_update && !changes && !any_set(undefined_of(thread), bytes) && site->traits & Trait::OBSERVES;
-  if (only_reads && is_shared && !any_set(&thread->owner->undefined[reached.offset], bytes)) {
-    check_shared_read(thread, site, address, reached, bytes);
+  if (only_reads && is_shared && !any_set(&block->undefined[reached.offset], bytes)) {
+    check_shared_read(thread, site, block, address, reached, bytes);
   } else if (only_reads && !is_shared && !region->states && !region->fill) {
     check_global_read(thread, site, region, address, bytes);
   } else if (is_shared) {
-    write_shared(thread, site, address, reached, bytes, stamp_of(thread, site), is_update);
+    write_shared(thread, site, block, address, reached, bytes, stamp_of(thread, site), is_update);
   } else {
-    write_global(thread, site, region, address, bytes, is_update);
+    write_global(thread, site, region, address, bytes, stamp_of(thread, site), is_update);
   }
   if (LIKELY(!is_strong)) return;
   machine.changes += changes;
-  publish(thread, site, address + is_shared * SHARED_WINDOW);
+  publish(thread, site, block, address + is_shared * SHARED_WINDOW);
   if (is_update && !changes && site->traits & Trait::OBSERVES) polled(thread, site);
 }
 }  // namespace
@@ -350,16 +373,30 @@ INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_up
   }
 FOR_EACH_SIZE(CHECKED_ACCESSES)
 
-Reached reach_shared(Thread* thread, const Site* site, u64 address, u64 bytes) {
-  return in_shared(thread, site, address, bytes);
+Reached reach_shared(Thread* thread, const Site* site, Block* holder, u64 address, u64 bytes) {
+  return in_shared(thread, site, holder, address, bytes);
+}
+
+void report_misaligned(Thread* thread, const Site* site, u64 address, u64 alignment) {
+  report_in(Status::MISALIGNED, thread, site, address, 0, alignment);
+}
+
+void note_shared_origin(Thread* thread, const Site* site, u64 address, u64 offset) {
+  note_origin_in(thread, site, thread->owner, address, offset);
 }
 
 void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment) {
   load(thread, site, address, bytes, alignment, false);
 }
 
-void store_shared(Thread* thread, Site* site, u64 address, u64 bytes, u64 stamp) {
-  write_shared(thread, site, address, in_shared(thread, site, address, bytes), bytes, stamp, false);
+void store_shared(Thread* thread, Site* site, Block* holder, u64 address, u64 bytes, u64 stamp) {
+  write_shared(thread, site, holder, address, in_shared(thread, site, holder, address, bytes), bytes, stamp, false);
+}
+
+Region* store_chunk(Thread* thread, Site* site, u64 address, u64 stamp) {
+  Region* region = reach_global(thread, site, address, CHUNK, CHUNK);
+  write_global(thread, site, region, address, CHUNK, stamp, false);
+  return region;
 }
 
 // The rest is for Python.

@@ -32,6 +32,7 @@ void learn_from(Knowledge* into, Knowledge* from, u64 until) {
 }
 
 bool covers(const Fact& fact, u64 block, u32 thread, u64 tick) {
+  if (fact.warp == ONE_TICK) return tick == fact.until;
   return fact.block == block && tick < fact.until &&
          (fact.warp == WHOLE_BLOCK || (fact.warp == thread / WARP && fact.lanes >> thread % WARP & 1));
 }
@@ -180,8 +181,9 @@ void order_block(Block* block) {
     if (warp.has_learnt) learn_from(made(block, block->known), warp.known, now);
     warp.has_learnt = false;
   }
-  block->lists.clear();
   block->barrier_tick = next_tick();
+  if (machine.is_clustered) return;
+  block->lists.clear();
   block->barrier_floor = block->barrier_tick << TICK_SHIFT;
 }
 
@@ -208,19 +210,24 @@ void acquire_thread(Thread* thread, Knowledge* from, u64 until) {
   thread->is_used = true;
 }
 
+void release_landing(Block* block, Knowledge*& into, u64 tick) {
+  learn_threads(made(block, into), block, ONE_TICK, 0, tick);
+}
+
 // A strong write hands on what was fenced before it, by this thread or by one that a barrier put before it.
-void publish(Thread* thread, const Site* site, u64 address) {
+// `holder` has the address, if that is in shared memory, and is otherwise the thread's block.
+void publish(Thread* thread, const Site* site, Block* holder, u64 address) {
   Block* block = thread->owner;
   if (site->traits & Trait::RELEASES) fence(thread, site);
   bool stays_in_block = site->traits & Trait::BLOCK_SCOPE || address >= SHARED_WINDOW;
-  if (block->fenced[false]) hand_on(thread, false, block->flags[address].known);
-  if (block->fenced[true]) hand_on(thread, true, stays_in_block ? block->flags[address].known : machine.flags[address]);
+  if (block->fenced[false] && holder == block) hand_on(thread, false, block->flags[address].known);
+  if (block->fenced[true]) hand_on(thread, true, stays_in_block ? holder->flags[address].known : machine.flags[address]);
   block->has_escaped |= block->fenced[true] && !stays_in_block;
 }
 
 // The reader needs no fence: NVIDIA's own last-block reduction has none.
-void observe(Thread* thread, u64 address) {
-  auto& nearby = thread->owner->flags;
+void observe(Thread* thread, Block* holder, u64 address) {
+  auto& nearby = holder->flags;
   if (auto flag = nearby.find(address); flag != nearby.end()) acquire_thread(thread, flag->second.known, now);
   if (auto flag = machine.flags.find(address); flag != machine.flags.end()) acquire_thread(thread, flag->second, now);
 }

@@ -47,12 +47,18 @@ inline bool may_meet(const Access& access, u64 other) {
   return !((mine | theirs) & Trait::BLOCK_SCOPE) || block_at(other >> TICK_SHIFT) == access.thread->owner->number;
 }
 
+INLINE bool is_own_tick(const Block* block, u64 tick) {
+  return !machine.is_clustered || block_at(tick) == block->number;
+}
+
 // A shuffle or vote keeps lanes in step, but the compiler may move a plain write of theirs past it.
 INLINE bool is_held_back(const Access& access, u64 writer) {
   const Warp* warp = access.thread->warp;
-  return writer >= access.floor && thread_in(writer) / WARP == warp->number &&
-         writer >> TICK_SHIFT > warp->lanes[thread_in(writer) % WARP].shown_tick &&
-         !(site_in(writer)->traits & Trait::STRONG);
+  const Block* block = access.thread->owner;
+  u64 tick = writer >> TICK_SHIFT;
+  return tick >= block->barrier_tick && thread_in(writer) / WARP == warp->number &&
+         tick > warp->lanes[thread_in(writer) % WARP].shown_tick &&
+         !(site_in(writer)->traits & (Trait::STRONG | Trait::ASYNC)) && is_own_tick(block, tick);
 }
 
 inline void list_reader(const Access& access, u64& first) {
@@ -64,7 +70,8 @@ inline void list_reader(const Access& access, u64& first) {
     Readers& entry = lists.entries[at];
     if (entry.stamp == stamp) return void(entry.lanes |= thread->bit);
     u64 tick = entry.stamp >> TICK_SHIFT;
-    bool is_my_warp = thread_in(entry.stamp) == thread_in(stamp) && tick >= thread->owner->run_tick;
+    bool is_my_warp = thread_in(entry.stamp) == thread_in(stamp) &&
+                      (tick >= thread->owner->run_tick || (machine.is_clustered && is_own_tick(thread->owner, tick)));
     if (is_my_warp && (tick < thread->warp->sync_tick || !(entry.lanes &= ~thread->bit))) replaced = &entry;
     ++length;
   }

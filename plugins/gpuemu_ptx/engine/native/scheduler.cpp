@@ -13,6 +13,7 @@ constexpr u64 FUEL = 1 << 18;            // loops, calls and threads between two
 constexpr u64 RUNTIME_STACK = 48 << 10;  // what this runtime, the C library and a signal may need
 constexpr u32 PATIENT_POLLS = 1024;      // a loop that may be doing work gives way after this many
 constexpr u32 ROUNDS_A_TURN = 64, BUSY_PASSES = 4;
+constexpr u32 BUSY_PASSES_OF_CLUSTERS = 256;  // whose blocks take turns all the time
 constexpr u64 IDLE_PASSES = 1000, IDLE_WAITS = 1 << 20;  // either makes a deadlock certain enough
 constexpr u64 LAST_TICK = IN_FLIGHT / 2;
 constexpr u8 POISON = 0xFF;  // a NaN in every float format
@@ -80,32 +81,57 @@ void take_turn(Block* block) {
   schedule.changes_at_round = machine.changes;
 }
 
-void admit() {
+// Where the blocks that start next are in the grid: those of a cluster start together.
+u64 place_of(u64 started) {
+  const LaunchWords& launch = *machine.launch;
+  u64 cluster = started / launch.cluster_size, rank = started % launch.cluster_size;
+  u64 across = launch.grid_x / launch.cluster_x, down = launch.grid_y / launch.cluster_y;
+  u64 x = cluster % across * launch.cluster_x + rank % launch.cluster_x;
+  u64 y = cluster / across % down * launch.cluster_y + rank / launch.cluster_x % launch.cluster_y;
+  u64 z = cluster / across / down * launch.cluster_z + rank / launch.cluster_x / launch.cluster_y;
+  return x + launch.grid_x * (y + launch.grid_y * z);
+}
+
+Block* admit_block() {
   LaunchWords& launch = *machine.launch;
   if (schedule.spare.empty()) schedule.spare.push_back(new_block());
   schedule.resident.push_back(std::move(schedule.spare.back()));
   schedule.spare.pop_back();
   Block* block = schedule.resident.back().get();
-  u64 number = block->number = launch.started++;
+  u64 number = block->number = machine.is_clustered ? place_of(launch.started++) : launch.started++;
   if (launch.order) number = reinterpret_cast<const u64*>(launch.order)[number];
   block->x = number % launch.grid_x;
   block->y = number / launch.grid_x % launch.grid_y;
   block->z = number / launch.grid_x / launch.grid_y;
   take_turn(block);
   block->first_tick = block->barrier_tick = block->run_tick;
-  block->barrier_floor = block->barrier_tick << TICK_SHIFT;
+  block->barrier_floor = block->unfenced_floor = block->barrier_tick << TICK_SHIFT;
   block->live_warps = ~0u >> (WARP - block->warps.size());
   for (Warp& warp : block->warps) {
     warp.live = warp.ready = warp.present;
-    warp.learnt = warp.left_after_storing = warp.has_learnt = 0;
+    warp.learnt = warp.left_after_storing = warp.has_learnt = warp.awaited_products = warp.cluster_arrivals = 0;
     warp.known = nullptr;
   }
   for (u64 slot = 1; slot < machine.array_count; ++slot)
     memset(block->shared + machine.arrays[slot].start, POISON, machine.arrays[slot].bytes);
   std::fill(block->undefined.begin(), block->undefined.end(), machine.launch->trusts_shared ? 0 : 0xFF);
+  return block;
+}
+
+void admit() {
+  if (!machine.launch->cluster_size) return void(admit_block());
+  auto cluster = std::make_shared<Cluster>();
+  for (u64 rank = 0; rank < machine.launch->cluster_size; ++rank) {
+    Block* block = admit_block();
+    block->rank = rank;
+    join_cluster(block, cluster);
+  }
 }
 
 void retire(Block* block) {
+  if (block->cluster) leave_cluster(block);
+  block->async_reads.clear();
+  block->warpgroups.clear();
   if (block->has_escaped)
     for (auto& each : block->knowledge) machine.knowledge.push_back(std::move(each));
   block->knowledge.clear();
@@ -126,11 +152,13 @@ void end_pass() {
   const LaunchWords& launch = *machine.launch;
   bool is_idle = !schedule.has_finished_block && machine.changes == schedule.changes_at_pass;
   u64 resident = schedule.resident.size();
-  u64 room = std::min(launch.capacity - resident, launch.blocks - launch.started);
+  u64 together = std::max<u64>(launch.cluster_size, 1);
+  u64 room = std::min(launch.capacity - resident, launch.blocks - launch.started) / together;
+  u64 patience = machine.is_clustered ? BUSY_PASSES_OF_CLUSTERS : BUSY_PASSES;
   schedule.turn = 0;
   if (!resident && !room) report(Status::DONE, nullptr, nullptr);
-  if (room && (!resident || is_idle || ++schedule.busy_passes >= BUSY_PASSES)) {
-    u64 count = resident && (launch.cooperative || !schedule.may_be_working) ? std::min(room, resident) : 1;
+  if (room && (!resident || is_idle || ++schedule.busy_passes >= patience)) {
+    u64 count = resident && (launch.cooperative || !schedule.may_be_working) ? std::min(room, (resident + together - 1) / together) : 1;
     schedule.turn = resident;
     schedule.busy_passes = schedule.idle_passes = schedule.idle_waits = 0;
     while (count--) admit();
@@ -139,6 +167,7 @@ void end_pass() {
   } else if (++schedule.idle_passes > IDLE_PASSES ||
              (schedule.idle_passes > BUSY_PASSES && schedule.idle_waits > IDLE_WAITS)) {
     machine.launch->result = launch.blocks - launch.started;
+    describe_mbarriers(schedule.waiter->owner);
     report(Status::DEADLOCK, schedule.waiter, schedule.waiter->waiting_at);
   }
   schedule.changes_at_pass = machine.changes;
@@ -212,7 +241,8 @@ void refuel(Thread* thread, Site* site) {
 
 void forget(Thread* thread) {
   thread->is_used = false;
-  thread->polls = thread->origin = thread->copy_groups = 0;
+  thread->polls = thread->origin = thread->copy_groups = thread->bulk_groups = 0;
+  thread->product_groups = thread->awaited_groups = 0;
   thread->known = nullptr;
   thread->last_found = {};
   thread->locals.clear();
@@ -222,8 +252,10 @@ INLINE void finish(Thread* thread) {
   Warp* warp = thread->warp;
   Block* block = thread->owner;
   thread->context = nullptr;
+  if (UNLIKELY(block->cluster)) exit_in_cluster(thread);
   if (UNLIKELY(thread->is_used)) {
     land_copies(thread, ~u64{0});
+    land_bulk_stores(thread, ~u64{0});
     warp->learnt &= ~thread->bit;
     forget(thread);
   }
@@ -355,14 +387,16 @@ void polled(Thread* thread, Site* site) {
   yield(thread, site);
 }
 
-// The back edge of a loop that only another thread can end.
-EXPORT void gpuemu_wait(Thread* thread, Site* site) {
+void wait_for_news(Thread* thread, Site* site) {
   if (!has_no_news(thread)) return;
   thread->polls = 0;
   schedule.waiter = thread;
   ++schedule.idle_waits;
   yield(thread, site);
 }
+
+// The back edge of a loop that only another thread can end.
+EXPORT void gpuemu_wait(Thread* thread, Site* site) { wait_for_news(thread, site); }
 
 EXPORT void gpuemu_refuel(Thread* thread, Site* site) {
   refuel(thread, site);
@@ -396,7 +430,8 @@ EXPORT void gpuemu_start(LaunchWords* launch) {
   machine.sites = reinterpret_cast<Site*>(launch->sites);
   machine.floor = next_tick() << TICK_SHIFT;
   machine.arrays = reinterpret_cast<const SharedArrayWords*>(launch->arrays);
-  machine.lists_readers = launch->lists_readers;
+  machine.is_clustered = launch->cluster_size > 1;
+  machine.lists_readers = launch->lists_readers || machine.is_clustered;
   machine.array_count = launch->array_count;
   machine.shared_shift = launch->shared_shift;
   launch->fuel = FUEL;
@@ -416,8 +451,9 @@ EXPORT void gpuemu_finished_stores(const Region* region, u64* found) {
 }
 
 EXPORT void gpuemu_finish() {
+  bool forgets_stamps = now > LAST_TICK || machine.granules_in_flight;
   schedule = {};
   machine = {};
-  end_pages(now > LAST_TICK);
+  end_pages(forgets_stamps);
   if (now > LAST_TICK) now = FIRST_TICK;
 }

@@ -73,6 +73,7 @@ INLINE bool store_to_shared(Thread* thread, Site* site, u64 address, u64 bytes, 
   Block* block = thread->owner;
   u64 offset, floor = block->barrier_floor, stamp = stamp_of(thread, site);
   if (!find_shared(address, bytes, shift, offset) || any_set(undefined_of(thread), bytes)) return false;
+  if (has_async_readers(block, offset)) return false;
   for (u64 at = 0; at < bytes >> shift; ++at) {
     Cell& cell = block->cells[(offset >> shift) + at];
     if (!is_settled(cell.writer, thread, floor) || !is_settled(cell.reader, thread, floor)) return false;

@@ -1,16 +1,18 @@
-"""cp.async, and mbarrier as sm_80 has it."""
+"""cp.async and mbarrier."""
 
 from __future__ import annotations
 
 from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.engine.bits import defined
 from gpuemu_ptx.engine.context import Context
+from gpuemu_ptx.engine.hopper import transfers
 from gpuemu_ptx.engine.layout import Space, Trait
 from gpuemu_ptx.engine.operands import BadOperand
 from gpuemu_ptx.engine.rules.forms import ORDERS, SCOPES, SHARED, Rule, allow, chosen, defined_number
 from gpuemu_ptx.syntax.model import Instruction, Integer, Operand, Register
 
-_MBARRIER_BYTES = 8
+_WITH_RESULT = frozenset({"arrive", "arrive_drop", "test_wait", "try_wait", "pending_count"})
+_WITHOUT_RESULT = frozenset({"init", "inval", "expect_tx", "complete_tx"})
 
 
 def _copy(context: Context, instruction: Instruction) -> None:
@@ -27,13 +29,15 @@ def _copy(context: Context, instruction: Instruction) -> None:
         context.address(instruction, target, Space.SHARED),
         context.address(instruction, source, Space.GLOBAL),
     )
-    site = context.access(instruction, Space.SHARED, size.value, Trait.WRITES, target)
+    site = context.access(instruction, Space.SHARED, size.value, Trait.WRITES | Trait.ASYNC, target)
     context.access(instruction, Space.GLOBAL, size.value, operand=source)
     context.call("copy", site, *addresses, size.value, read)
 
 
 def _asynchronous(context: Context, instruction: Instruction) -> None:
     match instruction.modifiers:
+        case modifiers if "bulk" in modifiers:
+            transfers.bulk(context, instruction)
         case ("async", "commit_group"):
             context.call("commit_copies")
         case ("async", "wait_group"):
@@ -50,35 +54,34 @@ def _asynchronous(context: Context, instruction: Instruction) -> None:
 
 
 def _mbarrier_at(context: Context, instruction: Instruction, operand: Operand) -> tuple[Val, Val]:
-    address = context.address(instruction, operand, context.space_of(instruction))
-    return context.access(instruction, Space.SHARED, _MBARRIER_BYTES), address
+    address = context.in_cluster(instruction, operand)
+    return context.access(instruction, Space.SHARED, transfers.MBARRIER_BYTES), address
 
 
 def _mbarrier(context: Context, instruction: Instruction) -> None:
-    kinds = {"init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait", "pending_count"}
-    allow(instruction, SHARED, SCOPES, ORDERS, kinds, {"noComplete", "parity"})
-    kind, operands = chosen(instruction, kinds), instruction.operands
-    if kind == "init":
-        context.call(
-            "mbarrier_init",
-            *_mbarrier_at(context, instruction, operands[0]),
-            defined_number(context, instruction, operands[1]),
-        )
-    elif kind == "pending_count":
+    allow(instruction, SHARED, SCOPES, ORDERS, _WITH_RESULT, _WITHOUT_RESULT, {"noComplete", "parity"})
+    kind, operands = instruction.modifiers[0], instruction.operands
+    if kind == "pending_count":
         context.write(operands[0], context.read(operands[1], "b64").shifted(-32))
+    elif kind in _WITH_RESULT:
+        context.write(operands[0], defined(_arrive_or_test(context, instruction, *operands[1:3])))
     elif kind != "inval":
-        target, location, *rest = operands
-        barrier, number = (
-            _mbarrier_at(context, instruction, location),
-            defined_number(context, instruction, rest[0] if rest else Integer(1)),
-        )
-        if kind.startswith("arrive"):
-            result = context.call(
-                "mbarrier_arrive", *barrier, number, number if kind == "arrive_drop" else 0, 0
-            )
-        else:
-            result = context.call("mbarrier_test", *barrier, number).ne(0)
-        context.write(target, defined(result))
+        barrier = _mbarrier_at(context, instruction, operands[0])
+        number = defined_number(context, instruction, operands[1])
+        context.call(f"mbarrier_{chosen(instruction, _WITHOUT_RESULT).removesuffix('_tx')}", *barrier, number)
+
+
+def _arrive_or_test(context: Context, instruction: Instruction, *operands: Operand) -> Val:
+    barrier = _mbarrier_at(context, instruction, operands[0])
+    number = defined_number(context, instruction, (*operands, Integer(1))[1])
+    if instruction.modifiers[0].endswith("wait"):
+        return context.call("mbarrier_test", *barrier, number).ne(0)
+    if "expect_tx" in instruction.modifiers:
+        context.call("mbarrier_expect", *barrier, number)
+        number = context.fn.word(1)
+    return context.call(
+        "mbarrier_arrive", *barrier, number, number if "arrive_drop" in instruction.modifiers else 0, 0
+    )
 
 
 RULES: dict[str, Rule] = {"cp": _asynchronous, "mbarrier": _mbarrier}

@@ -12,7 +12,6 @@ from gpuemu_ptx.engine.operands import BadOperand
 from gpuemu_ptx.syntax.model import Instruction, Operand
 
 Rule = Callable[[Context, Instruction], None]
-# Each block is a cluster by itself.
 SHARED = frozenset({"shared", "shared::cta", "shared::cluster"})
 SPACES = SHARED | {"global", "const", "local", "param", "param::entry", "param::func"}
 SCOPES = frozenset({"cta", "cluster", "gpu", "sys"})
@@ -46,5 +45,7 @@ def defined_number(context: Context, instruction: Instruction, operand: Operand)
     return context.checked(context.read(operand, "u32"), instruction)
 
 
-def scope_of(instruction: Instruction) -> Trait:
-    return Trait.NONE if {"cta", "cluster"}.isdisjoint(instruction.modifiers) else Trait.BLOCK_SCOPE
+def scope_of(context: Context, instruction: Instruction) -> Trait:
+    """In a kernel that uses clusters, a cluster's scope counts as the device's."""
+    narrow = {"cta"} if context.unit.image.uses_clusters else {"cta", "cluster"}
+    return Trait.NONE if narrow.isdisjoint(instruction.modifiers) else Trait.BLOCK_SCOPE

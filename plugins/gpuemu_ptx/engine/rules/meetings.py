@@ -5,6 +5,7 @@ from __future__ import annotations
 from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.engine.bits import Bits, defined, derived, smeared
 from gpuemu_ptx.engine.context import Context
+from gpuemu_ptx.engine.hopper import clusters
 from gpuemu_ptx.engine.layout import WARP, Meeting, Trait
 from gpuemu_ptx.engine.operands import BadOperand
 from gpuemu_ptx.engine.rules.forms import Rule, allow, chosen, defined_number, type_of
@@ -29,6 +30,9 @@ def _members(context: Context) -> Val:
 def _barrier(context: Context, instruction: Instruction) -> None:
     if instruction.modifiers == ("warp", "sync"):
         _meet(context, instruction, Meeting.SYNC)
+        return
+    if "cluster" in instruction.modifiers:
+        clusters.barrier(context, instruction)
         return
     allow(instruction, {"cta", "sync", "arrive", "red", "aligned", "popc", "and", "or"})
     traits = Trait.ALIGNED if instruction.name == "bar" or "aligned" in instruction.modifiers else Trait.NONE
@@ -107,6 +111,15 @@ def _reduce(context: Context, instruction: Instruction) -> None:
     context.write(target, _meet(context, instruction, meeting, context.read(value, type)))
 
 
+def _elect(context: Context, instruction: Instruction) -> None:
+    """The hardware chooses the lowest lane."""
+    _meet(context, instruction, Meeting.BALLOT, defined(context.fn.constant("i1", 1)))
+    leader = _members(context).count_zeros("cttz")
+    context.write_each(
+        instruction.operands[0], [defined(leader), defined(leader.eq(context.special("%laneid")))]
+    )
+
+
 def _active_lanes(context: Context, instruction: Instruction) -> None:
     context.write(instruction.operands[0], defined(context.call("active_lanes", context.site(instruction))))
 
@@ -118,5 +131,6 @@ RULES: dict[str, Rule] = {
     "vote": _vote,
     "match": _match,
     "redux": _reduce,
+    "elect": _elect,
     "activemask": _active_lanes,
 }

@@ -11,6 +11,7 @@ from gpuemu_ptx.arithmetic.table import operation
 from gpuemu_ptx.engine.bits import Bits, apply, defined, derived, smeared
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.emitter import get_at, put_at
+from gpuemu_ptx.engine.hopper import transfers
 from gpuemu_ptx.engine.image import vector_length
 from gpuemu_ptx.engine.layout import SHARED_WINDOW, WINDOW_SHIFT, Space, Trait
 from gpuemu_ptx.engine.operands import BadOperand, members
@@ -29,6 +30,7 @@ from gpuemu_ptx.engine.rules.forms import (
 from gpuemu_ptx.syntax.model import Address, Instruction, Operand, Sink, Symbol
 
 _CACHING = frozenset({"weak", "volatile", "mmio", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"})
+_NARROWED = frozenset({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"})
 _UPDATES = frozenset({"add", "and", "or", "xor", "min", "max", "inc", "dec", "exch", "cas"})
 
 
@@ -36,7 +38,7 @@ def _traits(context: Context, instruction: Instruction) -> Trait:
     signals = context.signals
     if instruction not in signals.strong or context.space_of(instruction) is Space.LOCAL:
         return Trait.NONE
-    traits = Trait.STRONG | scope_of(instruction)
+    traits = Trait.STRONG | scope_of(context, instruction)
     if not {"release", "acq_rel"}.isdisjoint(instruction.modifiers):
         traits |= Trait.RELEASES
     is_used = any(each.name in context.flow.uses for each in results_of(instruction))
@@ -98,6 +100,9 @@ def _elements(context: Context, instruction: Instruction, operand: Operand) -> l
 
 
 def _store(context: Context, instruction: Instruction) -> None:
+    if "async" in instruction.modifiers:
+        transfers.send(context, instruction)
+        return
     allow(instruction, SPACES, SCOPES, ORDERS, VECTORS, _CACHING)
     target, source, *_ = instruction.operands
     parts = _elements(context, instruction, source)
@@ -172,11 +177,13 @@ def _arithmetic(instruction: Instruction, name: str, modifiers: tuple[str, ...],
 
 
 def _fence(context: Context, instruction: Instruction) -> None:
-    if "proxy" in instruction.modifiers:  # there is only one way to memory here
+    if "proxy" in instruction.modifiers:  # only what is written to shared memory is checked for one
+        if any(each.startswith("async") for each in instruction.modifiers):
+            context.call("fence_proxy")
         return
-    allow(instruction, SCOPES, ORDERS, {"sc", "gl", "mbarrier_init"})
+    allow(instruction, SCOPES, ORDERS, _NARROWED, {"sc", "gl"})
     if "acquire" not in instruction.modifiers:
-        context.call("fence", context.site(instruction, traits=scope_of(instruction)))
+        context.call("fence", context.site(instruction, traits=scope_of(context, instruction)))
 
 
 RULES: dict[str, Rule] = {

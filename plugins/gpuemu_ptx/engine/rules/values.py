@@ -100,4 +100,5 @@ RULES: dict[str, Rule] = {
     "nanosleep": _sleep,
     "createpolicy": _cache_policy,
     **dict.fromkeys(("prefetch", "prefetchu", "applypriority", "pmevent", "griddepcontrol"), _hint),
+    "setmaxnreg": _hint,
 }

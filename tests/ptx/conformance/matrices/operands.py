@@ -47,7 +47,7 @@ def _floats(seeded, type, operand, count):
     ]
 
 
-def _elements(seeded, type, operand, count):
+def elements(seeded, type, operand, count):
     if type in _FIELDS:
         return _floats(seeded, type, operand, count)
     if type == "s32":  # ever nearer to where it wraps
@@ -63,7 +63,7 @@ def _packed(elements, width):
 def registers(seeded, a, b, c):
     """For each thread: SLOTS registers of each operand, then a sparse product's metadata."""
     columns = [
-        _packed(_elements(seeded, type, operand, 32 * SLOTS * max(1, 32 // WIDTHS[type])), WIDTHS[type])
+        _packed(elements(seeded, type, operand, 32 * SLOTS * max(1, 32 // WIDTHS[type])), WIDTHS[type])
         for operand, type in zip("abc", (a, b, c), strict=True)
     ]
     positions = [4, 14] if a == "tf32" else [4, 8, 9, 12, 13, 14]
