@@ -25,7 +25,7 @@ from gpuemu_core.sdk.kernels import (
     Witness,
 )
 from gpuemu_core.sdk.live import LiveSite, staged
-from gpuemu_jax import pallas, traced, twin
+from gpuemu_jax import hearing, pallas, traced, twin
 from gpuemu_jax.precision import matmul_precision, products_in
 
 
@@ -36,7 +36,8 @@ class JaxLive(LiveAdapter):
         return staged.unbound(kernel, kernel.__wrapped__) if twin.is_jitted(kernel) else None
 
     def bind_reference(self, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
-        return twin.bind(vars(reference)["compiled_as"], args, kwargs)
+        with hearing.as_when_watched():
+            return twin.bind(vars(reference)["compiled_as"], args, kwargs)
 
     def owns(self, kind: type) -> bool:
         return kind.__name__ == "ArrayImpl" or self.is_tracer(kind)
@@ -71,7 +72,7 @@ class JaxLive(LiveAdapter):
 
     def witness(self, inputs: Sequence[Any], limit: float) -> Witness | None:
         on_cpu = any(isinstance(array, jax.Array) and _backend(array) == "cpu" for array in inputs)
-        return pallas.PallasWitness() if on_cpu else None
+        return hearing.PallasWitness() if on_cpu else None
 
     def snapshot(self, array: Any, selection: Selection) -> Fetch:
         if isinstance(array, jax.core.Tracer):

@@ -3,83 +3,128 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterator
-from contextvars import ContextVar
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src.interpreters import mlir
-from jax._src.pallas import pallas_call
+from jax._src.pallas import hlo_interpreter, pallas_call
 
 from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, one_line
-from gpuemu_core.sdk.kernels import Arithmetic, DeviceRecord, Report, Witness
-from gpuemu_core.sdk.live import with_reports
-from gpuemu_jax.interpreter import grid
+from gpuemu_core.sdk.kernels import Report
+from gpuemu_jax import hearing
+from gpuemu_jax.grid.devices import Params
+from gpuemu_jax.grid.launch import unsupported
+from gpuemu_jax.grid.survey import survey
 
-# One for each call that is being fuzzed. Not per thread: kernels run on XLA's threads.
-_reports: list[Report] = []
-# Of the live calls that this thread is inside. Another thread's fault is no fault of theirs.
-_witnesses: ContextVar[tuple[PallasWitness, ...]] = ContextVar("gpuemu_witnesses", default=())
+_lower_as_jax_does = pallas_call._pallas_call_lowering
 
 
 @functools.cache
 def allow_on_cpu() -> None:
     """From now on the CPU runs a kernel that it would refuse. Other platforms are not affected."""
+
+    def lower_a_mesh(context: Any, *operands: Any, **params: Any) -> Any:
+        is_for_the_cpu = tuple(context.module_context.platforms) == ("cpu",)
+        return (_lower if is_for_the_cpu else _lower_as_jax_does)(context, *operands, **params)
+
     mlir.register_lowering(pallas_call.pallas_call_p, _lower, platform="cpu")
+    pallas_call._pallas_call_lowering = lower_a_mesh  # `pl.kernel` calls it by this name.
 
 
 @contextlib.contextmanager
 def sanitizing(report: Report) -> Iterator[None]:
     """Faults go to `report` alone, since XLA would turn them into text."""
     allow_on_cpu()
-    _reports.append(report)
-    try:
+    with hearing.fuzzing(report):
         yield
-    finally:
-        _reports.pop()
 
 
-class PallasWitness(Witness):
-    """Hears of a live call's faults, which are raised as ever, and which its wrapper may catch."""
-
-    def __init__(self) -> None:
-        self.heard: list[KernelFault | Unsupported] = []
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        token = _witnesses.set((*_witnesses.get(), self))
-        try:
-            yield
-        finally:
-            _witnesses.reset(token)
-
-    def record(self) -> DeviceRecord:
-        return with_reports(DeviceRecord(), self.heard)
-
-
-def _tell(error: KernelFault | Unsupported) -> None:
-    for witness in _witnesses.get():
-        witness.heard.append(error)
-    if _reports:
-        _reports[-1](error)
-
-
-def _lower(context: Any, *operands: Any, interpret: Any, **params: Any) -> Any:
-    # JAX's plain interpreter moves a window that is out of bounds back inside, which can hide the fault.
-    if (not interpret or (interpret is True and _reports)) and not grid.unsupported(params):
-        return mlir.lower_fun(functools.partial(_in_numpy, params), multiple_results=True)(context, *operands)
+def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    if params["interpret"] and not hearing.listeners():
+        return _lower_as_jax_does(context, *operands, **params)
+    if feature := unsupported(params):
+        run = functools.partial(_in_jax, params, feature)
+    else:
+        run = functools.partial(_in_numpy, params)
     try:
-        return pallas_call._pallas_call_lowering(context, *operands, interpret=interpret or True, **params)
+        return mlir.lower_fun(run, multiple_results=True)(context, *operands)
     except NotImplementedError as error:
-        if not interpret:
-            _tell(Unsupported(f"this Pallas kernel cannot run on a CPU: {one_line(error)}"))
+        hearing.tell(_cannot_run(error))
         raise
 
 
-def _in_numpy(params: dict[str, Any], *operands: Any) -> Any:
+def _cannot_run(error: Exception) -> Unsupported:
+    if isinstance(error, Unsupported):
+        return error
+    return Unsupported(f"this Pallas kernel cannot run on a CPU: {one_line(error)}")
+
+
+def _interpreted(params: Params, *operands: Any) -> list[Any]:
+    """By JAX's own: the plain interpreter, unless the kernel asks for that of a device."""
+    asked, rest = params["interpret"], {name: params[name] for name in params if name != "interpret"}
+    if not dataclasses.is_dataclass(asked):
+        return list(hlo_interpreter.pallas_call_hlo_interpret(*operands, **rest))
+    return list(
+        _module(asked, "interpret_pallas_call").interpret_pallas_call(
+            *operands, interpret_params=asked, **rest
+        )
+    )
+
+
+def _module(asked: object, name: str) -> Any:
+    return importlib.import_module(f"{type(asked).__module__.rpartition('.')[0]}.{name}")
+
+
+def _in_jax(params: Params, feature: str, *operands: Any) -> list[Any]:
+    """A device's interpreter has threads, chips and a race detector. The plain one can vouch for nothing."""
+    asked, kernel = params["interpret"], params["jaxpr"].debug_info.func_name
+    if not hearing.listeners():
+        return _interpreted(params, *operands)
+    if not dataclasses.is_dataclass(asked):
+        reason = (
+            f"{kernel} is a Pallas kernel with {feature}, which gpuemu cannot run as a device does. Try JAX's "
+            "interpreter of that device, such as interpret=pltpu.InterpretParams()"
+        )
+        _when_ready(lambda: hearing.tell(Unsupported(reason)), [])
+        try:
+            return _interpreted(params, *operands)
+        except Exception as error:
+            raise Unsupported(reason) from error
+
+    def tell_of_races() -> None:
+        is_gpu = "mosaic_gpu" in type(asked).__module__
+        state = (
+            _module(asked, "gpu_callbacks").get_races()
+            if is_gpu
+            else _module(asked, "interpret_pallas_call").races
+        )
+        if state.races_found:
+            message = f"{kernel}: JAX's interpreter found a race, and printed the two accesses"
+            hearing.tell(KernelFault("race", message, {"kernel": kernel}))
+        hearing.tell(Warning(f"{kernel} has {feature}, so it had only the checks of JAX's own interpreter"))
+
+    results = _interpreted({**params, "interpret": dataclasses.replace(asked, detect_races=True)}, *operands)
+    _when_ready(tell_of_races, results)
+    return results
+
+
+def _when_ready(function: Callable[[], None], arrays: Any) -> None:
+    """In every run of the program. What is said while compiling would be said only once."""
+    jax.debug.callback(
+        lambda *_: function(), *(x.ravel()[:1] for x in arrays if isinstance(x.dtype, np.dtype))
+    )
+
+
+def _in_numpy(params: Params, *operands: Any) -> list[Any]:
     results = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in params["out_avals"]]
+    avals = [jax.typeof(x) for x in operands]
+    # A live program that asked for an interpreter ran without gpuemu, and must go on running with it.
+    must_go_on = bool(params["interpret"]) and not hearing.is_fuzzing()
 
     # In pairs of words: on XLA's threads x64 is off, and JAX would narrow 64-bit values on their way in and out.
     def run(*arrays: Any) -> list[np.ndarray]:
@@ -87,24 +132,36 @@ def _in_numpy(params: dict[str, Any], *operands: Any) -> Any:
             np.array(x).reshape(-1).view(a.dtype).reshape(a.shape) for x, a in zip(arrays, avals, strict=True)
         ]
         try:
-            with np.errstate(all="ignore"):
-                found = grid.launch(Arithmetic(widened=False), params, typed)
+            found, is_stopped = _surveyed(params, typed), False
         except (KernelFault, Undefined, NotImplementedError) as error:
-            _tell(error if isinstance(error, KernelFault) else Unsupported(str(error)))
-            if not _reports:
+            hearing.tell(error if isinstance(error, KernelFault) else _cannot_run(error))
+            if not (must_go_on or hearing.is_fuzzing()):
                 raise
-            found = [np.zeros(result.shape) for result in results]
-        pairs = zip(found, results, strict=True)
-        return [
+            found, is_stopped = [np.zeros(result.shape) for result in results], True
+        carried = [
             np.array(x, r.dtype, order="C").reshape(-1).view(_carrier(r).dtype).reshape(_carrier(r).shape)
-            for x, r in pairs
+            for x, r in zip(found, results, strict=True)
         ]
+        return [np.array(is_stopped), *carried]
 
-    avals = [jax.typeof(x) for x in operands]
-    carried = jax.pure_callback(
-        run, [_carrier(r) for r in results], *(_bitcast(x, _carrier(x).dtype) for x in operands)
-    )
-    return [_bitcast(x, result.dtype) for x, result in zip(carried, results, strict=True)]
+    shapes = [jax.ShapeDtypeStruct((), bool), *map(_carrier, results)]
+    is_stopped, *carried = jax.pure_callback(run, shapes, *(_bitcast(x, _carrier(x).dtype) for x in operands))
+    ours = [_bitcast(x, result.dtype) for x, result in zip(carried, results, strict=True)]
+    if must_go_on:
+        return list(jax.lax.cond(is_stopped, lambda: _interpreted(params, *operands), lambda: ours))
+    return ours
+
+
+def _surveyed(params: Params, operands: list[np.ndarray]) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        outcome = survey(params, operands)
+    if outcome.fault is not None:
+        raise outcome.fault
+    for listener in hearing.listeners():
+        for warning in outcome.warnings:
+            listener.report(Warning(warning))
+        listener.rule_out(outcome.ruled_out)
+    return list(outcome.results)
 
 
 def _carrier(array: Any) -> Any:

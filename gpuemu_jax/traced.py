@@ -12,9 +12,10 @@ import numpy as np
 from jax._src import core
 from jax._src.interpreters.batching import BatchTracer
 
+from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.kernels import Function, Unchecked
-from gpuemu_core.sdk.live import LiveSite, staged
-from gpuemu_jax import twin
+from gpuemu_core.sdk.live import LiveSite, judge_stopped, staged
+from gpuemu_jax import hearing, twin
 from gpuemu_jax.interpreter.machine import equations_in
 from gpuemu_jax.precision import matmul_precision, products_in
 
@@ -44,8 +45,19 @@ def _check_generated(
     run: Function = functools.partial(call.with_arguments, function)
     if any(batched):
         run = functools.partial(_in_a_batch, run, batched)
+    witness = hearing.PallasWitness()
     with _outside_the_program():
-        result, jaxpr = staged.run_alone(functools.partial(_run_if_harmless, run, made))
+        try:
+            with witness.watching():
+                result, jaxpr = staged.run_alone(functools.partial(_run_if_harmless, run, made))
+        except Unchecked:
+            if not witness.record().findings:
+                raise
+        if (record := witness.record()).findings or record.unchecked:
+            if call.site.request.op is None and any(not dtypes.is_float(form.dtype) for form in call.forms):
+                raise Unchecked("cannot run alone")  # Made-up indices may collide where real ones never do.
+            call.site.submit_task(lambda: judge_stopped(record), {}, 0)
+            return
         # The program that calls it has the same products.
         call.precision = products_in(jaxpr, jax.default_backend())
         call.with_arguments(lambda *args, **kwargs: call.submit(args, kwargs, result, generated=True), *made)

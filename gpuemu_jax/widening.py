@@ -18,7 +18,7 @@ from jax.extend.core import primitives
 
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.kernels import Arithmetic, FlatFunction, Spec, Traces, narrowed
-from gpuemu_jax.interpreter.grid import PallasMachine
+from gpuemu_jax.grid.survey import PallasMachine
 from gpuemu_jax.interpreter.machine import equations_in
 
 Program = Callable[[Sequence[np.ndarray], Arithmetic], Sequence[Any]]

@@ -166,7 +166,7 @@ def runs_in_numpy(name: str) -> bool:
     return name in _RULES or name in _STRUCTURED
 
 
-def _obstacle(equation: Any) -> str | None:
+def obstacle(equation: Any) -> str | None:
     """Running these as they are would only compare them with themselves."""
     if not _is_built_in(equation.primitive):
         return "a custom primitive"
@@ -181,9 +181,9 @@ def _is_built_in(primitive: Any) -> bool:
 
 def _in_xla(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
     primitive = equation.primitive
-    if obstacle := _obstacle(equation):
+    if reason := obstacle(equation):
         target = equation.params.get("target_name", primitive.name)
-        raise Undefined(f"{obstacle} ({target}) has no float64 twin")
+        raise Undefined(f"{reason} ({target}) has no float64 twin")
     # A format's next value is its own, and an inner jaxpr fixes the types of its operands.
     if primitive.name == "nextafter" or any(core.jaxprs_in_params(equation.params)):
         pairs = zip(operands, equation.invars, strict=True)
@@ -256,7 +256,7 @@ def _while(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any
             else new
             for new, old in zip(following, carry, strict=True)
         ]
-    raise Undefined(f"a loop of the reference ran more than {_MAX_TRIPS:,} times")
+    raise Undefined(f"a loop ran more than {_MAX_TRIPS:,} times")
 
 
 def _scan(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]:
