@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -21,13 +23,15 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITCallable
 
 from gpuemu_device.cache import cached
-from gpuemu_triton.ir.program import MISALIGNED_DESCRIPTOR, Parameter, Program
+from gpuemu_triton.ir import descriptors
+from gpuemu_triton.ir.beliefs import HINTS, MULTIPLE, SPECIALISED
+from gpuemu_triton.ir.program import Parameter, Program
+from gpuemu_triton.signatures import DESCRIPTOR_FLAGS, TRITON, passed_arguments
 
-# Below sm_90, Triton rewrites tensor descriptors to masked pointer accesses, with the same meaning.
+# Below sm_90, Triton rewrites tensor descriptors to masked pointer accesses.
 _CAPABILITY_WITHOUT_TMA = 80
 _LAST_WITHOUT_TMA = 89
 _MAX_SCOPES = 32  # a class gives a new __dict__ each time, so cycles need a bound
-_TRITON = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # Specialisations with the same IR share what is lowered from it.
 _shared_program = functools.lru_cache(maxsize=256)(Program)
 # The front end calls ast.parse, which Python 3.11 cannot run in two threads at once.
@@ -46,39 +50,97 @@ def _compile(source: Any, target: Any, options: Any) -> Program:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
             options = backend.parse_options(dict(options or {}))
+    # What divides an argument only guides code generation, and would make a new program of every other size.
+    plain = copy.copy(source)
+    plain.attrs = {}
 
     def compile_ttir() -> bytes:
         context, codegen = new_context(backend), backend.get_codegen_implementation(options)
         with _descriptors_checked() if target.arch > _LAST_WITHOUT_TMA else nullcontext():
-            module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
+            module = plain.make_ir(target, options, codegen, backend.get_module_map(), context)
         return _generic_form(
             backend.make_ttir(module, {}, options, _CAPABILITY_WITHOUT_TMA), context
         ).encode()
 
-    key = cache_key(source, target, options)
-    text = (cached(key, compile_ttir) if key else compile_ttir()).decode()
+    key = cache_key(plain, target, options)
+    text = (cached(f"{key} {descriptors.DEMANDS}", compile_ttir) if key else compile_ttir()).decode()
+    parameters = tuple(_parameters(source))
     return _shared_program(
-        source.name, text, tuple(_parameters(source)), _TRITON, bool(options.enable_fp_fusion)
+        source.name,
+        text,
+        parameters,
+        TRITON,
+        fuses=bool(options.enable_fp_fusion),
+        capability=target.arch,
+        flushes=bool(options.enable_reflect_ftz),
+        specialised=frozenset(
+            _specialised(source, parameters) if any(name in text for name in HINTS) else ()
+        ),
     )
 
 
+def _specialised(source: Any, parameters: Sequence[Parameter]) -> Iterator[int]:
+    slot = 0
+    for parameter in parameters:
+        if dict(source.attrs.get(parameter.path, ())).get(MULTIPLE) == SPECIALISED:
+            yield slot
+        slot += parameter.slots
+
+
 def _descriptors_checked() -> AbstractContextManager[Any]:
-    """Descriptors become plain pointers here, which would hide that the hardware needs them aligned."""
-    make, thread = TritonSemantic.make_tensor_descriptor, threading.current_thread()
+    """Descriptors become plain pointers here, which would hide what the hardware asks of them."""
+    thread = threading.current_thread()
 
-    def checked(semantic: Any, base: Any, *args: Any, **kwargs: Any) -> Any:
-        descriptor = make(semantic, base, *args, **kwargs)
-        if threading.current_thread() is thread:
-            bits = semantic.cast(base, tl.int64)
-            size = semantic.make_scalar(base.dtype.element_ty.primitive_bitwidth // 8, tl.int64)
-            for stride in list(descriptor.strides)[:-1]:
-                bits = semantic.or_(bits, semantic.mul(stride, size, False))
-            low, zero = (semantic.make_scalar(number, tl.int64) for number in (15, 0))
-            aligned = semantic.equal(semantic.and_(bits, low), zero)
-            semantic.builder.create_assert(aligned.handle, MISALIGNED_DESCRIPTOR)
-        return descriptor
+    def preceded(name: str, check: Callable[..., None]) -> Callable[..., Any]:
+        original = getattr(TritonSemantic, name)
+        signature = inspect.signature(original)
 
-    return mock.patch.object(TritonSemantic, "make_tensor_descriptor", checked)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is thread:
+                check(*signature.bind(*args, **kwargs).args)
+            return original(*args, **kwargs)
+
+        return method
+
+    load, store = descriptors.MISALIGNED_LOAD, descriptors.MISALIGNED_STORE
+    checks: dict[str, Callable[..., None]] = {
+        "make_tensor_descriptor": _check_layout,
+        "descriptor_load": lambda s, tile, offsets, *_: _check_column(s, tile, list(offsets)[-1], load),
+        "descriptor_gather": lambda s, tile, _, column, *__: _check_column(s, tile, column, load),
+        "validate_store_like": lambda s, tile, _, offsets: _check_column(s, tile, list(offsets)[-1], store),
+        "descriptor_scatter": lambda s, tile, _, __, column: _check_column(s, tile, column, store),
+    }
+    return mock.patch.multiple(
+        TritonSemantic, **{name: preceded(name, each) for name, each in checks.items()}
+    )
+
+
+def _check_layout(semantic: Any, base: Any, shape: Any, strides: Any, *_: Any) -> None:
+    if not base.dtype.is_ptr():
+        return  # for Triton to refuse
+    bits = semantic.cast(base, tl.int64)
+    for size, stride in zip(list(shape)[:-1], strides, strict=False):
+        is_used = semantic.greater_than(_bytes(semantic, size, tl.int8), _bytes(semantic, 1, tl.int8))
+        step = semantic.mul(_bytes(semantic, stride, base.dtype.element_ty), is_used, False)
+        bits = semantic.or_(bits, step)
+    _assert_aligned(semantic, bits, descriptors.MISALIGNED_LAYOUT)
+
+
+def _check_column(semantic: Any, descriptor: Any, column: Any, message: str) -> None:
+    _assert_aligned(semantic, _bytes(semantic, column, descriptor.dtype), message)
+
+
+def _bytes(semantic: Any, count: Any, element: Any) -> Any:
+    wide, size = (
+        semantic.cast(semantic.to_tensor(number), tl.int64)
+        for number in (count, element.primitive_bitwidth // 8)
+    )
+    return semantic.mul(wide, size, False)
+
+
+def _assert_aligned(semantic: Any, bits: Any, message: str) -> None:
+    low, zero = (semantic.make_scalar(number, tl.int64) for number in (descriptors.ALIGNMENT - 1, 0))
+    semantic.builder.create_assert(semantic.equal(semantic.and_(bits, low), zero).handle, message)
 
 
 def cache_key(source: Any, target: Any, options: Any) -> str | None:
@@ -124,7 +186,7 @@ def _outside_facts(functions: list[Any]) -> Iterator[object]:
 def read_program(path: Path) -> Program:
     """A `.ttir` file from Triton's cache, for analysis: it does not say how to pass arguments."""
     context = new_context(make_backend(GPUTarget("cuda", _CAPABILITY_WITHOUT_TMA, 32)))
-    return Program(path.stem, _generic_form(ir.parse_mlir_module(str(path), context), context), (), _TRITON)
+    return Program(path.stem, _generic_form(ir.parse_mlir_module(str(path), context), context), (), TRITON)
 
 
 def new_context(backend: Any) -> Any:
@@ -145,18 +207,10 @@ def _generic_form(module: Any, context: Any) -> str:
 
 
 def _parameters(source: Any) -> Iterator[Parameter]:
-    def leaves(name: str, path: tuple[int, ...], type: Any) -> Iterator[Parameter]:
-        if path in source.constants or type == "constexpr":
-            return
-        if isinstance(type, tuple):
-            for index, item in enumerate(type):
-                yield from leaves(f"{name}[{index}]", (*path, index), item)
-        elif type.startswith("tensordesc"):
+    for name, path, type in passed_arguments(source):
+        if type.startswith("tensordesc"):
             # The base, shape and strides, the flags, and then the shape and strides again.
             rank = type.partition("[")[2].partition("]")[0].count(",") + 1
-            yield Parameter(name, path, 1 + 4 * rank + (2 if _TRITON >= (3, 7) else 1))
+            yield Parameter(name, path, 1 + 4 * rank + DESCRIPTOR_FLAGS)
         else:
             yield Parameter(name, path)
-
-    for index, name in enumerate(source.fn.arg_names):
-        yield from leaves(name, (index,), source.signature.get(name, "constexpr"))

@@ -113,6 +113,23 @@ def check_races(fn: Function) -> None:
     fn.give(0)
 
 
+@routine(4)
+def check_overwritten(fn: Function) -> None:
+    """Another lane of the same store has replaced this one's value. Returns 0, or sets the machine's status."""
+    machine, pointer, size, taint = fn.arguments
+    region = region_of(machine, pointer)
+    offset, states, record = pointer - region[Region.BUFFER], region[Region.STATES], region[Region.CLASHES]
+    # Garbage may differ where the true values would not, so it only leaves the element undefined.
+    with fn.when(taint.ne(0)):
+        fn.give(write_taint(fn, machine, pointer, size, taint))
+    with fn.when(states.ne(0)), fn.when((states + offset).load("i8").to("i64").ne(region[Region.FILL])):
+        fn.give(0)
+    _fail_if(record.eq(0), machine, pointer, Status.RACE_BETWEEN_LANES)
+    with fn.loop(size >> region[Region.GRANULE]) as granule:
+        (record + (offset >> region[Region.GRANULE]) + granule).store(fn.constant("i8", 1))
+    fn.give(0)
+
+
 def _fail_if(condition: Val, machine: Val, pointer: Val, status: Val | Status) -> None:
     with machine.fn.when(condition):
         machine[Machine.STATUS] = status

@@ -32,6 +32,8 @@ def access_fault(
         did = "reads" if status is Status.RACE_WITH_READ else "writes"
         text += f", which program {rival} {did} with no atomic or lock to order the two"
         return fault("race", text, details | {"other_program": list(rival)})
+    if status is Status.RACE_BETWEEN_LANES:
+        return fault("race", f"{text} from several lanes, with different values; any one may win", details)
     if entry is None:
         return fault("out_of_bounds", f"{text}, which is in no tensor", details)
     tensor = f"shape {list(entry.view.shape)}, strides {list(entry.view.strides)}"

@@ -10,8 +10,10 @@ ADDRESS_MASK = (1 << TAG_SHIFT) - 1
 MAX_AXES = 8
 TWINNED = ("f32", "f16", "bf16")  # a region's TWIN_FORMAT is an index here, plus one
 
-# A taint byte: bits 0 to 6 stand for the loads that read unwritten memory, and bit 7 for an int32 wrap.
-ORIGIN_BITS = 7
+# A taint byte: bits 0 to 5 stand for the loads that read unwritten memory, bit 6 for a lane that a false hint
+# has the compiler get wrong, which is as undefined as those, and bit 7 for an int32 wrap.
+ORIGIN_BITS = 6
+MISLED = 0x40
 UNDEFINED = 0x7F
 WRAPPED = 0x80
 
@@ -19,7 +21,7 @@ WRAPPED = 0x80
 Machine = IntEnum(
     "Machine",
     "PC STATUS FUEL TRACKING REHEARSING NEXT PROGRAMS GRID_X GRID_Y GRID_Z REGIONS REGION_COUNT NOTES "
-    "SEGMENTS SEGMENT_COUNT SEGMENT_LIMIT CLOCK CHANGES DETAIL RIVAL GAVE_WAY ORDER",
+    "SEGMENTS SEGMENT_BYTES SEGMENT_COUNT SEGMENT_LIMIT CLOCK CHANGES DETAIL RIVAL GAVE_WAY ORDER",
     start=0,
 )
 # The head of a frame, which holds the registers of one resident program.
@@ -36,8 +38,10 @@ REGION_WORDS = len(Region) + 2 * MAX_AXES
 # Per load: the first address it read outside its view, and the first that was undefined, with programs.
 Note = IntEnum("Note", "STRAY STRAY_PROGRAM UNDEFINED UNDEFINED_PROGRAM", start=0)
 # A stretch of one program between two atomics. RELEASED is the clock at its end, or 0. PARENT links
-# the segments that have met through some address into one tree, and is 0 at its root.
-Segment = IntEnum("Segment", "PROGRAM RELEASED PARENT", start=0)
+# the segments that have met through some address into one tree, and is 0 at its root. LAG is how far the
+# segment's number is ahead of its program's, less one. In a launch with no synchronisation all three are
+# always 0, so SEGMENT_BYTES is 0 and one record serves for the whole grid.
+Segment = IntEnum("Segment", "LAG RELEASED PARENT", start=0)
 
 
 class Status(IntEnum):
@@ -52,6 +56,7 @@ class Status(IntEnum):
     RACE_WITH_WRITE = 8
     RACE_WITH_READ = 9
     GIVING_WAY = 10
+    RACE_BETWEEN_LANES = 11
 
 
 class Access(IntEnum):

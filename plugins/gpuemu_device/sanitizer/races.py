@@ -27,7 +27,11 @@ _COVERED = (1 << LINE) - 1
 
 
 def segment(machine: Val, number: Val) -> Val:
-    return machine[Machine.SEGMENTS] + number * (8 * len(Segment))
+    return machine[Machine.SEGMENTS] + number * machine[Machine.SEGMENT_BYTES]
+
+
+def _program(machine: Val, number: Val) -> Val:
+    return number - 1 - segment(machine, number)[Segment.LAG]
 
 
 class Shadow:
@@ -183,23 +187,22 @@ def check_granule(fn: Function) -> None:
 
     def unordered(mark: Val) -> Val:
         """Ordered: the other released before this program acquired, and atomics connect the two."""
-        other = segment(machine, mark >> 2)
-        released = other[Segment.RELEASED]
-        answer = fn.variable(distinct & mark.ne(0) & other[Segment.PROGRAM].ne(frame[Frame.PROGRAM]))
+        released = segment(machine, mark >> 2)[Segment.RELEASED]
+        answer = fn.variable(distinct & mark.ne(0) & _program(machine, mark >> 2).ne(frame[Frame.PROGRAM]))
         with fn.when(answer.get() & released.ne(0) & (released <= frame[Frame.ACQUIRED])):
             answer.set(_root(fn, machine, mark >> 2).ne(_root(fn, machine, frame[Frame.SEGMENT])))
         return answer.get()
 
     def race_if(condition: Val, mark: Val, status: Status) -> None:
         with fn.when(condition):
-            machine[Machine.RIVAL] = segment(machine, mark >> 2)[Segment.PROGRAM]
+            machine[Machine.RIVAL] = _program(machine, mark >> 2)
             fn.give(status)
 
     written, own = _mark(fn, writers, index), own_stamp(frame) << 1
     rival, was_changed, was_atomic = unordered(written), (written & 1).ne(0), (written & 2).ne(0)
     with fn.when(written.ne(0) & access.ne(Access.STORE)):
         region[Region.READ_BACK] = 1
-    with fn.when(written.ne(0) & (access >= Access.ATOMIC)):
+    with fn.when(written.ne(0) & (access >= Access.ATOMIC) & machine[Machine.SEGMENT_BYTES].ne(0)):
         _meet(machine, written >> 2, frame[Frame.SEGMENT])
     with fn.when(access >= Access.VOLATILE_LOAD):
         # Seeing a flag that a plain store set orders what its program did before.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +11,13 @@ import numpy as np
 from gpuemu_core.sdk.basics import KernelFault, Kind
 from gpuemu_device.launches import Grid
 from gpuemu_device.sanitizer import findings
-from gpuemu_device.sanitizer.layout import ORIGIN_BITS, UNDEFINED, Note, Status
+from gpuemu_device.sanitizer.layout import MISLED, ORIGIN_BITS, UNDEFINED, Note, Status
 from gpuemu_device.sanitizer.regions import Entry, Regions
 from gpuemu_device.sanitizer.selection import Selection
 from gpuemu_triton.engine.lowering.executable import Executable
-from gpuemu_triton.engine.lowering.tiles import Tile
+from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.ir.constants import storage_dtype
+from gpuemu_triton.ir.descriptors import DEMANDS
 from gpuemu_triton.ir.flow import LOADS
 from gpuemu_triton.ir.model import Op, Type
 
@@ -31,6 +33,8 @@ class Scene:
     regions: Regions
     notes: np.ndarray
     doubts: list[str] = field(default_factory=list)
+    # By op: the last program in which a hint misled some of its lanes, and the words for that.
+    false_hints: dict[Op, tuple[int, Callable[[], str]]] = field(default_factory=dict)
     rehearsed: int | None = None  # the one program to run, without letting it change anything
     selection: Selection | None = None
 
@@ -101,8 +105,26 @@ class Call:
     def array(self, tile: Tile) -> np.ndarray:
         return tile.array(self.frame)
 
+    def is_defined(self, tensor: Tensor) -> np.ndarray:
+        """Which lanes owe nothing to unwritten memory."""
+        if tensor.taint is None or not self.scene.regions.tracking:
+            return np.ones(tensor.shape, bool)
+        return np.asarray(self.array(tensor.taint) & UNDEFINED & ~MISLED == 0)
+
     def fault(self, kind: Kind, text: str, pointer: int | None = None, **extra: Any) -> KernelFault:
         return findings.fault(kind, text, self.scene.details(self.op, self.program, pointer) | extra)
+
+    def pointer_fault(self, kind: Kind, text: str, pointer: int, **extra: Any) -> KernelFault:
+        access = findings.access(self._verb, pointer, self.scene.details(self.op, self.program, pointer))
+        return self.fault(kind, f"{access}, {text}", pointer, **extra)
+
+    def hint_fault(self, text: str, pointer: int | None = None) -> KernelFault:
+        if pointer is None:
+            return self.fault("crash", text, false_hint=True)
+        return self.pointer_fault("crash", text, pointer, false_hint=True)
+
+    def misleads(self, text: Callable[[], str]) -> None:
+        self.scene.false_hints[self.op] = self.program, text
 
     def tag(self, addresses: np.ndarray, pointee: Type, name: str | None) -> None:
         distinct, places = np.unique(addresses, return_inverse=True)
@@ -121,9 +143,15 @@ class Call:
             print(text)
 
     def assertion(self, message: str) -> None:
+        if message in DEMANDS:
+            raise self.fault("crash", message)
         raise self.fault("crash", f"device_assert failed: {message}", assertion=message)
 
     def undefined_use(self, taints: np.ndarray, use: str) -> None:
+        if (taints & UNDEFINED == MISLED).any():
+            found = self.scene.false_hints.items()
+            op, (_, text) = max(found, key=lambda each: each[1][0] == self.program)
+            raise self.hint_fault(f"{text()} at line {op.location.line}; a lane that this gets wrong {use}")
         origin = self.scene.origin(int(np.bitwise_or.reduce(taints, axis=None))) or {}
         if "race" in origin:
             raise self.fault(

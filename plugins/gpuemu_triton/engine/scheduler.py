@@ -25,7 +25,8 @@ from gpuemu_triton.ir.addresses import has_sink
 FUEL = 20_000_000  # elements' worth of work between looks at the clock: some milliseconds
 MAX_RESIDENT = 132 * 32  # what an H100 holds: 32 blocks on each of its SMs
 MAX_RESIDENT_BYTES = 512 << 20
-_RETRIED = (Status.NEEDS_TRACKING, Status.RACE_WITH_READ, Status.RACE_WITH_WRITE)
+_CLASHES = (Status.RACE_WITH_WRITE, Status.RACE_BETWEEN_LANES)
+_RETRIED = (Status.NEEDS_TRACKING, Status.RACE_WITH_READ, *_CLASHES)
 _SET_ASIDE = (Status.WAITING, Status.GIVING_WAY)
 _SPARE_SEGMENTS = 1 << 23
 
@@ -54,7 +55,8 @@ class Scheduler:
         self.residents: deque[_Resident] = deque()
         programs = len(scene.selection.order) if scene.selection else math.prod(scene.grid)
         limit = min(programs + 2 + _SPARE_SEGMENTS * scene.code.synchronises, MAX_SEGMENTS)
-        self.segments = lazy_zeros(limit * len(Segment), np.int64, sparse=True)
+        kept = limit if scene.code.synchronises else 1
+        self.segments = lazy_zeros(kept * len(Segment), np.int64, sparse=True)
         self.machine = machine = np.zeros(len(Machine), np.int64)
         machine[Machine.PROGRAMS] = programs
         machine[Machine.ORDER] = scene.selection.order.ctypes.data if scene.selection else 0
@@ -63,6 +65,7 @@ class Scheduler:
             machine[Machine.TRACKING] = machine[Machine.REHEARSING] = 1
         machine[Machine.GRID_X : Machine.GRID_Z + 1] = scene.grid
         machine[Machine.SEGMENTS], machine[Machine.SEGMENT_LIMIT] = self.segments.ctypes.data, limit
+        machine[Machine.SEGMENT_BYTES] = 8 * len(Segment) * scene.code.synchronises
         machine[Machine.NOTES], machine[Machine.FUEL] = scene.notes.ctypes.data, FUEL
 
     @property
@@ -141,6 +144,8 @@ class Scheduler:
             self.machine[Machine.FUEL] = FUEL
         elif status is Status.CALL and step.handler:
             step.handler(call)
+            if self.scene.false_hints and not self.scene.regions.tracking:
+                self._start_tracking()
         elif status not in _SET_ASIDE:
             pointer, rival = int(self.machine[Machine.DETAIL]), int(self.machine[Machine.RIVAL])
             readers = {
@@ -150,7 +155,7 @@ class Scheduler:
             reader = readers.get((status, call.op.name))
             if reader is None or not self._excuse(call, reader, pointer):
                 fault = call.access_fault(status, pointer, rival)
-                if status is not Status.RACE_WITH_WRITE or not self._defer(call, fault, pointer):
+                if status not in _CLASHES or not self._defer(call, fault, pointer):
                     raise fault
         if time.monotonic() > self.deadline:
             raise self._too_slow(call)
@@ -183,7 +188,7 @@ class Scheduler:
         scene, entry = self.scene, self.scene.regions.entry_of(pointer)
         if entry is None or call.op.name != "tt.store" or not has_sink(scene.code.program.flow, call.op):
             return False
-        call.warn(f"programs store different values to one place in {entry.name}, which is then undefined")
+        call.warn(f"stores different values to one place in {entry.name}, which is then undefined")
         return scene.regions.tolerate_clashes(entry.view.buffer, {**fault.details, "race": str(fault)})
 
     def _too_slow(self, call: Call) -> KernelFault:

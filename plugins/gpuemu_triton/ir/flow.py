@@ -41,6 +41,12 @@ def moved_operands(op: Op) -> Sequence[Value]:
     return {"arith.select": op.operands[1:], "tt.gather": op.operands[:1]}.get(op.name, ())
 
 
+def mask_of(access: Op) -> Value | None:
+    if access.name in ("tt.atomic_cas", "tt.atomic_poll"):
+        return None
+    return next(iter(access.operands[1 if access.name in LOADS else 2 :]), None)
+
+
 def acquires(op: Op) -> bool:
     """Whether a program can learn through this op that another has got somewhere."""
     if op.name in LOADS:

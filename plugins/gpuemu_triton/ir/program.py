@@ -9,14 +9,10 @@ from typing import Any
 
 from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_triton.ir.flow import Flow
+from gpuemu_triton.ir.hints import Hints
 from gpuemu_triton.ir.optimistic import optimistic_loads
 from gpuemu_triton.ir.parser import parse
 from gpuemu_triton.ir.precision import Precision, analyse
-
-# The message of an assertion that the front end adds, and that only warns.
-MISALIGNED_DESCRIPTOR = (
-    "a tensor descriptor's base or stride is not a multiple of 16 bytes, which TMA requires"
-)
 
 
 @dataclass(frozen=True)
@@ -35,6 +31,9 @@ class Program:
     parameters: tuple[Parameter, ...]
     triton: tuple[int, ...]  # the version that compiled it
     fuses: bool = True  # whether a * b + c is rounded once
+    capability: int = 90
+    flushes: bool = True  # whether libdevice takes subnormal float32 for zero
+    specialised: frozenset[int] = frozenset()  # if it has hints: the slots known to be multiples of 16
     rounds_loop_sums: bool = False  # even when it runs in float64
 
     @cached_property
@@ -49,6 +48,10 @@ class Program:
         for load in optimistic_loads(flow):
             load.attributes["isVolatile"] = True  # which, like an atomic, is expected to meet other writers
         return flow
+
+    @cached_property
+    def hints(self) -> Hints:
+        return Hints(self.flow, self.specialised)
 
     @cached_property
     def precision(self) -> Precision:

@@ -51,14 +51,23 @@ def _bind(kernel, args, kwargs):
     return bound.arguments
 
 
-def program(kernel, *args, **kwargs):
+def _is_specialised(value):
+    number = value.data_ptr() if isinstance(value, torch.Tensor) else value
+    return type(number) is int and number % 16 == 0
+
+
+def program(kernel, *args, arch=90, **kwargs):
     values = _bind(kernel, args, kwargs)
     constants = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
     signature = {name: "constexpr" if name in constants else mangle_type(v) for name, v in values.items()}
     options = {"enable_fp_fusion": True, **kwargs}
-    key = (kernel, repr((signature, constants, options)))
+    attributes = {
+        (at,): [["tt.divisibility", 16]] for at, v in enumerate(values.values()) if _is_specialised(v)
+    }
+    key = (kernel, repr((signature, constants, attributes, options, arch)))
     if key not in _programs:
-        _programs[key] = compile_program(ASTSource(kernel, signature, constants), TARGET, options)
+        source = ASTSource(kernel, signature, constants, attributes)
+        _programs[key] = compile_program(source, GPUTarget("cuda", arch, 32), options)
     return _programs[key]
 
 

@@ -279,18 +279,6 @@ def through_descriptors(source, out, rows, columns):
     target.store(corner, block)
 
 
-@triton.jit
-def zeroing_descriptor(out, skip, stride):
-    target = tl.make_tensor_descriptor(out + skip, [2, 4], [stride, 1], [2, 4])
-    target.store([0, 0], tl.zeros((2, 4), tl.float32))
-
-
-@pytest.mark.parametrize(("skip", "stride", "warnings"), [(4, 8, 0), (4, 6, 1), (2, 8, 1)])
-def test_a_misaligned_descriptor_warns(skip, stride, warnings):
-    result = run(zeroing_descriptor, 1, torch.ones(16), skip, stride)
-    assert ["multiple of 16 bytes" in warning for warning in result.warnings] == [True] * warnings
-
-
 @pytest.mark.parametrize("padding", ["zero", "nan"])
 def test_tensor_descriptors_pad_and_clip(padding):
     x, out = torch.randn(20, 24), empty(20, 24)
@@ -310,18 +298,6 @@ def test_a_descriptor_reduces_atomically():
     x, out = torch.randint(9, (24, 16)).float(), torch.zeros(8, 16)
     run(add_tiles, 3, x, out, 24)
     assert torch.equal(out, x.view(3, 8, 16).sum(0))
-
-
-@triton.jit
-def hopeful(x, stride):
-    tl.assume(stride > 0)
-    tl.store(x + stride, 1)
-
-
-def test_a_false_assumption_warns():
-    assert not run(hopeful, 2, torch.zeros(4), 2).warnings
-    (warning,) = run(hopeful, 2, torch.zeros(4), 0).warnings
-    assert "tl.assume is false" in warning
 
 
 @triton.jit

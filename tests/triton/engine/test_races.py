@@ -1,6 +1,8 @@
 """Races between programs, synchronisation, and launches that never end."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -302,3 +304,59 @@ def tickets(counters, out, n, STEALS: tl.constexpr):
 @pytest.mark.parametrize("steals", [False, True])
 def test_taking_a_ticket_is_no_lock(steals):
     raises("race", tickets, 4, zeros(2), zeros(1), 4, steals)
+
+
+@triton.jit
+def scatter_lanes(values, places, out, n):
+    i = tl.arange(0, 4)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(out + tl.load(places + i), tl.load(values + i), i < n)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.integers(16, 400), st.sampled_from([1, 1, 1, -1, 2])), min_size=8, max_size=8),
+    st.sets(st.integers(0, 127), max_size=40),
+    st.integers(0, 128),
+)
+def test_lanes_of_one_store_race_exactly_where_they_disagree(vectors, odd, n):
+    places = torch.cat([start + step * torch.arange(16) for start, step in vectors]).int()
+    values = torch.tensor([lane in odd for lane in range(128)]).half()
+    stored = set(zip(places[:n].tolist(), values[:n].tolist(), strict=True))
+    arguments = (scatter_lanes, 1, values, places, empty(512, dtype=torch.float16), n)
+    if len(stored) > len(dict(stored)):
+        with pytest.raises(KernelFault, match="from several lanes", check=lambda fault: fault.kind == "race"):
+            run(*arguments)
+    else:
+        run(*arguments)
+
+
+@triton.jit
+def forgets_an_axis(out, stride):
+    i, j = tl.arange(0, 4)[:, None], tl.arange(0, 32)[None, :]
+    tl.store(out + i * stride + j, i + j)
+    tl.store(out + i * stride + j, i - j)
+
+
+@pytest.mark.parametrize("stride", [0, 31])
+def test_rows_that_overlap_race_but_a_second_store_does_not(stride):
+    run(forgets_an_axis, 1, torch.zeros(128), 32)
+    raises("race", forgets_an_axis, 1, torch.zeros(128), stride)
+
+
+@triton.jit
+def tally(x, out, total):
+    at = tl.program_id(0) % 64
+    tl.store(out + at, tl.load(x + at) + tl.load(out + 64))
+    tl.atomic_add(total, 1)
+
+
+def test_a_huge_grid_takes_flat_memory():
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    x, out, total, programs = torch.randn(64), torch.zeros(65), torch.zeros(1, dtype=torch.int32), 5_000_000
+    run(tally, 2, x, out, total.clone())
+    Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
+    before = peak()
+    assert not run(tally, programs, x, out, total).warnings
+    assert peak() - before < programs and total == programs and torch.equal(out[:64], x)

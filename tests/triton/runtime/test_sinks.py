@@ -45,3 +45,18 @@ def test_other_races_are_found_at_once(how):
     with pytest.raises(gpuemu.KernelFault) as caught:
         scatter(3, how, torch.zeros)
     assert caught.value.kind == "race"
+
+
+@triton.jit
+def compact(x, out, spare):
+    values = tl.load(x + tl.arange(0, 8))
+    kept = values > 0
+    tl.store(out + tl.where(kept, tl.cumsum(kept.to(tl.int32), 0) - 1, spare), values)
+
+
+def test_the_lanes_of_one_program_may_share_a_spare_slot():
+    out = torch.zeros(5, device="cuda")
+    compact[(1,)](torch.tensor([1.0, -1, 2, -2, 3, -3, 4, -4], device="cuda"), out, 4)
+    assert out[:4].tolist() == [1, 2, 3, 4]
+    with pytest.raises(gpuemu.KernelFault, match=r"depend on a race.*several lanes"):
+        out.sum().item()

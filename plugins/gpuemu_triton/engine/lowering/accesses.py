@@ -8,19 +8,21 @@ from typing import Any
 
 from gpuemu_device.llvm import floats
 from gpuemu_device.llvm.builder import Val
-from gpuemu_device.sanitizer.layout import LANES, UNDEFINED, WRAPPED, Access
+from gpuemu_device.sanitizer.layout import LANES, MISLED, UNDEFINED, WRAPPED, Access
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.arithmetic import intrinsic
 from gpuemu_triton.engine.lowering.assembler import Label
 from gpuemu_triton.engine.lowering.context import UNDEFINED_UNION, Lowering, Rule
 from gpuemu_triton.engine.lowering.control import loop_back
+from gpuemu_triton.engine.lowering.descriptors import with_tail
 from gpuemu_triton.engine.lowering.reductions import fold
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native import memory, runs, steps
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.engine.native.memory import Element
 from gpuemu_triton.ir.addresses import is_confined
-from gpuemu_triton.ir.flow import LOADS, acquires, closure
+from gpuemu_triton.ir.descriptors import is_tma_store
+from gpuemu_triton.ir.flow import LOADS, acquires, closure, mask_of
 from gpuemu_triton.ir.model import Op, Value
 from gpuemu_triton.ir.program import Program
 
@@ -63,6 +65,12 @@ def _optional(lowering: Lowering, values: Sequence[Value], lane: str, default: i
     return lowering.values[values[0]] if values else Tensor(lowering.asm.constant(lane, default))
 
 
+def _mask(lowering: Lowering, op: Op) -> Tensor:
+    given = mask_of(op)
+    mask = _optional(lowering, [given] if given else [], "i1", 1)
+    return with_tail(lowering, op, mask) if is_tma_store(op) else mask
+
+
 def _operands(
     lowering: Lowering, op: Op, mask: Tensor, streams: Sequence[Tile]
 ) -> tuple[str, tuple[bool, ...], list[int | Tile]]:
@@ -73,7 +81,7 @@ def _operands(
     else:
         bases, offsets = pointer.data, asm.constant("i32", 0)
     if pointer.taint:
-        faults = WRAPPED if _tolerates_garbage(lowering, op) else WRAPPED | UNDEFINED
+        faults = WRAPPED | UNDEFINED & ~_tolerated(lowering, op)
         taints = lowering.on_taints(Formula(_active_taint, (faults,)), [pointer.taint, mask.data])
         _check_address(lowering, op, taints, bases, offsets)
     if op.name not in LOADS:
@@ -87,9 +95,14 @@ def _operands(
     return offsets.lane, varying, words + [word for operand in operands for word in operand]
 
 
-def _tolerates_garbage(lowering: Lowering, op: Op) -> bool:
-    """A load by a clamped index is safe whatever the index was. Only what it gives is undefined."""
-    return op.name == "tt.load" and is_confined(lowering.program.flow, op)
+def _tolerated(lowering: Lowering, op: Op) -> int:
+    """The taints of an address that leave a load safe, and only make what it gives undefined.
+
+    A clamped index is safe whatever it was. A misled lane gets its neighbour's memory.
+    """
+    if op.name != "tt.load":
+        return 0
+    return UNDEFINED if is_confined(lowering.program.flow, op) else MISLED * bool(lowering.program.hints.ops)
 
 
 def _check_address(lowering: Lowering, op: Op, taints: Tile, bases: Tile, offsets: Tile) -> None:
@@ -115,9 +128,8 @@ def _dense_taint(lowering: Lowering, op: Op, tensors: Sequence[Tensor]) -> Tile:
 
 def _load(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     element = _element(lowering, op)
-    masks = op.operands[1:2] if op.name != "tt.atomic_poll" else []
     others = op.operands[2:] if op.name == "tt.load" else []
-    mask, other = _optional(lowering, masks, "i1", 1), _optional(lowering, others, element.lane, 0)
+    mask, other = _mask(lowering, op), _optional(lowering, others, element.lane, 0)
     offset_type, varying, words = _operands(lowering, op, mask, [other.data])
     result = lowering.new(element.lane, op.result.type.shape)
     outputs = [result.data, lowering.taint(result)]
@@ -125,7 +137,7 @@ def _load(lowering: Lowering, op: Op) -> Sequence[Tensor]:
         runs.load(element, offset_type, varying, acquires(op)), *words, *outputs, writes=outputs, effect=True
     )
     pointer = lowering.values[op.operands[0]]
-    if pointer.taint and _tolerates_garbage(lowering, op):
+    if pointer.taint and _tolerated(lowering, op):
         steered = lowering.on_taints(Formula(_active_taint, (UNDEFINED,)), [pointer.taint, mask.data])
         result = Tensor(result.data, lowering.on_taints(UNDEFINED_UNION, [outputs[1], steered]))
     if mask.taint or other.taint:
@@ -135,7 +147,7 @@ def _load(lowering: Lowering, op: Op) -> Sequence[Tensor]:
 
 
 def _store(lowering: Lowering, op: Op) -> Sequence[Tensor]:
-    value, mask = lowering.values[op.operands[1]], _optional(lowering, op.operands[2:], "i1", 1)
+    value, mask = lowering.values[op.operands[1]], _mask(lowering, op)
     offset_type, varying, words = _operands(
         lowering, op, mask, [value.data, _dense_taint(lowering, op, [value])]
     )
@@ -147,18 +159,15 @@ def _atomic(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     element, type = _element(lowering, op), op.operands[1].type
     code = _EXCHANGE if op.name == "tt.atomic_store" else op.attributes.get("atomic_rmw_op")
     if op.name == "tt.atomic_cas":
-        (_, expected, value), masks, update = lowering.operands(op), [], None
+        (_, expected, value), update = lowering.operands(op), None
     elif code in _UPDATES:
         value = expected = lowering.values[op.operands[1]]
         formula = Formula(_add_flushing) if code == _FADD and element.format == "f32" else _UPDATES[code]
-        masks, update = (
-            op.operands[2:],
-            Formula(formula.function, formula.parameters, lowering.rounding(type)),
-        )
+        update = Formula(formula.function, formula.parameters, lowering.rounding(type))
     else:
         raise lowering.refuse(f"the atomic operation number {code}")
     streams = [value.data, expected.data, _dense_taint(lowering, op, [value, expected])]
-    offset_type, _, words = _operands(lowering, op, _optional(lowering, masks, "i1", 1), streams)
+    offset_type, _, words = _operands(lowering, op, _mask(lowering, op), streams)
     result = lowering.new(element.lane, type.shape)
     outputs = [result.data, lowering.taint(result)]
     kind = Access.ACQUIRING_ATOMIC if acquires(op) else Access.ATOMIC

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from gpuemu_device.llvm.builder import Val, size_of
 from gpuemu_device.llvm.jit import vector_registers
 from gpuemu_triton.engine.lowering.assembler import Assembler
@@ -102,6 +104,16 @@ def take(asm: Assembler, source: Tile, positions: Tile, target: Tile) -> Tile:
 
 def reshape(asm: Assembler, tile: Tile, shape: Shape) -> Tile:
     return tile.reshape(shape) or reshape(asm, copy(asm, tile), shape)
+
+
+def heads(asm: Assembler, tile: Tile, axis: int, length: int) -> Tile:
+    """Cut an axis into runs of this length, and give each lane the first element of its run."""
+    if not tile.strides[axis]:
+        return tile
+    varying = tuple(size if stride else 1 for size, stride in zip(tile.shape, tile.strides, strict=True))
+    firsts = np.arange(varying[axis]) // length * length
+    positions = tile.laid_out(varying, tile.strides).positions().take(firsts, axis)
+    return take(asm, tile, asm.constant("i32", positions), asm.new(tile.lane, varying)).broadcast(tile.shape)
 
 
 def assign(asm: Assembler, pairs: Sequence[tuple[Tile, Tile]]) -> None:

@@ -10,6 +10,7 @@ from gpuemu_triton.engine.lowering import (
     accesses,
     arithmetic,
     control,
+    hints,
     inline_asm,
     lanewise,
     libdevice,
@@ -33,6 +34,7 @@ _RULES = {
         accesses,
         arithmetic,
         control,
+        hints,
         lanewise,
         libdevice,
         microscaling,
@@ -43,6 +45,7 @@ _RULES = {
     )
     for name, rule in module.RULES.items()
 }
+_RULES_WITH_HINTS = {name: hints.checked(rule) for name, rule in _RULES.items()}
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def executable(program: Program, exact: bool) -> Executable:
 def _lower(program: Program, exact: bool) -> Executable:
     entry = program.flow.entry
     asm = Assembler(entry)
-    lowering = Lowering(program, exact, asm, _RULES)
+    lowering = Lowering(program, exact, asm, _RULES_WITH_HINTS if program.hints.ops else _RULES)
     if any(op.name == "tt.return" and op.operands for op in entry.walk()):
         raise lowering.refuse("a kernel that returns a value")
     arguments = [asm.argument(lowering.lane(value.type)) for value in entry.body().arguments]

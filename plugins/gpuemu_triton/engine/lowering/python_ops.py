@@ -16,26 +16,18 @@ from gpuemu_triton.engine.lowering.tiles import Tensor
 from gpuemu_triton.engine.native import steps
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.constants import storage_dtype
+from gpuemu_triton.ir.descriptors import DEMANDS
 from gpuemu_triton.ir.model import Op
-from gpuemu_triton.ir.program import MISALIGNED_DESCRIPTOR
 
 
 def _assert(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     (condition,) = lowering.operands(op)
-    lowering.require_defined(condition, "is tested by device_assert")
-    failed = emit.apply(lowering.asm, Formula(operator.invert), [condition.data], "i1")
     message = op.attributes["message"]
-    lowering.call_if_any(
-        failed, lambda call: (call.warn if message == MISALIGNED_DESCRIPTOR else call.assertion)(message)
+    lowering.require_defined(
+        condition, "is used as an address" if message in DEMANDS else "is tested by device_assert"
     )
-    return []
-
-
-def _assume(lowering: Lowering, op: Op) -> Sequence[Tensor]:
-    failed = emit.apply(lowering.asm, Formula(operator.invert), [lowering.operands(op)[0].data], "i1")
-    lowering.call_if_any(
-        failed, lambda call: call.warn("tl.assume is false, so the compiler may do anything")
-    )
+    failed = emit.apply(lowering.asm, Formula(operator.invert), [condition.data], "i1")
+    lowering.call_if_any(failed, lambda call: call.assertion(message))
     return []
 
 
@@ -88,7 +80,6 @@ def _histogram(lowering: Lowering, op: Op) -> Sequence[Tensor]:
 
 
 RULES: dict[str, Rule] = {
-    "llvm.intr.assume": _assume,
     "tt.assert": _assert,
     "tt.print": _print,
     "tt.histogram": _histogram,

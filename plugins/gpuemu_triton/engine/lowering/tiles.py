@@ -109,6 +109,10 @@ class Tensor(NamedTuple):
     def shape(self) -> Shape:
         return self.data.shape
 
+    @property
+    def tiles(self) -> list[Tile]:
+        return [self.data, self.taint] if self.taint else [self.data]
+
     def view(self, change: Callable[[Tile], Tile]) -> Tensor:
         return Tensor(change(self.data), change(self.taint) if self.taint else None)
 

@@ -15,6 +15,7 @@ from gpuemu_device.llvm.floats import decode, encode, round_to
 from gpuemu_device.sanitizer.checks import (
     are_elements,
     check_bounds,
+    check_overwritten,
     check_races,
     read_taint,
     region_of,
@@ -201,6 +202,22 @@ def store_lanes(fn: Function, element: Element, offset_type: str) -> None:
         taint = access.tracking.select(taints.at(index + lane, "i8", 0) & UNDEFINED, 0)
         _write(access, pointer, raw.lane(lane), taint, Access.STORE)
     access.keep_twins(value, access.pointers(index, LANES), active)
+    fn.give(1)
+
+
+def check_lanes_agree(fn: Function, element: Element, offset_type: str) -> None:
+    """After a store, each lane must find its own value in memory. Returns 0 if the launch has to stop."""
+    access = Operands(Step(fn), element, offset_type)
+    values, taints = access.stream(), access.stream()
+    with fn.loop(access.count, LANES) as index:
+        active, pointers = access.active(index), access.pointers(index, LANES)
+        found = (pointers & ADDRESS_MASK).load_where(active, element.raw)
+        lost = found.ne(element.encode(values.at(index, element.lane))) & active
+        with access.each_lane(index, lost.bitmask(), writes=True) as (lane, pointer):
+            taint = access.tracking.select(taints.at(index + lane, "i8", 0) & UNDEFINED, 0)
+            answer = check_overwritten(fn, access.step.machine, pointer, element.size, taint)
+            with fn.when(answer < 0):
+                fn.give(0)
     fn.give(1)
 
 

@@ -14,7 +14,14 @@ from gpuemu_device.llvm.jit import Routine
 from gpuemu_device.sanitizer import races
 from gpuemu_device.sanitizer.checks import region_of, room
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK, LANES, UNDEFINED, Machine, Region
-from gpuemu_triton.engine.native.memory import Element, Operands, Stream, load_lanes, store_lanes
+from gpuemu_triton.engine.native.memory import (
+    Element,
+    Operands,
+    Stream,
+    check_lanes_agree,
+    load_lanes,
+    store_lanes,
+)
 from gpuemu_triton.engine.native.steps import Step, instruction
 
 
@@ -180,7 +187,11 @@ def store(step: Step, element: Element, offset_type: str, varying: tuple[bool, .
     fn, access = step.fn, _Runs(step, element, offset_type, varying)
     taints = access.stream()
     step.machine[Machine.CHANGES] = step.machine[Machine.CHANGES] + 1
+    # Lanes cannot share an address while each vector is a run that starts after the one before it.
+    end, may_overlap = fn.variable(0), fn.variable(fn.constant("i1", 0))
     with access.vectors() as vector, fn.when(vector.lanes.ne(0)), fn.block() as done:
+        may_overlap.set(may_overlap.get() | ~vector.is_consecutive | (vector.start < end.get()))
+        end.set(vector.start + (fn.word(64) - vector.lanes.count_zeros("ctlz")) * element.size)
         with fn.block() as give_up:
             with fn.when(access.tracking):
                 tainted = (taints.at(vector.index, "i8") & UNDEFINED).ne(0) & vector.active
@@ -189,6 +200,10 @@ def store(step: Step, element: Element, offset_type: str, varying: tuple[bool, .
             _store_run(access, vector, give_up)
             done()
         access.one_by_one(Routine(store_lanes, 4, (element, offset_type)), vector)
+    with fn.when(may_overlap.get() & step.machine[Machine.REHEARSING].eq(0)):
+        agree = Routine(check_lanes_agree, 3, (element, offset_type))(fn, *fn.arguments)
+        with fn.when(agree.eq(0)):
+            fn.give(0)
 
 
 def _store_run(access: _Runs, vector: _Vector, give_up: Callable[[], None]) -> None:

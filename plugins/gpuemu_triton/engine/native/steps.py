@@ -74,8 +74,10 @@ def open_segment(step: Step, parent: Val | int) -> None:
     number = machine[Machine.SEGMENT_COUNT] + 1
     with step.fn.when(number < machine[Machine.SEGMENT_LIMIT]):
         machine[Machine.SEGMENT_COUNT] = step.frame[Frame.SEGMENT] = number
-        segment(machine, number)[Segment.PROGRAM] = step.frame[Frame.PROGRAM]
-        segment(machine, number)[Segment.PARENT] = parent
+        lag = number - 1 - step.frame[Frame.PROGRAM]
+        with step.fn.when((lag | parent).ne(0)):  # zeros are left to pages that cost nothing
+            segment(machine, number)[Segment.LAG] = lag
+            segment(machine, number)[Segment.PARENT] = parent
 
 
 @instruction
