@@ -46,6 +46,7 @@ class Recording:
         self.unseen = False  # something computed where neither an engine nor torch's dispatcher shows it
         self.results: list[Any] = []  # allocations that the caller collects, which no kernel gets back
         self.computed = False  # a torch op did arithmetic on the device
+        self.compiled_code_ran: bool | None = None  # None until a function is called under torch.compile
         self.replayable = False  # some launch could be run again in float64
         self.lost = False  # under a sample, something was not computed, so undefined may only mean unknown
         self.derailed: bytes | None = None  # the state of a generator that has skipped numbers
@@ -75,6 +76,7 @@ class Recording:
             failed_launches=dict(self._failed_launches),
             warnings=self.warnings,
             replayable=self.replayable,
+            only_ran_eagerly=self.compiled_code_ran is False and not self.launches,
         )
 
     def narrow(self, narrowings: Iterable[Narrowing]) -> None:

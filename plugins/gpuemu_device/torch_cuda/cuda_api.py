@@ -66,10 +66,14 @@ def _select(device: Any = None) -> int:
     return 0
 
 
+class Properties(types.SimpleNamespace):
+    """A class of its own, which Dynamo can be told is a constant."""
+
+
 def _properties(device: Any = None) -> Any:
     _select(device)
     arch = current_arch()
-    return types.SimpleNamespace(
+    return Properties(
         name=f"{arch.card} (emulated)",
         gcnArchName=arch.card,
         major=arch.version[0],
