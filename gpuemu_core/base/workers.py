@@ -18,6 +18,9 @@ _COMPILERS = (
     "triton/compiler/compiler.py",
     "triton/runtime/build.py",
     "gpuemu_triton/frontend.py",
+    "gpuemu_triton/compiled/compiler.py",
+    "gpuemu_triton/compiled/cross_check.py",  # whose launches have timeouts of their own
+    "gpuemu_ptx/engine/compiler.py",
     "gpuemu_device/llvm/jit.py",
     "jax/_src/compiler.py",
     "numba/core/compiler.py",

@@ -26,6 +26,7 @@ from gpuemu_core.plugin.adapter import Arithmetic
 _FLOAT32_MARGIN, _NARROW_MARGIN = 16, 2
 # An allowance above this share of the values' size would excuse almost anything.
 _VACUOUS = 0.25
+_NUDGES, _NUDGE = 8, 2.0**-21  # rounds, and the least that an input changes by: four steps of float32
 _CHUNK = 1 << 13
 
 
@@ -68,6 +69,9 @@ def agreement(
             allowance = like_the_emulator.apply(error, precision)
             disputed[index] = _beyond(real[index], values, allowance)
             is_vacuous |= allowance > _VACUOUS * size
+    needed = [like_the_emulator.name]
+    if any(mask.any() for mask in disputed) and unsteady.apply(emulation, floats, real, disputed):
+        needed.append(unsteady.name)
     if any(mask.any() for mask in disputed):
         problem = Problem(functools.partial(_as_reference, emulation), floats, names)
         shown = [
@@ -81,12 +85,47 @@ def agreement(
         return inconclusive(
             "no fault was found, but rounding alone changes its results too much to compare them"
         )
-    return verdict.needing(like_the_emulator.name)
+    return verdict.needing(*needed)
 
 
 @rule("A GPU may differ from the emulator by a small multiple of the emulator's own rounding error.")
 def like_the_emulator(error: float, precision: Precision) -> float:
     return error * (_FLOAT32_MARGIN if precision.unit <= dtypes.FLOAT32_UNIT else _NARROW_MARGIN)
+
+
+@rule(
+    "An element may differ from the emulator's by about as much as the last bits of the inputs can move it."
+)
+def unsteady(
+    emulation: Emulation,
+    floats: Sequence[np.ndarray],
+    real: Sequence[np.ndarray],
+    disputed: Sequence[np.ndarray],
+) -> bool:
+    """Takes such elements out of `disputed`. Each nudge is also made in reverse, so it crosses any jump nearby."""
+    rng, before = np.random.default_rng(0), sum(map(np.count_nonzero, disputed))
+    for _ in range(_NUDGES if floats else 0):
+        nudges = [
+            rng.choice([-1.0, 1.0], each.shape) * max(2 * dtypes.unit(each.dtype), _NUDGE) for each in floats
+        ]
+        left = sum(map(np.count_nonzero, disputed))
+        for sign in (1, -1):
+            inputs = [
+                dtypes.widen(each) * (1 + sign * nudge) for each, nudge in zip(floats, nudges, strict=True)
+            ]
+            for mask, *runs in zip(
+                disputed, real, emulation.outputs, emulation.rerun(False, inputs), strict=True
+            ):
+                found, plain, nudged = (each[mask] for each in runs)
+                moves = dtypes.bits(nudged) != dtypes.bits(plain)
+                if dtypes.is_float(plain.dtype):
+                    found, plain, nudged = map(dtypes.widen, (found, plain, nudged))
+                    reach = np.nan_to_num(np.abs(nudged - plain), nan=np.inf, posinf=np.inf)
+                    moves &= np.nan_to_num(np.abs(found - plain), nan=np.inf, posinf=np.inf) <= 4 * reach
+                mask[mask] = ~moves
+        if sum(map(np.count_nonzero, disputed)) in (0, left):
+            break
+    return sum(map(np.count_nonzero, disputed)) < before
 
 
 def _beyond(real: np.ndarray, emulated: np.ndarray, allowance: float) -> np.ndarray:

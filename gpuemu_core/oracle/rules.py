@@ -22,6 +22,7 @@ _TABLE: tuple[Rule[Any], ...] = (
     excuses.near_miss,
     excuses.like_the_reference,
     agreement.like_the_emulator,
+    agreement.unsteady,
     # Elements that have no one right value.
     *excuses.UNJUDGEABLE,
     excuses.ties,

@@ -99,7 +99,11 @@ def test_a_timeout_is_on_record():
 
 
 @pytest.mark.parametrize(
-    "step", [lambda x: torch.cuda.CUDAGraph().raw_cuda_graph(), lambda x: torch.nn.functional.avg_pool3d(x.half(), 2)]
+    "step",
+    [
+        lambda x: torch.cuda.CUDAGraph().raw_cuda_graph(),
+        lambda x: torch.nn.functional.avg_pool3d(x.half(), 2),
+    ],
 )
 def test_an_operation_that_cannot_be_emulated_is_on_record(step):
     with session() as seen:

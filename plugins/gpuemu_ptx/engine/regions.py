@@ -71,7 +71,7 @@ class Regions:
             record.fill, record.freed, record.read_only = buffer.fill, span.freed, span.read_only
             record.states = 0 if buffer.states is None else buffer.states.ctypes.data
             record.shift = _WIDEST_STORE.bit_length() - 1
-            if span.memory is None and trace_for(buffer):
+            if trace_for(buffer):
                 self._touches[buffer] = lazy_zeros(buffer.nbytes, sparse=True)
                 record.touched = self._touches[buffer].ctypes.data
             if self._stray_store:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gpuemu_core.sdk.basics import Unsupported, dtypes
-from gpuemu_device.buffers import Buffer, View
+from gpuemu_device.buffers import DEFINED, Buffer, View
 from gpuemu_device.sanitizer.regions import Resolver
 from gpuemu_ptx.engine.spans import new_span
 from gpuemu_triton.compiled.parameters import named_values, named_views
@@ -31,17 +31,18 @@ def bytes_of(buffer: Buffer) -> np.ndarray:
 
 
 class _Copy:
+    """It counts as written: the real launch follows what is undefined."""
+
     def __init__(self, original: Buffer) -> None:
         start = original.address % _ALIGNMENT
         self._span = new_span(start + original.nbytes, alignment=_ALIGNMENT)
         self.buffer = Buffer(self._span.buffer.address + start, original.nbytes)
         self.content = bytes_of(original).copy()
-        self._states, self._fill = None if original.states is None else original.states.copy(), original.fill
 
     def reset(self) -> None:
         buffer = self.buffer
         bytes_of(buffer)[:] = self.content
-        buffer.states, buffer.fill = None if self._states is None else self._states.copy(), self._fill
+        buffer.states, buffer.fill = None, DEFINED
         buffer.twins, buffer.inexact, buffer.origin = {}, False, None
 
 
@@ -56,7 +57,9 @@ class Copies:
         places = {name: (view, name) for name, view in views.items()}
         raw = dict.fromkeys(self._reached.values())
         places |= {f"the memory at address {at}": (buffer, None) for at, buffer in enumerate(raw, 1)}
-        buffers = {name: getattr(place, "buffer", place) for name, (place, _) in places.items()}
+        self._buffers = buffers = {
+            name: getattr(place, "buffer", place) for name, (place, _) in places.items()
+        }
         written = {buffers[name] for name, (_, root) in places.items() if root in stored}
         everything = set(buffers.values())
         chosen = everything if self.has_raw_addresses or _size(everything) <= MAX_BYTES else written
@@ -67,7 +70,7 @@ class Copies:
         for view in views.values() if self._reached else ():
             self._move_addresses(view)
         self.arguments = self._moved(tuple(arguments))
-        self.inputs, self.outputs = (
+        self.inputs, self._outputs = (
             {
                 name: self._moved(typed)
                 for name, (place, root) in places.items()
@@ -75,6 +78,12 @@ class Copies:
             }
             for types in (loaded, stored)
         )
+        self._roots = {name: root for name, (_, root) in places.items()}
+
+    def outputs_apart_from(self, roots: Collection[str | None]) -> dict[str, View]:
+        """`roots` are names of arguments, and None for raw addresses."""
+        spoilt = {self._buffers[name] for name, root in self._roots.items() if root in roots}
+        return {name: view for name, view in self._outputs.items() if self._buffers[name] not in spoilt}
 
     def reset(self) -> None:
         for copy in self._copies.values():

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from gpuemu_triton.compiled.compiler import Compiled
 from gpuemu_triton.compiled.copies import Copies
 from gpuemu_triton.compiled.launch import launch_compiled
 from gpuemu_triton.engine.launch import launch
-from gpuemu_triton.ir.ordering import depends_on_order
+from gpuemu_triton.ir.ordering import depends_on_order, unsettled_arguments
 from gpuemu_triton.ir.program import Program
 
 DIFFERS = "the compiled code differs from the source"
@@ -28,12 +29,13 @@ _BARRIER = "a program's warps keep in step only at a tl.debug_barrier(), and its
 
 
 class FewPrograms(Selection):
-    """The first programs of a large grid and, if none waits for another, the last."""
+    """Of a large grid. If one may wait for another, they are the first; else also some in between, and the last."""
 
     def __init__(self, grid: Grid, count: int, *, in_order: bool) -> None:
         self.total, self.meets_unknown = math.prod(grid), False
-        last = 0 if in_order else count // 2
-        self.order = np.concatenate([np.arange(count - last), np.arange(self.total - last, self.total)])
+        part = 0 if in_order else count // 3
+        between = np.linspace(count, self.total - part, part, endpoint=False).astype(np.int64)
+        self.order = np.unique([*range(count - 2 * part), *between, *range(self.total - part, self.total)])
 
     def begin(self) -> None:
         pass
@@ -43,6 +45,12 @@ class FewPrograms(Selection):
 
     def limit(self, started: int) -> int:
         return len(self.order)
+
+
+@functools.lru_cache(maxsize=256)
+def _silent(program: Program) -> Program:
+    lines = [line for line in program.ttir.splitlines() if not line.lstrip().startswith('"tt.print"')]
+    return replace(program, ttir="\n".join(lines)) if '"tt.print"' in program.ttir else program
 
 
 @dataclass
@@ -56,23 +64,33 @@ class CrossCheck:
     most_programs: int
 
     def __post_init__(self) -> None:
+        self.program = _silent(self.program)
         self._is_ordered = depends_on_order(self.program)
         is_whole = self.copies.has_raw_addresses or math.prod(self.grid) <= self.most_programs
         self._few = (
             None if is_whole else FewPrograms(self.grid, self.most_programs, in_order=self._is_ordered)
         )
 
+    @property
+    def is_faithful(self) -> bool:
+        """Whether a launch that never ends here would not end on the real memory either."""
+        return not (self.copies.has_raw_addresses or (self._few and self._is_ordered))
+
     def run_source(self) -> None:
         """This comes first. Raises what the TTIR engine finds."""
         self.copies.reset()
         self._floats = [view for view in self.copies.inputs.values() if dtypes.is_float(view.dtype)]
         self._inputs = [view.values().copy() for view in self._floats]
+        with np.errstate(invalid="ignore"):
+            meets_nans = not all((values < math.inf).all() for values in self._inputs)
+        self._unsettled = unsettled_arguments(self.program, meets_nans=meets_nans)
+        self._compared = self.copies.outputs_apart_from(self._unsettled)
         self._result = self._launch_source(exact=False)
         self._expected = self._outputs()
 
     def run_compiled(self, compiled: Compiled) -> bool:
-        """Raises KernelFault if it differs. False if it stopped at a race of which the source's run has warned."""
-        copies, replicas = self.copies, Replicas(shows_late_values=not self._is_ordered)
+        """Raises KernelFault if it differs. False if this launch cannot tell."""
+        copies, replicas = self.copies, Replicas(shows_late_values=not self._unsettled)
         if self._few and compiled.num_ctas > 1:
             self._few = None
             self.run_source()
@@ -89,9 +107,9 @@ class CrossCheck:
                 replicas=replicas,
                 selection=self._few,
                 may_write=copies.may_write,
+                output=lambda text: None,
             )
-            if not self._is_ordered:
-                self._compare(self._outputs())
+            return self._agrees(self._outputs())
         except KernelFault as found:
             fault = found if found.kind in ("race", "timeout") else replicas.overtaken or found
             if fault.kind == "race" and self._result.warnings:
@@ -102,7 +120,6 @@ class CrossCheck:
             raise KernelFault(
                 fault.kind, f"{DIFFERS}: {fault}{hint}", {**fault.details, "engine": "ptx"}
             ) from None
-        return True
 
     def _is_left_to_source(self, fault: KernelFault) -> bool:
         """The TTIR engine has passed the launch, and knows better which of these are harmless."""
@@ -114,19 +131,22 @@ class CrossCheck:
             return bool(self._few) or "deadlock" not in str(fault)
         return fault.kind == "uninitialised_read" or "wrapped" in details
 
-    def _compare(self, found: Sequence[np.ndarray]) -> None:
+    def _agrees(self, found: Sequence[np.ndarray]) -> bool:
+        if not any(values.size for values in found):
+            return True
         precision = self.program.precision
         emulation = Emulation(self._expected, self._rerun, precision.no_twin is not None, "the two")
         seen = Observation(found, device=DeviceRecord(narrowings=self.program.narrowings))
         try:
-            verdict = agreement(list(self.copies.outputs), self._inputs, seen, emulation)
-        except Undefined as reason:
-            raise Unsupported(str(reason)) from None
+            verdict = agreement(list(self._compared), self._inputs, seen, emulation)
+        except Undefined:
+            return False
         if verdict.status == "fail":
             code = self.source.fn.fn.__code__
             details = {"kernel": self.program.name, "file": code.co_filename, "line": code.co_firstlineno}
             message = f"in {self.program.name}, {verdict.message}"
             raise KernelFault(verdict.kind or "mismatch", message, {**details, "argument": verdict.output})
+        return verdict.ok
 
     def _rerun(self, exact: bool, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         self.copies.reset()
@@ -154,7 +174,7 @@ class CrossCheck:
 
     def _outputs(self, *, exact: bool = False) -> list[np.ndarray]:
         found = []
-        for view in self.copies.outputs.values():
+        for view in self._compared.values():
             view.buffer.inexact = False  # `agreement` is told whether float64 changes the kernel's meaning
             wide = view.exact_values() if exact and dtypes.is_float(view.dtype) else None
             found.append(view.values().copy() if wide is None else wide)

@@ -36,6 +36,7 @@ def launch_compiled(
     replicas: Replicas,
     selection: Selection | None = None,
     may_write: Callable[[Buffer], bool] = lambda buffer: True,
+    output: Callable[[bytes], None] | None = None,
 ) -> LaunchResult:
     """`arguments` are as the TTIR engine takes them."""
     blocks = blocks_of(compiled, grid)
@@ -69,4 +70,5 @@ def launch_compiled(
         timeout=timeout,
         selection=selection,
         replicas=replicas,
+        output=output,
     )

@@ -23,17 +23,24 @@ _TO_RUN, _TO_RUN_EACH = 0.01, 2e-8  # a launch, and an instruction of a thread
 _FEWEST_PROGRAMS, _LONGEST_RUN = 16, 0.05
 _RESERVE = 2  # code that shows nothing new must leave this many times its cost for code that does
 _ALIGNED_SHARE = 0.75
+_MOST_TRIES = 2  # more launches that are owed, if rounding leaves too little to compare
 
 
 @dataclass(frozen=True)
 class Grant:
     programs: int  # how many of the grid to run
     _ration: Ration
+    _owed: Hashable
     _shows: frozenset[Hashable]
 
-    def settle(self) -> None:
+    def settle(self, *, is_conclusive: bool = True) -> None:
         """Not after a finding: the call may have been one whose verdict nobody sees."""
-        self._ration.checked |= self._shows
+        checked = self._ration.checked
+        tries = sum((self._owed, number) in checked for number in range(_MOST_TRIES))
+        checked |= {
+            *self._shows,
+            self._owed if is_conclusive or tries == _MOST_TRIES else (self._owed, tries),
+        }
 
 
 def grant(
@@ -56,7 +63,7 @@ def grant(
         if ration.credit + _OPENING_CREDIT < needed:
             return None
         ration.credit -= cost
-    return Grant(programs, ration, frozenset({kernel, owed, *traits}))
+    return Grant(programs, ration, owed, frozenset({kernel, *traits}))
 
 
 def _traits(kernel: Specialisation, config: str | None) -> tuple[Hashable, set[Hashable]]:

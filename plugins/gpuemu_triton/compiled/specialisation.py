@@ -28,12 +28,11 @@ class Specialisation:
         if source.fn.is_gluon():
             _ = self.compiled
             return
-        plain = copy.copy(source)
-        # Divisibility only guides code generation, and would make a new program of every other size.
-        plain.name, plain.attrs = self.name, {}
+        named = copy.copy(source)
+        named.name = self.name
         # Without `debug`, the front end builds its overflow checks only for them to be deleted.
         checks = {} if options.get("debug") else {"sanitize_overflow": False}
-        self.program = compile_program(plain, target, {**options, "num_stages": 1, **checks})
+        self.program = compile_program(named, target, {**options, "num_stages": 1, **checks})
 
     @cached_property
     def compiled(self) -> Compiled:

@@ -14,7 +14,8 @@ from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, dtypes, 
 from gpuemu_core.sdk.kernels import Observation, Unchecked, Verdict, adapter_for
 from gpuemu_core.sdk.live import WORKER, Caveats, Emulation, example, judge, op_for
 from gpuemu_device.buffers import Buffer, View
-from gpuemu_triton.ir.ordering import depends_on_order, prints
+from gpuemu_triton.ir.ordering import depends_on_order
+from gpuemu_triton.ir.program import Program
 from gpuemu_triton.live.capture import Described, Launched, Path, Place
 from gpuemu_triton.live.roles import Analysis
 
@@ -66,7 +67,7 @@ def judge_replay(launched: Launched, analysis: Analysis, seen: Observation) -> V
 def exact_replay(launched: Launched, analysis: Analysis, rounds_loop_sums: bool) -> Observation:
     """It has no outputs if float64 would change what the kernel means, or it would print a second time."""
     program = analysis.program
-    if program.precision.no_twin is not None or prints(program):
+    if program.precision.no_twin is not None or _prints(program):
         return Observation()
     chosen = replace(analysis, program=program.with_rounded_loop_sums) if rounds_loop_sums else analysis
     try:
@@ -77,7 +78,7 @@ def exact_replay(launched: Launched, analysis: Analysis, rounds_loop_sums: bool)
 
 class Replayer:
     def __init__(self, launched: Launched, analysis: Analysis) -> None:
-        if prints(analysis.program):
+        if _prints(analysis.program):
             raise Unchecked("the kernel prints")
         self._launched, self._analysis = launched, analysis
         self._deadline = time.monotonic() + _ALL_RUNS
@@ -134,6 +135,10 @@ class Replayer:
         return [
             _exact(views[place]) if exact and dtypes.is_float(place.dtype) else got for place, got in held
         ]
+
+
+def _prints(program: Program) -> bool:
+    return any(op.name == "tt.print" for op in program.flow.ops)
 
 
 def _exact(view: View) -> np.ndarray:

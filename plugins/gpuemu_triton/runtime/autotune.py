@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import torch
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -62,7 +61,7 @@ def rehearse_each(session: Recording, configs: Sequence[Any], launch: Callable[[
         shared and shared.request.spans == "program" and session.arch and session.request.engine == "auto"
     ):
         return
-    if torch.cuda.is_current_stream_capturing():  # its inputs have not been computed
+    if session.timeline.captures:  # its inputs have not been computed
         return
     for config in configs:
         with suppress(*_UNUSABLE), rehearsing() as rehearsal, using(session, config, len(configs)):

@@ -22,7 +22,6 @@ from gpuemu_triton.compiled.parameters import named_views
 from gpuemu_triton.compiled.ration import Grant, grant
 from gpuemu_triton.compiled.specialisation import Specialisation
 from gpuemu_triton.engine.launch import launch
-from gpuemu_triton.ir.ordering import prints
 from gpuemu_triton.ir.program import Program
 from gpuemu_triton.runtime.rehearsals import Rehearsal
 
@@ -41,21 +40,19 @@ class Work:
             raise Unsupported(f"{kernel.beyond_ttir}; the engines auto and ptx run its compiled code")
         is_compiled = kernel.beyond_ttir or (request.engine == "ptx" and not request.exact)
         granted = None if is_compiled else self._grant(session, grid)
-        has_failed = granted and self._cross_check(session, grid, granted)
+        fault = granted and self._cross_check(session, grid, granted)
         session.ran(kernel.name, "ptx" if is_compiled else "ttir")
         result = self._run_compiled(session, grid) if is_compiled else self._run_source(session, grid)
-        if granted and has_failed:
+        if granted and fault:
             granted.settle()
-            self._note_unchecked(session, "it uses addresses that were not found among its arguments")
+            self._note_unchecked(session, f"it cannot be run on a copy of its memory ({fault.kind})")
         return result
 
     def rehearse(self, session: Recording, grid: Grid, rehearsal: Rehearsal) -> None:
         granted = None if self.kernel.beyond_ttir or 0 in grid else self._grant(session, grid, owed_only=True)
         if granted:
             rehearsal.was_owed = True
-            fault = self._cross_check(session, grid, granted)
-            if fault and not any(None in roots for roots in self._program.flow.roots.values()):
-                raise fault
+            self._cross_check(session, grid, granted, is_rehearsal=True)
 
     @property
     def _program(self) -> Program:
@@ -106,13 +103,13 @@ class Work:
         )
         return replace(result, narrowings=program.narrowings, rounded=rounded, replayable=True)
 
-    def _cross_check(self, session: Recording, grid: Grid, granted: Grant) -> KernelFault | None:
+    def _cross_check(
+        self, session: Recording, grid: Grid, granted: Grant, *, is_rehearsal: bool = False
+    ) -> KernelFault | None:
         """Gives a fault that the source itself showed on the copy, which is for the real launch to raise."""
         kernel, program, request = self.kernel, self._program, session.request
         assert session.arch is not None
         try:
-            if prints(program):
-                raise Unsupported("it prints")
             copies = Copies(program, kernel.source, self.arguments, self.resolve)
             check = CrossCheck(
                 program, kernel.source, grid, copies, session.arch, request.timeout, granted.programs
@@ -120,12 +117,15 @@ class Work:
             try:
                 check.run_source()
             except KernelFault as fault:
+                if check.is_faithful and (is_rehearsal or fault.kind == "timeout"):
+                    raise
                 return fault
-            if check.run_compiled(self._compiled()):
+            if is_conclusive := check.run_compiled(self._compiled()):
                 session.ran(kernel.name, "ptx")
+            granted.settle(is_conclusive=is_conclusive)
         except (Unsupported, BuildError) as error:
             self._note_unchecked(session, str(error).partition("\n")[0])
-        granted.settle()
+            granted.settle()
         return None
 
     def _note_unchecked(self, session: Recording, reason: str) -> None:

@@ -104,20 +104,20 @@ class EmulatedKernel:
         return None
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
-        return lambda *arguments, stream=None: self._launch(grid, arguments)
+        return lambda *arguments, stream=None: self._launch(grid, arguments, stream)
 
     def run(self, *launcher_arguments: Any) -> None:
         # After the grid come a stream, a function, two kinds of metadata and two hooks.
-        self._launch(launcher_arguments[:3], launcher_arguments[9:])
+        self._launch(launcher_arguments[:3], launcher_arguments[9:], launcher_arguments[3])
 
-    def _launch(self, grid: Sequence[Any], arguments: Sequence[Any]) -> None:
+    def _launch(self, grid: Sequence[Any], arguments: Sequence[Any], stream: int | None = None) -> None:
         session = emulating()
         if session is None:
             raise RuntimeError(f"{self.name} was compiled inside gpuemu.emulate() and cannot run outside it")
         again = functools.partial(self._launch, tuple(map(operator.index, grid)))
         if (rehearsal := current_rehearsal()) is None:
             session.before_launch(again if self._can_run_twice else None, arguments)
-        launcher, parameters = Launcher(session, self.name), self.src.fn.params
+        launcher, parameters = Launcher(session, self.name, stream), self.src.fn.params
         with session.attempting(self.src.name, launches=False), unobserved():
             self._init_handles()
             if len(arguments) != len(parameters):

@@ -236,6 +236,16 @@ class Examples:
         op, right = pointwise(np.cumsum), np.cumsum(x, dtype=float).astype(F32)
         return lambda y: judged(op, x, y, caveats=Caveats(emulation=emulation)), right, right * 1.01
 
+    def unsteady():
+        x = F32([[3, 1.5], [2.5, 6.5]])
+
+        def pack(x):
+            return np.floor(x).astype(np.int32) @ np.int32([256, 1])
+
+        emulation = Emulation([pack(x)], lambda _, arrays: [pack([*arrays, x][0])], True)
+        op, caveats = gpuemu.Op("x[B, 2] -> [B]: int32", pack), Caveats(emulation=emulation)
+        return lambda y: judged(op, x, y, caveats=caveats), pack(x) - [256, 0], pack(x) - [0, 256]
+
     def not_sampled():
         x = normal(16)
         op, skipped = pointwise(lambda x: 2 * x), [np.arange(16) == 3]

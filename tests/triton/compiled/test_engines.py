@@ -1,5 +1,7 @@
 """What only the real compiler knows, and what happens where it cannot be asked."""
 
+import dataclasses
+
 import pytest
 import torch
 import triton
@@ -140,3 +142,41 @@ def test_an_unknown_engine_is_named(cli):
     with pytest.raises(UsageError, match="unknown engine 'sass'"):
         gpuemu.emulate(engine="sass")
     assert cli("run", "--engine", "sass", "script.py")[0] == 2
+
+
+@triton.jit
+def open_choices(x, out, ticket, exact, HOW: tl.constexpr):
+    rows, columns = tl.arange(0, 32), tl.arange(0, 64)
+    values = tl.load(x + rows[:, None] * 64 + columns)
+    if HOW == "any of the ties":
+        tl.store(out + rows, tl.argmax(tl.floor(values), 1, tie_break_left=False))
+    if HOW == "last bits":
+        tl.store(out + rows, tl.sum(values, 1).to(tl.int32, bitcast=True) & 255)
+    if HOW == "tickets":
+        tl.store(out + tl.atomic_add(ticket + rows * 0, 1), rows)
+    if HOW == "prints":
+        tl.device_print("once", tl.program_id(0))
+    tl.store(exact + rows, tl.max(values, 1))
+
+
+@pytest.mark.parametrize("how", ["any of the ties", "last bits", "tickets", "prints"])
+def test_what_the_language_leaves_open_is_no_difference_and_hides_none(how, monkeypatch, capsys):
+    def launch(**options):
+        torch.manual_seed(0)
+        out, ticket = (torch.zeros(32, dtype=torch.int32, device="cuda") for _ in range(2))
+        x = torch.randn(32, 64, device="cuda")
+        open_choices[(1,)](x, out, ticket, torch.empty(32, device="cuda"), how, **options)
+
+    with gpuemu.emulate() as session:
+        launch()
+        assert engines(session) == ["ptx", "ttir"]
+        assert capsys.readouterr().out.count("once") == (how == "prints")
+    compile_to_ptx = specialisation.compile_to_ptx
+
+    def miscompile(*given):
+        compiled = compile_to_ptx(*given)
+        return dataclasses.replace(compiled, ptx=compiled.ptx.replace("max.f32", "min.f32"))
+
+    monkeypatch.setattr(specialisation, "compile_to_ptx", miscompile)
+    with gpuemu.emulate(), pytest.raises(gpuemu.KernelFault, match=r"elements wrong: exact\["):
+        launch(num_warps=2)
