@@ -178,5 +178,5 @@ def test_what_the_language_leaves_open_is_no_difference_and_hides_none(how, monk
         return dataclasses.replace(compiled, ptx=compiled.ptx.replace("max.f32", "min.f32"))
 
     monkeypatch.setattr(specialisation, "compile_to_ptx", miscompile)
-    with gpuemu.emulate(), pytest.raises(gpuemu.KernelFault, match=r"elements wrong: exact\["):
+    with gpuemu.emulate(), pytest.raises(gpuemu.KernelFault, match=r"32 of 32 elements wrong.* exact\["):
         launch(num_warps=2)
