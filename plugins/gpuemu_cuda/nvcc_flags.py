@@ -113,4 +113,4 @@ def _target(targets: Sequence[str], arch: Arch) -> str:
         raise UsageError(
             f"code for sm_{least} cannot run on the emulated {arch.name}; pass --arch sm_{least}"
         )
-    return max(fitting, key=numbers.__getitem__, default=str(arch.capability))
+    return max(fitting, key=lambda target: (numbers[target], target), default=str(arch.capability))

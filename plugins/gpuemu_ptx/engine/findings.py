@@ -18,7 +18,7 @@ from gpuemu_ptx.engine.layout import (
     Status,
     Trait,
 )
-from gpuemu_ptx.engine.phrases import access, operation, other_details, signed, verb, where, who
+from gpuemu_ptx.engine.phrases import access, element_at, operation, other_details, signed, verb, where, who
 from gpuemu_ptx.engine.scene import Scene
 from gpuemu_ptx.syntax.model import Instruction
 
@@ -41,7 +41,8 @@ def _out_of_bounds(scene: Scene) -> KernelFault:
             (each - region.pointer) // site.element
             for each in (region.record.base, region.record.base + region.record.bytes)
         )
-        span = f"{end} elements" if first == 0 else f"elements {first} to {end - 1}"
+        unit = "bytes" if "bulk" in site.instruction.modifiers else "elements"
+        span = f"{end} {unit}" if first == 0 else f"{unit} {first} to {end - 1}"
         if region.record.bytes % site.element:  # as when halves are read in pairs
             span += f" of {site.element} bytes, and {region.record.bytes % site.element} bytes more"
         what = f", {region.span.what}" * bool(region.span.what)
@@ -96,7 +97,7 @@ def _wrapped(scene: Scene) -> KernelFault:
 
 def _race(scene: Scene) -> KernelFault:
     first, second = sorted((scene.culprit, scene.other), key=lambda each: Trait.WRITES in each.site.traits)
-    element, details = scene.element(scene.words.address, scene.culprit.site.element)
+    element, details = element_at(scene)
     if Trait.STRONG in first.site.traits & second.site.traits:
         remedy = "though one of the two is atomic only within its block"
     elif Trait.ASYNC in (first.site.traits | second.site.traits) and first.block == second.block:

@@ -47,7 +47,7 @@ class Configuration:
     block: Grid
     shared_bytes: int = 0
     cooperative: bool = False
-    cluster: Grid = (1, 1, 1)  # `grid` counts blocks, not clusters
+    cluster: Grid | None = None  # `grid` counts blocks, not clusters
 
 
 def required_cluster(kernel: Kernel) -> Grid | None:
@@ -183,7 +183,7 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
     words.lists_readers = image.orders_some_threads
     words.region = layout.NO_REGION
     if image.uses_clusters:
-        cluster = required_cluster(kernel) or configuration.cluster
+        cluster = required_cluster(kernel) or configuration.cluster or (1, 1, 1)
         if math.prod(cluster) > MAX_CLUSTER or any(map(operator.mod, configuration.grid, cluster)):
             raise ValueError(f"the grid {configuration.grid} cannot be made of clusters of {cluster}")
         words.cluster_x, words.cluster_y, words.cluster_z = cluster

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from gpuemu_ptx.engine.layout import Trait
+from gpuemu_ptx.engine.regions import Reached
 from gpuemu_ptx.engine.scene import Actor, Scene, line_of, spelt
 from gpuemu_ptx.engine.sites import SiteInfo
 
@@ -44,9 +46,17 @@ def other_details(other: Actor) -> dict[str, Any]:
     }
 
 
+def element_at(scene: Scene, region: Reached | None = None) -> tuple[str, dict[str, Any]]:
+    """What the culprit accesses. A bulk copy knows no elements, only bytes."""
+    site = scene.culprit.site
+    text, details = scene.element(scene.words.address, site.element, region)
+    is_untyped = "bulk" in site.instruction.modifiers and site.element == 1
+    return (re.sub(r"(.*)\[(-?\d+)\]$", r"byte \2 of \1", text) if is_untyped else text), details
+
+
 def access(scene: Scene, *, blames_region: bool = False) -> tuple[str, dict[str, Any]]:
     site, words = scene.culprit.site, scene.words
     region = scene.regions.reached[words.region] if blames_region else None
-    element, details = scene.element(words.address, site.element, region)
+    element, details = element_at(scene, region)
     size = f"{site.size} bytes at " * (site.size > site.element)
     return f"{verb(site)} {size}{element}", details

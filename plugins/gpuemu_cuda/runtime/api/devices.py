@@ -66,6 +66,7 @@ def _facts(arch: Arch) -> list[tuple[str, str, Any]]:
         ("singleToDoublePrecisionPerfRatio", "SingleToDoublePrecisionPerfRatio", 2),
         ("asyncEngineCount", "AsyncEngineCount", 3),
         ("deviceNumaId", "NumaId", -1),
+        ("clusterLaunch", "ClusterLaunch", int(arch.capability >= 90)),
         ("deviceOverlap", "GpuOverlap", 1),
         *(
             (name[0].lower() + name[1:], name, 1)

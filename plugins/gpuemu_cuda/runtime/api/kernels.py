@@ -9,8 +9,8 @@ import struct
 import threading
 from collections import defaultdict
 
-from gpuemu_core.sdk.basics import Unsupported
-from gpuemu_cuda.runtime import occupancy, sites
+from gpuemu_cuda.libraries import refusal
+from gpuemu_cuda.runtime import clusters, occupancy, sites
 from gpuemu_cuda.runtime.api.registration import Function, function_at
 from gpuemu_cuda.runtime.api.streams import require_stream
 from gpuemu_cuda.runtime.calls import Call, Failure, put_int, put_word
@@ -19,7 +19,7 @@ from gpuemu_cuda.runtime.exports import Dim3, Int, exports
 from gpuemu_device.archs import Arch
 from gpuemu_device.launches import MAX_GRID, Grid, LaunchResult
 from gpuemu_device.sanitizer.selection import select
-from gpuemu_ptx.engine.launch import Configuration, launch, resident_blocks
+from gpuemu_ptx.engine.launch import Configuration, launch, required_cluster, resident_blocks
 from gpuemu_ptx.engine.layout import WARP
 from gpuemu_ptx.engine.spans import Span
 from gpuemu_ptx.syntax.names import short_name
@@ -30,6 +30,7 @@ _DIM3 = struct.Struct("<3I")
 _CONFIGURATION = struct.Struct("<3I3IQQQI")  # cudaLaunchConfig_t
 _ATTRIBUTE = struct.Struct("<I4x3I52x")  # cudaLaunchAttribute
 _COOPERATIVE, _CLUSTER = 2, 4
+_CLUSTER_FIELDS = ("requiredClusterWidth", "requiredClusterHeight", "requiredClusterDepth")
 
 # By thread, what stands between <<< and >>>, and where. A kernel's argument may itself launch one.
 _pushed: dict[int, list[tuple[Configuration, int, sites.Frames]]] = defaultdict(list)
@@ -73,6 +74,7 @@ def _check(function: Function, wanted: Configuration, arch: Arch) -> None:
         if wanted.shared_bytes + kernel.static_shared <= arch.shared_kib_per_block << 10:
             reason += " until cudaFuncSetAttribute raises it"
         raise Failure("cudaErrorInvalidValue", reason)
+    clusters.cluster_of(function, wanted, arch)
     # ptxas keeps to __launch_bounds__.
     if threads > occupancy.ALWAYS_FITS and kernel.max_threads >= MAX_THREADS:
         registers = _registers(function, arch)
@@ -153,17 +155,23 @@ def launch_kernel(
     _launch(call, address, Configuration(grid, block, shared, "Cooperative" in call.name), arguments, stream)
 
 
-@exports("cudaLaunchKernelExC", after_fault="skipped")
-def launch_extended(call: Call, configuration: int, address: int, arguments: int) -> None:
-    """The attributes that are passed over are hints, or order work that here is done in order anyway."""
+def _extended(configuration: int) -> tuple[Configuration, int]:
+    """With its stream. Other attributes are hints, or order work that here is done in order anyway."""
     fields = _CONFIGURATION.unpack(ctypes.string_at(configuration, _CONFIGURATION.size))
     shared, stream, attributes, count = fields[6:]
     listed = ctypes.string_at(attributes, count * _ATTRIBUTE.size) if count else b""
     given = {kind: value for kind, *value in _ATTRIBUTE.iter_unpack(listed)}
-    if math.prod(given.get(_CLUSTER, [1])) > 1:
-        raise Unsupported(f"the launch at {call.where} has clusters of blocks, which gpuemu does not emulate")
+    x, y, z = given.get(_CLUSTER, (0, 0, 0))
     cooperative = bool(given.get(_COOPERATIVE, [0])[0])
-    _launch(call, address, Configuration(fields[:3], fields[3:6], shared, cooperative), arguments, stream)
+    return Configuration(
+        fields[:3], fields[3:6], shared, cooperative, (x, y, z) if x or y or z else None
+    ), stream
+
+
+@exports("cudaLaunchKernelExC", after_fault="skipped")
+def launch_extended(call: Call, configuration: int, address: int, arguments: int) -> None:
+    wanted, stream = _extended(configuration)
+    _launch(call, address, wanted, arguments, stream)
 
 
 @exports("cudaFuncGetAttributes")
@@ -180,6 +188,9 @@ def attributes(call: Call, out: int, address: int) -> None:
         "binaryVersion": arch.capability,
         "maxDynamicSharedSizeBytes": _dynamic_limit(function),
         "preferredShmemCarveout": function.carveout,
+        "clusterDimMustBeSet": "explicitcluster" in kernel.function.directives,
+        **dict(zip(_CLUSTER_FIELDS, required_cluster(kernel) or (0, 0, 0), strict=True)),
+        "nonPortableClusterSizeAllowed": function.allows_large_clusters,
     }
     fill(out, "cudaFuncAttributes", values)
 
@@ -196,9 +207,11 @@ def set_attribute(call: Call, address: int, attribute: Int, value: Int) -> None:
         function.dynamic_shared = value
     elif name == "cudaFuncAttributePreferredSharedMemoryCarveout" and -1 <= value <= 100:
         function.carveout = value
-    elif "Cluster" in name:
-        raise Unsupported(f"{name} at {call.where}: gpuemu does not emulate clusters of blocks")
-    else:
+    elif name == "cudaFuncAttributeNonPortableClusterSizeAllowed":
+        function.allows_large_clusters = bool(value)
+    elif "RequiredCluster" in name or "ClusterDim" in name:
+        raise refusal(f"cudaFuncSetAttribute of {name}", call.where)
+    elif name != "cudaFuncAttributeClusterSchedulingPolicyPreference":
         raise Failure("cudaErrorInvalidValue")
 
 
@@ -209,3 +222,18 @@ def active_blocks(call: Call, out: int, address: int, threads: Int, shared: int)
     if threads <= 0:
         raise Failure("cudaErrorInvalidValue")
     put_int(out, _resident(function_at(address), threads, shared, call.visit.arch))
+
+
+@exports("cudaOccupancyMaxPotentialClusterSize")
+def largest_cluster(call: Call, out: int, address: int) -> None:
+    put_int(out, clusters.largest(function_at(address), call.visit.arch))
+
+
+@exports("cudaOccupancyMaxActiveClusters")
+def active_clusters(call: Call, out: int, address: int, configuration: int) -> None:
+    """A GPU fits somewhat fewer, since a cluster cannot span its groups of multiprocessors."""
+    function, arch, (wanted, _) = function_at(address), call.visit.arch, _extended(configuration)
+    blocks = (
+        _resident(function, max(1, math.prod(wanted.block)), wanted.shared_bytes, arch) * arch.multiprocessors
+    )
+    put_int(out, blocks // math.prod(clusters.cluster_of(function, wanted, arch)))

@@ -50,6 +50,7 @@ class Function:
     symbol: str
     dynamic_shared: int | None = None  # the limit, once the code has set one
     carveout: int = -1
+    allows_large_clusters: bool = False
 
     @functools.cached_property
     def kernel(self) -> Kernel:

@@ -134,7 +134,7 @@ struct alignas(64) Thread : ThreadWords {
   u32 polls;
   u64 origin, fence_ticks[2], seen_changes, copy_groups, bulk_groups, read_bulk_stores;
   Knowledge* known;
-  Fact last_found;
+  Fact last_found[4];  // a copy into a reused buffer asks about several in turn
   Lane* lane;
   std::vector<LocalArray> locals;
   std::vector<Copy> copies;

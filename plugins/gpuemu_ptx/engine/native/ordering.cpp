@@ -51,7 +51,9 @@ void begin_scan(Knowledge* knowledge, u64 tick, u64 until) {
 
 // Depth first and oldest first, since an access is usually released soon after it is made.
 bool search(Thread* thread, u64 block, u32 other, u64 tick) {
-  if (covers(thread->last_found, block, other, tick)) return true;
+  auto& found = thread->last_found;
+  for (const Fact& fact : found)
+    if (covers(fact, block, other, tick)) return true;
   ++searches;
   scans.clear();
   for (Knowledge* root : {thread->known, thread->warp->known, thread->owner->known}) begin_scan(root, tick, now);
@@ -66,7 +68,8 @@ bool search(Thread* thread, u64 block, u32 other, u64 tick) {
     if (fact.via) {
       begin_scan(fact.via, tick, fact.until);
     } else if (covers(fact, block, other, tick)) {
-      thread->last_found = fact;
+      std::copy_backward(found, std::end(found) - 1, std::end(found));
+      found[0] = fact;
       return thread->is_used = true;
     }
   }

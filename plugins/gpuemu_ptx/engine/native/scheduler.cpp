@@ -244,7 +244,7 @@ void forget(Thread* thread) {
   thread->polls = thread->origin = thread->copy_groups = thread->bulk_groups = 0;
   thread->product_groups = thread->awaited_groups = 0;
   thread->known = nullptr;
-  thread->last_found = {};
+  std::fill(std::begin(thread->last_found), std::end(thread->last_found), Fact{});
   thread->locals.clear();
 }
 

@@ -55,7 +55,8 @@ def _asynchronous(context: Context, instruction: Instruction) -> None:
 
 def _mbarrier_at(context: Context, instruction: Instruction, operand: Operand) -> tuple[Val, Val]:
     address = context.in_cluster(instruction, operand)
-    return context.access(instruction, Space.SHARED, transfers.MBARRIER_BYTES), address
+    traits = Trait.WRITES if "init" in instruction.modifiers else Trait.NONE
+    return context.access(instruction, Space.SHARED, transfers.MBARRIER_BYTES, traits), address
 
 
 def _mbarrier(context: Context, instruction: Instruction) -> None:
