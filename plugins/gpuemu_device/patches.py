@@ -97,6 +97,11 @@ class _Replacement:
         return hash(self._replaced)
 
 
+def replaced_by(value: Any) -> Any:
+    """The library's own function, if `value` stands in for one."""
+    return value._patch.original if type(value) is _Replacement else None
+
+
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Patch:
     """Route every call through `wrapper(original, *args, **kwargs)`."""
     return Patch(owner, name, lambda patch: _Replacement(patch, wrapper))

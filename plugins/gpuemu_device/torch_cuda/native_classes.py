@@ -78,6 +78,9 @@ _STAND_INS = {
 
 def _torch_attribute(patch: Patch) -> Callable[[str], Any]:
     def look_up(name: str) -> Any:
+        # Torch silences the warnings of its own look-ups, which it would not know from this frame.
+        if name in torch._deprecated_attrs and sys._getframe(1).f_globals.get("__package__") == "torch":
+            return torch._deprecated_attrs[name]()
         if name not in _REAL:
             return patch.original(name)
         return (_STAND_INS if _is_for_user() else _REAL)[name]

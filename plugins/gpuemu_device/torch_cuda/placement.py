@@ -22,7 +22,7 @@ from gpuemu_device.torch_cuda.aten import (
     python_kernel,
     redispatch_function,
 )
-from gpuemu_device.torch_cuda.autocast import call_with_autocast
+from gpuemu_device.torch_cuda.autocast import apply_rule, call_with_autocast, has_rule
 from gpuemu_device.torch_cuda.default_device import default_device
 from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, FUNCTION_MODES, is_compiling, is_tracing
 from gpuemu_device.torch_cuda.precision import made_from_data
@@ -81,7 +81,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
         if session is None or func in _METADATA:
             return func(*args, **kwargs)
         if func in _ATTRIBUTES:
-            emulated = _is_on_device(args[0]) and not _is_asked_for_a_fake()
+            emulated = _is_on_device(args[0]) and not _needs_the_truth(sys._getframe(1))
             return _ATTRIBUTES[func] if emulated else func(*args, **kwargs)
         if is_compiling() and not _is_plain(args, kwargs):
             return func(*args, **kwargs)  # the compiler's fake tensors really are "cuda"
@@ -92,7 +92,7 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
 
 
 def _handle(session: Recording, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if isinstance(func, _OPERATORS) and not str(func).startswith("aten."):
+    if isinstance(func, _OPERATORS) and not str(func).startswith("aten.") and func not in _HANDLERS:
         with native_operators.guarded():
             return _custom_operator(func, types, args, kwargs)
     return _HANDLERS.get(func, _call)(session, func, args, dict(kwargs))
@@ -100,7 +100,9 @@ def _handle(session: Recording, func: Any, types: Any, args: Sequence[Any], kwar
 
 def _is_plain(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the call computes, with no fake mode or tensor subclass to take it over."""
-    return not (is_tracing() or any(is_wrapper(type(each)) for each in tensors_in((*args, *kwargs.values()))))
+    if (is_tracing() and not _is_excluded(_PYTHON)) or str(kwargs.get("device")) == "meta":
+        return False
+    return not any(is_wrapper(type(each)) for each in tensors_in((*args, *kwargs.values())))
 
 
 def _is_tracked() -> bool:
@@ -113,7 +115,8 @@ def _tracked_again() -> Iterator[None]:
     with ExitStack() as stack:
         if _is_excluded(_PYTHON):
             stack.enter_context(DISPATCH_MODES.emptied())
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(_PYTHON, False))
+            for key in (_PYTHON, torch._C.DispatchKey.PythonTLSSnapshot):
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         stack.enter_context(DISPATCH_MODES.holding(TRACKING))
         yield
 
@@ -140,16 +143,22 @@ def emulated_torch() -> Iterator[None]:
 def _custom_operator(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """It may run the user's Python before it reaches the dispatch mode, so this mode has to stay on."""
     overload = func.default if getattr(func, "overloads", list)() == ["default"] else func
-    key = None
-    if isinstance(overload, torch._ops.OpOverload):
-        key = _key_to_force(overload, any(map(_is_on_device, tensors_in((*args, *kwargs.values())))))
-    if key is not None:
+    cuda = any(map(_is_on_device, tensors_in((*args, *kwargs.values()))))
+    if cuda and has_rule(overload):
         with FUNCTION_MODES.holding(PLACEMENT):
-            return overload.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
-    if redispatch_function:
-        with FUNCTION_MODES.holding(PLACEMENT):
-            return redispatch_function(func, types, args, kwargs)
-    return func(*args, **kwargs)
+            return apply_rule(overload, args, kwargs)
+    key = _key_to_force(overload, cuda) if isinstance(overload, torch._ops.OpOverload) else None
+
+    def dispatch() -> Any:
+        if key is not None:
+            with FUNCTION_MODES.holding(PLACEMENT):
+                return overload.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+        if redispatch_function:
+            with FUNCTION_MODES.holding(PLACEMENT):
+                return redispatch_function(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+    return call_with_autocast(dispatch, (), {}) if cuda else dispatch()
 
 
 def _key_to_force(overload: Any, cuda: bool) -> Any:
@@ -322,9 +331,12 @@ def _as_tensor(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[
     return transfer(made, device)
 
 
-def _is_asked_for_a_fake() -> bool:
-    """Outside the compiler, fake copies are made for the CPU: autograd aborts the process on a "cuda" one."""
-    return not is_compiling() and str(sys._getframe(2).f_globals.get("__name__")).startswith(_FAKERS)
+def _needs_the_truth(caller: Any) -> bool:
+    # Checkpointing compares this with what it read inside an operator, where no mode is on.
+    if caller.f_code.co_name == "_default_meta_extractor":
+        return True
+    # Outside the compiler, fake copies are made for the CPU: autograd aborts the process on a "cuda" one.
+    return not is_compiling() and str(caller.f_globals.get("__name__")).startswith(_FAKERS)
 
 
 def _read_by_host(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -452,6 +464,7 @@ _HANDLERS: dict[Any, Handler] = {
     Tensor.to: _to,
     Tensor.type_as: _to,
     Tensor.cuda: _cuda,
+    torch.ops.prims.device_put.default: lambda session, func, args, kwargs: transfer(*args[:2]),
     Tensor.cpu: lambda session, func, args, kwargs: transfer(args[0], CPU, **kwargs),
     Tensor.type: _type,
     torch.as_tensor: _as_tensor,

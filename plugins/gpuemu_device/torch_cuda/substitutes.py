@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from gpuemu_device.torch_cuda.fused_attention import FUSED_ATTENTION
+
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -67,9 +69,10 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
         operator.default: _in_float32(operator.default)
         for operator in (
             *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot),
-            *(aten.convolution, aten.embedding_dense_backward),
+            *(aten.convolution, aten.embedding_dense_backward, aten.avg_pool3d, aten.avg_pool3d_backward),
         )
     },
+    **FUSED_ATTENTION,
     aten.histc.default: _histogram,
     **{
         getattr(product, overload): _with_out_dtype(product.default)

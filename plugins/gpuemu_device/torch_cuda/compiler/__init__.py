@@ -1,0 +1,1 @@
+"""What torch's compiler needs in order to compile for a GPU that is not there."""
