@@ -13,7 +13,7 @@ from torch.utils._device import _device_constructors
 
 from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import Recording, emulating, unsupported
-from gpuemu_device.torch_cuda import definedness, exactness, native_operators
+from gpuemu_device.torch_cuda import definedness, exactness, native_operators, ordering
 from gpuemu_device.torch_cuda.aten import (
     ALLOCATORS,
     Effect,
@@ -224,6 +224,8 @@ def _settle(
         place(result)
         allocation_of(result).buffer.inexact = result.is_floating_point()
         made_from_data(result)
+        if name != "__deepcopy__":
+            ordering.uploaded(session, result)
     elif name in ALLOCATORS and on_device(result):
         definedness.poison(session, result)
 
@@ -345,18 +347,22 @@ def _read_by_host(session: Recording, func: Any, args: Sequence[Any], kwargs: di
         if known(tensor) is None:
             return func(*args, **kwargs)
         cuda = on_device(tensor)
-        if cuda and func in (Tensor.numpy, Tensor.__array__):
+        if cuda and func in _SHARING:
             if not kwargs.get("force"):
                 raise TypeError(
                     "can't convert cuda:0 device type tensor to numpy. "
                     "Use Tensor.cpu() to copy the tensor to host memory first."
                 )
             args = (transfer(tensor.detach(), CPU),)
+        if func not in _SHARING:
+            ordering.read_by_host(session, func.__name__, tensor)
         definedness.require_untainted(session, tensor)
         definedness.warn_if_undefined(session, tensor)
         exactness.leaves_device(session, tensor)
         with torch._C._DisableTorchDispatch():
             result = func(*args, **kwargs)
+        if func in _SHARING:
+            ordering.lent_to_numpy(session, tensor, result)
     return _with_device(result) if cuda and func is Tensor.__repr__ else result
 
 
@@ -438,6 +444,7 @@ def patches() -> list[Patch]:
     return [around(torch.autograd, "_engine_run_backward", _run_backward)]
 
 
+_SHARING = (Tensor.numpy, Tensor.__array__)
 _FAKERS = ("torch._subclasses", "torch._prims_common")
 _PYTHON = torch._C.DispatchKey.Python
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
