@@ -171,14 +171,6 @@ def test_a_cuda_only_operator_refuses_a_cpu_tensor():
         cuda_only(torch.ones(4))
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_compile_runs_eagerly_and_says_so(fullgraph, emulated):
-    compiled = torch.compile(lambda x: scale(x) + 1, fullgraph=fullgraph)
-    with pytest.warns(RuntimeWarning, match="torch.compile runs eagerly"):
-        assert compiled(ones(3)).tolist() == [3] * 3
-    assert len(emulated.launches) == len(emulated.warnings) == 1
-
-
 def test_device_neutral_streams_and_events():
     with torch.Stream(device="cuda") as side:
         assert torch.accelerator.current_stream() is side and isinstance(side, torch.Stream)

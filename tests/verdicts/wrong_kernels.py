@@ -364,7 +364,7 @@ def compiles_only_for_small_inputs(x):
 _miscompiled = torch.compile(in_torch, backend=lambda graph, inputs: lambda *xs: [2 * y for y in graph(*xs)])
 
 
-@wrong(UNJUDGED, iterations=4)
+@wrong("mismatch", iterations=4)
 def compiles_only_on_a_gpu(x):
     return _miscompiled(x) if x.is_cuda else in_torch(x)
 

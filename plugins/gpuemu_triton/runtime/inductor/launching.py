@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from gpuemu_device.patches import Patch, around, stand_in
 from gpuemu_device.recording import Recording, emulating
 from gpuemu_device.torch_cuda.placement import CUDA
-from gpuemu_triton.runtime.autotune import _UNUSABLE, using
+from gpuemu_triton.runtime.autotune import _UNUSABLE, rehearse_each, using
 from gpuemu_triton.runtime.driver import DRIVER
 from gpuemu_triton.runtime.kernels import EmulatedKernel
 
@@ -61,9 +61,11 @@ def _run(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any)
     count, is_first = len(tuner.configs), tuner not in _launchers
     with session.attempting(tuner.fn.__name__, launches=False):
         launch = first_usable(session, count, functools.partial(launcher, session, tuner))
-    if count > 1 and is_first:
-        tuner.reset_to_zero_args(*args)  # as after a GPU's trials
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=CUDA))
+    if count > 1 and is_first:
+        position = tuner.configs.index
+        rehearse_each(session, tuner.configs, lambda each: launcher(session, tuner, position(each))(*args, **kwargs))
+        tuner.reset_to_zero_args(*args)  # as after a GPU's trials
     config = launch.config
     if CHOICE in tuner.inductor_meta:
         text, count = tuner.inductor_meta[CHOICE]
