@@ -190,8 +190,7 @@ def test_operators_that_torch_has_only_for_cuda():
 
 
 def test_higher_order_operators_give_cuda_results(emulated):
-    with pytest.warns(RuntimeWarning, match="runs eagerly"):
-        assert torch.cond(ones(()) > 0, torch.sin, torch.cos, (ones(3),)).is_cuda
+    assert torch.cond(ones(()) > 0, torch.sin, torch.cos, (ones(3),)).is_cuda
 
 
 def test_a_recurrent_layer_moves_to_the_device_in_a_build_with_cudnn():

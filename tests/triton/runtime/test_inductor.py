@@ -20,6 +20,7 @@ triton_helpers.set_driver_to_gpu()
         'signature': {'ids': '*i64', 'table': '*fp32', 'out': '*fp32', 'xnumel': 'i32', 'XBLOCK': 'constexpr'},
         'device': DeviceProperties(type='cuda', index=0, multi_processor_count=132, cc=90, warp_size=32),
         'constants': {},
+        'configs': [{(0,): [['tt.divisibility', 16]]}],
     },
     inductor_meta={'grid_type': 'Grid1D', 'kernel_name': 'lookup', 'mutated_arg_names': []},
 )

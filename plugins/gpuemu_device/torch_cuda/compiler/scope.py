@@ -94,7 +94,9 @@ def _from_torch_cuda(interface: Any, name: str, target: str) -> Patch:
         return getattr(torch.cuda, target)(*args, **kwargs)
 
     def choose(patch: Patch) -> Any:
-        return staticmethod(lambda *args, **kwargs: (call if is_compiling() else patch.original)(*args, **kwargs))
+        return staticmethod(
+            lambda *args, **kwargs: (call if is_compiling() else patch.original)(*args, **kwargs)
+        )
 
     return Patch(interface, name, choose)
 

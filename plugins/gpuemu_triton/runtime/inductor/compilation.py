@@ -76,7 +76,9 @@ def _benchmarkers(module: Any) -> list[Patch]:
     """Every candidate takes the same time, so Inductor keeps to what it had."""
     kinds = type(module.benchmarker).__mro__
     names = ("benchmark", "benchmark_gpu")
-    return [stand_in(kind, name, lambda *_, **__: 1.0) for kind in kinds for name in names if name in vars(kind)]
+    return [
+        stand_in(kind, name, lambda *_, **__: 1.0) for kind in kinds for name in names if name in vars(kind)
+    ]
 
 
 PATCHES: dict[str, Callable[[Any], list[Patch]]] = {

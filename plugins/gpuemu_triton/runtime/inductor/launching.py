@@ -64,7 +64,9 @@ def _run(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any)
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=CUDA))
     if count > 1 and is_first:
         position = tuner.configs.index
-        rehearse_each(session, tuner.configs, lambda each: launcher(session, tuner, position(each))(*args, **kwargs))
+        rehearse_each(
+            session, tuner.configs, lambda each: launcher(session, tuner, position(each))(*args, **kwargs)
+        )
         tuner.reset_to_zero_args(*args)  # as after a GPU's trials
     config = launch.config
     if CHOICE in tuner.inductor_meta:

@@ -11,7 +11,13 @@ from gpuemu_triton.runtime.inductor.launching import CHOICE, first_usable, launc
 
 
 def _select(
-    original: Callable[..., Any], selector: Any, /, name: str, choices: Sequence[Any], *args: Any, **kwargs: Any
+    original: Callable[..., Any],
+    selector: Any,
+    /,
+    name: str,
+    choices: Sequence[Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 
@@ -21,7 +27,9 @@ def _select(
         templates = [each for each in choices if isinstance(each, TritonTemplateCaller)]
         libraries = [each for each in choices if isinstance(each, ExternKernelCaller)]
         if not (templates or libraries):
-            raise unsupported(f"Inductor's {name} has only {type(choices[0]).__name__}, which is not emulated")
+            raise unsupported(
+                f"Inductor's {name} has only {type(choices[0]).__name__}, which is not emulated"
+            )
         choices = [_template(session, templates)] if templates else libraries[:1]
     return original(selector, name, choices, *args, **kwargs)
 
