@@ -56,6 +56,11 @@ KERNEL specialised(float* out, int fault, const float* in) {
   if (tid < 128) await<0>(d), out[tid] = d[0] + d[1] + d[2] + d[3];
 }
 
+KERNEL leaves_early(float* out, int fault) {
+  __shared__ u64 bar;
+  if (!tid) init(&bar, 1), expect(&bar, 64), bulk_load(at(smem), out, 64, at(&bar));
+}
+
 // Stores two rows through one buffer, and reads the second back.
 KERNEL stores(float* out, int fault) {
   for (int turn = 0; turn < 2; ++turn) {

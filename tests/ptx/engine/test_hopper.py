@@ -11,12 +11,14 @@ from gpuemu_cuda.toolchain import ptx_of
 from gpuemu_device.buffers import TAINTED
 from gpuemu_ptx.engine import tensor_maps
 from gpuemu_ptx.engine.modules import LoadedModule
+from gpuemu_ptx.engine.replicas import Replicas
 from tests.ptx.conformance.hopper.unit import HOPPER
 from tests.ptx.engine.bench import Array, run
 
 LAUNCHES = {  # blocks, threads and the size of `out`
     "products": (1, 256, 256),
     "specialised": (1, 160, 128),
+    "leaves_early": (3, 32, 16),
     "stores": (1, 64, 192),
     "boxes": (1, 32, 192),
     "pairs": (4, 64, 256),
@@ -33,14 +35,14 @@ def module():
     return LoadedModule(ptx_of(f'{prelude}\n#line 1 "hopper.cu"\n{source}', arch="sm_90a", name="hopper.cu"))
 
 
-def launched(name, fault=0):
+def launched(name, fault=0, **options):
     blocks, threads, size = LAUNCHES[name]
     out, more = Array(np.arange(size), dtype=np.float32), []
     if name in ("specialised", "multicast"):
         more = [Array(np.ones(256), dtype=np.float32)]
     elif name == "boxes":  # it claims 16 rows, and has 12
         more = [tensor_maps.encode(out.buffer.address, FLOAT32, [16, 16], [64], [16, 8], swizzle=2, fill=0)]
-    run(module().kernel(name), blocks, threads, out, fault, *more, shared=4096)
+    run(module().kernel(name), blocks, threads, out, fault, *more, shared=4096, **options)
     return out
 
 
@@ -49,6 +51,7 @@ def launched(name, fault=0):
     [
         ("products", [4 * 4 * 8] * 256),
         ("specialised", [4 * 6 * 8] * 128),
+        ("leaves_early", range(16)),
         ("stores", np.repeat([1, 2, 2], 64)),
         ("boxes", [*range(64), *[0] * 64, *range(64)]),
         ("pairs", np.repeat([1, 0, 3, 2], 64)),
@@ -112,6 +115,10 @@ def test_its_fault_is_found(name, fault, kind, message):
 
 def test_an_unwritten_element_spoils_its_column_of_a_product():
     assert ((launched("products", 1).states == TAINTED) == (np.arange(256) % 4 == 1)).all()
+
+
+def test_tritons_code_may_leave_the_wait_for_an_accumulator_to_ptxas():
+    assert launched("products", 8, replicas=Replicas()).values.tolist() == [4 * 4 * 8] * 256
 
 
 def test_a_store_that_a_fault_left_in_flight_is_forgotten():

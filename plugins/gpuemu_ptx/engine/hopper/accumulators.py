@@ -10,7 +10,6 @@ from gpuemu_device.llvm.builder import Val, Variable
 from gpuemu_ptx.analysis.flow import results_of, sources_of
 from gpuemu_ptx.engine.bits import Bits
 from gpuemu_ptx.engine.emitter import Emitter, get_at, inside, put_at
-from gpuemu_ptx.engine.layout import Status
 from gpuemu_ptx.syntax.model import Instruction, Register
 from gpuemu_ptx.syntax.names import uses_unset_values_by_design
 
@@ -67,8 +66,9 @@ class Accumulators:
         emitter = self._emitter
         for home in filter(None, (self._homes.get(each.name) for each in sources_of(instruction))):
             if home not in emitter.registers.recent:
-                is_awaited = emitter.of_thread("awaited_groups").load("i64") >= home.group.get()
-                emitter.require(is_awaited, instruction, Status.SUM_IN_FLIGHT, home.site.get())
+                groups = home.group.get()
+                with emitter.unless(emitter.of_thread("awaited_groups").load("i64") >= groups):
+                    emitter.call("read_early", emitter.site(instruction), home.site.get(), groups)
                 emitter.registers.recent[home] = True
 
     def _settle(self, registers: tuple[Register, ...]) -> None:

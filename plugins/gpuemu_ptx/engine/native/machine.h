@@ -355,6 +355,7 @@ void land_copies(Thread* thread, u64 before_group);
 
 // mbarriers.cpp
 void complete_bytes(Thread* thread, Site* site, u64 address, u64 bytes, Landing landing);
+void forget_flags(Block* block);
 void describe_mbarriers(const Block* block);
 
 // proxy.cpp

@@ -68,6 +68,14 @@ void complete_bytes(Thread* thread, Site* site, u64 address, u64 bytes, Landing 
   try_to_complete(mbarrier);
 }
 
+// A block may exit without waiting for its last copies. The next one must not find them in flight.
+void forget_flags(Block* block) {
+  bool has_copies = false;
+  for (auto& [address, flag] : block->flags) has_copies |= !flag.arriving.empty() || !flag.arrived.empty();
+  if (has_copies) std::fill(block->cells.begin(), block->cells.end(), Cell{});
+  block->flags.clear();
+}
+
 // For a deadlock: the bytes by which an mbarrier of the block is out, if one is.
 void describe_mbarriers(const Block* block) {
   machine.launch->argument_0 = 0;

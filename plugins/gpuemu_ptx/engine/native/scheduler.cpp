@@ -136,7 +136,7 @@ void retire(Block* block) {
     for (auto& each : block->knowledge) machine.knowledge.push_back(std::move(each));
   block->knowledge.clear();
   block->lists.clear();
-  if (!block->flags.empty()) block->flags.clear();
+  if (!block->flags.empty()) forget_flags(block);
   if (block->has_used_barriers) std::fill_n(block->barriers, 16, Barrier{});
   if (block->has_origins) std::fill(block->origins.begin(), block->origins.end(), 0);
   block->known = block->fenced[false] = block->fenced[true] = nullptr;

@@ -116,6 +116,21 @@ Warpgroup& warpgroup_of(Thread* thread) {
 
 // One thread may release a buffer for its warpgroup, on the strength of a wgmma that all four warps have issued.
 bool orders_warps(const Block* block) { return !block->flags.empty(); }
+
+// The first lane to get here speaks for its warp.
+void await_products(Thread* thread, Site* site, u64 groups) {
+  Warpgroup& group = warpgroup_of(thread);
+  Warp* warp = thread->warp;
+  u64 issued_tick = 0;
+  thread->awaited_groups = groups;
+  for (; warp->awaited_products < group.reads.size(); ++warp->awaited_products) {
+    AsyncRead& read = thread->owner->async_reads[group.reads[warp->awaited_products]];
+    if (read.group >= groups) break;
+    read.waits[warp->number % (WARPGROUP / WARP)] = stamp_of(thread, site);
+    issued_tick = read.issued_tick;
+  }
+  if (group.known && issued_tick) acquire_thread(thread, group.known, issued_tick);
+}
 }  // namespace
 
 EXPORT void gpuemu_warpgroup_product(Thread* thread, Site* site, const WarpgroupProduct* product, u8* sums, u64 a,
@@ -124,6 +139,7 @@ EXPORT void gpuemu_warpgroup_product(Thread* thread, Site* site, const Warpgroup
   Issue issue{sums, a, b, bool(adds)};
   group.issues[thread->index % WARPGROUP] = &issue;
   thread->waiting_at = site;
+  thread->is_used = true;
   thread->shown_tick = thread->tick;
   if (!group.arrived++) group.first = thread;
   if (group.first->waiting_at != site) report_pair(Status::STUCK, group.first, group.first->waiting_at, thread, site);
@@ -150,16 +166,13 @@ EXPORT void gpuemu_commit_products(Thread* thread) {
 
 EXPORT void gpuemu_await_products(Thread* thread, Site* site, u64 groups_left) {
   if (thread->product_groups <= thread->awaited_groups + groups_left) return;
-  thread->awaited_groups = thread->product_groups - groups_left;
-  Warpgroup& group = warpgroup_of(thread);
-  Warp* warp = thread->warp;
-  for (; warp->awaited_products < group.reads.size(); ++warp->awaited_products) {
-    AsyncRead& read = thread->owner->async_reads[group.reads[warp->awaited_products]];
-    if (read.group >= thread->awaited_groups) break;
-    read.waits[warp->number % (WARPGROUP / WARP)] = stamp_of(thread, site);
-    bool is_last = warp->awaited_products + 1 == group.reads.size() ||
-                   thread->owner->async_reads[group.reads[warp->awaited_products + 1]].group >= thread->awaited_groups;
-    if (group.known && is_last) acquire_thread(thread, group.known, read.issued_tick);
-  }
+  await_products(thread, site, thread->product_groups - groups_left);
   meet_warp(thread, site);
+}
+
+// The thread reads the accumulator of a product in flight. PTX leaves that undefined, but ptxas puts in a wait,
+// and Triton's compiler counts on it.
+EXPORT void gpuemu_read_early(Thread* thread, Site* site, u64 product_site, u64 groups) {
+  if (!machine.launch->has_replicas) report(Status::SUM_IN_FLIGHT, thread, site, product_site);
+  await_products(thread, site, groups);
 }
