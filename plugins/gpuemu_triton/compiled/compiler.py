@@ -10,9 +10,13 @@ from typing import Any
 import msgspec
 from triton.compiler import make_backend
 
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.cache import cached
 from gpuemu_ptx.engine.modules import Kernel, LoadedModule
 from gpuemu_triton.frontend import FRONT_END, cache_key, new_context
+from gpuemu_triton.signatures import TRITON
+
+_fp8_generations: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,13 @@ def _loaded(ptx: str, name: str) -> Kernel:
     return LoadedModule(ptx, warps_in_step=True).kernel(name)
 
 
+def _claim_fp8_casts(capability: int) -> None:
+    """Triton fills a table of them once in a process, for the first GPU that it compiles one for."""
+    _fp8_generations.append(generation := min(max(capability, 88), 90))
+    if generation != _fp8_generations[0]:
+        raise Unsupported("this version of Triton compiles fp8 casts for only one kind of GPU in a process")
+
+
 def compile_to_ptx(source: Any, target: Any, given: Mapping[str, Any]) -> Compiled:
     """What Triton rejects raises Triton's error."""
     backend = make_backend(target)
@@ -62,6 +73,8 @@ def compile_to_ptx(source: Any, target: Any, given: Mapping[str, Any]) -> Compil
         del stages[backend.binary_ext]
         metadata = {"target": target, **vars(options)}
         module = source.make_ir(target, options, codegen, backend.get_module_map(), context)
+        if TRITON < (3, 9) and "f8E" in str(module):
+            _claim_fp8_casts(target.arch)
         for stage in stages.values():
             module = stage(module, metadata)
         return msgspec.json.encode(msgspec.convert({**metadata, "ptx": module}, Compiled, strict=False))

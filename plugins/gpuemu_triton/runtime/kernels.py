@@ -6,6 +6,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.archs import ARCHS
 from gpuemu_device.buffers import View
 from gpuemu_device.engines import Launcher
@@ -92,8 +94,9 @@ class EmulatedKernel:
         kernel, threads = self._kernel, self.metadata.num_warps * WARP
         limit = ARCHS[f"sm_{kernel.target.arch}"].shared_kib_per_block << 10
         may_exceed = not kernel.program or most_shared_bytes(kernel.program, self.metadata.num_stages) > limit
-        if may_exceed and kernel.compiled.shared > limit:
-            return kernel.compiled.shared, limit, "shared memory"
+        with suppress(Unsupported):
+            if may_exceed and kernel.compiled.shared > limit:
+                return kernel.compiled.shared, limit, "shared memory"
         return (threads, MAX_THREADS, "threads") if threads > MAX_THREADS else None
 
     def _init_handles(self) -> None:
