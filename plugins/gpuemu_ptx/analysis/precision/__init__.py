@@ -57,6 +57,8 @@ def analyse(functions: Sequence[Function]) -> Precision:
             roles.add(role)
             if user.instruction and user in roundings.memory.stores and roundings.memory.is_global(user):
                 stores.setdefault(user.instruction, narrowing)
+            for copy in roundings.memory.bulk_stores if roundings.memory.is_shared(user) else ():
+                stores.setdefault(copy, narrowing)
         narrowings += [replace(narrowing, role=role) for role in _ROLES if role in roles]
     return Precision(tuple(sorted(set(narrowings), key=_position)), stores)
 
@@ -75,6 +77,8 @@ def _role(user: Step, value: Step, widened: bool, roundings: Roundings, sums: Su
         return "intermediate" if float_type(user) else ""
     if user in memory.stores and memory.is_global(user):
         return "intermediate" if widened else ""
+    if memory.feeds_tensor_cores and memory.is_shared(user):
+        return "dot_operand"
     return "intermediate" if memory.leaves_sight(user) else ""
 
 

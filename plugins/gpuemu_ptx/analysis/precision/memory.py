@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from gpuemu_ptx.analysis.precision.pointers import Access, Pointers, Root, named_base, parameter_slots
 from gpuemu_ptx.analysis.precision.steps import Block, Program, Step, leaves
-from gpuemu_ptx.syntax.model import Address, Symbol
+from gpuemu_ptx.syntax.model import Address, Instruction, Symbol
 
 _READS = frozenset({"ld", "ldu", "ldmatrix", "atom"})
 _WRITES = frozenset({"st", "stmatrix", "atom", "red"})
@@ -30,6 +30,20 @@ class Memory:
 
     def is_global(self, store: Step) -> bool:
         return any(root.space == "global" for root in self.stores[store].roots)
+
+    def is_shared(self, store: Step) -> bool:
+        return store in self.stores and any(root.space == "shared" for root in self.stores[store].roots)
+
+    @cached_property
+    def feeds_tensor_cores(self) -> bool:
+        """Whether shared memory is read through descriptors, whose addresses are not followed."""
+        return any("mma_async" in step.modifiers for step in self._program.steps)
+
+    @cached_property
+    def bulk_stores(self) -> list[Instruction]:
+        """Copies from shared to global memory, likewise."""
+        copies = (step.instruction for step in self._program.steps if step.instruction and step.name == "cp")
+        return [each for each in copies if ".global.shared" in each.opcode]
 
     def leaves_sight(self, store: Step) -> bool:
         """Whether it passes a value to a call that was not unfolded."""

@@ -47,7 +47,11 @@ def float_type(step: Step) -> str:
 
 
 def is_product_of_matrices(step: Step) -> bool:
-    return step.name == "mma" or (step.name == "wmma" and "mma" in step.modifiers)
+    return (
+        step.name == "mma"
+        or "mma_async" in step.modifiers
+        or (step.name == "wmma" and "mma" in step.modifiers)
+    )
 
 
 def literal_of(step: Step, index: int) -> Integer | Float | None:

@@ -58,7 +58,9 @@ class Step:
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        """Those that it reads."""
+        """Those that it reads. A `wgmma` adds to its result, which comes third as in an `mma`."""
+        if self.instruction and "mma_async" in self.modifiers:
+            return (*self.instruction.operands[1:3], self.instruction.operands[0])
         return self.instruction.operands[has_result(self.instruction) :] if self.instruction else ()
 
 
