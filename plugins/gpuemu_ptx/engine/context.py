@@ -91,7 +91,9 @@ class Context(Operands):
             offset = self.frame.from_depot(offset) if operand.base.name in FRAME_REGISTERS else offset
         address = base.to("i64") + offset
         image = self.unit.image
-        if space is Space.SHARED and image.uses_clusters:  # it is this block's, whatever the rank in it
+        if self.names_kernel_parameters(instruction):
+            address = self.in_parameters(address)
+        elif space is Space.SHARED and image.uses_clusters:  # it is this block's, whatever the rank in it
             address &= (1 << image.rank_shift) - 1
         elif space is Space.SHARED:  # 32 bits are enough, and the hardware drops the rest
             address &= 2**32 - 1
@@ -99,6 +101,13 @@ class Context(Operands):
         elif self._may_visit(instruction):
             address = address & 2**32 - 1 | layout.SHARED_WINDOW
         return address
+
+    def names_kernel_parameters(self, instruction: Instruction) -> bool:
+        return self.function.is_kernel and not {"param", "param::entry"}.isdisjoint(instruction.modifiers)
+
+    def in_parameters(self, address: Val) -> Val:
+        """On a GPU their addresses fit 32 bits, so code may have dropped the rest."""
+        return self.parameter_block + (address - self.parameter_block).to("i32").to("i64", signed=True)
 
     def in_cluster(self, instruction: Instruction, operand: Operand, space: str | None = None) -> Val:
         """A shared address with its block's rank. `space` is the operand's, where the instruction names several."""

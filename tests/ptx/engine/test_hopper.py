@@ -125,3 +125,13 @@ def test_a_store_that_a_fault_left_in_flight_is_forgotten():
     with pytest.raises(KernelFault):
         launched("stores", 8)
     launched("stores")
+
+
+def test_the_address_of_a_parameter_survives_32_bits_as_triton_keeps_a_map_s():
+    text = """.version 8.5 .target sm_90a .address_size 64
+    .visible .entry k(.param .u64 out, .param .align 4 .b8 given[8]) { .reg .b32 %r<3>; .reg .b64 %d<2>;
+    mov.b32 %r0, given; cvt.u64.u32 %d0, %r0; cvta.param.u64 %d0, %d0; ld.u32 %r1, [%d0]; ld.param.u32 %r2, [%r0+4];
+    ld.param.u64 %d1, [out]; st.global.v2.u32 [%d1], {%r1, %r2}; ret; }"""
+    out = Array(size=2)
+    run(LoadedModule(text).kernel("k"), 1, 1, out, 5 | 7 << 32)
+    assert out.values.tolist() == [5, 7]

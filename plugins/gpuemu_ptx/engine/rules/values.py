@@ -59,6 +59,8 @@ def _convert_address(context: Context, instruction: Instruction) -> None:
         raise BadOperand
     address, window = context.read(source, "u64"), WINDOWS.get(context.space_of(instruction), 0)
     moved = address.value - window if "to" in instruction.modifiers else address.value + window
+    if context.names_kernel_parameters(instruction):
+        moved = context.in_parameters(moved)
     context.write(target, derived(moved, address))
 
 
