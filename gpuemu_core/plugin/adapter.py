@@ -20,7 +20,7 @@ FlatFunction = Callable[..., Sequence[Any]]
 # From one upstream gradient per output (None to leave it out) to one gradient per primal (None if missing).
 Pullback = Callable[[Sequence[Any]], Sequence[Any]]
 # Takes what the framework's own checks saw during a call, which the kernel may catch or never be told of.
-Report = Callable[[KernelFault | Unsupported], None]
+Report = Callable[[KernelFault | Unsupported | Warning], None]
 Jitter = Callable[[tuple[int, ...]], np.ndarray]
 Shuffle = Callable[[int, int], np.ndarray]
 

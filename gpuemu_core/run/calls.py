@@ -46,7 +46,7 @@ def call_kernel(
     """With `reuse`, the values go into an earlier call's arrays."""
     arrays = {name: value for name, value in case.inputs.items() if isinstance(value, np.ndarray)}
     used = [array.dtype.name for array in arrays.values()]
-    reported: list[KernelFault | Unsupported] = []
+    reported: list[KernelFault | Unsupported | Warning] = []
     with (
         suspended(),
         subject.adapter.calling(subject.device, used, reported.append),
@@ -82,10 +82,17 @@ def changed_elements(
     return {name: (int(mask.sum()), mask.size) for name, mask in masks.items() if mask.any()}
 
 
-def with_reports(record: DeviceRecord, reported: Sequence[KernelFault | Unsupported]) -> DeviceRecord:
+def with_reports(
+    record: DeviceRecord, reported: Sequence[KernelFault | Unsupported | Warning]
+) -> DeviceRecord:
     findings = [each for each in reported if isinstance(each, KernelFault)]
     unchecked = [f"it was not checked: {each}" for each in reported if isinstance(each, Unsupported)]
-    return replace(record, findings=(*record.findings, *findings), unchecked=(*record.unchecked, *unchecked))
+    return replace(
+        record,
+        findings=(*record.findings, *findings),
+        unchecked=(*record.unchecked, *unchecked),
+        warnings=(*record.warnings, *(str(each) for each in reported if isinstance(each, Warning))),
+    )
 
 
 class _Run:
