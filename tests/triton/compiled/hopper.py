@@ -18,6 +18,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 RECORD = Path(__file__).with_name("hopper.json")
 M, N, K = 208, 144, 160
+# Their names changed after Triton 3.6.
+tma_load = getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared
+tma_store = getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global
 
 
 @triton.jit
@@ -42,18 +45,21 @@ def by_descriptors(a, b, out, k, SPECIALISE: tl.constexpr):
     total = tl.zeros([128, 64], tl.float32)
     for start in tl.range(0, k, 64, warp_specialize=SPECIALISE):
         total = tl.dot(a.load([row, start]), b.load([column, start]).T, total)
-    if SPECIALISE:  # Triton cannot split a descriptor's store between its warps
-        rows, columns = row + tl.arange(0, 128)[:, None], column + tl.arange(0, 64)
-        tl.store(out + rows * 144 + columns, total, mask=(rows < 208) & (columns < 144))
-    else:
-        out.store([row, column], total.to(out.dtype))
+    out.store([row, column], total.to(out.dtype))
 
 
 @triton.jit
-def by_own_descriptors(a, b, out, m, n, k):
+def by_own_descriptors(a, b, out, m, n, k, SPECIALISE: tl.constexpr):
     left = tl.make_tensor_descriptor(a, [m, k], [k, 1], [128, 64])
     right = tl.make_tensor_descriptor(b, [n, k], [k, 1], [64, 64])
-    by_descriptors(left, right, tl.make_tensor_descriptor(out, [m, n], [n, 1], [128, 64]), k, False)
+    by_descriptors(left, right, tl.make_tensor_descriptor(out, [m, n], [n, 1], [128, 64]), k, SPECIALISE)
+
+
+@triton.jit
+def by_cluster(a, b, out):
+    rows, columns = tl.arange(0, 128)[:, None], tl.arange(0, 64)
+    total = tl.dot(tl.load(a + rows * 64 + columns), tl.load(b + columns[:, None] * 64 + columns))
+    tl.store(out + rows * 64 + columns, total)
 
 
 @gluon.jit
@@ -66,15 +72,15 @@ def by_gluon(a, b, out, k, WAITS: gl.constexpr):
     total = gl.zeros([64, 64], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
     for step in range(gl.cdiv(k, 64)):
         hopper.mbarrier.expect(arrived, a.block_type.nbytes + b.block_type.nbytes)
-        hopper.tma.async_copy_global_to_shared(a, [row, step * 64], arrived, left)
-        hopper.tma.async_copy_global_to_shared(b, [column, step * 64], arrived, right)
+        tma_load(a, [row, step * 64], arrived, left)
+        tma_load(b, [column, step * 64], arrived, right)
         if WAITS:
             hopper.mbarrier.wait(arrived, step & 1)
         total = hopper.warpgroup_mma(left, right.permute((1, 0)), total)
     hopper.mbarrier.invalidate(arrived)
     left.store(total.to(a.dtype))
     hopper.fence_async_shared()
-    hopper.tma.async_copy_shared_to_global(out, [row, column], left)
+    tma_store(out, [row, column], left)
     hopper.tma.store_wait(0)
 
 
@@ -92,17 +98,21 @@ def pointers(dtype, rows=64, again=False, **options):
     )
 
 
-def descriptors(specialise=False, **options):
+def descriptors():
     *inputs, out = operands(torch.float16, torch.float16)
-    given = list(map(TensorDescriptor.from_tensor, (*inputs, out), ([128, 64], [64, 64], [128, 64])))
-    given[2] = out if specialise else given[2]
-    return out, by_descriptors[triton.cdiv(M, 128), triton.cdiv(N, 64)](*given, K, specialise, **options)
+    given = map(TensorDescriptor.from_tensor, (*inputs, out), ([128, 64], [64, 64], [128, 64]))
+    return out, by_descriptors[triton.cdiv(M, 128), triton.cdiv(N, 64)](*given, K, False)
 
 
-def own_descriptors():
+def own_descriptors(specialise=False):
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     a, b, out = operands(torch.bfloat16, torch.float32)
-    return out, by_own_descriptors[triton.cdiv(M, 128), triton.cdiv(N, 64)](a, b, out, M, N, K)
+    return out, by_own_descriptors[triton.cdiv(M, 128), triton.cdiv(N, 64)](a, b, out, M, N, K, specialise)
+
+
+def cluster():
+    a, b, out = operands(torch.float16, torch.float32)
+    return out, by_cluster[(1,)](a, b, out, num_ctas=2)
 
 
 def gluon_product(waits=True):
@@ -119,9 +129,9 @@ CASES = {
     "f32.tf32.tf32": functools.partial(pointers, torch.float32),
     "f32.e4m3.e4m3": functools.partial(pointers, torch.float8_e4m3fn),
     "s32.s8.s8": functools.partial(pointers, torch.int8),
-    "cluster": functools.partial(pointers, torch.float16, 128, num_ctas=2),
+    "cluster": cluster,
     "cp.async.bulk.tensor": descriptors,
-    "setmaxnreg": functools.partial(descriptors, specialise=True),
+    "setmaxnreg": functools.partial(own_descriptors, specialise=True),
     "tensormap.replace": own_descriptors,
     "mbarrier.inval": gluon_product,
 }
