@@ -25,12 +25,11 @@ from triton.runtime.jit import JITCallable
 from gpuemu_device.cache import cached
 from gpuemu_triton.ir import descriptors
 from gpuemu_triton.ir.beliefs import HINTS, MULTIPLE, SPECIALISED
-from gpuemu_triton.ir.program import Parameter, Program
+from gpuemu_triton.ir.program import HOPPER, Parameter, Program
 from gpuemu_triton.signatures import DESCRIPTOR_FLAGS, TRITON, passed_arguments
 
 # Below sm_90, Triton rewrites tensor descriptors to masked pointer accesses.
 _CAPABILITY_WITHOUT_TMA = 80
-_LAST_WITHOUT_TMA = 89
 _MAX_SCOPES = 32  # a class gives a new __dict__ each time, so cycles need a bound
 # Specialisations with the same IR share what is lowered from it.
 _shared_program = functools.lru_cache(maxsize=256)(Program)
@@ -56,7 +55,7 @@ def _compile(source: Any, target: Any, options: Any) -> Program:
 
     def compile_ttir() -> bytes:
         context, codegen = new_context(backend), backend.get_codegen_implementation(options)
-        with _descriptors_checked() if target.arch > _LAST_WITHOUT_TMA else nullcontext():
+        with _descriptors_checked() if target.arch >= HOPPER else nullcontext():
             module = plain.make_ir(target, options, codegen, backend.get_module_map(), context)
         return _generic_form(
             backend.make_ttir(module, {}, options, _CAPABILITY_WITHOUT_TMA), context

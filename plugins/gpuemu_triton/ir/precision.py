@@ -91,7 +91,7 @@ def _built_in_steps(flow: Flow, op: Op) -> Iterator[Narrowing]:
         if mode in (_TF32, _BF16X3) and not all(_fits(flow, value, "f16") for value in op.operands[:2]):
             yield _step("dot_operand", "tf32", op)
     elif op.name == "tt.dot" and op.operands[0].type.bits == 8 and op.attributes.get("maxNumImpreciseAcc"):
-        if op.result.type.is_float:  # Hopper's fp8 tensor cores keep about 13 bits of each partial sum
+        if op.result.type.is_float:  # Ada's and Hopper's tensor cores keep about 13 bits of each partial sum
             yield _step("approximation", "float16", op)
     elif op.name == "tt.atomic_rmw" and op.attributes["atomic_rmw_op"] == _ATOMIC_FADD:
         if op.result.type.is_narrow:

@@ -10,9 +10,14 @@ from typing import Any
 from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_triton.ir.flow import Flow
 from gpuemu_triton.ir.hints import Hints
+from gpuemu_triton.ir.model import Op
 from gpuemu_triton.ir.optimistic import optimistic_loads
 from gpuemu_triton.ir.parser import parse
 from gpuemu_triton.ir.precision import Precision, analyse
+
+AMPERE, ADA, HOPPER = 80, 89, 90  # compute capabilities
+_TF32_MODES, _IEEE = (0, 1), 2  # tt.dot's inputPrecision
+_FP8_DEPTH = 32  # the terms that one fp8 instruction adds
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Program:
     parameters: tuple[Parameter, ...]
     triton: tuple[int, ...]  # the version that compiled it
     fuses: bool = True  # whether a * b + c is rounded once
-    capability: int = 90
+    capability: int = HOPPER
     flushes: bool = True  # whether libdevice takes subnormal float32 for zero
     specialised: frozenset[int] = frozenset()  # if it has hints: the slots known to be multiples of 16
     rounds_loop_sums: bool = False  # even when it runs in float64
@@ -47,6 +52,9 @@ class Program:
         flow = Flow(entry, functions)
         for load in optimistic_loads(flow):
             load.attributes["isVolatile"] = True  # which, like an atomic, is expected to meet other writers
+        for op in flow.ops:
+            if op.name == "tt.dot":
+                _fit_to_tensor_cores(op, self.capability)
         return flow
 
     @cached_property
@@ -82,6 +90,16 @@ class Program:
     def executables(self) -> dict[bool, Any]:
         """The engine's lowered forms of this program, which live as long as it does."""
         return {}
+
+
+def _fit_to_tensor_cores(dot: Op, capability: int) -> None:
+    """A dot's attributes say what the kernel allows. Make them say what this GPU does."""
+    attributes = dot.attributes
+    if capability < AMPERE and attributes.get("inputPrecision") in _TF32_MODES:
+        attributes["inputPrecision"] = _IEEE
+    # Ada's only fp8 instruction keeps about 13 bits. Hopper has another way, and Blackwell has no need of one.
+    is_allowed = attributes.get("maxNumImpreciseAcc", 0) >= _FP8_DEPTH
+    attributes["maxNumImpreciseAcc"] = capability == ADA or (capability == HOPPER and is_allowed)
 
 
 def narrow_accumulators(program: Program) -> tuple[Narrowing, ...]:

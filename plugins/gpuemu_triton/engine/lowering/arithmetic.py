@@ -11,19 +11,23 @@ from gpuemu_device.llvm.builder import Val
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK, UNDEFINED, WRAPPED
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.context import UNION, Lowering, Rule
+from gpuemu_triton.engine.lowering.float_casts import float_cast
 from gpuemu_triton.engine.lowering.shapes import rearranged
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.addresses import narrows_an_offset
 from gpuemu_triton.ir.constants import constant_value
 from gpuemu_triton.ir.model import Op, Value
+from gpuemu_triton.ir.program import HOPPER
 
 _INTEGER_TESTS = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 _FLOAT_TESTS = (
     *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
     *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
 )
-_TOWARD_ZERO = 0  # tt.fp_to_fp's rounding
+_FLOAT_CASTS = ("arith.extf", "arith.truncf", "tt.fp_to_fp")
+# These come from libdevice, and honour its flush-to-zero.
+_FLUSHING = frozenset(f"math.{name}" for name in ("exp2", "rsqrt", "sqrt", "floor", "ceil", "sin", "erf"))
 
 
 def intrinsic(name: str) -> Formula:
@@ -40,11 +44,6 @@ def _intrinsic(first: Val, *rest: Val | str) -> Val:
 
 def _libm(*arguments: Val | str) -> Val:
     return floats.libm(str(arguments[-1]), *(value for value in arguments if isinstance(value, Val)))
-
-
-def flushing(formula: Formula) -> Formula:
-    """Triton builds libdevice with flush-to-zero, which these functions honour."""
-    return Formula(_flushing, (formula,))
 
 
 def _flushing(x: Val, formula: Formula) -> Val:
@@ -115,9 +114,9 @@ _FORMULAS: dict[str, Formula] = {
     "math.absf": Formula(abs),
     "math.absi": Formula(abs),
     "math.exp": Formula(floats.exp),
-    "math.exp2": flushing(Formula(floats.exp2)),
-    "math.rsqrt": flushing(Formula(rsqrt)),
-    **{f"math.{name}": flushing(intrinsic(name)) for name in ("sqrt", "floor", "ceil")},
+    "math.exp2": Formula(floats.exp2),
+    "math.rsqrt": Formula(rsqrt),
+    **{f"math.{name}": intrinsic(name) for name in ("sqrt", "floor", "ceil")},
     **{f"math.{name}": libm(name) for name in ("log", "log2", "sin", "cos", "erf", "tanh")},
     "tt.precise_sqrt": intrinsic("sqrt"),
     "tt.approx_divf": Formula(floats.divide_fast),
@@ -135,15 +134,7 @@ def _convert(signed: bool) -> Callable[[Lowering, Op], Formula]:
     return formula
 
 
-def _float_cast(lowering: Lowering, op: Op) -> Formula:
-    if op.attributes.get("rounding") == _TOWARD_ZERO and not lowering.exact:
-        return Formula(floats.round_toward_zero, (op.result.type.element,))
-    if (op.operands[0].type.element, op.result.type.element) == ("f8E5M2", "bf16") and not lowering.exact:
-        return Formula(floats.e5m2_to_bfloat16)
-    return emit.SAME
-
-
-def _clampf(_: Lowering, op: Op) -> Formula:
+def _clampf(lowering: Lowering, op: Op) -> Formula:
     low, high = (_unsplat(value) for value in op.operands[1:])
     lower, upper = low.producer, high.producer
     if lower and upper and lower.name == upper.name == "arith.constant":
@@ -155,6 +146,7 @@ def _clampf(_: Lowering, op: Op) -> Formula:
         if symmetric and lower and lower.name == "arith.subf":
             zero = lower.operands[0].producer
             symmetric = zero is not None and zero.name == "arith.constant" and not constant_value(zero).any()
+    symmetric &= lowering.program.capability >= HOPPER and op.result.type.element in ("f32", "f16")
     return Formula(_clamp_symmetric if symmetric else _clamp, (bool(op.attributes["propagateNan"]),))
 
 
@@ -169,7 +161,7 @@ _PARAMETRISED: dict[str, Callable[[Lowering, Op], Formula]] = {
     **dict.fromkeys(("arith.extui", "arith.trunci", "arith.uitofp"), _convert(signed=False)),
     "arith.fptosi": lambda _, op: Formula(floats.to_integer, (op.result.type.element, True)),
     "arith.fptoui": lambda _, op: Formula(floats.to_integer, (op.result.type.element, False)),
-    **dict.fromkeys(("arith.extf", "arith.truncf", "tt.fp_to_fp"), _float_cast),
+    **dict.fromkeys(_FLOAT_CASTS, float_cast),
     "math.fma": lambda _, op: Formula(_fused, (False, False, op.result.type.is_narrow)),
     "tt.clampf": _clampf,
     "tt.addptr": lambda _, op: Formula(_advance, (op.result.type.pointee.itemsize,)),
@@ -178,8 +170,10 @@ _PARAMETRISED: dict[str, Callable[[Lowering, Op], Formula]] = {
 
 def formula_of(lowering: Lowering, op: Op) -> Formula | None:
     formula = _PARAMETRISED[op.name](lowering, op) if op.name in _PARAMETRISED else _FORMULAS.get(op.name)
-    if formula is None or formula.function is floats.round_toward_zero:
+    if formula is None or op.name in _FLOAT_CASTS:
         return formula
+    if op.name in _FLUSHING and lowering.program.flushes:
+        formula = Formula(_flushing, (formula,))
     return Formula(formula.function, formula.parameters, lowering.rounding(op.result.type))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from gpuemu_device.llvm import floats, integers
 from gpuemu_device.llvm.builder import BITS, Val
 from gpuemu_triton.engine.lowering import special_functions
-from gpuemu_triton.engine.lowering.arithmetic import flushing, intrinsic, libm, rsqrt
+from gpuemu_triton.engine.lowering.arithmetic import intrinsic, libm, rsqrt
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.tiles import Tensor
 from gpuemu_triton.engine.native import steps
@@ -58,10 +58,12 @@ def _ilogb(x: Val) -> Val:
     return x.is_nan().select(-(2**31), floats.to_integer(floats.libm("logb", x), "i32", True))
 
 
-def _nextafter(x: Val, goal: Val) -> Val:
+def _nextafter(x: Val, goal: Val, flushes: bool) -> Val:
     bits = x.bits()
     moved = (x < goal).eq(x > 0).select(bits + 1, bits - 1).bits(x.type)
-    smallest = bits.like(1 << 23 if x.type == "float" else 1).bits(x.type).intrinsic("copysign", goal)
+    smallest = (
+        bits.like(1 << 23 if flushes and x.type == "float" else 1).bits(x.type).intrinsic("copysign", goal)
+    )
     result = x.eq(goal).select(goal, x.eq(0).select(smallest, moved))
     return (x.is_nan() | goal.is_nan()).select(math.nan, result)
 
@@ -139,7 +141,7 @@ _FORMULAS: dict[str, Formula] = {
     "double2loint": Formula(Val.bits),
     "hiloint2double": Formula(lambda high, low: (high.to("i64") << 32 | low.to("i64")).bits("double")),
     "exp2": Formula(floats.exp2),
-    "fast_exp": Formula(lambda x: floats.flush(floats.exp(x))),
+    "fast_exp": Formula(floats.exp),
     "fast_pow": Formula(lambda x, y: floats.exp2(y * floats.libm("log2", x))),
     "fast_fdivide": Formula(floats.divide_fast),
     "nearbyint": intrinsic("rint"),
@@ -152,7 +154,7 @@ _FORMULAS: dict[str, Formula] = {
     "cospi": _wide(_cospi),
     "saturate": Formula(lambda x: (x > 0).select((x < 1).select(x, 1), 0)),
     "ilogb": Formula(_ilogb),
-    "nextafter": Formula(_nextafter),
+    "nextafter": Formula(_nextafter, (True,)),
     "byte_perm": Formula(_byte_perm),
     **{
         f"{sign}{name}": Formula(_average, (not sign, bias))
@@ -164,8 +166,8 @@ _FORMULAS: dict[str, Formula] = {
     "sad": Formula(_distance, ("s",)),
     "usad": Formula(_distance, ("u",)),
 }
-_FLUSHING = re.compile(r"ceil|floor|r?sqrt|exp2|saturate|ilogb|float2\w+")
-_FORMULAS |= {name: flushing(formula) for name, formula in _FORMULAS.items() if _FLUSHING.fullmatch(name)}
+# These take no notice of flush-to-zero.
+_KEEP_SUBNORMALS = re.compile(r"log(2|10|b)?|exp(10)?|pow|erfinv|rhypot|rnorm.d|j1|y[01]|copysign|\w+_as_\w+")
 _DIRECTED = re.compile(
     r"(?:[fd](add|sub|mul|div|rcp|sqrt)|(fma)f?|(u?int|u?ll|double)2(?:float|double))_r([zdu])"
 )
@@ -190,23 +192,38 @@ def is_known(symbol: str) -> bool:
 
 
 def _call(lowering: Lowering, op: Op) -> Sequence[Tensor]:
-    symbol, lane = op.attributes["symbol"], lowering.lane(op.result.type)
+    symbol = op.attributes["symbol"]
     if not is_known(symbol):
         raise lowering.refuse(f"the external function {symbol}")
-    name = _name(symbol)
+    name, operands = _name(symbol), lowering.operands(op)
+    if not lowering.program.flushes or _KEEP_SUBNORMALS.fullmatch(name):
+        return [_computed(lowering, op, name, operands)]
+    return [_flushed(lowering, _computed(lowering, op, name, [_flushed(lowering, x) for x in operands]))]
+
+
+def _flushed(lowering: Lowering, tensor: Tensor) -> Tensor:
+    """Triton builds libdevice with flush-to-zero, unless `enable_reflect_ftz` is off."""
+    return lowering.apply(Formula(floats.flush), [tensor], "float") if tensor.data.lane == "float" else tensor
+
+
+def _computed(lowering: Lowering, op: Op, name: str, operands: Sequence[Tensor]) -> Tensor:
+    lane = lowering.lane(op.result.type)
+    if name == "nextafter" and not lowering.program.flushes:
+        return lowering.apply(Formula(_nextafter, (False,)), operands, lane)
     if name in _FORMULAS:
-        return [lowering.apply(Formula(_sized, (_FORMULAS[name], lane)), lowering.operands(op), lane)]
+        return lowering.apply(Formula(_sized, (_FORMULAS[name], lane)), operands, lane)
     if found := _DIRECTED.fullmatch(name):
         modulus = 1 << op.operands[0].type.bits if name.startswith("u") else None
         function = special_functions.directed(
             found[1] or found[2] or "convert", found[4], lane == "double", modulus
         )
-        return [_in_python(lowering, op, function)]
-    return [_in_python(lowering, op, special_functions.FUNCTIONS[name])]
+        return _in_python(lowering, op, function, operands)
+    return _in_python(lowering, op, special_functions.FUNCTIONS[name], operands)
 
 
-def _in_python(lowering: Lowering, op: Op, function: Callable[..., float]) -> Tensor:
-    operands = lowering.operands(op)
+def _in_python(
+    lowering: Lowering, op: Op, function: Callable[..., float], operands: Sequence[Tensor]
+) -> Tensor:
     tiles = [operand.data for operand in operands]
     result = lowering.asm.new(lowering.lane(op.result.type), max((tile.shape for tile in tiles), key=len))
 

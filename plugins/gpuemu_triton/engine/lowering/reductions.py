@@ -17,6 +17,7 @@ from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native import compute
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.model import Op
+from gpuemu_triton.ir.program import AMPERE
 
 _TF32 = 0  # tt.dot's inputPrecision
 _COMMUTATIVE = frozenset(
@@ -95,7 +96,10 @@ def _truncate_to_tf32(value: Val) -> Val:
     return (value.bits() & 0xFFFFE000).bits("float")
 
 
-def matrix_product(lowering: Lowering, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+def matrix_product(
+    lowering: Lowering, a: Tensor, b: Tensor, c: Tensor, rounding: str | None = None
+) -> Tensor:
+    """`rounding` is a format that every partial sum is rounded to."""
     asm, lane, shape = lowering.asm, c.data.lane, c.shape
     *batch, m, n = shape
     registers, register_bytes = vector_registers()
@@ -111,7 +115,14 @@ def matrix_product(lowering: Lowering, a: Tensor, b: Tensor, c: Tensor) -> Tenso
     addend = emit.dense(asm, c.data.laid_out([width], [0]) if uniform else c.data)
     result, sizes = asm.new(lane, shape), (math.prod(batch), m, n, a.shape[-1])
     asm.emit(
-        compute.dot(lane, height, width), *sizes, result, left, right, addend, not uniform, writes=[result]
+        compute.dot(lane, height, width, rounding),
+        *sizes,
+        result,
+        left,
+        right,
+        addend,
+        not uniform,
+        writes=[result],
     )
     asm.work += math.prod(sizes) // 4
     folded = (folded_taint(lowering, a, len(shape) - 1), folded_taint(lowering, b, len(shape) - 2), c.taint)
@@ -131,7 +142,9 @@ def _dot(lowering: Lowering, op: Op) -> Sequence[Tensor]:
         and not lowering.exact
     ):
         a, b = (lowering.apply(Formula(_truncate_to_tf32), [operand], "float") for operand in (a, b))
-    return [rounded(lowering, op, matrix_product(lowering, a, b, c))]
+    # Triton uses no tensor core before Ampere, and there sums a narrow result in that type, term by term.
+    rounding = lowering.rounding(op.result.type) if lowering.program.capability < AMPERE else None
+    return [rounded(lowering, op, matrix_product(lowering, a, b, c, rounding))]
 
 
 RULES: dict[str, Rule] = {"tt.reduce": _reduce, "tt.scan": _scan, "tt.dot": _dot}

@@ -141,7 +141,7 @@ def fold(step: Step, formula: Formula, type: str, kept: int) -> None:
 
 
 @instruction
-def dot(step: Step, type: str, height: int, width: int) -> None:
+def dot(step: Step, type: str, height: int, width: int, rounding: str | None) -> None:
     """result = a @ b + c, in tiles of `height` by `width` that stay in the processor's registers.
 
     Operands: batches, m, n, k, the result, a, b and c, all dense; then c's step, 0 if c is one value.
@@ -161,9 +161,14 @@ def dot(step: Step, type: str, height: int, width: int) -> None:
             right.set(right.get() + n * size)
             for left, total in zip(lefts, sums, strict=True):
                 factor = (left + at).load(type)
-                fused = vector.is_float
-                total.set(
-                    vector.intrinsic("fma", factor, total.get()) if fused else vector * factor + total.get()
-                )
+                if rounding:
+                    exact = vector.to("double").intrinsic(
+                        "fma", factor.to("double"), total.get().to("double")
+                    )
+                    total.set(round_to(exact, rounding).to(type))
+                elif vector.is_float:
+                    total.set(vector.intrinsic("fma", factor, total.get()))
+                else:
+                    total.set(vector * factor + total.get())
         for place, total in zip(places, sums, strict=True):
             (target + place).store(total.get())
