@@ -19,7 +19,13 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TARGETS = ("examples/flash_attention.py:flash_attention",)
+TARGETS = (
+    "examples/flash_attention.py:flash_attention",
+    *(
+        f"benchmarks.engine_cost_kernels:{name}"
+        for name in ("silu", "softmax", "layernorm", "rmsnorm", "matmul")
+    ),
+)
 LIMITS = {"empty": 2.0, "warm": 4 / 3}
 
 

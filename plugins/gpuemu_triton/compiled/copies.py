@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.sdk.basics import Unsupported, dtypes
+from gpuemu_core.sdk.basics import dtypes
 from gpuemu_device.buffers import DEFINED, Buffer, View
 from gpuemu_device.sanitizer.regions import Resolver
 from gpuemu_ptx.engine.spans import new_span
@@ -30,6 +30,10 @@ def bytes_of(buffer: Buffer) -> np.ndarray:
     return View(buffer, "uint8", 0, (buffer.nbytes,), (1,)).values()
 
 
+class TooLarge(Exception):
+    """The launch may write more than MAX_BYTES."""
+
+
 class _Copy:
     """It counts as written: the real launch follows what is undefined."""
 
@@ -47,8 +51,6 @@ class _Copy:
 
 
 class Copies:
-    """Raises Unsupported if what the launch may write is too large."""
-
     def __init__(self, program: Program, source: Any, arguments: Sequence[Any], resolve: Resolver) -> None:
         views = dict(named_views(source, arguments))
         loaded, stored = _types(program, loads=True), _types(program, loads=False)
@@ -64,7 +66,7 @@ class Copies:
         everything = set(buffers.values())
         chosen = everything if self.has_raw_addresses or _size(everything) <= MAX_BYTES else written
         if _size(chosen) > MAX_BYTES:
-            raise Unsupported(f"it may write more than {MAX_BYTES >> 20} MiB")
+            raise TooLarge
         self._copies = {buffer: _Copy(buffer) for buffer in chosen}
         self._written = {self._copies[buffer].buffer for buffer in written}
         for view in views.values() if self._reached else ():

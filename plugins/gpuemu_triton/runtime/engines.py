@@ -15,7 +15,7 @@ from gpuemu_device.sanitizer.regions import Resolver
 from gpuemu_device.sanitizer.selection import select
 from gpuemu_ptx.engine.replicas import Replicas
 from gpuemu_triton.compiled.compiler import Compiled
-from gpuemu_triton.compiled.copies import Copies
+from gpuemu_triton.compiled.copies import Copies, TooLarge
 from gpuemu_triton.compiled.cross_check import CrossCheck
 from gpuemu_triton.compiled.launch import blocks_of, launch_compiled
 from gpuemu_triton.compiled.parameters import named_views
@@ -123,6 +123,8 @@ class Work:
             if is_conclusive := check.run_compiled(self._compiled()):
                 session.ran(kernel.name, "ptx")
             granted.settle(is_conclusive=is_conclusive)
+        except TooLarge:
+            pass  # a later launch may be smaller, and results name a kernel that had none
         except (Unsupported, BuildError) as error:
             self._note_unchecked(session, str(error).partition("\n")[0])
             granted.settle()
