@@ -11,7 +11,7 @@ import torch
 
 from gpuemu_core.sdk.kernels import Function
 from gpuemu_core.sdk.live import KEYS, LiveSite, Request, config, frameworks
-from gpuemu_torch.divergence import explain
+from gpuemu_torch.divergence import Target, explain
 
 
 def compile_and_check(
@@ -22,17 +22,35 @@ def compile_and_check(
 ) -> Function:
     """`mode` and `options` are Inductor's."""
     inductor = torch._TorchCompileInductorWrapper(mode, options and dict(options), None)
+    return checked(inductor, graph, example_inputs)
+
+
+def checked(
+    inductor: Any, graph: Any, example_inputs: Sequence[Any], compile: Function | None = None
+) -> Function:
+    """What `compile` gives, with the site that samples its calls as its `gpuemu_site`. By default it is `inductor`."""
+    compile = compile or inductor
     if config.current().mode == "off":
-        return inductor(graph, example_inputs)  # type: ignore[no-any-return]
+        return compile(graph, example_inputs)  # type: ignore[no-any-return]
     # Inductor rewrites the graph that it is given.
     twin = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
-    request = Request(name=_graph_name(), twin=(twin.forward, frameworks.adapter_named("torch")))
+    request = Request(name=graph_name(), twin=(twin.forward, frameworks.adapter_named("torch")))
     changing = [at for at, value in enumerate(example_inputs) if not isinstance(value, torch.nn.Parameter)]
-    compiled = inductor(graph, example_inputs)
+    compiled: Function = compile(graph, example_inputs)
+    if hasattr(compiled, "gpuemu_site"):  # `gpuemu run` checks whatever Inductor compiles
+        return compiled
     site = LiveSite(compiled, request)
-    site.explain = functools.partial(explain, twin, options, search=site.mode == "raise")
+    target = Target(dict(inductor.config), _capability(example_inputs))
+    site.explain = functools.partial(explain, twin, target, search=site.mode == "raise")
     site.start()
-    return site.checked(compiled, functools.partial(_key, changing))
+    function = site.checked(compiled, functools.partial(_key, changing))
+    vars(function)["gpuemu_site"] = site
+    return function
+
+
+def _capability(inputs: Sequence[Any]) -> tuple[int, int] | None:
+    on_gpu = [each for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda]
+    return torch.cuda.get_device_capability(on_gpu[0].device) if on_gpu else None
 
 
 compile_and_check.__name__ = "gpuemu"
@@ -49,7 +67,7 @@ def _key_of(value: Any) -> Hashable:
     return KEYS[type(value)](value)
 
 
-def _graph_name() -> str:
+def graph_name() -> str:
     """The function, and the graph's number as torch's own logs give it."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 

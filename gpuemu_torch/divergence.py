@@ -7,11 +7,13 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from gpuemu_core.sdk.kernels import Verdict
+from gpuemu_core.sdk.kernels import Verdict, emulate
 from gpuemu_core.sdk.live import (
     LOG,
     Check,
@@ -31,12 +33,18 @@ from gpuemu_torch.arrays import from_numpy, without_repeats
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
-def explain(
-    graph: Any, options: Mapping[str, Any] | None, finding: Finding, check: Check, *, search: bool
-) -> Verdict:
+@dataclass(frozen=True)
+class Target:
+    """How a graph was compiled."""
+
+    options: Mapping[str, Any]  # Inductor's
+    capability: tuple[int, int] | None  # of the GPU, real or emulated
+
+
+def explain(graph: Any, target: Target, finding: Finding, check: Check, *, search: bool) -> Verdict:
     """Searching compiles and runs wrong code several times over, which is not for a server to do."""
     verdict = finding.verdict
-    if search and (node := _first_divergent(graph, options, finding, check)) is not None:
+    if search and (node := _first_divergent(graph, target, finding, check)) is not None:
         return verdict.noting(operation=f"the first operation to diverge is {_describe(node)}")
     if (node := _source(graph, verdict.output or "")) is None:
         return verdict
@@ -44,12 +52,18 @@ def explain(
     return verdict.noting(operation=f"that value comes from {_describe(node)}{advice}")
 
 
-def _first_divergent(graph: Any, options: Mapping[str, Any] | None, finding: Finding, check: Check) -> Any:
+def _first_divergent(graph: Any, target: Target, finding: Finding, check: Check) -> Any:
     """Bisects on where the graph is cut short. None if the fault needs more than one call to show."""
     steps = [node for node in graph.graph.nodes if node.op.startswith("call") and _computes(node)]
 
+    copier = Copier(math.inf)
+
     def is_wrong(count: int) -> bool:
-        return _is_wrong(_cut_after(graph, steps[:count]), options, _arguments(graph, finding, check))
+        is_emulated = any(form.device == "emulated" for form in check.forms.values())
+        arch = "sm_{}{}".format(*target.capability) if is_emulated and target.capability else None
+        with emulate(arch=arch) if arch else nullcontext():
+            cut = _check(_cut_after(graph, steps[:count]), target, _arguments(graph, finding, check), copier)
+        return cut.judge().verdict.status == "fail"
 
     try:
         right, wrong = 0, len(steps)
@@ -60,6 +74,8 @@ def _first_divergent(graph: Any, options: Mapping[str, Any] | None, finding: Fin
     except Exception as error:  # noqa: BLE001 - the failure stands; it is only told with less detail
         LOG.debug("gpuemu: the search for the first wrong operation stopped: %s", described(error))
         return None
+    finally:
+        copier.release()
 
 
 def _computes(node: Any) -> bool:
@@ -90,25 +106,23 @@ def _arguments(graph: Any, finding: Finding, check: Check) -> list[Any]:
             arguments.append(check.scalars[parameter])
             continue
         form, values = check.forms[identifier(parameter)], from_numpy(finding.inputs[identifier(parameter)])
-        tensor = torch.empty_strided(form.shape, form.strides, dtype=values.dtype, device=form.device)
+        device = "cuda" if form.device == "emulated" else form.device
+        tensor = torch.empty_strided(form.shape, form.strides, dtype=values.dtype, device=device)
         distinct = without_repeats(form.strides or ())
         tensor[distinct] = values[distinct]
         arguments.append(tensor)
     return arguments
 
 
-def _is_wrong(graph: Any, options: Mapping[str, Any] | None, arguments: Sequence[Any]) -> bool:
+def _check(graph: Any, target: Target, arguments: Sequence[Any], copier: Copier) -> ReferenceCheck:
     twin = (graph.forward, frameworks.adapter_named("torch"))
-    contract, copier = contract_for(graph, Request(twin=twin), "the graph"), Copier(math.inf)
+    contract = contract_for(graph, Request(twin=twin), "the graph")
     assert isinstance(contract, ReferenceContract)
-    try:
-        check = ReferenceCheck(contract, arguments, {}, Observer(copier))
-        with torch.no_grad():
-            compiled = torch.compile(graph.forward, dynamic=False, options=options and dict(options))
-            check.finish(compiled(*arguments), lambda tensor: tensor)
-        return check.judge().verdict.status == "fail"
-    finally:
-        copier.release()
+    check = ReferenceCheck(contract, arguments, {}, Observer(copier))
+    with torch.no_grad():
+        compiled = torch.compile(graph.forward, dynamic=False, options=dict(target.options))
+        check.finish(compiled(*arguments), lambda tensor: tensor)
+    return check
 
 
 def _source(graph: Any, output: str) -> Any:
