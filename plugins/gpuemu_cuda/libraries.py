@@ -48,7 +48,7 @@ def refusal(name: str, where: str) -> Unsupported:
         library = next(
             (feature for pattern, feature in _FEATURES.items() if re.search(pattern, name)), library
         )
-    partly = "this part of " if library in (RUNTIME, "cuBLAS", "the CUDA driver API") else ""
+    partly = "this part of " if library in (RUNTIME, "cuBLAS", "CUDA graphs", "the CUDA driver API") else ""
     return Unsupported(f"{name} at {where}: gpuemu does not emulate {partly}{library}; run this on a GPU")
 
 

@@ -13,7 +13,7 @@ from gpuemu_device.recording import Recording, here, unsupported
 from gpuemu_device.streams.clocks import Locator, Stream, current_stream, stream_at
 from gpuemu_device.streams.footprints import tracing
 from gpuemu_device.streams.graphs import Capture
-from gpuemu_device.streams.launches import HOST_VISIBLE, Touched, launch_touches, own_access
+from gpuemu_device.streams.launches import ENGINE_MEMORY, Touched, launch_touches, own_access
 from gpuemu_device.streams.races import Access
 from gpuemu_device.torch_cuda import frozen, ordering, precision, touches
 from gpuemu_device.torch_cuda.storage import MEMORY, Allocation, allocation_of, unobserved, view_of
@@ -51,6 +51,10 @@ class Launcher:
         found = MEMORY.holding(address)
         return None if found is None else self._reached.setdefault(found.buffer, found).buffer
 
+    def host_sees(self, buffer: Buffer) -> bool | None:
+        """None for memory that is neither a tensor's nor an engine's lasting own."""
+        return self._reached[buffer].pinned if buffer in self._reached else ENGINE_MEMORY.get(buffer)
+
     def copied(self, source: Buffer | None, target: Buffer) -> None:
         """The engine's runtime moved bytes into `target`, from `source` if the device knows that."""
         target.inexact = True
@@ -78,7 +82,7 @@ class Launcher:
         if (capture := session.timeline.capture_of(self._stream)) is not None:
             with session.attempting(self._kernel):
                 return self._capture(capture, checked_grid(grid), constants, execute)
-        trace = session.timeline.trace(self._stream, self._host_sees)
+        trace = session.timeline.trace(self._stream, self.host_sees)
         with session.attempting(self._kernel):
             sizes = checked_grid(grid)
             if 0 in sizes:
@@ -116,9 +120,6 @@ class Launcher:
             return touches.access(allocation, touched.touch, touched.footprint, touched.label)
         return own_access(touched)
 
-    def _host_sees(self, buffer: Buffer) -> bool:
-        return buffer in HOST_VISIBLE or (buffer in self._reached and self._reached[buffer].pinned)
-
     def _capture(
         self,
         capture: Capture,
@@ -144,7 +145,7 @@ class Launcher:
             finally:
                 session.tuning.config, session.tuning.configs = outer
 
-        capture.add(self._stream, self._kernel, step)
+        capture.add(self._stream, "Kernel", step)
 
     def _carry_rounding(self, result: LaunchResult) -> None:
         """From what the launch read to what it wrote."""

@@ -120,7 +120,9 @@ def test_a_program_that_ignores_a_fault_is_ended(cli):
     assert "n == 1" in err
 
 
-@pytest.mark.parametrize(("case", "name"), [("graph", "CUDA graphs"), ("driver", "the CUDA driver API")])
+@pytest.mark.parametrize(
+    ("case", "name"), [("graph", "this part of CUDA graphs"), ("driver", "the CUDA driver API")]
+)
 def test_what_is_not_emulated_is_refused_when_called(cli, case, name):
     status, _, err = cli("run", MISUSE, case)
     assert status == 3

@@ -11,18 +11,18 @@ from pathlib import Path
 
 from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_cuda.builds import built, file_digest
-from gpuemu_cuda.extensions import headers, host_accesses
+from gpuemu_cuda.extensions import headers
 from gpuemu_cuda.extensions.halves import compile_halves
 from gpuemu_cuda.extensions.model import Extension, Source, standard_in
 from gpuemu_cuda.extensions.scanning import Unsure, masked
 from gpuemu_cuda.extensions.splitting import only_declares
 from gpuemu_cuda.nvcc_flags import split_flags
-from gpuemu_cuda.runtime import linking
+from gpuemu_cuda.runtime import host_memory, linking
 from gpuemu_cuda.toolchain import CompileError, compile_file, run_compiler, toolkit
 from gpuemu_ptx.syntax.names import demangle
 
 _LOG = logging.getLogger(__name__)
-_MAKERS = ("building.py", "halves.py", "host_accesses.py", "scanning.py", "splitting.py")
+_MAKERS = ("building.py", "halves.py", "scanning.py", "splitting.py")
 # Host code is not optimised, since that is most of a build's time and would void the precompiled header.
 _OPTIMISING = re.compile(r"-O[0-3sg]?|-g\d?")
 _UNKNOWN = re.compile(r"undefined|declared|member|incomplete|name a type|namespace|template")
@@ -50,7 +50,7 @@ def build(extension: Extension) -> Path:
     def link(folder: Path) -> Iterable[Path]:
         # libtorch has its own copies of the inline functions that were patched. Ours must win.
         command = [str(toolkit().gxx), "-shared", "-Wl,-Bsymbolic-functions", *map(str, objects)]
-        command += [*linking.runtime_flags(objects, folder), *host_accesses.LINK_FLAGS, *flags]
+        command += [*linking.runtime_flags(objects, folder), *flags]
         command += [f"-L{headers.TORCH / 'lib'}", *_LIBRARIES]
         run_compiler([*command, "-o", folder / name], cwd=extension.folder)
         _refuse_real_cuda(folder / name)
@@ -111,7 +111,7 @@ def _compile_whole(extension: Extension, source: Source, folder: Path) -> list[P
         command = [str(toolkit().nvcc), *(flag for flag in flags if not re.fullmatch(r"-O\d", flag))]
         # Machine code too, for the errors that only ptxas finds.
         command += [flag.replace("code=compute", "code=sm") for flag in flags if flag.startswith("-gencode=")]
-        command += [*headers.search_flags(), *(f"-Xcompiler={flag}" for flag in host_accesses.COMPILE_FLAGS)]
+        command += [*headers.search_flags(), *(f"-Xcompiler={flag}" for flag in host_memory.COMPILE_FLAGS)]
     else:
         standard = standard_in(extension.cxx_flags)
         command = headers.gxx(standard)
@@ -143,9 +143,7 @@ def _support(standard: str) -> Path:
     def make(folder: Path) -> list[Path]:
         command = [*headers.gxx(standard), *headers.precompiled(standard), "-c"]
         run_compiler([*command, headers.NATIVE / "support.cpp", "-o", folder / "support.o"])
-        checks = headers.NATIVE / "host_accesses.cpp"
-        run_compiler([toolkit().gxx, "-O2", "-fPIC", "-c", checks, "-o", folder / "host_accesses.o"])
         return []
 
-    own = (headers.NATIVE / name for name in ("support.cpp", "host_accesses.cpp", "gpuemu/device.h"))
+    own = (headers.NATIVE / name for name in ("support.cpp", "gpuemu/device.h"))
     return built([*headers.gxx(standard), *map(file_digest, own)], make)

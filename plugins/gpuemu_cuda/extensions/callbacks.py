@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from gpuemu_device.recording import emulating
-from gpuemu_device.torch_cuda import definedness, placement
+from gpuemu_device.streams import clocks
+from gpuemu_device.torch_cuda import definedness, placement, streams
 from gpuemu_device.torch_cuda.storage import has_memory, on_device, unobserved
 
 
@@ -14,9 +15,9 @@ def is_on_device(tensor: Any) -> bool:
         return on_device(tensor)
 
 
-def moved(tensor: Any, device: str) -> Any:
+def moved(tensor: Any, device: str, non_blocking: bool) -> Any:
     with unobserved():
-        return placement.transfer(tensor, device)
+        return placement.transfer(tensor, device, non_blocking=non_blocking)
 
 
 def unwritten(tensor: Any) -> Any:
@@ -36,3 +37,23 @@ def pinned(tensor: Any) -> Any:
 
 def is_pinned(tensor: Any) -> bool:
     return placement.is_pinned(tensor)
+
+
+def current_stream() -> int:
+    return clocks.current_stream()
+
+
+def set_stream(handle: int) -> None:
+    streams.make_current(clocks.stream_at(handle))
+
+
+def record_stream(tensor: Any, handle: int) -> None:
+    streams.record_stream(tensor, streams.Stream(stream_ptr=handle))
+
+
+def synchronize_stream(handle: int) -> None:
+    streams.Stream(stream_ptr=handle).synchronize()
+
+
+def synchronize() -> None:
+    streams.synchronize()

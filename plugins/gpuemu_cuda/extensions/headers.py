@@ -12,7 +12,7 @@ import torch
 
 from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_cuda.builds import built, file_digest
-from gpuemu_cuda.extensions.host_accesses import COMPILE_FLAGS
+from gpuemu_cuda.runtime.host_memory import COMPILE_FLAGS
 from gpuemu_cuda.toolchain import OVERLAY, run_compiler, toolkit
 
 NATIVE = Path(__file__).with_name("native")
@@ -37,7 +37,7 @@ _PATCHES = {
         (r"dispatchKeyToBackend\(legacyExtractDispatchKey", r"is_cuda() ? c10::Backend::CUDA : \g<0>"),
         (r"at::_ops::pin_memory::call.*;", "gpuemu::pinned(*this);"),
         (r"at::_ops::is_pinned::call.*;", "gpuemu::is_pinned(*this);"),
-        (r"return at::_ops::record_stream::call.*;", ""),
+        (r"at::_ops::record_stream::call.*;", "gpuemu::record_stream(*this, s.id());"),
     ],
     "ATen/ops/empty.h": [_ALLOCATING],
     "ATen/ops/empty_like.h": [_ALLOCATING],

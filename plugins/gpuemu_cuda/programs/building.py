@@ -10,7 +10,7 @@ from pathlib import Path
 from gpuemu_core.sdk.basics import UsageError, unknown
 from gpuemu_cuda.builds import built
 from gpuemu_cuda.nvcc_flags import split_flags
-from gpuemu_cuda.runtime import linking
+from gpuemu_cuda.runtime import host_memory, linking
 from gpuemu_cuda.toolchain import compile_file, run_compiler, toolkit
 from gpuemu_device.archs import Arch
 
@@ -45,7 +45,8 @@ def build(source: Path, given: Sequence[str], arch: Arch) -> Path:
 def _object_of(source: Path, flags: Sequence[str]) -> Path:
     tools = toolkit()
     # A name that begins with a dash must not become a flag.
-    command = [str(tools.nvcc), "-c", *flags, f"./{source}" if str(source).startswith("-") else str(source)]
+    command = [str(tools.nvcc), "-c", *flags, *(f"-Xcompiler={flag}" for flag in host_memory.COMPILE_FLAGS)]
+    command += [f"./{source}" if str(source).startswith("-") else str(source)]
     key = [*tools.identity, os.getcwd(), *command]
     return (
         built(key, lambda folder: [source.absolute(), *compile_file(command, folder / "unit.o")]) / "unit.o"

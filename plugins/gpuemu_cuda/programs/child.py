@@ -25,8 +25,9 @@ from gpuemu_core.sdk.basics import (
 )
 from gpuemu_core.sdk.kernels import SessionRequest
 from gpuemu_cuda.runtime import sites
-from gpuemu_cuda.runtime.calls import HEAP, Call, PlainLauncher, visiting
+from gpuemu_cuda.runtime.calls import HEAP, PENDING, Call, visiting
 from gpuemu_cuda.runtime.exports import exports
+from gpuemu_cuda.runtime.launchers import PlainLauncher
 from gpuemu_cuda.runtime.visits import Visit
 from gpuemu_device.archs import find_arch
 from gpuemu_device.recording import Recording
@@ -97,6 +98,7 @@ def main(settings: str, *arguments: str) -> NoReturn:
     at_exit = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: visit.close())
     _libc.__cxa_atexit(at_exit, None, None)
     program = ctypes.CDLL(library)
+    PENDING.attach(program)
     program.gpuemu_report_crashes()
     argv = (ctypes.c_char_p * (len(arguments) + 1))(*map(os.fsencode, arguments))
     _libc.exit(program.main(len(arguments), argv, ctypes.c_void_p.in_dll(_libc, "environ")))

@@ -7,19 +7,22 @@ import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuemu_core.sdk.basics import KernelFault, Kind
+from gpuemu_core.sdk.basics import KernelFault, Kind, Unsupported
 from gpuemu_core.sdk.kernels import SessionRequest
 from gpuemu_cuda.runtime import sites
 from gpuemu_cuda.runtime.heap import Block, Heap
-from gpuemu_cuda.runtime.visits import Launching, Visit, with_lines
+from gpuemu_cuda.runtime.host_memory import Pending
+from gpuemu_cuda.runtime.launchers import Launching, PlainLauncher
+from gpuemu_cuda.runtime.visits import Visit, with_lines
 from gpuemu_device.archs import find_arch
-from gpuemu_device.buffers import Buffer
 from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.recording import Recording, emulating
+from gpuemu_device.streams.clocks import DEFAULT_STREAM, Stream
+from gpuemu_device.streams.timeline import Timeline
 from gpuemu_ptx.engine.spans import Span
 from gpuemu_ptx.syntax.names import is_library
 
@@ -44,6 +47,12 @@ class Call:
     name: str
     frames: sites.Frames
     visit: Visit
+    stream: Stream = DEFAULT_STREAM  # of the work that it does
+    per_thread: bool = False  # the caller was compiled so that stream 0 is its thread's own
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.visit.session.timeline
 
     @property
     def where(self) -> str:
@@ -51,7 +60,17 @@ class Call:
 
     @functools.cached_property
     def launcher(self) -> Launching:
-        return self.visit.launcher(self.visit.session, self.name)
+        locate = functools.partial(sites.place_of, self.frames)
+        return self.visit.launcher(self.visit.session, self.name, self.stream, locate)
+
+    def refusal(self, what: str) -> Unsupported:
+        return Unsupported(f"{self.name} at {self.where}: gpuemu does not emulate {what}; run this on a GPU")
+
+    def wait_for_device(self) -> None:
+        """As part of a call that takes memory away."""
+        self.timeline.require_safe()
+        self.timeline.drain_all()
+        self.visit.synchronise()
 
     def block_at(self, address: int) -> Block | None:
         """What holds an address, ready for use until the call returns. None for the host's own memory."""
@@ -96,31 +115,10 @@ def put_int(address: int, value: int) -> None:
     put(address, ctypes.c_int32, value)
 
 
-class PlainLauncher:
-    """Keeps a session's books where there are no tensors."""
-
-    def __init__(self, session: Recording, kernel: str) -> None:
-        self._session, self._kernel = session, kernel
-
-    def resolve(self, address: int) -> Buffer | None:
-        return None
-
-    def copied(self, source: Buffer | None, target: Buffer) -> None:
-        """No oracle asks how a program's values were rounded."""
-
-    def run(
-        self,
-        grid: Sequence[int],
-        constants: Mapping[str, int],
-        execute: Callable[[Grid], LaunchResult],
-        *,
-        library: bool = False,
-    ) -> None:
-        x, y, z = grid
-        self._session.launched(self._kernel, grid, constants)
-        self._session.launches.clear()  # it has told of the launch, and a program may make millions
-        for warning in execute((x, y, z)).warnings:
-            self._session.note(sites.with_lines(warning))
+def word_at(address: int, size: int = 8) -> int:
+    if not address:
+        raise Failure("cudaErrorInvalidValue")
+    return int.from_bytes(ctypes.string_at(address, size), "little")
 
 
 def new_visit() -> Visit:
@@ -147,10 +145,14 @@ def open_visit() -> Visit | None:
     return own or (visits[0][1] if visits and not emulating() else None)
 
 
+PENDING = Pending(open_visit)
+
+
 @contextlib.contextmanager
 def visiting(visit: Visit) -> Iterator[None]:
     entry = threading.get_ident(), visit
     _open.append(entry)
+    PENDING.follow(visit)
     try:
         yield
     finally:
@@ -160,12 +162,12 @@ def visiting(visit: Visit) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def native_call() -> Iterator[None]:
+def native_call() -> Iterator[Visit]:
     """Goes around a call into an extension, and raises what the runtime could not raise through it."""
     visit = new_visit()
     try:
         with visiting(visit):
-            yield
+            yield visit
     except Exception:
         if visit.stopped_by is None:
             raise

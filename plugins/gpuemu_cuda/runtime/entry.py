@@ -12,6 +12,7 @@ from gpuemu_cuda.runtime.calls import HEAP, LOCK, Call, Failure, new_visit, open
 from gpuemu_cuda.runtime.declarations import error_code
 from gpuemu_cuda.runtime.functions import BLAS_STATUSES, export_of, plain_name
 from gpuemu_cuda.runtime.visits import Complaint
+from gpuemu_device.streams.timeline import StreamError
 
 # Makes the shim throw, out of a loop that ignores errors and waits for a device that will never answer.
 ABANDON = 2**64 - 1
@@ -22,12 +23,16 @@ _WORDS = ctypes.POINTER(ctypes.c_uint64)
 def _enter(symbol: bytes, words: Any, frames: Any, depth: int) -> int:
     visit = (opened := open_visit()) or new_visit()
     with contextlib.nullcontext() if opened else visiting(visit), LOCK:
-        call = Call(plain_name(symbol.decode()), tuple(frames[:depth]), visit)
+        per_thread = symbol.endswith((b"_ptds", b"_ptsz"))
+        call = Call(plain_name(symbol.decode()), tuple(frames[:depth]), visit, per_thread=per_thread)
         outer, visit.doing = visit.doing, visit.doing or (call.name, call.frames)
         try:
             return _answer(call, words)
         except Failure as failure:
             return _fail(call, failure)
+        except StreamError as error:
+            name = "CUBLAS_STATUS_EXECUTION_FAILED" if call.name.startswith("cublas") else error.name
+            return _fail(call, Failure(name, error.reason, "crash"))
         except BaseException as error:  # noqa: BLE001 - raised again once the native code has returned
             visit.stop(error)
             return _sticky(call)

@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from gpuemu_device.buffers import UNWRITTEN, Buffer, View
+from gpuemu_device.streams.launches import ENGINE_MEMORY
 from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.spans import Span
 
@@ -46,6 +47,7 @@ class Block:
     mapped: int = 0  # bytes, if the pages are ours
     hidden: int = 0  # so many bytes at its beginning fault when the host touches them
     uses: int = 0
+    is_a_graphs: bool = False  # each launch of the graph allocates it again, at the same address
 
     @property
     def buffer(self) -> Buffer:
@@ -96,6 +98,7 @@ class Heap:
         if block.buffer.address not in self._blocks:
             bisect.insort(self._starts, block.buffer.address)
         self._blocks[block.buffer.address] = block
+        ENGINE_MEMORY[block.buffer] = block.host_sees
         return block
 
     def remove(self, block: Block) -> None:

@@ -11,19 +11,19 @@ from gpuemu_cuda.builds import file_digest
 from gpuemu_cuda.libraries import library_of
 from gpuemu_cuda.toolchain import run_compiler, toolkit
 
-_SHIM = Path(__file__).with_name("shim.cpp")
+_SHIM, _CHECKS = (Path(__file__).with_name(name) for name in ("shim.cpp", "host_memory.cpp"))
 _LOOK_UP = "cudaGetDriverEntryPoint"
 # For a link that allows no undefined symbols: those that the shim finds in the process.
 PYTHONS_SYMBOLS = [
     f"-Wl,--ignore-unresolved-symbol={name}"
-    for name in sorted(set(re.findall(r"\b(Py\w+)\(", _SHIM.read_text())))
+    for name in sorted(set(re.findall(r"\b(Py\w+)\(", _SHIM.read_text() + _CHECKS.read_text())))
 ]
 
 
 @functools.cache
 def identity() -> list[str]:
     """For the key of whatever is linked: the stubs follow the signatures of the functions in Python."""
-    sources = sorted([_SHIM, *_SHIM.parent.rglob("*.py"), _SHIM.parent.with_name("libraries.py")])
+    sources = sorted([_SHIM, _CHECKS, *_SHIM.parent.rglob("*.py"), _SHIM.parent.with_name("libraries.py")])
     return [file_digest(path) for path in sources]
 
 
@@ -40,10 +40,12 @@ def runtime_flags(objects: Sequence[Path], folder: Path) -> list[str]:
     ordered = sorted(needed, key=lambda symbol: (symbol not in FUNCTIONS, symbol))
     stubs = [_stub(symbol) for symbol in ordered if library_of(symbol)]
     source, product = folder / "gpuemu_runtime.cpp", folder / "gpuemu_runtime.o"
-    source.write_text("\n".join([_SHIM.read_text(), *stubs]))
-    run_compiler([toolkit().gxx, "-c", "-std=c++17", "-fPIC", "-fvisibility=hidden", source, "-o", product])
+    source.write_text("\n".join([_SHIM.read_text(), _CHECKS.read_text(), *stubs]))
+    run_compiler(
+        [toolkit().gxx, "-c", "-O1", "-std=c++17", "-fPIC", "-fvisibility=hidden", source, "-o", product]
+    )
     source.unlink()
-    return [str(product)]
+    return [str(product), *(f"-Wl,--wrap={name}" for name in ("memcpy", "memmove", "memset"))]
 
 
 def _stub(symbol: str) -> str:

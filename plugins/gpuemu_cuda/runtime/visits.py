@@ -4,37 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from gpuemu_core.sdk.basics import KernelFault, Kind, Unsupported
 from gpuemu_cuda.runtime import sites
 from gpuemu_cuda.runtime.declarations import error_code
 from gpuemu_cuda.runtime.heap import Block, whole
+from gpuemu_cuda.runtime.launchers import Launching
 from gpuemu_cuda.runtime.undefined import require_untainted, undefined_states
-from gpuemu_device.buffers import Buffer
-from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.recording import Recording
+from gpuemu_device.streams.clocks import Locator, Stream
 
 _libc = ctypes.CDLL(None)
-
-
-class Launching(Protocol):
-    """What the runtime needs of `gpuemu_device.engines.Launcher`, which a program does without."""
-
-    def resolve(self, address: int) -> Buffer | None: ...
-
-    def copied(self, source: Buffer | None, target: Buffer) -> None: ...
-
-    def run(
-        self,
-        grid: Sequence[int],
-        constants: Mapping[str, int],
-        execute: Callable[[Grid], LaunchResult],
-        *,
-        library: bool = False,
-    ) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -52,7 +35,9 @@ class Complaint:
 class Visit:
     hides_device_memory = False
 
-    def __init__(self, session: Recording, launcher: Callable[[Recording, str], Launching]) -> None:
+    def __init__(
+        self, session: Recording, launcher: Callable[[Recording, str, Stream, Locator], Launching]
+    ) -> None:
         assert session.arch is not None
         self.session, self.arch, self.launcher = session, session.arch, launcher
         self.last_errors: dict[int, int] = {}  # by thread

@@ -178,9 +178,14 @@ def _own_streams(session: Recording) -> Iterator[None]:
 @contextmanager
 def emulated_session(request: SessionRequest) -> Iterator[EmulatedSession]:
     session = EmulatedSession(request, find_arch(request.arch))
-    with default_device.default_device_restored(), _PATCHES, opened(session), placement.emulated_torch():
-        with _own_streams(session):
-            yield session
+    with (
+        default_device.default_device_restored(),
+        _PATCHES,
+        opened(session),
+        placement.emulated_torch(),
+        _own_streams(session),
+    ):
+        yield session
     for error in session.raised if request.spans == "block" else ():
         if not caught_by_name(error):
             # A finding's text has offsets, which may be a live tensor's indices.

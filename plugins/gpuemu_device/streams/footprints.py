@@ -98,11 +98,14 @@ class Trace:
         self._runs: dict[Buffer, dict[Touch, list[np.ndarray]]] = {}
 
     def add(self, buffer: Buffer, touch: Touch, granule: int, pieces: Pieces) -> None:
-        found = self._runs.setdefault(buffer, defaultdict(list))
+        self._runs.setdefault(buffer, defaultdict(list))
         for first, flags in pieces:
             edges = np.flatnonzero(np.diff(flags.astype(bool, copy=False), prepend=False, append=False))
             if len(edges):
-                found[touch].append((edges.reshape(-1, 2) + first) * granule)
+                self.add_runs(buffer, touch, (edges.reshape(-1, 2) + first) * granule)
+
+    def add_runs(self, buffer: Buffer, touch: Touch, runs: np.ndarray) -> None:
+        self._runs.setdefault(buffer, defaultdict(list))[touch].append(runs)
 
     def footprints(self) -> dict[Buffer, list[tuple[Touch, Footprint]]]:
         return {

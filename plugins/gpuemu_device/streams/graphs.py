@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ Mode = Literal["global", "thread_local", "relaxed"]
 
 @dataclass(eq=False)
 class Node:
-    name: str
+    kind: str  # as in cudaGraphNodeType
     step: Step
     after: list[Node]
 
@@ -26,8 +27,8 @@ class Node:
 class Graph:
     nodes: list[Node] = field(default_factory=list)
 
-    def add(self, name: str, step: Step, after: Iterable[Node]) -> Node:
-        self.nodes.append(node := Node(name, step, list(after)))
+    def add(self, kind: str, step: Step, after: Iterable[Node]) -> Node:
+        self.nodes.append(node := Node(kind, step, list(after)))
         return node
 
     def edges(self) -> list[list[int]]:
@@ -36,7 +37,7 @@ class Graph:
         return [[positions[earlier] for earlier in node.after] for node in self.nodes]
 
     def copy(self) -> Graph:
-        nodes = [Node(node.name, node.step, []) for node in self.nodes]
+        nodes = [Node(node.kind, node.step, []) for node in self.nodes]
         for node, after in zip(nodes, self.edges(), strict=True):
             node.after += [nodes[position] for position in after]
         return Graph(nodes)
@@ -51,9 +52,10 @@ class Capture:
     # For each stream that takes part, the nodes that its next one will follow.
     frontiers: dict[Stream, tuple[Node, ...]] = field(default_factory=dict)
     is_valid: bool = True
+    number: int = field(default_factory=itertools.count(1).__next__)
 
-    def add(self, stream: Stream, name: str, step: Step) -> None:
-        self.frontiers[stream] = (self.graph.add(name, step, self.frontiers[stream]),)
+    def add(self, stream: Stream, kind: str, step: Step) -> None:
+        self.frontiers[stream] = (self.graph.add(kind, step, self.frontiers[stream]),)
 
     def is_joined(self) -> bool:
         followed = {earlier for node in self.graph.nodes for earlier in node.after}
@@ -67,6 +69,7 @@ class Executable:
         """Raises graphlib.CycleError."""
         self.positions = {node: position for position, node in enumerate(graph.nodes)}
         self.steps = [node.step for node in graph.nodes]
+        self.kinds = [node.kind for node in graph.nodes]
         self.edges = graph.edges()
         self._order = list(range(len(self.edges)))  # that of the calls, where it can be
         if any(earlier >= position for position, after in enumerate(self.edges) for earlier in after):

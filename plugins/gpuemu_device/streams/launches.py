@@ -10,8 +10,8 @@ from gpuemu_device.buffers import Buffer, View
 from gpuemu_device.streams.footprints import Footprint, Touch, Trace, footprint_of, stretch
 from gpuemu_device.streams.races import Access
 
-# Memory of an engine's own that the host can reach too. The engine adds it.
-HOST_VISIBLE: weakref.WeakSet[Buffer] = weakref.WeakSet()
+# An engine adds the memory of its own that outlasts a launch, and says whether the host can reach it too.
+ENGINE_MEMORY: weakref.WeakKeyDictionary[Buffer, bool] = weakref.WeakKeyDictionary()
 
 
 class Touched(NamedTuple):
@@ -24,7 +24,7 @@ class Touched(NamedTuple):
 def own_access(touched: Touched) -> Access:
     """To memory that is no tensor's."""
     buffer = touched.buffer
-    return Access(buffer, *touched[1:], buffer.address if buffer in HOST_VISIBLE else None)
+    return Access(buffer, *touched[1:], buffer.address if ENGINE_MEMORY.get(buffer) else None)
 
 
 def launch_touches(
@@ -32,7 +32,7 @@ def launch_touches(
 ) -> Iterator[Touched]:
     """What was not traced counts as all of each argument, or else of the allocation."""
     traced = trace.footprints()
-    for buffer in dict.fromkeys((*written, *read)):
+    for buffer in dict.fromkeys((*written, *read, *traced)):
         named = [(name, footprint_of(view)) for name, view in arguments if view.buffer is buffer]
         if buffer in traced:
             label = " or ".join(name for name, _ in named) or "memory"

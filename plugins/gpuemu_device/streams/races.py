@@ -105,11 +105,11 @@ class Races:
         history = self._histories.get(access.owner)
         return history and self._race(history, name, locate, stream, access)
 
-    def pending_for_host(self) -> Iterator[tuple[int, History, Earlier]]:
+    def pending_for_host(self) -> Iterator[tuple[int, Earlier]]:
         """With the address of each one's allocation."""
         for history in list(self._host_visible):
             for earlier in history.unordered(self._clocks, None):
-                yield history.host_address or 0, history, earlier
+                yield history.host_address or 0, earlier
 
     def fault(
         self, name: str, locate: Locator, stream: Stream | None, did: str, earlier: Earlier, **details: Any

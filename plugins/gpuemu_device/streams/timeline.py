@@ -37,7 +37,7 @@ class StreamError(RuntimeError):
 
     def __init__(self, name: str) -> None:
         super().__init__(f"CUDA error: {_ERRORS[name]}")
-        self.name = f"cudaError{name}"
+        self.name, self.reason = f"cudaError{name}", _ERRORS[name]
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,11 @@ class Timeline:
                 self.clocks.wait(stream, {})
             return self.races.check(name, locate, stream, access)
 
-    def trace(self, stream: Stream, host_sees: Callable[[Buffer], bool]) -> Trace:
-        return Trace((lambda _: True) if self.is_shared or stream != DEFAULT_STREAM else host_sees)
+    def trace(self, stream: Stream, host_sees: Callable[[Buffer], bool | None]) -> Trace:
+        """`host_sees` is None for memory that no other launch can reach."""
+        if self.is_shared or stream != DEFAULT_STREAM:
+            return Trace(lambda buffer: host_sees(buffer) is not None)
+        return Trace(lambda buffer: bool(host_sees(buffer)))
 
     def record(self, stream: Stream) -> Mark:
         with self.lock:
@@ -112,13 +115,13 @@ class Timeline:
     def record_into(self, keep: Callable[[Mark], None], stream: Stream, *, external: bool) -> None:
         """In a capture, an external event is recorded anew by each replay."""
         if external and (capture := self.capture_of(stream)):
-            capture.add(stream, "event record", lambda timeline, branch: keep(timeline.record(branch)))
+            capture.add(stream, "EventRecord", lambda timeline, branch: keep(timeline.record(branch)))
         else:
             keep(self.record(stream))
 
     def wait_for(self, mark: Callable[[], Mark | None], stream: Stream, *, external: bool) -> None:
         if external and (capture := self.capture_of(stream)):
-            capture.add(stream, "event wait", lambda timeline, branch: timeline.wait(branch, mark()))
+            capture.add(stream, "WaitEvent", lambda timeline, branch: timeline.wait(branch, mark()))
         else:
             self.wait(stream, mark())
 

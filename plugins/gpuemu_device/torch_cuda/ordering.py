@@ -38,10 +38,8 @@ def run_op(session: Recording, call: Call, cuda: bool, run: Callable[[], Any]) -
     if blocks:
         waits.announce(session, stream)
     capture, locate = timeline.capture_of(stream), here()
-    if capture is None or call.operator.name in ALLOCATORS:
-        result = run()
-    else:
-        result = frozen.rehearse(session, call, cuda)
+    runs_now = capture is None or call.operator.name in ALLOCATORS
+    result = run() if runs_now else frozen.rehearse(session, call, cuda)
     made = call.written(result)[len(call.mutated) :]
     if downloads and made and _is_non_blocking(call):
         pin_in_place(made[0])
@@ -189,7 +187,7 @@ def _capture(
             again, results = op.run(session)
             _issue_op(session, again, results, locate, branch, lasting=lasting)
 
-    capture.add(stream, op.name, step)
+    capture.add(stream, "Kernel", step)
 
 
 def _on_host(session: Recording, call: Call) -> None:

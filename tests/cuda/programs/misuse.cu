@@ -72,6 +72,6 @@ int main(int count, char** words) {
     while (!host[0]) fill<<<1, 1>>>(x), cudaMemcpy(host, x, 4, cudaMemcpyDeviceToHost);
   }
   cudaGraph_t graph;
-  if (name == "graph") cudaGraphCreate(&graph, 0);  // graph
+  if (name == "graph") cudaGraphDebugDotPrint(graph, "graph.dot", 0);  // graph
   if (name == "driver") cuInit(0);  // driver
 }

@@ -230,6 +230,13 @@ STEPS = {
     "replay": lambda x, side, event, graph: graph.replay(),
     "manual_seed": lambda x, side, event, graph: torch.cuda.manual_seed(5),
     "get_rng_state": lambda x, side, event, graph: torch.cuda.get_rng_state(),
+    "manual_seed with the same seed": lambda x, side, event, graph: torch.cuda.manual_seed(x.seed),
+    "initial_seed": lambda x, side, event, graph: torch.cuda.initial_seed(),
+    "get_offset": lambda x, side, event, graph: torch.cuda.default_generators[0].get_offset(),
+    "set_offset": lambda x, side, event, graph: torch.cuda.default_generators[0].set_offset(8),
+    "set_rng_state": lambda x, side, event, graph: torch.cuda.set_rng_state(x.state),
+    "pin_memory": lambda x, side, event, graph: torch.ones(4).pin_memory(),
+    "empty_cache": lambda x, side, event, graph: torch.cuda.empty_cache(),
     "unregistered generator": lambda x, side, event, graph: x.uniform_(generator=x.generator),
     "mismatched shapes": lambda x, side, event, graph: x + x[:3],
 }
@@ -238,7 +245,11 @@ STEPS = {
 def during_capture(step, mode="global"):
     """The errors of the step, and of ending the capture after it."""
     x, side, graph = counting(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    x.generator = torch.Generator("cuda")
+    x.generator, x.seed, x.state = (
+        torch.Generator("cuda"),
+        torch.cuda.initial_seed(),
+        torch.cuda.get_rng_state(),
+    )
     event, finished = side.record_event(), captured(lambda: x + 1)[0]
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin(capture_error_mode=mode)

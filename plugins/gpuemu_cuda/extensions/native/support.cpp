@@ -22,6 +22,16 @@ struct Guard final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
     setDevice(device);
     return the_gpu();
   }
+  c10::Stream getStream(c10::Device) const noexcept override {
+    return c10::Stream(c10::Stream::UNSAFE, the_gpu(), current_stream());
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const noexcept override {
+    c10::Stream outer = getStream(the_gpu());
+    set_stream(stream.id());
+    return outer;
+  }
+  void synchronizeStream(const c10::Stream& stream) const override { ask<void>("synchronize_stream", stream.id()); }
+  bool queryStream(const c10::Stream& stream) const override { return synchronizeStream(stream), true; }
 };
 
 }  // namespace
@@ -30,8 +40,8 @@ bool on_device(const at::TensorBase& tensor) {
   return tensor.defined() && ask<bool>("is_on_device", at::Tensor(tensor));
 }
 
-at::Tensor moved(const at::Tensor& tensor, c10::Device device) {
-  return ask<at::Tensor>("moved", tensor, as_shown(device).str());
+at::Tensor moved(const at::Tensor& tensor, c10::Device device, bool async) {
+  return ask<at::Tensor>("moved", tensor, as_shown(device).str(), async);
 }
 
 at::Tensor unwritten(const at::Tensor& tensor) { return ask<at::Tensor>("unwritten", tensor); }
@@ -39,6 +49,14 @@ at::Tensor unwritten(const at::Tensor& tensor) { return ask<at::Tensor>("unwritt
 at::Tensor pinned(const at::Tensor& tensor) { return ask<at::Tensor>("pinned", tensor); }
 
 bool is_pinned(const at::Tensor& tensor) { return ask<bool>("is_pinned", tensor); }
+
+int64_t current_stream() { return ask<int64_t>("current_stream"); }
+
+void set_stream(int64_t stream) { ask<void>("set_stream", stream); }
+
+void record_stream(const at::Tensor& tensor, int64_t stream) { ask<void>("record_stream", tensor, stream); }
+
+void synchronize() { ask<void>("synchronize"); }
 
 const c10::impl::DeviceGuardImplInterface* device_guard() {
   static const Guard guard;

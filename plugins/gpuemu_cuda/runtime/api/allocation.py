@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 
+from gpuemu_cuda.runtime.api.streams import stream_of
 from gpuemu_cuda.runtime.calls import HEAP, Call, Failure, put_int, put_word
 from gpuemu_cuda.runtime.declarations import fill
 from gpuemu_cuda.runtime.exports import Extent, Int, exports
 from gpuemu_cuda.runtime.heap import Block, Kind, whole
-from gpuemu_device.buffers import Buffer
+from gpuemu_cuda.runtime.jobs import Job, submit
+from gpuemu_device.buffers import UNWRITTEN, Buffer
+from gpuemu_device.streams.footprints import Touch, footprint_of
+from gpuemu_device.streams.launches import Touched
 from gpuemu_ptx.engine.frames import aligned
 from gpuemu_ptx.engine.spans import Span
 
@@ -20,9 +25,14 @@ _pool_attributes: dict[int, int] = {1: 1, 2: 1, 3: 1}
 
 
 def _allocate(call: Call, out: int, size: int, kind: Kind) -> None:
+    call.timeline.require_safe()
+    _new_block(call, out, size, kind)
+
+
+def _new_block(call: Call, out: int, size: int, kind: Kind) -> Block | None:
     put_word(out, 0)
     if not size:
-        return
+        return None
     hidden = kind == "device" and call.visit.hides_device_memory
     fits = size + (HEAP.used if kind == "device" else 0) <= call.visit.arch.memory_gib << 30
     block = HEAP.allocate(size, kind, call.where, hidden=hidden) if fits else None
@@ -31,9 +41,47 @@ def _allocate(call: Call, out: int, size: int, kind: Kind) -> None:
     if call.visit.session.request.muted and kind == "device":
         whole(block.buffer).mark_written()  # fresh pages hold zeros
     put_word(out, block.buffer.address)
+    return block
 
 
-@exports("cudaMalloc", "cudaMallocAsync", "cudaMallocFromPoolAsync")
+def _hand_over(block: Block | None, call: Call) -> None:
+    """To or from a stream. All that uses the memory must be ordered against this."""
+    if block is not None:
+        call.launcher.issue([Touched(block.buffer, Touch.WRITE, footprint_of(whole(block.buffer)))])
+        if block.is_a_graphs and not call.visit.session.request.muted:
+            block.buffer.states, block.buffer.fill = None, UNWRITTEN
+
+
+def graph_allocation(call: Call, out: int, size: int) -> Job:
+    if block := _new_block(call, out, size, "device"):
+        block.is_a_graphs = True
+    return Job("MemAlloc", functools.partial(_hand_over, block))
+
+
+def graph_free(call: Call, address: int) -> Job:
+    block = _freeable(call, address, "device")
+    if block and not block.is_a_graphs:
+        raise Failure(
+            "cudaErrorInvalidValue", f"a graph cannot free {block}, which no graph allocated", "crash"
+        )
+    return Job("MemFree", functools.partial(_hand_over, block))
+
+
+@exports("cudaMallocAsync")
+def malloc_async(call: Call, out: int, size: int, handle: int) -> None:
+    if call.timeline.capture_of(stream := stream_of(call, handle)):
+        job = graph_allocation(call, out, size)
+    else:
+        job = Job("MemAlloc", functools.partial(_hand_over, _new_block(call, out, size, "device")))
+    submit(call, stream, job)
+
+
+@exports("cudaMallocFromPoolAsync")
+def malloc_from_pool(call: Call, out: int, size: int, pool: int, handle: int) -> None:
+    malloc_async(call, out, size, handle)
+
+
+@exports("cudaMalloc")
 def malloc(call: Call, out: int, size: int) -> None:
     _allocate(call, out, size, "device")
 
@@ -63,9 +111,9 @@ def malloc_3d(call: Call, out: int, extent: Extent) -> None:
     put_word(out + 24, height)
 
 
-def _free(call: Call, address: int, *kinds: Kind) -> None:
+def _freeable(call: Call, address: int, *kinds: Kind) -> Block | None:
     if not address:
-        return
+        return None
     block = call.block_at(address)
     if block is None:
         reason = f"{address:#x} is not memory that CUDA allocated"
@@ -78,22 +126,36 @@ def _free(call: Call, address: int, *kinds: Kind) -> None:
     elif address != block.buffer.address:
         reason = f"the pointer is {address - block.buffer.address} bytes into {block}"
     else:
-        HEAP.free(block, call.where)
-        return
+        return block
     raise Failure("cudaErrorInvalidValue", reason, "crash")
 
 
-@exports("cudaFree", "cudaFreeAsync")
+def _free(block: Block | None, call: Call) -> None:
+    if block and not block.is_a_graphs:
+        HEAP.free(block, call.where)
+
+
+@exports("cudaFree")
 def free(call: Call, address: int) -> None:
-    if call.name == "cudaFree":
-        call.visit.synchronise()
-    _free(call, address, "device", "managed")
+    if address:
+        call.wait_for_device()
+    _free(_freeable(call, address, "device", "managed"), call)
+
+
+@exports("cudaFreeAsync")
+def free_async(call: Call, address: int, handle: int) -> None:
+    if call.timeline.capture_of(stream := stream_of(call, handle)):
+        submit(call, stream, graph_free(call, address))
+        return
+    block = _freeable(call, address, "device", "managed")
+    submit(call, stream, Job("MemFree", functools.partial(_hand_over, block)))
+    _free(block, call)
 
 
 @exports("cudaFreeHost")
 def free_pinned(call: Call, address: int) -> None:
-    call.visit.synchronise()
-    _free(call, address, "pinned")
+    call.wait_for_device()
+    _free(_freeable(call, address, "pinned"), call)
 
 
 @exports("cudaHostRegister")
@@ -109,7 +171,7 @@ def register(call: Call, address: int, size: int) -> None:
 
 @exports("cudaHostUnregister")
 def unregister(call: Call, address: int) -> None:
-    call.visit.synchronise()
+    call.wait_for_device()
     block = HEAP.around(address)
     if block is None or block.kind != "registered" or block.buffer.address != address:
         raise Failure("cudaErrorHostMemoryNotRegistered")

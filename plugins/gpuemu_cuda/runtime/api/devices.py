@@ -175,7 +175,7 @@ def change_setting(call: Call, value: Int) -> None:
 
 @exports(RESET)
 def reset(call: Call) -> None:
-    call.visit.synchronise()
+    call.wait_for_device()
     for block in HEAP.live():
         if block.mapped:
             HEAP.free(block, f"{call.where} by {RESET}")

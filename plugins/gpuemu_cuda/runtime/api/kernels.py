@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import re
 import struct
@@ -12,11 +13,13 @@ from collections import defaultdict
 from gpuemu_cuda.libraries import refusal
 from gpuemu_cuda.runtime import clusters, occupancy, sites
 from gpuemu_cuda.runtime.api.registration import Function, function_at
-from gpuemu_cuda.runtime.api.streams import require_stream
+from gpuemu_cuda.runtime.api.streams import stream_of
 from gpuemu_cuda.runtime.calls import Call, Failure, put_int, put_word
 from gpuemu_cuda.runtime.declarations import enumeration, fill
 from gpuemu_cuda.runtime.exports import Dim3, Int, exports
+from gpuemu_cuda.runtime.jobs import Job, submit
 from gpuemu_device.archs import Arch
+from gpuemu_device.buffers import Buffer
 from gpuemu_device.launches import MAX_GRID, Grid, LaunchResult
 from gpuemu_device.sanitizer.selection import select
 from gpuemu_ptx.engine.launch import Configuration, launch, required_cluster, resident_blocks
@@ -89,6 +92,11 @@ def _check(function: Function, wanted: Configuration, arch: Arch) -> None:
 
 
 def _launch(call: Call, address: int, wanted: Configuration, arguments: int, stream: int) -> None:
+    work = job(call, address, wanted, arguments)
+    submit(call, stream_of(call, stream), work)
+
+
+def job(call: Call, address: int, wanted: Configuration, arguments: int) -> Job:
     visit, function = call.visit, function_at(address)
     # Only a launch by <<< >>> has no status of its own that the code may have looked at.
     chevrons = call.visit.chevrons.pop(threading.get_native_id(), None)
@@ -97,7 +105,6 @@ def _launch(call: Call, address: int, wanted: Configuration, arguments: int, str
     visit.flush()
     try:
         with visit.session.attempting(kernel.name, launches=False):
-            require_stream(stream)
             _check(function, wanted, visit.arch)
     except Failure as failure:
         failure.kernel, failure.defect = kernel.name, "crash" if chevrons else failure.defect
@@ -106,10 +113,16 @@ def _launch(call: Call, address: int, wanted: Configuration, arguments: int, str
     pointers = (ctypes.c_uint64 * len(kernel.parameters)).from_address(arguments)
     for pointer, (offset, size) in zip(pointers, kernel.parameters, strict=True):
         parameters[offset : offset + size] = ctypes.string_at(pointer, size)
-    work = Call(kernel.name, call.frames, visit)
+    words = struct.unpack_from(f"<{len(parameters) // 8}Q", parameters)
+    return Job("Kernel", functools.partial(_run, function, wanted, bytes(parameters)), words, kernel.name)
+
+
+def _run(function: Function, wanted: Configuration, parameters: bytes, work: Call) -> None:
+    visit, kernel, reached = work.visit, function.kernel, set[Buffer]()
 
     def find(address: int) -> Span | None:
         block = work.block_at(address)
+        reached.update([block.buffer] if block else ())
         return block.span if block and address - block.buffer.address < block.buffer.nbytes else None
 
     def execute(grid: Grid) -> LaunchResult:
@@ -117,7 +130,7 @@ def _launch(call: Call, address: int, wanted: Configuration, arguments: int, str
         return launch(
             kernel,
             wanted,
-            bytes(parameters),
+            parameters,
             find=find,
             arch=visit.arch,
             timeout=timeout,
@@ -127,6 +140,14 @@ def _launch(call: Call, address: int, wanted: Configuration, arguments: int, str
 
     work.run(wanted.grid, execute)
     visit.unread.update(function.module.variables[name] for name in function.module.managed)
+    if any(map(work.launcher.host_sees, reached)) and _may_signal_host(function.module.images[0].text):
+        work.timeline.clocks.tell_host(work.stream)
+
+
+@functools.cache
+def _may_signal_host(ptx: str) -> bool:
+    """The host may then poll a flag in place of a wait."""
+    return bool(re.search(r"\.sys\b|\bst\.volatile\.(?!shared)", ptx))
 
 
 @exports("__cudaPushCallConfiguration", after_fault="works")

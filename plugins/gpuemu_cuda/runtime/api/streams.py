@@ -1,46 +1,42 @@
-"""Streams, events and host functions. All work is done when it is asked for, so nothing is ever pending."""
+"""Streams, events and host functions, on the device's timeline."""
 
 from __future__ import annotations
 
 import ctypes
-import itertools
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuemu_cuda.runtime.calls import Call, Failure, put, put_int, put_word
 from gpuemu_cuda.runtime.exports import Int, exports
+from gpuemu_cuda.runtime.jobs import Job, submit
+from gpuemu_device.streams.clocks import PER_THREAD, Stream, is_blocking, new_handle, new_stream, stream_at
+from gpuemu_device.streams.timeline import Mark
 
 HIGHEST_PRIORITY = -5
+_NON_BLOCKING = _EXTERNAL = 1  # flags of a stream, and of a record or a wait
 _NO_TIMING = 2  # cudaEventDisableTiming
-_FIRST_HANDLE = 0x57AE_0000_0000_0000  # no address, so no other library's stream
-
-
-@dataclass
-class _Stream:
-    flags: int = 0
-    priority: int = 0
+_GONE = "the stream was destroyed, or never created"
 
 
 @dataclass
 class _Event:
     timed: bool
-    recorded: float | None = None
+    mark: Mark | None = None
+
+    def keep(self, mark: Mark) -> None:
+        self.mark = mark
 
 
-_handles = itertools.count(_FIRST_HANDLE, 16)
-_streams: dict[int, _Stream] = {}
+_priorities: dict[Stream, int] = {}  # of the streams that were created here
+_destroyed: set[Stream] = set()
 _events: dict[int, _Event] = {}
 
 
-def new_handle() -> int:
-    return next(_handles)
-
-
-def require_stream(handle: int) -> _Stream:
+def stream_of(call: Call, handle: int) -> Stream:
     """The default streams and torch's are taken on trust."""
-    if handle >= _FIRST_HANDLE and handle not in _streams:
-        raise Failure("cudaErrorInvalidResourceHandle", "the stream was destroyed, or never created", "crash")
-    return _streams.get(handle, _Stream())
+    if handle in _destroyed:
+        raise Failure("cudaErrorInvalidResourceHandle", _GONE, "crash")
+    return stream_at(handle or PER_THREAD * call.per_thread)
 
 
 def _event(handle: int) -> _Event:
@@ -51,8 +47,9 @@ def _event(handle: int) -> _Event:
 
 @exports("cudaStreamCreateWithPriority")
 def create_with_priority(call: Call, out: int, flags: Int, priority: Int) -> None:
-    put_word(out, handle := new_handle())
-    _streams[handle] = _Stream(flags, min(0, max(HIGHEST_PRIORITY, priority)))
+    put_word(out, stream := new_stream(blocking=not flags & _NON_BLOCKING))
+    _priorities[stream] = min(0, max(HIGHEST_PRIORITY, priority))
+    call.timeline.is_shared = True
 
 
 @exports("cudaStreamCreateWithFlags")
@@ -67,27 +64,32 @@ def create(call: Call, out: int) -> None:
 
 @exports("cudaStreamDestroy")
 def destroy(call: Call, stream: int) -> None:
-    if _streams.pop(stream, None) is None:
-        raise Failure("cudaErrorInvalidResourceHandle", "the stream was destroyed, or never created")
+    """It does not wait for the stream's work."""
+    if _priorities.pop(stream, None) is None:
+        raise Failure("cudaErrorInvalidResourceHandle", _GONE)
+    _destroyed.add(stream)
 
 
-@exports("cudaStreamGetFlags", "cudaStreamGetPriority")
-def stream_property(call: Call, stream: int, out: int) -> None:
-    found = require_stream(stream)
-    put_int(out, found.flags if call.name.endswith("Flags") else found.priority)
+@exports("cudaStreamGetFlags")
+def stream_flags(call: Call, handle: int, out: int) -> None:
+    stream = stream_of(call, handle)
+    put_int(out, _NON_BLOCKING if stream and not is_blocking(stream) else 0)
 
 
-@exports("cudaStreamIsCapturing", "cudaStreamGetCaptureInfo", "cudaStreamGetDevice")
-def always_zero(call: Call, stream: int, out: int) -> None:
-    """Beginning a capture is refused, and there is one device."""
-    require_stream(stream)
+@exports("cudaStreamGetPriority")
+def stream_priority(call: Call, handle: int, out: int) -> None:
+    put_int(out, _priorities.get(stream_of(call, handle), 0))
+
+
+@exports("cudaStreamGetDevice")
+def stream_device(call: Call, handle: int, out: int) -> None:
+    stream_of(call, handle)
     put_int(out, 0)
 
 
 @exports("cudaStreamGetId")
-def stream_id(call: Call, stream: int, out: int) -> None:
-    require_stream(stream)
-    put_word(out, stream)
+def stream_id(call: Call, handle: int, out: int) -> None:
+    put_word(out, stream_of(call, handle))
 
 
 @exports("cudaDeviceGetStreamPriorityRange")
@@ -99,33 +101,40 @@ def priority_range(call: Call, lowest_out: int, highest_out: int) -> None:
 
 @exports("cudaDeviceSynchronize", "cudaThreadSynchronize")
 def synchronise(call: Call) -> None:
+    call.timeline.synchronise()
     call.visit.synchronise()
 
 
 @exports("cudaStreamSynchronize", "cudaStreamQuery")
-def synchronise_stream(call: Call, stream: int) -> None:
-    require_stream(stream)
+def synchronise_stream(call: Call, handle: int) -> None:
+    """The work is done already, so a query succeeds."""
+    call.timeline.synchronise_stream(stream_of(call, handle))
     call.visit.synchronise()
 
 
-@exports("cudaStreamWaitEvent")
-def wait_for_event(call: Call, stream: int, event: int) -> None:
-    require_stream(stream)
-    _event(event)
+def _calling(function: Callable[[Call], object]) -> Job:
+    def run(call: Call) -> None:
+        call.timeline.clocks.tell_host(call.stream)
+        call.visit.synchronise()
+        function(call)
+
+    return Job("Host", run)
+
+
+def host_job(function: int, data: int) -> Job:
+    return _calling(lambda _: ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data))
 
 
 @exports("cudaLaunchHostFunc", after_fault="skipped")
-def host_function(call: Call, stream: int, function: int, data: int) -> None:
-    synchronise_stream(call, stream)
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(data)
+def host_function(call: Call, handle: int, function: int, data: int) -> None:
+    submit(call, stream_of(call, handle), host_job(function, data))
 
 
 @exports("cudaStreamAddCallback")
-def callback(call: Call, stream: int, function: int, data: int) -> None:
-    synchronise_stream(call, stream)
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(function)(
-        stream, call.visit.sticky, data
-    )
+def callback(call: Call, handle: int, function: int, data: int) -> None:
+    called = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(function)
+    call.timeline.forbid_capture(stream := stream_of(call, handle))
+    submit(call, stream, _calling(lambda call: called(handle, call.visit.sticky, data)))
 
 
 @exports("cudaEventCreateWithFlags")
@@ -145,15 +154,35 @@ def destroy_event(call: Call, event: int) -> None:
     del _events[event]
 
 
-@exports("cudaEventRecord", "cudaEventRecordWithFlags")
-def record(call: Call, event: int, stream: int) -> None:
-    require_stream(stream)
-    _event(event).recorded = time.perf_counter()
+@exports("cudaEventRecordWithFlags")
+def record_with_flags(call: Call, event: int, handle: int, flags: Int) -> None:
+    call.timeline.record_into(_event(event).keep, stream_of(call, handle), external=bool(flags & _EXTERNAL))
+
+
+@exports("cudaEventRecord")
+def record(call: Call, event: int, handle: int) -> None:
+    record_with_flags(call, event, handle, 0)
+
+
+@exports("cudaStreamWaitEvent")
+def wait_for_event(call: Call, handle: int, event: int, flags: Int) -> None:
+    stream, found = stream_of(call, handle), _event(event)
+    call.timeline.wait_for(lambda: found.mark, stream, external=bool(flags & _EXTERNAL))
+
+
+def record_job(call: Call, event: int) -> Job:
+    found = _event(event)
+    return Job("EventRecord", lambda call: found.keep(call.timeline.record(call.stream)))
+
+
+def wait_job(call: Call, event: int) -> Job:
+    found = _event(event)
+    return Job("WaitEvent", lambda call: call.timeline.wait(call.stream, found.mark))
 
 
 @exports("cudaEventSynchronize", "cudaEventQuery")
 def synchronise_event(call: Call, event: int) -> None:
-    _event(event)
+    call.timeline.synchronise_event(_event(event).mark)
     call.visit.synchronise()
 
 
@@ -161,6 +190,8 @@ def synchronise_event(call: Call, event: int) -> None:
 def elapsed(call: Call, out: int, first: int, second: int) -> None:
     """The emulator's time, which says nothing of a GPU's."""
     start, end = _event(first), _event(second)
-    if start.recorded is None or end.recorded is None or not (start.timed and end.timed):
+    if start.mark is None or end.mark is None or not (start.timed and end.timed):
         raise Failure("cudaErrorInvalidResourceHandle", "an event was not recorded, or keeps no time")
-    put(out, ctypes.c_float, 1000 * (end.recorded - start.recorded))
+    for mark in (start.mark, end.mark):
+        call.timeline.require_uncaptured(mark)
+    put(out, ctypes.c_float, 1000 * (end.mark.seconds - start.mark.seconds))

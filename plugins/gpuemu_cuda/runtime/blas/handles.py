@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gpuemu_cuda.runtime.api.errors import address_of
-from gpuemu_cuda.runtime.api.streams import new_handle
 from gpuemu_cuda.runtime.calls import Call, Failure, put_int, put_word
 from gpuemu_cuda.runtime.exports import Int, exports
+from gpuemu_device.streams.clocks import new_handle
 
 STATUSES = {
     "SUCCESS": 0,
@@ -51,6 +51,7 @@ def create(call: Call, out: int) -> None:
 def destroy(call: Call, handle: int) -> None:
     handle_of(handle)
     del _handles[handle]
+    call.timeline.drain_all()
     call.visit.synchronise()
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import math
+import mmap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, Literal, ParamSpec
 
 import numpy as np
@@ -14,12 +16,15 @@ import numpy as np
 from gpuemu_core.sdk.basics import KernelFault, Kind, Unsupported
 from gpuemu_core.sdk.kernels import Narrowing
 from gpuemu_cuda.runtime import sites
-from gpuemu_cuda.runtime.blas.handles import handle_of
+from gpuemu_cuda.runtime.api.streams import stream_of
+from gpuemu_cuda.runtime.blas.handles import Handle, handle_of
 from gpuemu_cuda.runtime.calls import Call, Failure
+from gpuemu_cuda.runtime.jobs import Job, submit
 from gpuemu_cuda.runtime.undefined import require_untainted, undefined_states
 from gpuemu_device.buffers import TAINTED, Buffer, View
 from gpuemu_device.formats import numpy_dtype
 from gpuemu_device.launches import WHOLE_PRODUCTS, Grid, LaunchResult
+from gpuemu_device.streams.footprints import Touch, footprint_of, trace_for
 
 _Arguments = ParamSpec("_Arguments")
 _DTYPES = {"S": "float32", "D": "float64", "H": "float16"}
@@ -48,8 +53,9 @@ def require(holds: bool, reason: str) -> None:
 
 
 class Operation:
-    def __init__(self, call: Call, handle: int) -> None:
-        self.call, self.handle = call, handle_of(handle)
+    def __init__(self, call: Call, handle: Handle) -> None:
+        self.call, self.handle = call, handle
+        self.waits = False  # for a result that the host gets
         self.dtype = _DTYPES.get(call.name.removeprefix("cublas").removeprefix("I")[0].upper(), "")
         self._read: dict[Buffer, None] = {}
         self._written: dict[Buffer, None] = {}
@@ -126,6 +132,7 @@ class Operation:
             self.write(Array("result", address, dtype, (1,), (1,)), Values(value, np.asarray(undefined)))
             return
         self._on_host("result", address, dtype)[0] = value
+        self.waits = True
         self.call.visit.synchronise()
         if undefined:
             view = View(Buffer(address, numpy_dtype(dtype).itemsize), dtype, 0, (1,), (1,))
@@ -159,7 +166,12 @@ class Operation:
             raise self._fault("out_of_bounds", text, array)
         if offset % size:
             raise self._fault("crash", f"{verb} {array.name} at a misaligned address", array)
-        return View(block.buffer, array.dtype, offset // size, array.shape, strides)
+        view = View(block.buffer, array.dtype, offset // size, array.shape, strides)
+        if trace := trace_for(view.buffer):
+            trace.add_runs(
+                view.buffer, Touch.READ if verb == "reads" else Touch.WRITE, footprint_of(view).runs()
+            )
+        return view
 
     def _line(self) -> tuple[str, int]:
         return sites.place_of(self.call.frames) or ("", 0)
@@ -182,15 +194,38 @@ def operation(
     compute: Callable[Concatenate[Operation, int, _Arguments], None],
 ) -> Callable[Concatenate[Call, int, _Arguments], None]:
     """Makes a function of the table from one that takes an `Operation` in place of the `Call`."""
+    names = list(inspect.signature(compute).parameters)[2:]
+    unchecked: Callable[..., None] = compute
 
     @functools.wraps(compute)
     def run(call: Call, handle: int, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        def execute(grid: Grid) -> LaunchResult:
-            work = Operation(call, handle)
-            with np.errstate(all="ignore"):
-                compute(work, handle, *args, **kwargs)
-            return work.result()
+        settings, given = replace(handle_of(handle)), dict[str, Any](zip(names, args, strict=True))
+        stream, scalars = stream_of(call, settings.stream), dict[str, Any]()
+        if not settings.scalars_on_device and call.timeline.capture_of(stream):
+            if "out" in given:
+                call.timeline.forbid_capture(stream)
+            scalars = {name: _copy_of_scalar(given[name]) for name in ("alpha", "beta") if given.get(name)}
 
-        call.run((1, 1, 1), execute, library=True)
+        def do(call: Call) -> None:
+            work = Operation(call, settings)
+            frozen = {name: ctypes.addressof(scalar) for name, scalar in scalars.items()}
+
+            def execute(grid: Grid) -> LaunchResult:
+                with np.errstate(all="ignore"):
+                    unchecked(work, handle, **given | frozen)
+                return work.result()
+
+            call.run((1, 1, 1), execute, library=True)
+            if work.waits:
+                call.timeline.drain(call.stream)
+
+        submit(call, stream, Job("Kernel", do, list(given.values())))
 
     return run
+
+
+def _copy_of_scalar(address: int) -> Any:
+    """Its type is not known yet, so this is the most that it can take."""
+    return ctypes.create_string_buffer(
+        ctypes.string_at(address, min(8, mmap.PAGESIZE - address % mmap.PAGESIZE)), 8
+    )

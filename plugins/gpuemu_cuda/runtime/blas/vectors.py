@@ -111,13 +111,15 @@ def measure(work: Operation, handle: int, n: Int, x: int, incx: Int, out: int) -
 @exports(
     *(f"cublas{verb}Matrix{when}" for verb in ("Set", "Get") for when in ("", "Async")), after_fault="skipped"
 )
-def move_matrix(call: Call, rows: Int, columns: Int, size: Int, a: int, lda: Int, b: int, ldb: Int) -> None:
+def move_matrix(
+    call: Call, rows: Int, columns: Int, size: Int, a: int, lda: Int, b: int, ldb: Int, stream: int
+) -> None:
     require(min(rows, columns) >= 0 and min(size, lda, ldb) > 0, "a size or a stride is not positive")
-    copy(call, Side(b, (ldb * size,)), Side(a, (lda * size,)), (columns, rows * size), DEFAULT)
+    copy(call, Side(b, (ldb * size,)), Side(a, (lda * size,)), (columns, rows * size), DEFAULT, stream)
 
 
 @exports(
     *(f"cublas{verb}Vector{when}" for verb in ("Set", "Get") for when in ("", "Async")), after_fault="skipped"
 )
-def move_vector(call: Call, n: Int, size: Int, x: int, incx: Int, y: int, incy: Int) -> None:
-    move_matrix(call, 1, n, size, x, incx, y, incy)
+def move_vector(call: Call, n: Int, size: Int, x: int, incx: Int, y: int, incy: Int, stream: int) -> None:
+    move_matrix(call, 1, n, size, x, incx, y, incy, stream)

@@ -8,14 +8,24 @@
 
 namespace c10::cuda::CUDACachingAllocator {
 
-inline void* raw_alloc(size_t bytes) {
+inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  return cudaStreamIsCapturing(stream, &status) == cudaSuccess && status != cudaStreamCaptureStatusNone;
+}
+
+inline void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) {
   void* memory = nullptr;
-  if (bytes) C10_CUDA_CHECK(cudaMalloc(&memory, bytes));
+  if (bytes) C10_CUDA_CHECK(is_capturing(stream) ? cudaMallocAsync(&memory, bytes, stream) : cudaMalloc(&memory, bytes));
   return memory;
 }
 
-inline void* raw_alloc_with_stream(size_t bytes, cudaStream_t) { return raw_alloc(bytes); }
-inline void raw_delete(void* memory) { (void)cudaFree(memory); }
+inline void* raw_alloc(size_t bytes) { return raw_alloc_with_stream(bytes, getCurrentCUDAStream()); }
+
+// cudaFree waits for every stream, which covers what recordStream asks for. A graph keeps its memory.
+inline void raw_delete(void* memory) {
+  if (!is_capturing(getCurrentCUDAStream())) (void)cudaFree(memory);
+}
+
 inline void emptyCache() {}
 inline void recordStream(const DataPtr&, CUDAStream) {}
 

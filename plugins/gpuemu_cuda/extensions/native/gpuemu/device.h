@@ -17,11 +17,16 @@ struct DeviceGuardImplInterface;
 namespace gpuemu {
 
 bool on_device(const at::TensorBase& tensor);
-at::Tensor moved(const at::Tensor& tensor, c10::Device device);  // itself, if it is there already
+at::Tensor moved(const at::Tensor& tensor, c10::Device device, bool async = false);  // or itself, if it is there
 at::Tensor unwritten(const at::Tensor& tensor);
 at::Tensor pinned(const at::Tensor& tensor);
 bool is_pinned(const at::Tensor& tensor);
 const c10::impl::DeviceGuardImplInterface* device_guard();
+// torch's current stream, as its handle.
+int64_t current_stream();
+void set_stream(int64_t stream);
+void record_stream(const at::Tensor& tensor, int64_t stream);
+void synchronize();
 
 inline c10::Device the_gpu() { return c10::Device(c10::kCUDA, 0); }
 
@@ -47,12 +52,12 @@ struct Moving {
   template <class Tensor, class Type, class Layout, class Device, class Pin, class Format>
   static Tensor call(Tensor& self, Type dtype, Layout layout, Device device, Pin, bool async, bool copy,
                      Format format) {
-    return Operator::call(device ? moved(self, *device) : self, dtype, layout, {}, {}, async, copy, format);
+    return Operator::call(device ? moved(self, *device, async) : self, dtype, layout, {}, {}, async, copy, format);
   }
 
   template <class Tensor, class Type, class Format>
   static Tensor call(Tensor& self, c10::Device device, Type dtype, bool async, bool copy, Format format) {
-    return moved(self, device).to(dtype, async, copy, format);
+    return moved(self, device, async).to(dtype, async, copy, format);
   }
 
   template <class Tensor, class... Rest>

@@ -57,11 +57,6 @@ inline CUDAStream getStreamFromExternal(cudaStream_t handle, DeviceIndex device)
   return CUDAStream(Stream(Stream::UNSAFE, gpuemu::the_gpu(), reinterpret_cast<StreamId>(handle)));
 }
 
-inline cudaStream_t& current_handle() {
-  static thread_local cudaStream_t handle = nullptr;
-  return handle;
-}
-
 inline CUDAStream getStreamFromPool(int /*priority*/, DeviceIndex device = -1) {
   static cudaStream_t pool[32];
   static std::atomic<unsigned> taken;
@@ -77,10 +72,10 @@ inline CUDAStream getStreamFromPool(bool urgent = false, DeviceIndex device = -1
 inline CUDAStream getDefaultCUDAStream(DeviceIndex device = -1) { return getStreamFromExternal(nullptr, device); }
 
 inline CUDAStream getCurrentCUDAStream(DeviceIndex device = -1) {
-  return getStreamFromExternal(current_handle(), device);
+  return getStreamFromExternal(reinterpret_cast<cudaStream_t>(gpuemu::current_stream()), device);
 }
 
-inline void setCurrentCUDAStream(CUDAStream stream) { current_handle() = stream; }
+inline void setCurrentCUDAStream(CUDAStream stream) { gpuemu::set_stream(stream.id()); }
 
 }  // namespace c10::cuda
 

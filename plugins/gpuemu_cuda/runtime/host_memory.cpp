@@ -1,9 +1,7 @@
-// Linked into every extension. The compiler calls these before each access that host code makes.
+// Compiled with the shim. The compiler calls these before each access that host code makes.
 #include <execinfo.h>
-
-#include <algorithm>
-#include <cstdint>
-#include <cstring>
+#include <stddef.h>
+#include <stdint.h>
 
 extern "C" {
 int PyGILState_Ensure();
@@ -12,7 +10,7 @@ void PyErr_Fetch(void**, void**, void**);
 void PyErr_Restore(void*, void*, void*);
 }
 
-// As host_accesses.py lays it out. The ranges are in order, and some may be out of date.
+// As host_memory.py lays it out. The ranges are in order, and some may be out of date.
 struct Watched {
   uint64_t count, is_muted;
   void (*touched)(uint64_t address, uint64_t writes, void* const* frames, uint64_t depth);
@@ -21,25 +19,34 @@ struct Watched {
   } ranges[];
 };
 
-const Watched* gpuemu_watched;
+// Device memory, then what may not be read for now, then what may not be written.
+__attribute__((visibility("default"))) const Watched* gpuemu_watched[3];
 
-static __attribute__((noinline)) void tell(uint64_t address, bool writes) {
+static __attribute__((noinline)) void tell(const Watched* watched, uint64_t address, bool writes) {
   void *frames[16], *error[3];
   int state = PyGILState_Ensure();
-  PyErr_Fetch(error, error + 1, error + 2);  // the extension may be on its way out with one
-  gpuemu_watched->touched(address, writes, frames, backtrace(frames, 16));
+  PyErr_Fetch(error, error + 1, error + 2);  // an extension may be on its way out with one
+  watched->touched(address, writes, frames, backtrace(frames, 16));
   PyErr_Restore(error[0], error[1], error[2]);
   PyGILState_Release(state);
 }
 
-static void check(const void* pointer, uint64_t bytes, bool writes) {
-  const Watched* watched = gpuemu_watched;
-  if (!watched || watched->is_muted || !bytes) return;
-  auto address = reinterpret_cast<uint64_t>(pointer);
-  auto end = watched->ranges + watched->count;
-  auto range =
-      std::partition_point(watched->ranges, end, [&](const Watched::Range& each) { return each.end <= address; });
-  if (range != end && range->start <= address) tell(address, writes);
+static __attribute__((noinline)) void search(const Watched* watched, uint64_t address, uint64_t bytes, bool writes) {
+  uint64_t low = 0, count = watched->count;
+  for (uint64_t high = count; low < high;) {
+    uint64_t middle = (low + high) / 2;
+    if (watched->ranges[middle].end <= address) low = middle + 1;
+    else high = middle;
+  }
+  if (low == count || watched->is_muted || !bytes) return;
+  uint64_t first = watched->ranges[low].start < address ? address : watched->ranges[low].start;
+  if (first < address + bytes && first < watched->ranges[low].end) tell(watched, first, writes);
+}
+
+static inline __attribute__((always_inline)) void check(const void* pointer, uint64_t bytes, bool writes) {
+  const Watched *device = gpuemu_watched[0], *pending = gpuemu_watched[1 + writes];
+  if (device && device->count) search(device, uint64_t(pointer), bytes, writes);
+  if (pending && pending->count) search(pending, uint64_t(pointer), bytes, writes);
 }
 
 extern "C" void* __real_memmove(void*, const void*, size_t);
