@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -113,7 +112,7 @@ class Launcher:
 
     def watch_frees(self) -> Callable[[], None]:
         """For a graph: what raises at a replay if any tensor that was reached so far has been freed."""
-        return functools.partial(frozen.require_alive, self._kernel, self._locate, dict(self._reached))
+        return frozen.watch_frees(self._kernel, self._locate, self._reached)
 
     def _access(self, touched: Touched) -> Access:
         if allocation := self._reached.get(touched.buffer):

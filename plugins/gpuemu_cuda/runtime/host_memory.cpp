@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 extern "C" {
+int Py_IsInitialized();
 int PyGILState_Ensure();
 void PyGILState_Release(int);
 void PyErr_Fetch(void**, void**, void**);
@@ -24,6 +25,7 @@ __attribute__((visibility("default"))) const Watched* gpuemu_watched[3];
 
 static __attribute__((noinline)) void tell(const Watched* watched, uint64_t address, bool writes) {
   void *frames[16], *error[3];
+  if (!Py_IsInitialized()) return;
   int state = PyGILState_Ensure();
   PyErr_Fetch(error, error + 1, error + 2);  // an extension may be on its way out with one
   watched->touched(address, writes, frames, backtrace(frames, 16));

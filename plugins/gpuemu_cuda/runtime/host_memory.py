@@ -32,6 +32,7 @@ class Table:
             touched(address, bool(writes), tuple(frames[:depth]))
 
         self._words = lazy_zeros(_RANGES + 2 * MAX_RANGES, np.uint64, sparse=True)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))  # static destructors outlive Python
         self._callback = _Touched(call)
         self._words[_TOUCHED] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,8 @@ from gpuemu_device.torch_cuda.storage import (
     storage_of,
     unobserved,
 )
+
+_MUST_REGISTER_GENERATORS = torch.__version__ < "2.12"
 
 
 @dataclass
@@ -67,7 +70,13 @@ def keep(capture: Capture, made: Sequence[Any]) -> None:
             TENANCIES[allocation] = Tenancy(None)
 
 
-def require_alive(name: str, locate: Locator, reached: Mapping[Buffer, Allocation]) -> None:
+def watch_frees(name: str, locate: Locator, reached: Mapping[Buffer, Allocation]) -> Callable[[], None]:
+    """Returns what a replay calls first. Memory from any graph's pool goes to no other tensor, so it is kept."""
+    pooled = [each.storage() for each in reached.values() if TENANCIES.get(each, Tenancy()).home is None]
+    return functools.partial(_require_alive, name, locate, dict(reached), pooled)
+
+
+def _require_alive(name: str, locate: Locator, reached: Mapping[Buffer, Allocation], _: object) -> None:
     for buffer, allocation in reached.items():
         storage = allocation.storage()
         if buffer.nbytes and (storage is None or storage.data_ptr() != buffer.address):
@@ -85,13 +94,16 @@ def require_alive(name: str, locate: Locator, reached: Mapping[Buffer, Allocatio
             allocation.buffer = buffer
 
 
-def rehearse(session: Recording, call: Call, cuda: bool) -> Any:
+def rehearse(session: Recording, capture: Capture, call: Call, cuda: bool) -> Any:
     """The op's result in a capture: new tensors are unwritten, and nothing else changes."""
     if any(not has_memory(each) or session.exceeds_sample(each.numel()) for each in call.tensors):
         raise unsupported(f"{call.operator.name} cannot be captured on tensors of this size or layout")
     if call.effect is Effect.OPAQUE:
         raise unsupported(f"{call.func} is native code for the CPU, which a graph cannot capture")
     generator = call.kwargs.get("generator") or torch.default_generator
+    engines = [torch.default_generator, *HOLDINGS.get(capture, Holdings()).engines]
+    if _MUST_REGISTER_GENERATORS and all(generator._cdata != each._cdata for each in engines):
+        raise RuntimeError("Attempt to increase offset for a CUDA generator not in capture mode.")
     state = generator.get_state() if call.operator.random else None
     try:
         try:
@@ -148,16 +160,17 @@ class _Address:
 
 class Op:
     def __init__(self, name: str, locate: Locator, call: Call, cuda: bool, made: Sequence[Any]) -> None:
-        self.name, self._locate, self._func, self._cuda = name, locate, call.func, cuda
+        self._func, self._cuda = call.func, cuda
         self._named, self._is_copy = tracking.destination.named, call.effect is Effect.COPY
         self._in_backward = tracking.destination.in_backward
         self._reached: dict[Buffer, Allocation] = {}
         self._arguments = tree_map_only(torch.Tensor, self._freeze, (call.args, call.kwargs))
         self._made = [self._freeze(each) for each in made]
+        self._require_alive = watch_frees(name, locate, self._reached)
 
     def run(self, session: Recording) -> tuple[Call, list[Any]]:
         """Returns the call, and the tensors that hold its new results."""
-        require_alive(self.name, self._locate, self._reached)
+        self._require_alive()
         call = describe_call(self._func, *tree_map_only(_Address, _Address.tensor, self._arguments))
         made, destination = [each.tensor() for each in self._made], tracking.destination
         outer = destination.named, destination.in_backward

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from gpuemu_device.recording import emulating, unsupported
+from gpuemu_device.streams.clocks import current_stream
 from gpuemu_device.torch_cuda.placement import CUDA
 
 Engine = torch._C.Generator
@@ -33,25 +35,49 @@ class CudaGenerator(Engine):  # type: ignore[misc,valid-type]
         return int(self.engine.initial_seed())
 
     def manual_seed(self, seed: int) -> Any:
-        self.engine.manual_seed(seed)
-        return self.set_offset(0)
+        if not _is_capturing():
+            self.engine.manual_seed(seed)
+            return self._set_offset(0)
+        if seed != self.initial_seed():
+            raise RuntimeError(
+                "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new seed is "
+                "the same as the original seed."
+            )
+        return self
 
     def seed(self) -> int:
         return int(self.manual_seed(self.engine.seed()).initial_seed())
 
     def get_offset(self) -> int:
-        if not torch.equal(self.engine.get_state(), self._engine_at_offset):
-            self.set_offset(self._offset + 4)  # something has been drawn
-        return self._offset
+        _forbid_capture("get_offset")
+        return self._get_offset()
 
     def set_offset(self, offset: int) -> Any:
+        _forbid_capture("set_offset")
+        return self._set_offset(offset)
+
+    def graphsafe_get_state(self) -> CudaGenerator:
+        return CudaGenerator(self.engine)._set_offset(self._get_offset())
+
+    def graphsafe_set_state(self, other: CudaGenerator) -> Any:
+        if self.engine is torch.default_generator and other.engine is not self.engine:
+            raise unsupported("the default generator cannot take another's state by reference")
+        self.engine = other.engine
+        return self._set_offset(other._get_offset())
+
+    def _get_offset(self) -> int:
+        if not torch.equal(self.engine.get_state(), self._engine_at_offset):
+            self._set_offset(self._offset + 4)  # something has been drawn
+        return self._offset
+
+    def _set_offset(self, offset: int) -> CudaGenerator:
         if offset % 4:
             raise RuntimeError("offset must be a multiple of 4")
         self._offset, self._engine_at_offset = offset, self.engine.get_state()
         return self
 
     def get_state(self) -> Any:
-        state = _STATE.pack(self.initial_seed(), self.get_offset())
+        state = _STATE.pack(self.initial_seed(), self._get_offset())
         _remembered.pop(state, None)
         _remembered[state] = self._engine_at_offset
         if len(_remembered) > _MAX_REMEMBERED:
@@ -68,19 +94,31 @@ class CudaGenerator(Engine):  # type: ignore[misc,valid-type]
             self.engine.set_state(_remembered[state])
         elif seed != self.initial_seed():
             self.engine.manual_seed(seed)
-        return self.set_offset(offset)
+        return self._set_offset(offset)
 
     def clone_state(self) -> CudaGenerator:
-        return _rebuilt(self.engine.get_state(), self.get_offset())
+        return _rebuilt(self.engine.get_state(), self._get_offset())
 
     def __reduce__(self) -> Any:
-        return _rebuilt, (self.engine.get_state(), self.get_offset())
+        return _rebuilt, (self.engine.get_state(), self._get_offset())
 
 
 def _rebuilt(engine_state: Any, offset: int) -> CudaGenerator:
-    generator = CudaGenerator(Engine().set_state(engine_state))
-    generator.set_offset(offset)
-    return generator
+    return CudaGenerator(Engine().set_state(engine_state))._set_offset(offset)
+
+
+def _is_capturing() -> bool:
+    session = emulating()
+    return session is not None and current_stream() in session.timeline.captures
+
+
+def _forbid_capture(method: str) -> None:
+    """A kernel that is given the offset as a number would draw the same values at each replay."""
+    if _is_capturing():
+        raise RuntimeError(
+            f"Cannot call CUDAGeneratorImpl::{method} during CUDA graph capture. If you need this call to be "
+            "captured, please file an issue. Current cudaStreamCaptureStatus: cudaStreamCaptureStatusActive"
+        )
 
 
 DEFAULT_GENERATOR = CudaGenerator(torch.default_generator)

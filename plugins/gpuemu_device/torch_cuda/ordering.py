@@ -38,14 +38,15 @@ def run_op(session: Recording, call: Call, cuda: bool, run: Callable[[], Any]) -
     if blocks:
         waits.announce(session, stream)
     capture, locate = timeline.capture_of(stream), here()
-    runs_now = capture is None or call.operator.name in ALLOCATORS
-    result = run() if runs_now else frozen.rehearse(session, call, cuda)
+    node_of = None if call.operator.name in ALLOCATORS else capture
+    result = frozen.rehearse(session, node_of, call, cuda) if node_of else run()
     made = call.written(result)[len(call.mutated) :]
     if downloads and made and _is_non_blocking(call):
         pin_in_place(made[0])
     if capture is not None:
         frozen.keep(capture, made)
-        _capture(capture, stream, locate, call, cuda, made)
+        if node_of:
+            _capture(node_of, stream, locate, call, cuda, made)
         return result
     if timeline.is_shared:
         for allocation in filter(None, map(known, made)):
@@ -176,8 +177,6 @@ def _issue_op(
 def _capture(
     capture: Capture, stream: Stream, locate: Locator, call: Call, cuda: bool, made: Sequence[Any]
 ) -> None:
-    if call.operator.name in ALLOCATORS:
-        return
     op = frozen.Op(_name(call), locate, call, cuda, made)
     lasting = call.effect is Effect.COPY and not all(map(on_device, (*call.tensors, *made)))
 

@@ -94,6 +94,57 @@ class TestTensors:
         assert y.tolist() == [2] * 4
 
 
+class TestStreams:
+    @pytest.mark.parametrize("waits", [(False, False), (True, False), (False, True)])
+    def test_a_campaign_finds_a_launch_on_a_pool_stream(self, extension, waits):
+        result = gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), *waits), DOUBLE)
+        assert {failure.kind for failure in result.failures} == {"race"}
+        other = "the caller" if waits[0] else "on the default stream"
+        assert "on side stream 1" in result.failures[0].message and other in result.failures[0].message
+
+    def test_a_campaign_passes_a_pool_stream_with_both_waits(self, extension):
+        assert gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), True, True), DOUBLE).passed
+
+    def test_native_code_launches_on_torchs_current_stream(self, extension, session):
+        x, side = numbers(4), torch.cuda.Stream()
+        with torch.cuda.stream(side):
+            y, z = extension.double_some(x, 0), extension.product(x[:, None], x[None])
+        for result in (y, z):
+            with pytest.raises(KernelFault, match="on side stream 1, writes"):
+                result.sum()
+        side.synchronize()
+        assert torch.equal(y, 2 * x)
+
+    def test_host_code_must_wait_for_a_copy(self, extension, session):
+        x = torch.ones(4, device="cuda")
+        assert extension.fetch_first(x, True) == 1
+        with pytest.raises(KernelFault, match="the host has not waited") as caught:
+            extension.fetch_first(x, False)
+        assert caught.value.details["line"] == line_of("// fetches")
+
+    def test_a_graph_replays_launches_and_cublas_in_a_later_session(self, extension):
+        with gpuemu.emulate() as session:
+            x, graph = numbers(3, 3), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                y = extension.product(extension.double_aside(x, True, True), x)
+            assert not session.launches
+        with gpuemu.emulate() as session:
+            x.add_(1)
+            graph.replay()
+            torch.testing.assert_close(y, 2 * x @ x)
+            assert len(session.launches) == 2
+            del x
+            with pytest.raises(KernelFault, match="has since been freed"):
+                graph.replay()
+
+    def test_a_launch_on_stream_0_is_left_out_of_a_graph(self, extension, session):
+        x, graph = torch.ones(2, 3, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            sums = extension.sum_rows(x)
+        graph.replay()
+        assert sums.tolist() == [0, 0]
+
+
 @pytest.mark.usefixtures("session")
 class TestFindings:
     def test_a_finding_names_the_python_file_and_is_on_record(self, extension, session):

@@ -92,6 +92,27 @@ Tensor from_constants(std::vector<float> values) {
   return y;
 }
 
+Tensor double_aside(Tensor x, bool wait_before, bool wait_after) {
+  auto y = torch::empty_like(x);
+  auto main = at::cuda::getCurrentCUDAStream(), side = at::cuda::getStreamFromPool();
+  at::cuda::CUDAEvent ready, done;
+  ready.record(main);
+  if (wait_before) ready.block(side);
+  {
+    at::cuda::CUDAStreamGuard on_side(side);
+    double_into(x, y, x.numel()).add_(0);
+  }
+  done.record(side);
+  if (wait_after) done.block(main);
+  return y;
+}
+
+float fetch_first(Tensor x, bool wait) {
+  auto copy = x.to(torch::kCPU, x.scalar_type(), true);
+  if (wait) torch::cuda::synchronize();
+  return *copy.data_ptr<float>();  // fetches
+}
+
 Tensor through_shared(bool opt_in) {
   auto y = torch::zeros({4}, torch::device(torch::kCUDA));
   if (opt_in) C10_CUDA_CHECK(cudaFuncSetAttribute(staged, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536));
@@ -184,7 +205,7 @@ TORCH_LIBRARY_IMPL(workshop, AutogradCUDA, m) {
 }
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
-  m.def("on_host", on_host);
+  m.def("on_host", on_host).def("double_aside", double_aside).def("fetch_first", fetch_first);
   m.def("double_into", double_into).def("double_some", double_some).def("double_floats", double_floats);
   m.def("sum_rows", sum_rows).def("from_constants", from_constants).def("through_shared", through_shared);
   m.def("run_scan", run_scan).def("product", product).def("made_beside", made_beside).def("describe", describe);

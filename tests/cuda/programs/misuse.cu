@@ -73,5 +73,5 @@ int main(int count, char** words) {
   }
   cudaGraph_t graph;
   if (name == "graph") cudaGraphDebugDotPrint(graph, "graph.dot", 0);  // graph
-  if (name == "driver") cuInit(0);  // driver
+  if (name == "driver") cuCtxSynchronize();  // driver
 }
