@@ -121,7 +121,7 @@ def test_a_program_that_ignores_a_fault_is_ended(cli):
 
 
 @pytest.mark.parametrize(
-    ("case", "name"), [("graph", "this part of CUDA graphs"), ("driver", "the CUDA driver API")]
+    ("case", "name"), [("graph", "this part of CUDA graphs"), ("driver", "this part of the CUDA driver API")]
 )
 def test_what_is_not_emulated_is_refused_when_called(cli, case, name):
     status, _, err = cli("run", MISUSE, case)

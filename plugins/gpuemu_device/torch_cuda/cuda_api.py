@@ -261,6 +261,11 @@ def patches() -> list[Patch]:
         _constructor(cuda.Stream, streams.Stream),
         _constructor(cuda.Event, streams.Event),
         _constructor(cuda.CUDAGraph, graphs.Graph),
+        *(
+            [_constructor(accelerator.Graph, graphs.AcceleratorGraph)]
+            if hasattr(accelerator, "Graph")
+            else []
+        ),
         around(
             torch, "get_device_module", lambda real, device=None: real(device or (emulating() and "cuda"))
         ),

@@ -108,6 +108,30 @@ class Graph:
         return self._executable
 
 
+class AcceleratorGraph(Graph):
+    """`torch.accelerator.Graph`, which captures the current stream."""
+
+    def __init__(
+        self, keep_graph: bool = False, *, pool: Any = None, capture_error_mode: str = "default"
+    ) -> None:
+        super().__init__()
+        self._options = pool, "global" if capture_error_mode == "default" else capture_error_mode
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return torch.accelerator.Graph
+
+    def capture_begin(self, *_: Any, **__: Any) -> None:
+        super().capture_begin(*self._options)
+
+    def __enter__(self) -> None:
+        streams.synchronize()
+        self.capture_begin()
+
+    def __exit__(self, *_: object) -> None:
+        self.capture_end()
+
+
 def _with_stream(
     original: Callable[..., None],
     /,

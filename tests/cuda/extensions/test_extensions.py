@@ -95,15 +95,18 @@ class TestTensors:
 
 
 class TestStreams:
-    @pytest.mark.parametrize("waits", [(False, False), (True, False), (False, True)])
-    def test_a_campaign_finds_a_launch_on_a_pool_stream(self, extension, waits):
-        result = gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), *waits), DOUBLE)
+    @pytest.mark.parametrize(
+        ("waits", "options"),
+        [((False, False), {}), ((True, False), {"iterations": 3}), ((False, True), {"iterations": 3})],
+    )
+    def test_a_campaign_finds_a_launch_on_a_pool_stream(self, extension, waits, options):
+        result = gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), *waits), DOUBLE, **options)
         assert {failure.kind for failure in result.failures} == {"race"}
         other = "the caller" if waits[0] else "on the default stream"
         assert "on side stream 1" in result.failures[0].message and other in result.failures[0].message
 
     def test_a_campaign_passes_a_pool_stream_with_both_waits(self, extension):
-        assert gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), True, True), DOUBLE).passed
+        assert gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), True, True), DOUBLE).passed == 100
 
     def test_native_code_launches_on_torchs_current_stream(self, extension, session):
         x, side = numbers(4), torch.cuda.Stream()
