@@ -216,22 +216,23 @@ def load_moved_before_its_store(twin):
 
 @triton.jit
 def moments_kernel(x, y, out, steps):
-    at = tl.arange(0, 64)
-    tile = at[:, None] * 64 + at
-    sums, products = tl.zeros((64,), tl.float32), tl.zeros((64, 64), tl.float32)
+    column = tl.arange(0, 128)
+    sums, products = tl.zeros((128,), tl.float32), tl.zeros((128, 128), tl.float32)
     for step in range(steps):
-        left = tl.load(x + step * 4096 + tile)
+        tile = (step * 64 + tl.arange(0, 64))[:, None] * 128 + column
+        left, right = tl.load(x + tile), tl.load(y + tile)
         sums += tl.sum(left.to(tl.float32), 0)
-        products += tl.dot(left.T, tl.load(y + step * 4096 + tile))
-    tl.store(out + tile, products + sums[:, None])
+        products += tl.dot(left.T, right)
+    tl.store(out + column, sums)
+    tl.store(out + (1 + column[:, None]) * 128 + column, products)
 
 
 @report(6691, "race")
 def operand_that_is_also_summed(twin):
-    """It gets one buffer too few, so the next tile is copied over one that a wgmma is still reading."""
-    x, y, out = integers(80 * 64, 64), integers(80 * 64, 64, below=3), zeros(64, 64)
+    """The next tile is copied over one that a wgmma is still reading."""
+    x, y, out = integers(80 * 64, 128), integers(80 * 64, 128, below=3), zeros(129, 128)
     moments_kernel[(1,)](x.half().cuda(), y.half().cuda(), out, 80, num_stages=1 if twin else 2)
-    return out, x.T @ (y + 1)
+    return out, torch.cat([x.sum(0, keepdim=True), x.T @ y])
 
 
 # Products

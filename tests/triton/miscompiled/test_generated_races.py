@@ -1,7 +1,7 @@
 """Public reports of Inductor fusing the write to an input with a read of it at other places.
 
-Numbers are those of issues in pytorch/pytorch. Each is live in torch 2.11 and 2.13. A GPU gives the right result
-until the grid is too large to run at once; the emulator finds the race at any size.
+Numbers are those of issues in pytorch/pytorch. Each is live in torch 2.11 and 2.13. A GPU often gives the right
+result on a grid as small as these, whose programs all run at once.
 """
 
 import pytest
