@@ -120,7 +120,12 @@ class Work:
                 if check.is_faithful and (is_rehearsal or fault.kind == "timeout"):
                     raise
                 return fault
-            if is_conclusive := check.run_compiled(self._compiled()):
+            try:
+                is_conclusive = check.run_compiled(self._compiled())
+            except KernelFault:
+                session.ran(kernel.name, "ptx")
+                raise
+            if is_conclusive:
                 session.ran(kernel.name, "ptx")
             granted.settle(is_conclusive=is_conclusive)
         except TooLarge:

@@ -105,7 +105,7 @@ def test_memory_behind_a_table_of_addresses_is_checked_and_written_once():
             reverse_through_table[(2,)](table, 200, False)
         reverse_through_table[(2,)](table, 200, True)
         assert [row[0].item() for row in rows] == [199, 1199]
-        assert [run.engine for run in session.record().engine_runs] == ["ptx", "ttir"]
+        assert [run.engine for run in session.record().engine_runs] == ["ptx", "ptx", "ttir"]
 
 
 def test_a_large_grid_is_checked_at_its_ends():
