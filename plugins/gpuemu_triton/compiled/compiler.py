@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from triton import knobs
 from triton.compiler import make_backend
 
 from gpuemu_core.sdk.basics import Unsupported
@@ -80,5 +81,6 @@ def compile_to_ptx(source: Any, target: Any, given: Mapping[str, Any]) -> Compil
         return msgspec.json.encode(msgspec.convert({**metadata, "ptx": module}, Compiled, strict=False))
 
     with FRONT_END:
-        key = cache_key(source, target, options)
+        has_own_passes = knobs.runtime.add_stages_inspection_hook is not None
+        key = None if has_own_passes else cache_key(source, target, options)
         return msgspec.json.decode(cached(f"ptx {key}", build) if key else build(), type=Compiled)
