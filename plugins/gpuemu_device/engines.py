@@ -81,7 +81,7 @@ class Launcher:
         if (capture := session.timeline.capture_of(self._stream)) is not None:
             with session.attempting(self._kernel):
                 return self._capture(capture, checked_grid(grid), constants, execute)
-        trace = session.timeline.trace(self._stream, self.host_sees)
+        trace = session.timeline.trace(self._kernel, self._stream, self.host_sees)
         with session.attempting(self._kernel):
             sizes = checked_grid(grid)
             if 0 in sizes:

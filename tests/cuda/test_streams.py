@@ -1,4 +1,4 @@
-"""Streams and graphs in whole programs."""
+"""Streams and graphs in whole programs. waits.h200.txt has what `right`, then `fault`, printed on an H200."""
 
 import re
 from pathlib import Path
@@ -22,14 +22,25 @@ def at(mark):
     return f"waits.cu:{number}"
 
 
+def recorded(name):
+    return (PROGRAMS / f"{name}.h200.txt").read_text().splitlines()
+
+
+def test_captures_and_graphs_answer_as_on_a_gpu(cli):
+    status, out, err = cli("run", PROGRAMS / "graphs.cu")
+    assert out.splitlines() == recorded("graphs")
+    assert status == 0, err
+
+
 def test_with_every_wait_in_place_nothing_is_said(cli):
     status, out, err = cli("run", WAITS, "right", *CASES)
-    assert (status, out.splitlines()) == (0, [f"{case} right" for case in CASES]), err
+    assert (status, out.splitlines()) == (0, recorded("waits")[: len(CASES)]), err
     assert len(err.splitlines()) == 1
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_missing_wait_is_a_race(cli, case):
+    assert f"{case} wrong" in recorded("waits")
     status, _, err = cli("run", WAITS, "fault", case)
     assert status == 1
     [finding] = [line for line in err.splitlines() if line.startswith("gpuemu: finding: race")]

@@ -74,7 +74,7 @@ class PlainLauncher:
         x, y, z = grid
         self._session.launched(self._kernel, grid, constants)
         self._session.launches.clear()  # it has told of the launch, and a program may make millions
-        with tracing(trace := self._session.timeline.trace(self._stream, self.host_sees)):
+        with tracing(trace := self._session.timeline.trace(self._kernel, self._stream, self.host_sees)):
             result = execute((x, y, z))
         self.issue(launch_touches(result.read, result.written, trace, ()))
         for warning in result.warnings:

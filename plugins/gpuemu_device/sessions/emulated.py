@@ -33,6 +33,7 @@ from gpuemu_device.torch_cuda import (
     placement,
     streams,
     unknowns,
+    waits,
 )
 from gpuemu_device.torch_cuda.storage import (
     allocation_of,
@@ -54,6 +55,7 @@ _PARTS = (
     graphs,
     overrides,
     placement,
+    waits,
 )
 
 

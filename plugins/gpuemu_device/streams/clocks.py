@@ -86,6 +86,10 @@ class Clocks:
     def now(self, stream: Stream) -> Clock:
         return dict(self._clock(stream))
 
+    def latest(self, stream: Stream) -> Clock:
+        """As `now`, but a stream with nothing in it does not come to wait for the default stream."""
+        return self.now(stream) if stream == DEFAULT_STREAM else dict(self._streams[stream])
+
     def wait(self, stream: Stream, clock: Clock) -> None:
         _merge(self._clock(stream), clock)
 
@@ -102,6 +106,10 @@ class Clocks:
 
     def is_done(self, work: Work) -> bool:
         return work.tick <= self._floor or work.tick <= self._host.get(work.stream, 0)
+
+    def pending(self, clock: Clock) -> set[Stream]:
+        """The streams whose part of this the host has not waited for."""
+        return {each for each, tick in clock.items() if tick > max(self._floor, self._host.get(each, 0))}
 
     def precedes(self, work: Work, stream: Stream | None) -> bool:
         """Whether what that stream does now must come after `work`. None is the host."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -16,6 +19,9 @@ from gpuemu_device.streams.loans import Loans
 from gpuemu_device.streams.races import Access, Races
 from gpuemu_device.streams.recycling import Recycling
 
+_FIRST_LAUNCHES, _SMALL_BYTES = 4, 1 << 20
+# Whatever stands for a stream that the user's code holds, which may outlast a session.
+SIDE_STREAMS: weakref.WeakSet[object] = weakref.WeakSet()
 # As cudaGetErrorString has them.
 _ERRORS = {
     "InvalidValue": "invalid argument",
@@ -64,6 +70,10 @@ class Timeline:
         self.lock = threading.RLock()
         # Streams may overlap from here on, so it pays to learn exactly which bytes each launch touches.
         self.is_shared = False
+        # A caller has queued the inputs, so a new stream could do nothing without waiting for the default one.
+        self.has_late_inputs = False
+        self._launches = Counter[str]()
+        self._asked: set[Stream] = set()  # the last query of each found it busy
         self.captures: dict[Stream, Capture] = {}
         self.thread = _Thread()
         self.recycling = Recycling(self.clocks, self.races)
@@ -86,11 +96,22 @@ class Timeline:
                 self.clocks.wait(stream, {})
             return self.races.check(name, locate, stream, access)
 
-    def trace(self, stream: Stream, host_sees: Callable[[Buffer], bool | None]) -> Trace:
-        """`host_sees` is None for memory that no other launch can reach."""
-        if self.is_shared or stream != DEFAULT_STREAM:
-            return Trace(lambda buffer: host_sees(buffer) is not None)
-        return Trace(lambda buffer: bool(host_sees(buffer)))
+    def trace(self, kernel: str, stream: Stream, host_sees: Callable[[Buffer], bool | None]) -> Trace:
+        """For a launch. `host_sees` is None for memory that no other launch can reach.
+
+        Tracing slows a launch, so code with one stream does without. But a stream that is yet to be created may
+        overlap with this launch, so a kernel's first few are traced on small allocations.
+        """
+        self._launches[kernel] += 1
+        if self.is_shared or stream != DEFAULT_STREAM or SIDE_STREAMS:
+            limit = math.inf
+        else:
+            limit = (
+                _SMALL_BYTES if self._launches[kernel] <= _FIRST_LAUNCHES and not self.has_late_inputs else 0
+            )
+        return Trace(
+            lambda buffer: (seen := host_sees(buffer)) is not None and (seen or buffer.nbytes <= limit)
+        )
 
     def record(self, stream: Stream) -> Mark:
         with self.lock:
@@ -131,6 +152,7 @@ class Timeline:
     def synchronise(self) -> None:
         if self.captures:
             raise _spoil(self.captures.values(), "StreamCaptureUnsupported")
+        self.has_late_inputs = False
         self.drain_all()
 
     def finish(self) -> None:
@@ -141,12 +163,13 @@ class Timeline:
     def drain_all(self) -> None:
         with self.lock:
             self.clocks.synchronise()
+            self._asked.clear()
         self._waited()
 
     def synchronise_stream(self, stream: Stream) -> None:
-        if capture := self.capture_of(stream):
-            raise _spoil([capture], "StreamCaptureUnsupported")
+        self.forbid_capture(stream)
         self.require_safe()
+        self.has_late_inputs = False
         self.drain(stream)
 
     def drain(self, stream: Stream) -> None:
@@ -156,6 +179,8 @@ class Timeline:
         self._waited()
 
     def synchronise_event(self, mark: Mark | None) -> None:
+        if mark and mark.capture and mark.capture in self.captures.values():
+            mark.capture.is_valid = False
         self.require_uncaptured(mark)
         self.require_safe()
         if mark and mark.clocks is self.clocks:
@@ -163,10 +188,26 @@ class Timeline:
                 self.clocks.host_waits(mark.clock)
             self._waited()
 
+    def query_stream(self, stream: Stream) -> bool:
+        self.forbid_capture(stream)
+        self.require_safe()
+        return self.query_event(Mark(self.clocks, self.clocks.latest(stream), 0.0))
+
+    def query_event(self, mark: Mark | None) -> bool:
+        """Work that nobody waited for is not ready at the first asking, so a query alone is no wait."""
+        with self.lock:
+            pending = self.clocks.pending(mark.clock) if mark and mark.clocks is self.clocks else set()
+            if not pending <= self._asked:
+                self.require_safe()
+                self._asked |= pending
+                return False
+            self._asked -= pending
+        self.synchronise_event(mark)
+        return True
+
     def require_uncaptured(self, mark: Mark | None) -> None:
         if mark and mark.capture:
-            is_open = mark.capture in self.captures.values()
-            raise _spoil([mark.capture], "CapturedEvent") if is_open else StreamError("InvalidValue")
+            raise StreamError("CapturedEvent" if mark.capture in self.captures.values() else "InvalidValue")
 
     def require_safe(self) -> None:
         """For a call that no graph could repeat, and that a capture's mode may therefore forbid."""
@@ -193,6 +234,11 @@ class Timeline:
 
     def blocking_captures(self) -> list[Capture]:
         return [capture for stream, capture in self.captures.items() if is_blocking(stream)]
+
+    def spoil_capture(self, stream: Stream) -> None:
+        """Work that was meant for this stream has been refused."""
+        if capture := self.captures.get(stream):
+            capture.is_valid = False
 
     def forbid_capture(self, stream: Stream) -> None:
         if capture := self.capture_of(stream):
@@ -231,7 +277,7 @@ class Timeline:
 
     def _join(self, stream: Stream, own: Capture | None, other: Capture, nodes: tuple[Node, ...]) -> None:
         if other not in self.captures.values():
-            raise StreamError("InvalidValue")
+            raise _spoil([own] if own else [], "InvalidValue")
         if own and own is not other:
             raise _spoil([own, other], "StreamCaptureMerge")
         if stream == DEFAULT_STREAM:

@@ -21,7 +21,7 @@ from gpuemu_device.torch_cuda import graphs, streams, waits
 from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR
 from gpuemu_device.torch_cuda.modes import is_compiling
 from gpuemu_device.torch_cuda.placement import CUDA, is_cuda
-from gpuemu_device.torch_cuda.storage import MEMORY, allocation_in, put_on_device
+from gpuemu_device.torch_cuda.storage import MEMORY, allocation_in, on_device, put_on_device, unobserved
 
 CUDA_VERSION = "13.0"  # the first toolkit that knows every emulated arch
 # These parts of torch keep the answer for good, or go on to native CUDA code.
@@ -142,6 +142,16 @@ def _initialise(original: Callable[[], None]) -> None:
         if not emulating():
             raise
         raise unsupported("this call needs the CUDA runtime itself, which is not emulated") from error
+
+
+def _grouped(original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
+    """Native code sees the CPU, to which optimisers and gradient clipping would then copy their numbers."""
+    groups = original(lists, *args, **kwargs)
+    with unobserved():
+        return {
+            (CUDA if emulating() and all(map(on_device, group[0][0])) else device, dtype): group
+            for (device, dtype), group in groups.items()
+        }
 
 
 def _empty_strided(size: Any, stride: Any, dtype: Any) -> Any:
@@ -269,6 +279,7 @@ def patches() -> list[Patch]:
         around(
             torch, "get_device_module", lambda real, device=None: real(device or (emulating() and "cuda"))
         ),
+        around(torch._C, "_group_tensors_by_device_and_dtype", _grouped),
         around(cuda, "_lazy_init", _initialise),
         around(torch.serialization, "default_restore_location", _restore_storage),
         around(torch.serialization, "location_tag", _storage_location),

@@ -71,8 +71,9 @@ def keep(capture: Capture, made: Sequence[Any]) -> None:
 
 
 def watch_frees(name: str, locate: Locator, reached: Mapping[Buffer, Allocation]) -> Callable[[], None]:
-    """Returns what a replay calls first. Memory from any graph's pool goes to no other tensor, so it is kept."""
-    pooled = [each.storage() for each in reached.values() if TENANCIES.get(each, Tenancy()).home is None]
+    """Returns what a replay calls first. Pinned memory, and that of any graph's pool, is kept for it."""
+    kept = [each for each in reached.values() if each.pinned or TENANCIES.get(each, Tenancy()).home is None]
+    pooled = [each.storage() for each in kept]
     return functools.partial(_require_alive, name, locate, dict(reached), pooled)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from gpuemu_device.recording import emulating, unsupported
-from gpuemu_device.streams.clocks import current_stream
+from gpuemu_device.recording import unsupported
+from gpuemu_device.torch_cuda import waits
 from gpuemu_device.torch_cuda.placement import CUDA
 
 Engine = torch._C.Generator
@@ -35,7 +35,7 @@ class CudaGenerator(Engine):  # type: ignore[misc,valid-type]
         return int(self.engine.initial_seed())
 
     def manual_seed(self, seed: int) -> Any:
-        if not _is_capturing():
+        if not waits.is_capturing():
             self.engine.manual_seed(seed)
             return self._set_offset(0)
         if seed != self.initial_seed():
@@ -49,11 +49,11 @@ class CudaGenerator(Engine):  # type: ignore[misc,valid-type]
         return int(self.manual_seed(self.engine.seed()).initial_seed())
 
     def get_offset(self) -> int:
-        _forbid_capture("get_offset")
+        waits.forbid_capture("Cannot call CUDAGeneratorImpl::get_offset")
         return self._get_offset()
 
     def set_offset(self, offset: int) -> Any:
-        _forbid_capture("set_offset")
+        waits.forbid_capture("Cannot call CUDAGeneratorImpl::set_offset")
         return self._set_offset(offset)
 
     def graphsafe_get_state(self) -> CudaGenerator:
@@ -105,20 +105,6 @@ class CudaGenerator(Engine):  # type: ignore[misc,valid-type]
 
 def _rebuilt(engine_state: Any, offset: int) -> CudaGenerator:
     return CudaGenerator(Engine().set_state(engine_state))._set_offset(offset)
-
-
-def _is_capturing() -> bool:
-    session = emulating()
-    return session is not None and current_stream() in session.timeline.captures
-
-
-def _forbid_capture(method: str) -> None:
-    """A kernel that is given the offset as a number would draw the same values at each replay."""
-    if _is_capturing():
-        raise RuntimeError(
-            f"Cannot call CUDAGeneratorImpl::{method} during CUDA graph capture. If you need this call to be "
-            "captured, please file an issue. Current cudaStreamCaptureStatus: cudaStreamCaptureStatusActive"
-        )
 
 
 DEFAULT_GENERATOR = CudaGenerator(torch.default_generator)

@@ -13,10 +13,10 @@ import torch
 from gpuemu_device.patches import Patch, around, stand_in, stand_ins
 from gpuemu_device.recording import emulating, unsupported
 from gpuemu_device.streams import graphs
-from gpuemu_device.streams.clocks import DEFAULT_STREAM, current_stream
-from gpuemu_device.torch_cuda import frozen, streams
+from gpuemu_device.streams.clocks import DEFAULT_STREAM, current_stream, new_stream
+from gpuemu_device.torch_cuda import frozen, streams, waits
 
-_CAPTURE_STREAM = streams.Stream()
+_CAPTURE_STREAM = streams.Stream(stream_id=new_stream())
 _pool_numbers = itertools.count(1)
 # Graphs that share a pool keep each other's memory.
 _pools: weakref.WeakValueDictionary[Any, frozen.Holdings] = weakref.WeakValueDictionary()
@@ -24,10 +24,6 @@ _pools: weakref.WeakValueDictionary[Any, frozen.Holdings] = weakref.WeakValueDic
 
 def pool_handle() -> tuple[int, int]:
     return 0, next(_pool_numbers)
-
-
-def is_capturing() -> bool:
-    return streams.current_stream().is_capturing()
 
 
 class Graph:
@@ -86,6 +82,7 @@ class Graph:
 
     def replay(self) -> None:
         executable, session = self._captured("replay"), frozen.replaying()
+        waits.forbid_capture("Cannot prepare for replay during capturing stage.")
         session.before_launch(None, ())
         session.timeline.launch(executable, current_stream())
 
@@ -149,7 +146,7 @@ def _with_stream(
 def patches() -> list[Patch]:
     table: dict[str, Callable[..., Any]] = {
         "graph_pool_handle": pool_handle,
-        "is_current_stream_capturing": is_capturing,
+        "is_current_stream_capturing": waits.is_capturing,
     }
     return [
         *stand_ins(torch.cuda, table),

@@ -35,7 +35,7 @@ def run_op(session: Recording, call: Call, cuda: bool, run: Callable[[], Any]) -
     downloads = is_copy and (not on_device(call.mutated[0]) if call.mutated else named is False)
     crosses = downloads or (is_copy and not on_device(call.read[0]))
     blocks = _copy_blocks(session, stream, call, downloads) if crosses else _op_blocks(session, stream, call)
-    if blocks:
+    if blocks and not (crosses and _is_non_blocking(call)):  # then it is the driver that waits, not torch
         waits.announce(session, stream)
     capture, locate = timeline.capture_of(stream), here()
     node_of = None if call.operator.name in ALLOCATORS else capture
@@ -73,6 +73,7 @@ def issue(session: Recording, name: str, locate: Locator, stream: Stream, access
 def handed_in(session: Recording, tensor: Any) -> None:
     """In a model, the op that makes a kernel's input has only been queued when the kernel is called."""
     if access := touches.whole(tensor, Touch.WRITE):
+        session.timeline.has_late_inputs = True
         issue(session, "the op that makes the input", lambda: None, current_stream(), [access])
 
 

@@ -11,7 +11,7 @@ import torch
 from gpuemu_device.recording import emulating
 from gpuemu_device.streams import clocks
 from gpuemu_device.streams.recycling import TENANCIES, Tenancy
-from gpuemu_device.streams.timeline import Mark, Timeline
+from gpuemu_device.streams.timeline import SIDE_STREAMS, Mark, Timeline
 from gpuemu_device.torch_cuda import backward_streams
 from gpuemu_device.torch_cuda.placement import CUDA
 from gpuemu_device.torch_cuda.storage import known, unobserved
@@ -58,8 +58,7 @@ class Event:
             _timeline().synchronise_event(self._mark)
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return self._mark is None or _timeline().query_event(self._mark)
 
     def elapsed_time(self, end_event: Event) -> float:
         """Milliseconds of the emulator's time, which says nothing of a GPU's."""
@@ -87,7 +86,9 @@ class Stream:
         self.cuda_stream = self.stream_id = self.native_handle = handle
         self._entered: list[Using] = []
         _by_handle.setdefault(handle, self)
-        _timeline().is_shared = True
+        if given is None:
+            SIDE_STREAMS.add(self)
+        _timeline().is_shared |= handle != clocks.DEFAULT_STREAM
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -127,8 +128,7 @@ class Stream:
         _timeline().synchronise_stream(self.cuda_stream)
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return _timeline().query_stream(self.cuda_stream)
 
     def is_capturing(self) -> bool:
         return self.cuda_stream in _timeline().captures

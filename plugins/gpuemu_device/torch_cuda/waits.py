@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gpuemu_device.recording import Recording
-from gpuemu_device.streams.clocks import Stream
+from gpuemu_device.patches import Patch, around
+from gpuemu_device.recording import Recording, emulating
+from gpuemu_device.streams.clocks import Stream, current_stream
 from gpuemu_device.torch_cuda.aten import Call, names
-from gpuemu_device.torch_cuda.storage import known, on_device
+from gpuemu_device.torch_cuda.storage import known, on_device, unobserved
 
 # The host needs a value, a size or a status.
 _ALWAYS = names(
@@ -18,6 +20,7 @@ _ALWAYS = names(
     unique_dim_consecutive bincount _linalg_check_errors _linalg_svd _linalg_eigh linalg_eig linalg_lstsq
     _ctc_loss"""
 )
+_READ_BY_HOST = {"masked_fill": "value", "index_fill": "value", "normal": "std"}  # if that is a tensor
 _INDEXING = names("index _unsafe_index index_put _index_put_impl")
 _MODES = ("default", "warn", "error")
 _debug = {"mode": 0}
@@ -41,6 +44,20 @@ def announce(session: Recording, stream: Stream) -> None:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
     session.timeline.forbid_capture(stream)
     session.timeline.require_safe()
+
+
+def is_capturing() -> bool:
+    session = emulating()
+    return session is not None and current_stream() in session.timeline.captures
+
+
+def forbid_capture(what: str) -> None:
+    """torch's own check, which leaves the capture valid."""
+    if is_capturing():
+        raise RuntimeError(
+            f"{what} during CUDA graph capture. If you need this call to be captured, please file an issue. "
+            "Current cudaStreamCaptureStatus: cudaStreamCaptureStatusActive"
+        )
 
 
 def require_pinned(session: Recording, stream: Stream, tensor: Any = None) -> None:
@@ -70,6 +87,11 @@ def needs_values(call: Call) -> bool:
         return any(map(_is_mask, call.args[1])) and not _is_masked_fill(call)
     if name == "repeat_interleave":
         return call.named.get("output_size") is None
+    if name == "histc":
+        return call.named.get("min", 0) == call.named.get("max", 0)
+    if name in _READ_BY_HOST:
+        value = call.named.get(_READ_BY_HOST[name])
+        return isinstance(value, torch.Tensor) and on_device(value)
     return name in _ALWAYS
 
 
@@ -84,3 +106,16 @@ def _is_masked_fill(call: Call) -> bool:
         return False
     value = call.args[2]
     return _is_mask(indices[0]) and on_device(indices[0]) and value.numel() == 1 and not on_device(value)
+
+
+def _one_hot(original: Callable[..., Any], /, input: Any, num_classes: int = -1) -> Any:
+    """For a CPU, torch reads the least and the greatest index. For a GPU it does not, and so can be captured."""
+    with unobserved():
+        is_plain = isinstance(input, torch.Tensor) and on_device(input) and input.dtype == torch.int64
+    if not (emulating() and is_plain and num_classes > 0):
+        return original(input, num_classes)
+    return input.new_zeros((*input.shape, num_classes)).scatter_(-1, input.unsqueeze(-1), 1)
+
+
+def patches() -> list[Patch]:
+    return [around(torch.nn.functional, "one_hot", _one_hot)]

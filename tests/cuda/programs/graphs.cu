@@ -1,4 +1,4 @@
-// Prints what captures and graphs do. graphs.gpu.txt is its output on a GPU.
+// Prints what captures and graphs do. graphs.h200.txt is its output on an H200.
 #include <cublas_v2.h>
 #include <cstdio>
 #include <thread>

@@ -264,33 +264,66 @@ CASES |= {
     for mode in ("thread_local", "relaxed")
 }
 
-# Of `x`, four floats; `i`, two indices; `m`, a mask; and `a`, a matrix.
-CALLS = """x.sum(); x.sum().item(); x.cpu(); x.to("cpu", non_blocking=True); x.tolist(); repr(x); x.nonzero()
-x[m]; x[i]; x[[0, 1]]; x[i.new_zeros(())]; x[torch.tensor([0, 1])]; x.masked_select(m); x.masked_fill(m, 1)
-x.__setitem__(m, 1.0); x.__setitem__(m, x[:1].expand(3) + 1); x.__setitem__(i, 1.0); x.__setitem__(i, x[:2] + 1)
-x.__setitem__(0, 1.0); x.__setitem__(slice(2), 1.0); x.__setitem__(0, x[1]); x.__setitem__([0, 1], x[:2] + 1)
-x.unique(); x.unique_consecutive(); i.bincount(); x.histc(); torch.equal(x, x + 0); torch.allclose(x, x)
-x.repeat_interleave(2); x[:2].repeat_interleave(i); x[:2].repeat_interleave(i, output_size=1); torch.where(m)
-torch.where(m, x, 0.0); torch.where(m, 1.0, 0.0); x * torch.tensor(2.0); x.fill_(x[0] + 1); x.fill_(torch.tensor(2.0))
-x.masked_fill(m, x[0]); x.clamp(x[0], x[1]); x.index_fill(0, i, 1.0); x.sort(); x.topk(2); x.median(); x.cumsum(0)
+# Of `x`, four floats; `i`, two indices; `m`, a mask; `a`, a matrix; `t`, an image; and `p`, a parameter.
+CALLS = """
+x.sum(); x.sum().item(); x.cpu(); x.to("cpu", non_blocking=True); x.tolist(); repr(x); x.nonzero(); x[m]; x[i]
+x[[0, 1]]; x[i.new_zeros(())]; x[torch.tensor([0, 1])]; x.masked_select(m); x.masked_fill(m, 1)
+x.__setitem__(m, 1.0); x.__setitem__(m, x[:1].expand(3) + 1); x.__setitem__(i, 1.0)
+x.__setitem__(i, x[:2] + 1); x.__setitem__(0, 1.0); x.__setitem__(slice(2), 1.0); x.__setitem__(0, x[1])
+x.__setitem__([0, 1], x[:2] + 1); x.unique(); x.unique_consecutive(); i.bincount(); x.histc()
+torch.equal(x, x + 0); torch.allclose(x, x); x.repeat_interleave(2); x[:2].repeat_interleave(i)
+x[:2].repeat_interleave(i, output_size=1); torch.where(m); torch.where(m, x, 0.0); torch.where(m, 1.0, 0.0)
+x * torch.tensor(2.0); x.fill_(x[0] + 1); x.fill_(torch.tensor(2.0)); x.masked_fill(m, x[0])
+x.clamp(x[0], x[1]); x.index_fill(0, i, 1.0); x.sort(); x.topk(2); x.median(); x.cumsum(0)
 (x + 1).multinomial(1); (x + 1).multinomial(2, True); torch.randperm(4, device="cuda"); torch.normal(x, x + 1)
 torch.tensor([1.0], device="cuda"); torch.tensor(1.0, device="cuda"); torch.as_tensor([1.0], device="cuda")
-x.new_tensor([1.0]); torch.full((2,), 1.0, device="cuda"); torch.arange(3, device="cuda"); torch.ones(2).cuda()
-torch.ones(2).cuda(non_blocking=True); torch.ones(2).pin_memory().cuda(); torch.ones(4).copy_(x, True)
-torch.ones(0).cuda(); x[:0].cpu(); torch.nn.functional.one_hot(i); torch.nn.functional.one_hot(i, 4)
-torch.nn.functional.cross_entropy(a, i); torch.nn.functional.embedding(i, a); torch.linalg.inv(a)
-torch.linalg.inv_ex(a); torch.linalg.cholesky(a); torch.linalg.svd(a); torch.linalg.eigh(a); torch.isin(x, x)
-torch._assert_async(m[1]); x.nonzero_static(size=2); x.masked_scatter(m, x); torch.nn.functional.dropout(x)
+x.new_tensor([1.0]); torch.full((2,), 1.0, device="cuda"); torch.arange(3, device="cuda")
+torch.ones(2).cuda(); torch.ones(2).cuda(non_blocking=True); torch.ones(2).pin_memory().cuda()
+torch.ones(4).copy_(x, True); torch.ones(0).cuda(); x[:0].cpu(); torch.nn.functional.one_hot(i)
+torch.nn.functional.one_hot(i, 4); torch.nn.functional.cross_entropy(a, i)
+torch.nn.functional.embedding(i, a); torch.linalg.inv(a); torch.linalg.inv_ex(a); torch.linalg.cholesky(a)
+torch.linalg.svd(a); torch.linalg.eigh(a); torch.isin(x, x); torch._assert_async(m[1])
+x.nonzero_static(size=2); x.masked_scatter(m, x); torch.nn.functional.dropout(x)
 a.clone().requires_grad_().prod().backward(); a.clone().requires_grad_()[i].sum().backward()
-a.clone().requires_grad_().max().backward(); torch.nn.functional.embedding(i, a.requires_grad_()).sum().backward()"""
+a.clone().requires_grad_().max().backward()
+torch.nn.functional.embedding(i, a.requires_grad_()).sum().backward(); x.histc(4, 0, 3)
+x.index_fill(0, i, x[0]); torch.normal(x, 1.0); x.bernoulli_(0.5); x.mode(); x.kthvalue(1); x.quantile(0.5)
+F.scaled_dot_product_attention(t, t, t, is_causal=True); F.scaled_dot_product_attention(t, t, t, a > 0, 0.1)
+F.layer_norm(t, (2,)); F.group_norm(t, 1); F.batch_norm(a, x[:2], x[2:], training=True); F.conv2d(t, t)
+F.rms_norm(t, (2,)); F.cross_entropy(a, i, label_smoothing=0.1); F.cross_entropy(a, a)
+F.binary_cross_entropy(a, a); F.kl_div(a, a); F.interpolate(t, scale_factor=2.0, mode="bilinear")
+F.pad(t, (1, 1, 1, 1), "reflect"); F.max_pool2d(t, 2); F.normalize(a); F.embedding_bag(i, a, i[:1])
+F.gumbel_softmax(a, hard=True); F.grid_sample(t, t); F.cosine_similarity(a, a)
+torch.nn.LSTM(2, 2, device="cuda")(a)
+torch.nn.TransformerEncoderLayer(2, 1, 2, device="cuda")(a).sum().backward(); torch.searchsorted(x, x)
+torch.searchsorted(x, 1.0); torch.bucketize(1.0, x); x.scatter_reduce(0, i, x, "amax"); x.take(i)
+x.put(i, x[:2]); x.index_put((i,), x[:2], True); x.index_add(0, i, x[:2]); x.roll(1); x.cummax(0)
+x.logcumsumexp(0); torch.linalg.solve(a, a); torch.linalg.det(a); torch.linalg.qr(a)
+torch.linalg.matrix_exp(a); torch.linalg.norm(a, 2); torch.linalg.solve_triangular(a, a, upper=True)
+torch.linalg.pinv(a); torch.cdist(a, a); torch.cov(a); torch.fft.rfft(x)
+torch.linspace(0, 1, 4, device="cuda"); torch.tril_indices(2, 2, device="cuda"); torch.isclose(x, x); 2 ** x
+1 / x; x // 2; torch.nn.utils.clip_grads_with_norm_(p, 1.0, torch.nn.utils.get_total_norm([x]))
+torch.isin(x, 1.0); x.narrow(0, i[0], 1); torch.optim.AdamW([p], fused=True, capturable=True).step()
+torch.optim.Adam([p], capturable=True).step(); torch.optim.Adam([p]).step()
+torch.optim.SGD([p], momentum=0.9).step(); p.cumprod(0).sum().backward(); p.sort()[0].sum().backward()
+p.median().backward(); p.norm().backward(); p.pow(p).sum().backward(); p[m].sum().backward()
+p.masked_scatter(m, p).sum().backward(); p.repeat_interleave(2).sum().backward()
+p.gather(0, i).sum().backward()
+"""
 
 
 @case
 def calls_that_wait():
     waiting = {}
-    for call in CALLS.replace("\n", "; ").split("; "):
+    for call in CALLS.strip().replace("\n", "; ").split("; "):
         x = counting()
         names = {"torch": torch, "x": x, "i": x[:2].long(), "m": x > 0, "a": torch.eye(2, device="cuda")}
+        names |= {
+            "F": torch.nn.functional,
+            "t": counting().view(1, 1, 2, 2),
+            "p": counting().requires_grad_(),
+        }
+        names["p"].grad = counting()
         torch.cuda.set_sync_debug_mode("error")
         try:
             waiting[call] = attempt(lambda: eval(call, names))  # noqa: B023

@@ -66,6 +66,7 @@ def test_a_captured_training_loop_gives_the_weights_of_an_eager_one(emulated):
         def step(model=model, optimiser=optimiser):
             optimiser.zero_grad()
             torch.nn.functional.cross_entropy(model(x), labels).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
             optimiser.step()
 
         torch.manual_seed(0)

@@ -90,13 +90,36 @@ def test_streams_may_read_together_and_add_atomically_together(emulated):
     assert total.item() == 22
 
 
-def test_new_memory_may_be_that_of_a_temporary_which_its_stream_still_uses(emulated):
-    x, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    (x + 1).sum()
-    out = torch.empty_like(x)
-    with pytest.raises(KernelFault, match="memory of a tensor that was freed, and"), torch.cuda.stream(side):
-        out.copy_(x)
+def test_a_launch_may_share_a_tensor_with_a_stream_that_is_created_after_it(emulated):
+    x, y = torch.ones(32, device="cuda"), torch.zeros(32, device="cuda")
+    torch.cuda.synchronize()
+    scale_kernel[(2,)](x, y, 20, 2.0, BLOCK=16)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        y[20:].fill_(1)
+        with pytest.raises(KernelFault, match="at byte 76 "):
+            y[19:].fill_(1)
+
+
+def test_a_model_with_branches_on_streams_trains_as_one_without(emulated):
+    main, sides = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in range(2)]
+    x, outcomes = torch.randn(5, 4, device="cuda"), []
+    for streams in ([main, main], sides):
+        torch.manual_seed(0)
+        stem, *branches = layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(3)).cuda()
+        optimiser = torch.optim.SGD(layers.parameters(), lr=0.1)
+        for _ in range(3):
+            hidden, parts = stem(x).relu(), []
+            for branch, stream in zip(branches, streams, strict=True):
+                stream.wait_stream(main)
+                with torch.cuda.stream(stream):
+                    parts.append(branch(hidden).tanh())
+            for stream in streams:
+                main.wait_stream(stream)
+            optimiser.zero_grad()
+            (parts[0] * parts[1]).sum().backward()
+            optimiser.step()
+        outcomes.append(stem.weight.tolist())
+    assert outcomes[0] == outcomes[1]
 
 
 def test_a_prefetching_loop_is_right(emulated):

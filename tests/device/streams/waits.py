@@ -17,7 +17,7 @@ def case(function):
 
 
 def dawdle():
-    torch.cuda._sleep(200_000_000)
+    torch.cuda._sleep(600_000_000)
 
 
 def filled(value, *shape):
@@ -107,6 +107,17 @@ def a_query_that_succeeds_is_a_wait(fault, side, main):
         dawdle()
         x.add_(1)
     while not (main if fault else side).record_event().query():
+        pass
+    return holds(x, 2)
+
+
+@case
+def a_query_alone_is_no_wait(fault, side, main):
+    x = filled(1)
+    with torch.cuda.stream(side):
+        dawdle()
+        x.add_(1)
+    while not side.query() and not fault:
         pass
     return holds(x, 2)
 
@@ -233,6 +244,20 @@ def memory_is_reused_after_a_wait(fault, side, main):
     torch.zeros(3 << 20, device="cuda")
     torch.cuda.synchronize()
     return holds(y, 2)
+
+
+@case
+def new_memory_was_a_temporary(fault, side, main):
+    x = filled(1, 3 << 20)
+    dawdle()
+    total = (x + 1)[:N] * 1
+    out = torch.empty_like(x)
+    if not fault:
+        side.wait_stream(main)
+    with torch.cuda.stream(side):
+        out.fill_(7)
+    torch.cuda.synchronize()
+    return holds(total, 2) and holds(out, 7)
 
 
 class Slow(torch.autograd.Function):

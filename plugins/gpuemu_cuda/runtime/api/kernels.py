@@ -92,7 +92,11 @@ def _check(function: Function, wanted: Configuration, arch: Arch) -> None:
 
 
 def _launch(call: Call, address: int, wanted: Configuration, arguments: int, stream: int) -> None:
-    work = job(call, address, wanted, arguments)
+    try:
+        work = job(call, address, wanted, arguments)
+    except Failure:
+        call.timeline.spoil_capture(stream_of(call, stream))
+        raise
     submit(call, stream_of(call, stream), work)
 
 

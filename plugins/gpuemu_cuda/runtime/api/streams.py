@@ -7,15 +7,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuemu_cuda.runtime.calls import Call, Failure, put, put_int, put_word
+from gpuemu_cuda.runtime.declarations import error_code
 from gpuemu_cuda.runtime.exports import Int, exports
 from gpuemu_cuda.runtime.jobs import Job, submit
 from gpuemu_device.streams.clocks import PER_THREAD, Stream, is_blocking, new_handle, new_stream, stream_at
-from gpuemu_device.streams.timeline import Mark
+from gpuemu_device.streams.timeline import SIDE_STREAMS, Mark
 
 HIGHEST_PRIORITY = -5
 _NON_BLOCKING = _EXTERNAL = 1  # flags of a stream, and of a record or a wait
 _NO_TIMING = 2  # cudaEventDisableTiming
 _GONE = "the stream was destroyed, or never created"
+
+
+@dataclass(eq=False)
+class _Created:
+    priority: int
 
 
 @dataclass
@@ -27,7 +33,7 @@ class _Event:
         self.mark = mark
 
 
-_priorities: dict[Stream, int] = {}  # of the streams that were created here
+_created: dict[Stream, _Created] = {}
 _destroyed: set[Stream] = set()
 _events: dict[int, _Event] = {}
 
@@ -48,7 +54,8 @@ def _event(handle: int) -> _Event:
 @exports("cudaStreamCreateWithPriority")
 def create_with_priority(call: Call, out: int, flags: Int, priority: Int) -> None:
     put_word(out, stream := new_stream(blocking=not flags & _NON_BLOCKING))
-    _priorities[stream] = min(0, max(HIGHEST_PRIORITY, priority))
+    _created[stream] = _Created(min(0, max(HIGHEST_PRIORITY, priority)))
+    SIDE_STREAMS.add(_created[stream])
     call.timeline.is_shared = True
 
 
@@ -65,7 +72,7 @@ def create(call: Call, out: int) -> None:
 @exports("cudaStreamDestroy")
 def destroy(call: Call, stream: int) -> None:
     """It does not wait for the stream's work."""
-    if _priorities.pop(stream, None) is None:
+    if _created.pop(stream, None) is None:
         raise Failure("cudaErrorInvalidResourceHandle", _GONE)
     _destroyed.add(stream)
 
@@ -78,7 +85,7 @@ def stream_flags(call: Call, handle: int, out: int) -> None:
 
 @exports("cudaStreamGetPriority")
 def stream_priority(call: Call, handle: int, out: int) -> None:
-    put_int(out, _priorities.get(stream_of(call, handle), 0))
+    put_int(out, _created.get(stream_of(call, handle), _Created(0)).priority)
 
 
 @exports("cudaStreamGetDevice")
@@ -105,9 +112,8 @@ def synchronise(call: Call) -> None:
     call.visit.synchronise()
 
 
-@exports("cudaStreamSynchronize", "cudaStreamQuery")
+@exports("cudaStreamSynchronize")
 def synchronise_stream(call: Call, handle: int) -> None:
-    """The work is done already, so a query succeeds."""
     call.timeline.synchronise_stream(stream_of(call, handle))
     call.visit.synchronise()
 
@@ -156,6 +162,7 @@ def destroy_event(call: Call, event: int) -> None:
 
 @exports("cudaEventRecordWithFlags")
 def record_with_flags(call: Call, event: int, handle: int, flags: Int) -> None:
+    call.timeline.is_shared |= not _event(event).timed
     call.timeline.record_into(_event(event).keep, stream_of(call, handle), external=bool(flags & _EXTERNAL))
 
 
@@ -180,10 +187,22 @@ def wait_job(call: Call, event: int) -> Job:
     return Job("WaitEvent", lambda call: call.timeline.wait(call.stream, found.mark))
 
 
-@exports("cudaEventSynchronize", "cudaEventQuery")
+@exports("cudaEventSynchronize")
 def synchronise_event(call: Call, event: int) -> None:
     call.timeline.synchronise_event(_event(event).mark)
     call.visit.synchronise()
+
+
+@exports("cudaStreamQuery", "cudaEventQuery")
+def query(call: Call, handle: int) -> int:
+    if call.name == "cudaEventQuery":
+        is_done = call.timeline.query_event(_event(handle).mark)
+    else:
+        is_done = call.timeline.query_stream(stream_of(call, handle))
+    if not is_done:
+        return error_code("cudaErrorNotReady")
+    call.visit.synchronise()
+    return 0
 
 
 @exports("cudaEventElapsedTime")

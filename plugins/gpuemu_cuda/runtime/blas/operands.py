@@ -203,7 +203,10 @@ def operation(
         stream, scalars = stream_of(call, settings.stream), dict[str, Any]()
         if not settings.scalars_on_device and call.timeline.capture_of(stream):
             if "out" in given:
-                call.timeline.forbid_capture(stream)
+                call.timeline.spoil_capture(stream)
+                raise Failure(
+                    "CUBLAS_STATUS_INTERNAL_ERROR", "the host cannot get a result in a capture", "crash"
+                )
             scalars = {name: _copy_of_scalar(given[name]) for name in ("alpha", "beta") if given.get(name)}
 
         def do(call: Call) -> None:
