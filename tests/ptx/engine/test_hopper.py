@@ -121,6 +121,10 @@ def test_tritons_code_may_leave_the_wait_for_an_accumulator_to_ptxas():
     assert launched("products", 8, replicas=Replicas()).values.tolist() == [4 * 4 * 8] * 256
 
 
+def test_tritons_code_may_read_its_own_blocks_store_once_the_source_is_free():
+    assert launched("stores", 8, replicas=Replicas()).values[128:].tolist() == [2] * 64
+
+
 def test_a_store_that_a_fault_left_in_flight_is_forgotten():
     with pytest.raises(KernelFault):
         launched("stores", 8)

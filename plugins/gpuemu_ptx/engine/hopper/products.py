@@ -26,9 +26,11 @@ def _literals(operands: list[Operand]) -> list[int]:
 def _described(instruction: Instruction) -> bytes:
     """A `WarpgroupProduct`."""
     shape, types = shape_in(instruction.modifiers), [each for each in instruction.modifiers if each in WIDTHS]
-    allow(instruction, types, {"mma_async", "sync", "aligned", "satfinite", "m{}n{}k{}".format(*shape)})
+    allow(instruction, types, {"mma_async", "sp", "sync", "aligned", "satfinite", "m{}n{}k{}".format(*shape)})
     d, a, b = types
-    sums, first, _, _, *rest = instruction.operands
+    sums, first, _, *rest = instruction.operands
+    is_sparse = "sp" in instruction.modifiers
+    (selector,), rest = (_literals(rest[1:2]), rest[3:]) if is_sparse else ([0], rest[1:])
     in_registers = isinstance(first, Group)
     scale_a, scale_b, *transposes = _literals(rest) or (1, 1)
     transposes_a, transposes_b = [0, 0, *transposes][-2:]
@@ -36,7 +38,8 @@ def _described(instruction: Instruction) -> bytes:
     is_known = (
         any({a, b} <= each for each in _FAMILIES)
         and d in accumulators_of(a)
-        and shape == (_ROWS, shape.n, _DEPTH_BITS // WIDTHS[a])
+        and shape == (_ROWS, shape.n, (_DEPTH_BITS << is_sparse) // WIDTHS[a])
+        and selector in ((0,) if WIDTHS[a] == 8 else (0, 1))
         and shape.n in range(8, 257, 8)
         and len(members(sums)) == len(registers) == shape.n * WIDTHS[d] // 64
         and all(BITS[each.type] == 32 for each in registers)
@@ -47,12 +50,14 @@ def _described(instruction: Instruction) -> bytes:
         raise BadOperand
     negates, saturates = (scale_a < 0) != (scale_b < 0), "satfinite" in instruction.modifiers
     sizes, flags = (shape.n, WIDTHS[a] // 8), (in_registers, transposes_a, transposes_b, negates, saturates)
-    return struct.pack("10H", *map(format_number, types), *sizes, *flags)
+    return struct.pack("12H", *map(format_number, types), *sizes, *flags, is_sparse, selector)
 
 
 def _multiply(context: Context, instruction: Instruction) -> None:
     product = context.constant_bytes(_described(instruction))
-    _, first, second, adds, *_ = instruction.operands
+    _, first, second, *rest = instruction.operands
+    metadata, adds = (rest[0], rest[2]) if "sp" in instruction.modifiers else (Integer(0), rest[0])
+    positions = defined_number(context, instruction, metadata)
     descriptors = [
         0 if isinstance(each, Group) else context.checked(context.read(each, "b64"), instruction)
         for each in (first, second)
@@ -63,7 +68,7 @@ def _multiply(context: Context, instruction: Instruction) -> None:
     with context.accumulators.adding(results_of(instruction), len(context.unit.sites) - 1) as sums:
         if isinstance(first, Group):
             context.hand_over([context.read(each, "b32") for each in first.members])
-        context.call("warpgroup_product", site, product, sums, *descriptors, is_added)
+        context.call("warpgroup_product", site, product, sums, *descriptors, is_added, positions)
 
 
 def _wgmma(context: Context, instruction: Instruction) -> None:

@@ -134,6 +134,20 @@ void bulk_store_chunk(Thread* thread, Site* site, u64 source, u64 target, u64 up
   else store.rows.push_back({region, target, CHUNK});
 }
 
+// Triton 3.6 waits only until a store has read its source. A GPU showed the result to the same block all the same.
+NOT_INLINE bool sees_bulk_store(Thread* thread, u64 address, u64 stamp) {
+  Block* block = thread->owner;
+  if (!machine.launch->has_replicas || address >= SHARED_WINDOW) return false;
+  const auto& stores = block->threads[thread_in(stamp)].bulk_stores;
+  for (auto store = stores.rbegin(); store != stores.rend(); ++store) {
+    if (store->stamp != stamp) continue;
+    u64 wait = block->async_reads[store->read].waits[0];
+    for (const Row& row : store->rows)
+      if (address - row.address < row.bytes) return wait && is_ordered(thread, wait);
+  }
+  return false;
+}
+
 void land_bulk_stores(Thread* thread, u64 before_group) {
   auto& stores = thread->bulk_stores;
   auto store = stores.begin();

@@ -364,6 +364,7 @@ Reached read_async(Thread* thread, u32 warps, const Site* site, u64 address, u32
 void check_async_readers(Thread* thread, const Site* site, Block* holder, u64 address, u64 offset);
 
 // bulk.cpp
+bool sees_bulk_store(Thread* thread, u64 address, u64 stamp);
 void land_bulk_stores(Thread* thread, u64 before_group);
 
 // clusters.cpp

@@ -37,7 +37,8 @@ NOT_INLINE inline void race_with_read(const Access& access, u64 other) {
 }
 
 INLINE bool follows(const Access& access, u64 other) {
-  return other < access.floor || is_ordered(access.thread, other);
+  return other < access.floor || is_ordered(access.thread, other) ||
+         (other >> TICK_SHIFT == IN_FLIGHT && sees_bulk_store(access.thread, access.address, other));
 }
 
 // Whether both are strong, with scopes that take in each other.

@@ -1,27 +1,28 @@
 // The arithmetic of wgmma: 64 rows of A by N columns of B, each with 32 bytes along K.
+// A sparse A leaves out half of its elements, so B then has twice as many.
 #pragma once
 #include "machine.h"
 #include "sums.h"
 
 namespace matrices {
 
-constexpr u32 ROWS = 64, WIDEST = 256, DEPTH_BYTES = 32;
+constexpr u32 ROWS = 64, WIDEST = 256, DEPTH_BYTES = 32, SPARSE_DEPTH_BYTES = 64;
 
 // hopper/products.py describes each instruction.
 struct WarpgroupProduct {
   Format d, a, b;
   uint16_t n, width;  // of an element of A or B, in bytes
-  uint16_t a_in_registers, transposes_a, transposes_b, negates, saturates;
+  uint16_t a_in_registers, transposes_a, transposes_b, negates, saturates, is_sparse, selector;
 };
 
 // A by rows or B by columns, here called lines. Element `k` of a line is at `k * lines + line`.
 struct Operand {
-  u32 lines;
-  alignas(32) int32_t bits[DEPTH_BYTES * WIDEST], exponents[DEPTH_BYTES * WIDEST];
-  alignas(32) float values[DEPTH_BYTES * WIDEST];
+  u32 lines, depth_bytes;
+  alignas(32) int32_t bits[SPARSE_DEPTH_BYTES * WIDEST], exponents[SPARSE_DEPTH_BYTES * WIDEST];
+  alignas(32) float values[SPARSE_DEPTH_BYTES * WIDEST];
   bool undefined[WIDEST], has_undefined;
 
-  void begin(u32 count) { lines = count, has_undefined = false, memset(undefined, 0, count); }
+  void begin(u32 count, u32 bytes) { lines = count, depth_bytes = bytes, has_undefined = false, memset(undefined, 0, count); }
   void spoil(u32 line) { undefined[line] = has_undefined = true; }
 
   // `count` elements that lie together in memory, `step` apart from `at` on.
@@ -74,11 +75,19 @@ FOR_WIDE_PROCESSORS_TOO static void add_bytes(const Factors* terms, int columns,
   }
 }
 
+// The element of B's columns that the `k`th of a row of A multiplies. `metadata` is that of the row's four threads.
+inline u32 sparse_partner(const WarpgroupProduct& product, const u32* metadata, u32 row, u32 k) {
+  u32 lower = row / 8 % 2, field = product.width == 4 ? 2 * k : k;
+  u32 position = product.width == 1 ? metadata[lower + field / 16 * 2] >> field % 16 * 2
+                                    : metadata[2 * product.selector + field / 8] >> (field % 8 + 8 * lower) * 2;
+  return product.width == 4 ? 2 * k + position % 4 / 2 : k / 2 * 4 + position % 4;
+}
+
 // Four threads share a row. Each has two columns of every eight, in turn with those of the row eight further down.
 // `registers` are theirs, and their undefined bits follow.
 template <class Element>
 void add_row(const WarpgroupProduct& product, const Operand& a, const Operand& b, u32 row, u8* const* registers,
-             bool adds) {
+             const u32* metadata, bool adds) {
   constexpr u32 PAIR = 2 * sizeof(Element);
   u32 n = product.n, depth = DEPTH_BYTES / product.width, first = row / 8 % 2 * PAIR, marks = n / 4 * PAIR;
   auto for_each_pair = [&](auto visit) {
@@ -91,8 +100,10 @@ void add_row(const WarpgroupProduct& product, const Operand& a, const Operand& b
   if (adds) for_each_pair([&](u8* pair, u32 column) { memcpy(sums + column, pair, PAIR); });
   else memset(sums, 0, n * sizeof(Element));
   Factors terms[DEPTH_BYTES];
-  for (u32 k = 0; k < depth; ++k)
-    terms[k] = {a.values[k * ROWS + row], a.exponents[k * ROWS + row], b.values + k * n, b.exponents + k * n};
+  for (u32 k = 0; k < depth; ++k) {
+    u32 from_b = (product.is_sparse ? sparse_partner(product, metadata, row, k) : k) * n;
+    terms[k] = {a.values[k * ROWS + row], a.exponents[k * ROWS + row], b.values + from_b, b.exponents + from_b};
+  }
   int kept = product.width == 1 ? 13 : 25;
   if (product.d == SIGNED) {
     add_bytes(terms, n, product.saturates, reinterpret_cast<int32_t*>(sums));

@@ -7,6 +7,7 @@ struct Issue {
   u8* sums;
   u64 a, b;
   bool adds;
+  u32 metadata;
 };
 
 namespace {
@@ -62,12 +63,12 @@ void fetch(Thread* first, const Site* site, u32 read, u64 word, u32 width, bool 
   };
   if (transposed) {
     for (u32 line = 0; line < into.lines; line += 8)
-      for (u32 k = 0; k < 16; ++k)
+      for (u32 k = 0; k < into.depth_bytes / 2; ++k)
         into.put<uint16_t>(chunk_at(descriptor.along_lines(line / 8, k), line, 8), 8, k * into.lines + line, 1);
     return;
   }
   for (u32 line = 0; line < into.lines; ++line)
-    for (u32 chunk = 0; chunk < 2; ++chunk)
+    for (u32 chunk = 0; chunk < into.depth_bytes / CHUNK; ++chunk)
       into.put_along_k(chunk_at(descriptor.along_k(line, chunk), line, 1), CHUNK, width, line, chunk * CHUNK);
 }
 
@@ -88,22 +89,26 @@ void multiply(Warpgroup& group, Thread* first, Site* site, const WarpgroupProduc
   static Operand a, b;  // too large for a thread's stack
   const Issue& issue = *group.issues[0];
   u8* sums[WARPGROUP];
+  u32 metadata[WARPGROUP];
   for (u32 index = 0; index < WARPGROUP; ++index) {
     const Issue& other = *group.issues[index];
     if (other.a != issue.a || other.b != issue.b || other.adds != issue.adds)
       report_pair(Status::UNEVEN_PRODUCT, first + index, site, first, site);
-    sums[index] = other.sums;
+    sums[index] = other.sums, metadata[index] = other.metadata;
   }
-  u32 read = begin_async_read(first, site, first->product_groups), depth = matrices::DEPTH_BYTES / product.width;
+  u32 read = begin_async_read(first, site, first->product_groups);
   group.reads.push_back(read);
-  a.begin(matrices::ROWS), b.begin(product.n);
+  a.begin(matrices::ROWS, matrices::DEPTH_BYTES), b.begin(product.n, matrices::DEPTH_BYTES << product.is_sparse);
   if (product.a_in_registers) take_from_registers(first, product.width, a);
   else fetch(first, site, read, issue.a, product.width, product.transposes_a, true, a);
   fetch(first, site, read, issue.b, product.width, product.transposes_b, false, b);
-  decode(a, product.a, depth * a.lines, product.negates);
-  decode(b, product.b, depth * b.lines, false);
+  decode(a, product.a, a.depth_bytes / product.width * a.lines, product.negates);
+  decode(b, product.b, b.depth_bytes / product.width * b.lines, false);
   auto add_row = product.d == matrices::F16 ? matrices::add_row<uint16_t> : matrices::add_row<u32>;
-  for (u32 row = 0; row < a.lines; ++row) add_row(product, a, b, row, sums + row / 16 * WARP + row % 8 * 4, issue.adds);
+  for (u32 row = 0; row < a.lines; ++row) {
+    u32 holder = row / 16 * WARP + row % 8 * 4;
+    add_row(product, a, b, row, sums + holder, metadata + holder, issue.adds);
+  }
   for (u32 index = 0; (a.has_undefined || b.has_undefined) && index < WARPGROUP; ++index)
     note_origin(first + index, first->origin);
 }
@@ -134,9 +139,9 @@ void await_products(Thread* thread, Site* site, u64 groups) {
 }  // namespace
 
 EXPORT void gpuemu_warpgroup_product(Thread* thread, Site* site, const WarpgroupProduct* product, u8* sums, u64 a,
-                                     u64 b, u64 adds) {
+                                     u64 b, u64 adds, u64 metadata) {
   Warpgroup& group = warpgroup_of(thread);
-  Issue issue{sums, a, b, bool(adds)};
+  Issue issue{sums, a, b, bool(adds), u32(metadata)};
   group.issues[thread->index % WARPGROUP] = &issue;
   thread->waiting_at = site;
   thread->is_used = true;
