@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import warnings
@@ -225,14 +226,22 @@ def user_line() -> tuple[str, int]:
 
 def here() -> Callable[[], tuple[str, int]]:
     """The user's line, as work on a stream keeps it."""
-    line = user_line()
+    frame: Any = sys._getframe(1)
+    while frame.f_back and _package(frame.f_globals.get("__name__")) in NOT_THE_USER:
+        frame = frame.f_back
+    line = frame.f_code.co_filename, frame.f_lineno
     return lambda: line
+
+
+@functools.lru_cache(1024)
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
 
 
 def _user_depth() -> int:
     """That frame as a `stacklevel` for the caller."""
     frame: Any = sys._getframe(1)
     depth = 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in NOT_THE_USER:
+    while frame.f_back and _package(frame.f_globals.get("__name__")) in NOT_THE_USER:
         frame, depth = frame.f_back, depth + 1
     return depth

@@ -72,6 +72,18 @@ class History:
         if len(accesses) > _REMEMBERED:
             del accesses[next(iter(accesses))]
 
+    def add_earlier(self, work: Work, key: tuple[Touch, Footprint]) -> None:
+        """`put_in_order` must follow."""
+        accesses = self.streams.setdefault(work.stream, {})
+        if accesses.setdefault(key, work).tick < work.tick:
+            accesses[key] = work
+
+    def put_in_order(self) -> None:
+        for stream, accesses in self.streams.items():
+            self.streams[stream] = dict(
+                sorted(accesses.items(), key=lambda each: each[1].tick)[-_REMEMBERED:]
+            )
+
 
 class Races:
     def __init__(self, clocks: Clocks) -> None:

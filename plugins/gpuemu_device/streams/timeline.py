@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_device.buffers import Buffer
+from gpuemu_device.streams.backlog import Backlog
 from gpuemu_device.streams.clocks import DEFAULT_STREAM, Clock, Clocks, Locator, Stream, Work, is_blocking
 from gpuemu_device.streams.footprints import Trace
 from gpuemu_device.streams.graphs import Capture, Executable, Graph, Mode, Node
@@ -77,6 +78,7 @@ class Timeline:
         self.captures: dict[Stream, Capture] = {}
         self.thread = _Thread()
         self.recycling = Recycling(self.clocks, self.races)
+        self.backlog = Backlog(self.clocks, self.races)
         self.loans = Loans(self.clocks, self.races)
 
     def issue(
@@ -85,6 +87,8 @@ class Timeline:
         """Enters work on a stream. Also returns its first race."""
         with self.lock:
             self.is_shared |= stream != DEFAULT_STREAM
+            if self.is_shared:
+                self.backlog.clear()
             work = self.clocks.issue(name, locate, stream)
             faults = [self.races.record(work, access) for access in accesses]
         return work, next(filter(None, faults), None)
@@ -92,23 +96,26 @@ class Timeline:
     def check(self, name: str, locate: Locator, stream: Stream | None, access: Access) -> KernelFault | None:
         """The race of an access that leaves no trace. The host's stream is None."""
         with self.lock:
+            if stream not in (None, DEFAULT_STREAM):
+                self.backlog.clear()
             if stream is not None:
                 self.clocks.wait(stream, {})
             return self.races.check(name, locate, stream, access)
 
-    def trace(self, kernel: str, stream: Stream, host_sees: Callable[[Buffer], bool | None]) -> Trace:
-        """For a launch. `host_sees` is None for memory that no other launch can reach.
+    def traced_bytes(self, kernel: str, stream: Stream) -> float:
+        """The largest allocation in which a launch should find the very bytes that it touches.
 
-        Tracing slows a launch, so code with one stream does without. But a stream that is yet to be created may
+        That takes time, so code with one stream does without. But a stream that is yet to be created may
         overlap with this launch, so a kernel's first few are traced on small allocations.
         """
         self._launches[kernel] += 1
         if self.is_shared or stream != DEFAULT_STREAM or SIDE_STREAMS:
-            limit = math.inf
-        else:
-            limit = (
-                _SMALL_BYTES if self._launches[kernel] <= _FIRST_LAUNCHES and not self.has_late_inputs else 0
-            )
+            return math.inf
+        return _SMALL_BYTES if self._launches[kernel] <= _FIRST_LAUNCHES and not self.has_late_inputs else 0
+
+    def trace(self, kernel: str, stream: Stream, host_sees: Callable[[Buffer], bool | None]) -> Trace:
+        """`host_sees` is None for memory that no other launch can reach."""
+        limit = self.traced_bytes(kernel, stream)
         return Trace(
             lambda buffer: (seen := host_sees(buffer)) is not None and (seen or buffer.nbytes <= limit)
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gpuemu_device.recording import Recording, here
-from gpuemu_device.streams.clocks import Locator, Stream, Work, current_stream
+from gpuemu_device.streams.clocks import DEFAULT_STREAM, Locator, Stream, Work, current_stream
 from gpuemu_device.streams.footprints import Touch
 from gpuemu_device.streams.graphs import Capture
 from gpuemu_device.streams.races import Access
@@ -24,8 +24,23 @@ from gpuemu_device.torch_cuda.storage import (
 )
 from gpuemu_device.torch_cuda.tracking import destination
 
+_NAMES = {"_local_scalar_dense": "item", "_to_copy": "copy"}
+_NOT_PLAIN = waits.MAY_WAIT | touches.SELECTING | ALLOCATORS
+
 
 def run_op(session: Recording, call: Call, cuda: bool, run: Callable[[], Any]) -> Any:
+    timeline = session.timeline
+    is_plain = cuda and call.effect is not Effect.COPY and call.operator.name not in _NOT_PLAIN
+    if not is_plain or timeline.is_shared or timeline.captures or current_stream() != DEFAULT_STREAM:
+        return _run_on_stream(session, call, cuda, run)
+    result = run()
+    with timeline.lock:
+        work = timeline.clocks.issue(_name(call), here(), DEFAULT_STREAM)
+        timeline.backlog.add(work, touches.notes_on(call, result), touches.read_note)
+    return result
+
+
+def _run_on_stream(session: Recording, call: Call, cuda: bool, run: Callable[[], Any]) -> Any:
     named = _named_device(call)
     is_copy = call.effect is Effect.COPY
     if not ((cuda or named) if is_copy or named is None else named) and not (cuda and call.read):
@@ -122,9 +137,7 @@ def _named_device(call: Call) -> bool | None:
 
 
 def _name(call: Call) -> str:
-    return "torch's " + {"_local_scalar_dense": "item", "_to_copy": "copy"}.get(
-        call.operator.name, call.operator.name
-    )
+    return f"torch's {_NAMES.get(call.operator.name, call.operator.name)}"
 
 
 def _is_non_blocking(call: Call) -> bool:
@@ -161,7 +174,7 @@ def _issue_op(
     session: Recording, call: Call, made: Sequence[Any], locate: Locator, stream: Stream, *, lasting: bool
 ) -> None:
     """`lasting`: it is a copy between the host and the device that goes on after its call."""
-    accesses = list(touches.of_call(call, made, exactly=session.timeline.is_shared))
+    accesses = list(touches.of_call(call, made, exactly=_follows_indices(session, call)))
     source = call.read[0] if lasting else None
     is_borrowed = lasting and _is_direct(source)
     if call.effect is not Effect.COPY or (lasting and not (is_borrowed or on_device(source))):
@@ -173,6 +186,13 @@ def _issue_op(
         with session.timeline.lock:
             loans = session.timeline.loans
             loans.copying_from(known(source), storage_of(source), view_of(source), work, session.found)
+
+
+def _follows_indices(session: Recording, call: Call) -> bool:
+    is_selecting = call.operator.name in touches.SELECTING and not call.args[0].is_sparse
+    return is_selecting and call.args[0].nbytes <= session.timeline.traced_bytes(
+        call.operator.name, current_stream()
+    )
 
 
 def _capture(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from gpuemu_device.streams.footprints import Footprint, Strided, Touch, scattered, stretch
 from gpuemu_device.streams.races import Access
 from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, names
-from gpuemu_device.torch_cuda.storage import Allocation, known
+from gpuemu_device.torch_cuda.storage import Allocation, allocation_in, known, storage_of, tensors_in
 
 # These touch only the elements of their first argument that the others select.
 _GATHERS = names("index _unsafe_index index_select gather take embedding masked_select")
@@ -19,6 +20,7 @@ _SCATTERS = names(
     """index_put _index_put_impl index_copy index_fill index_add index_reduce scatter scatter_add
     scatter_reduce put"""
 )
+SELECTING = _GATHERS | _SCATTERS
 _ATOMICS = names("index_add index_reduce scatter_add scatter_reduce")
 _MOST_SELECTED = 1 << 26  # elements of a tensor in which the selected ones are sought
 
@@ -38,6 +40,31 @@ def whole(tensor: Any, touch: Touch) -> Access | None:
         return access(allocation, touch, stretch(0, allocation.buffer.nbytes))
     layout = Strided(tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.element_size())
     return access(allocation, touch, layout)
+
+
+def notes_on(call: Call, result: Any) -> list[Hashable]:
+    """What `read_note` needs to tell the accesses of a call later. It is quick, and keeps no memory alive."""
+    notes: list[Hashable] = []
+    given = []
+    for tensors, writes in ((call.read, False), (call.mutated, True), (tensors_in((result,)), None)):
+        for tensor in tensors:
+            storage = storage_of(tensor)
+            if (
+                storage is not None
+                and not tensor.is_nested
+                and (writes is not None or id(storage) not in given)
+            ):
+                given.append(id(storage))
+                layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.element_size()
+                notes.append((weakref.ref(storage), writes is not False, layout))
+    return notes
+
+
+def read_note(note: Any) -> Access | None:
+    reference, writes, layout = note
+    if (storage := reference()) is None or not (allocation := allocation_in(storage)).on_device:
+        return None
+    return access(allocation, Touch.WRITE if writes else Touch.READ, Strided(*layout))
 
 
 def of_call(call: Call, made: Sequence[Any], *, exactly: bool) -> Iterator[Access]:

@@ -22,6 +22,7 @@ _ALWAYS = names(
 )
 _READ_BY_HOST = {"masked_fill": "value", "index_fill": "value", "normal": "std"}  # if that is a tensor
 _INDEXING = names("index _unsafe_index index_put _index_put_impl")
+MAY_WAIT = _ALWAYS | _INDEXING | {"repeat_interleave", "histc", *_READ_BY_HOST}
 _MODES = ("default", "warn", "error")
 _debug = {"mode": 0}
 

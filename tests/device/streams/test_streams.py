@@ -122,6 +122,19 @@ def test_a_model_with_branches_on_streams_trains_as_one_without(emulated):
     assert outcomes[0] == outcomes[1]
 
 
+def test_a_new_stream_races_with_work_from_long_before(emulated):
+    x, y = torch.ones(8, device="cuda"), torch.ones(3000, device="cuda")
+    torch.cuda.synchronize()
+    x[:4].mul_(2)
+    scale(x[4:])
+    for element in y:
+        element.neg().add_(element)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x[4:].sum()
+        with pytest.raises(KernelFault, match="torch's mul"):
+            x.sum()
+
+
 def test_a_prefetching_loop_is_right(emulated):
     side, main, total = torch.cuda.Stream(), torch.cuda.current_stream(), torch.zeros(8, device="cuda")
 
