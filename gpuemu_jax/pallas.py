@@ -13,8 +13,9 @@ import jax
 import numpy as np
 from jax._src.interpreters import mlir
 from jax._src.pallas import hlo_interpreter, pallas_call
+from jax._src.pallas.mosaic import tpu_info
 
-from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, one_line
+from gpuemu_core.sdk.basics import KernelFault, Unsupported, one_line
 from gpuemu_core.sdk.kernels import Report
 from gpuemu_jax import hearing
 from gpuemu_jax.grid.devices import Params
@@ -34,6 +35,10 @@ def allow_on_cpu() -> None:
 
     mlir.register_lowering(pallas_call.pallas_call_p, _lower, platform="cpu")
     pallas_call._pallas_call_lowering = lower_a_mesh  # `pl.kernel` calls it by this name.
+    # `emit_pipeline` and others ask which TPU they are being traced for.
+    tpu_info.registry.setdefault(
+        "cpu", lambda: tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V5E, 1)
+    )
 
 
 @contextlib.contextmanager
@@ -133,7 +138,7 @@ def _in_numpy(params: Params, *operands: Any) -> list[Any]:
         ]
         try:
             found, is_stopped = _surveyed(params, typed), False
-        except (KernelFault, Undefined, NotImplementedError) as error:
+        except Exception as error:  # One that is no fault is the emulator's, and says nothing of the kernel.
             hearing.tell(error if isinstance(error, KernelFault) else _cannot_run(error))
             if not (must_go_on or hearing.is_fuzzing()):
                 raise

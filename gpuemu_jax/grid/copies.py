@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_jax.grid.cursor import Cursor
 from gpuemu_jax.grid.references import Ref
@@ -28,10 +26,13 @@ class Semaphores:
 
     def start_copy(self, source: Ref, target: Ref, semaphore: Ref, *, adds: bool) -> None:
         """The values move at once. Until the wait, nothing may tell."""
+        size = target.nbytes
+        if target.at.size and target.at.min() < 0:  # The rest of a tile is nobody's.
+            source, target = (ref.view([], target.at >= 0) for ref in (source, target))
         values = source.read()
         target.write(values + target.read() if adds else values)
         _count(source, target, 1)
-        self._raise(semaphore, target.nbytes, f"starts a copy to {target.name} that is never waited for")
+        self._raise(semaphore, size, f"starts a copy to {target.name} that is never waited for")
         self._find(semaphore).copies.append((source, target))
 
     def signal(self, semaphore: Ref, count: int) -> None:
@@ -70,5 +71,5 @@ class Semaphores:
 
 
 def _count(source: Ref, target: Ref, change: int) -> None:
-    source.memory.count_copy(np.ravel(source.at), change, is_target=False)
-    target.memory.count_copy(np.ravel(target.at), change, is_target=True)
+    source.memory.count_copy(source.at[source.at >= 0], change, is_target=False)
+    target.memory.count_copy(target.at[target.at >= 0], change, is_target=True)

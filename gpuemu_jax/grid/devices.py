@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_jax.interpreter.machine import equations_in
 
 Params = Mapping[str, Any]  # of a `pallas_call`
@@ -30,7 +31,8 @@ class Device:
         if stated is None:
             stated = ["parallel" if self.is_parallel else "arbitrary"] * len(own)
         if len(stated) != len(own):
-            raise ValueError(f"dimension_semantics has {len(stated)} entries, and the grid {len(own)} axes")
+            kernel = params["jaxpr"].debug_info.func_name
+            raise KernelFault("crash", f"{kernel} has {len(own)} grid axes, and semantics for {len(stated)}")
         parallel = [axis for axis, word in zip(own, stated, strict=True) if "parallel" in str(word).lower()]
         return sorted([*mapping.vmapped_dims, *parallel])
 
@@ -46,7 +48,7 @@ _ONLY_ON = {
     **dict.fromkeys(("atomic_rmw", "atomic_cas", "debug_barrier_p", "max_contiguous"), TRITON),
     **dict.fromkeys(("dma_start", "dma_wait", "roll", "bitcast"), TPU),
 }
-_SUBLANES, _LANES = 8, 128
+SUBLANES, LANES = 8, 128  # of a tile of 32-bit values on a TPU
 
 
 def devices_for(params: Params) -> list[Device]:
@@ -66,7 +68,7 @@ def tpu_refusal(params: Params) -> str | None:
     """Why JAX would not compile a kernel that names no device for a TPU."""
     for block in params["grid_mapping"].block_mappings:
         sizes = [getattr(dim, "block_size", 1) for dim in block.block_shape]
-        last = zip(sizes[::-1], block.array_aval.shape[::-1], (_LANES, _SUBLANES), strict=False)
+        last = zip(sizes[::-1], block.array_aval.shape[::-1], (LANES, SUBLANES), strict=False)
         if not sizes or any(size != length and size % tile for size, length, tile in last):
             return f"takes no block of shape {sizes} from an array of shape {list(block.array_aval.shape)}"
     for equation in equations_in(params["jaxpr"]):

@@ -79,7 +79,9 @@ def launch(
             order.begin_program()
         numbers, cursor.equation = numbers or numbers_at(index), None
         windows = [block.enter(each) for block, each in zip(blocks, numbers, strict=True)]
-        program.run(kernel, [*scalars, *windows, *scratch])
+        # A number that the body of a mesh closes over is passed by value.
+        arguments = zip([*scalars, *windows, *scratch], refs, strict=True)
+        program.run(kernel, [ref if hasattr(aval, "inner_aval") else ref.read() for ref, (_, aval) in arguments])
         worker = 0 if following is None else cursor.worker_at(following)
         if worker != cursor.worker and any(ref.memory.is_written for ref in scalars):
             scalars = prefetched()  # Each core has its own copy.

@@ -193,7 +193,8 @@ def _run_scoped(program: Program, equation: Any, operands: list[Any]) -> Sequenc
         program.allocate("a semaphore" if is_semaphore(aval) else "scratch memory", aval)
         for aval in _allocated(equation)
     ]
-    return program.run(equation.params["jaxpr"], [*operands, *scratch])
+    body, refs = equation.params["jaxpr"], [*operands, *scratch]
+    return program.run(body, refs[len(body.constvars) :], refs[: len(body.constvars)])
 
 
 def _new_ref(program: Program, equation: Any, operands: list[Any]) -> Sequence[Any]:

@@ -12,7 +12,8 @@ from jax._src.state import types
 from jax._src.state.indexing import NDIndexer, Slice
 
 from gpuemu_core.sdk.basics import Undefined
-from gpuemu_jax.grid.memory import Memory
+from gpuemu_jax.grid.devices import LANES, SUBLANES
+from gpuemu_jax.grid.memory import OVERHANG, Memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +101,22 @@ def resolved(ref: Any) -> Ref:
         return ref  # type: ignore[no-any-return]
     if ref.multiref:
         return resolved(ref.ref[min(max(int(ref.transforms[0].idx), 0), len(ref.ref) - 1)])
-    return resolved(ref.ref).view(ref.transforms)
+    whole, (first, *_) = resolved(ref.ref), ref.transforms or [None]
+    if (
+        isinstance(first, NDIndexer)
+        and whole.at.size == whole.memory.size
+        and not _window(first, whole.shape)
+    ):
+        whole = _in_whole_tiles(whole)
+    return whole.view(ref.transforms)
+
+
+def _in_whole_tiles(ref: Ref) -> Ref:
+    """A TPU stores an array so, and a copy may take in the rest of a tile, as `emit_pipeline`'s do."""
+    rows = SUBLANES * max(1, 32 // _bits(ref.memory.dtype))
+    tile = [*[1] * len(ref.shape), rows, LANES][-len(ref.shape) :] if len(ref.shape) > 1 else [rows * LANES]
+    padding = [(0, -length % size) for length, size in zip(ref.shape, tile, strict=True)]
+    return replace(ref, at=np.pad(ref.at, padding, constant_values=OVERHANG))
 
 
 def bitcast(values: np.ndarray, source: np.dtype[Any], target: np.dtype[Any]) -> np.ndarray:
