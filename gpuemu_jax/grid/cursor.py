@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax._src import source_info_util
@@ -27,6 +28,12 @@ class Cursor:
     @property
     def has_many_workers(self) -> bool:
         return any(self.grid[axis] > 1 for axis in self._parallel)
+
+    def indices(self, *, by_worker: bool) -> Iterator[tuple[int, ...]]:
+        """Last axis fastest, as on a TPU with one core. A GPU has a block for each worker, which runs to its end."""
+        axes = sorted(range(len(self.grid)), key=lambda axis: by_worker and axis not in self._parallel)
+        for index in itertools.product(*(range(self.grid[axis]) for axis in axes)):
+            yield tuple(index[axes.index(axis)] for axis in range(len(axes)))
 
     def worker_at(self, index: Sequence[int]) -> int:
         number = 0

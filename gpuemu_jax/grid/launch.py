@@ -1,4 +1,4 @@
-"""One run of a grid on one device: its programs one after another, in the order of a TPU with one core."""
+"""One run of a grid on one device: its programs one after another, in an order that the device may choose."""
 
 from __future__ import annotations
 
@@ -72,7 +72,9 @@ def launch(
         return [[int(number) for number in program.run(each, [*index, *scalars])] for each in maps]
 
     scalars, numbers = prefetched(), None
-    for index, following in itertools.pairwise(itertools.chain(np.ndindex(*grid), [None])):
+    for index, following in itertools.pairwise(
+        itertools.chain(cursor.indices(by_worker=device.is_parallel), [None])
+    ):
         assert index is not None
         cursor.move_to(index)
         if order is not None:
@@ -81,7 +83,9 @@ def launch(
         windows = [block.enter(each) for block, each in zip(blocks, numbers, strict=True)]
         # A number that the body of a mesh closes over is passed by value.
         arguments = zip([*scalars, *windows, *scratch], refs, strict=True)
-        program.run(kernel, [ref if hasattr(aval, "inner_aval") else ref.read() for ref, (_, aval) in arguments])
+        program.run(
+            kernel, [ref if hasattr(aval, "inner_aval") else ref.read() for ref, (_, aval) in arguments]
+        )
         worker = 0 if following is None else cursor.worker_at(following)
         if worker != cursor.worker and any(ref.memory.is_written for ref in scalars):
             scalars = prefetched()  # Each core has its own copy.

@@ -94,16 +94,17 @@ class Memory:
         """An atomic. `step` gives the new values of some lanes from their old ones. Returns the old ones."""
         outside = self._outside(name, at)
         lanes = np.arange(at.size) if outside is None else np.flatnonzero(~outside)
-        if self.races is not None:
-            self.races.atomic(name, at[lanes], acquires=acquires)
-        old = self.values[at]
+        inside, old = at[lanes], self.values[at]
+        before = self.values[inside]
         while lanes.size:  # Lanes that share an address take turns.
             turn = np.unique(at[lanes], return_index=True)[1]
             now, lanes = lanes[turn], np.delete(lanes, turn)
             old[now] = self.contents(name, at[now])
-            new = step(old[now], now)
-            self._check_change(name, at[now][garbage.differs(old[now], new)])
-            self._put(at[now], new)
+            self._put(at[now], step(old[now], now))
+        changed = inside[garbage.differs(before, self.values[inside])]
+        self._check_change(name, changed)
+        if self.races is not None:
+            self.races.atomic(name, inside, changed, acquires=acquires)
         return np.asarray(old)
 
     def count_copy(self, at: np.ndarray, change: int, *, is_target: bool) -> None:

@@ -27,13 +27,15 @@ class Order:
         self._known = 0
         self._begin_stretch()
 
-    def synchronize(self, locations: np.ndarray, *, acquires: bool) -> np.ndarray:
-        """`locations` say what earlier atomics released there. Returns what they say after this one."""
-        earlier, positions = np.unique(locations, return_inverse=True)
-        self._known |= 1 << self.now
-        for number in earlier if acquires else ():
+    def acquire(self, locations: np.ndarray) -> None:
+        """`locations` say what earlier atomics released there."""
+        for number in np.unique(locations):
             self._known |= self._released[number]
-        first = len(self._released)
+
+    def release(self, locations: np.ndarray) -> np.ndarray:
+        """Returns what they say from now on."""
+        earlier, positions = np.unique(locations, return_inverse=True)
+        first, self._known = len(self._released), self._known | 1 << self.now
         self._released += [self._released[number] | self._known for number in earlier]
         self._begin_stretch()
         return np.asarray(first + positions)
@@ -93,7 +95,7 @@ class Races:
         self._stores = _Accesses(order, self._size, "writes")
         self._changes = _Accesses(order, self._size, "writes")
         self._atomics = _Accesses(order, self._size, "updates atomically")
-        self._released: np.ndarray | None = None
+        self._released = np.zeros(self._size, np.int32) if order.has_signals else None
 
     def read(self, name: str, at: np.ndarray) -> None:
         # What it has stored itself, a rival has stored too, or that store would have been a race.
@@ -110,16 +112,15 @@ class Races:
         self._stores.note(at)
         self._changes.note(changed)
 
-    def atomic(self, name: str, at: np.ndarray, *, acquires: bool) -> None:
-        if self._order.has_signals:
-            if self._released is None:
-                self._released = np.zeros(self._size, np.int32)
-            self._atomics.note(at)
-            self._released[at] = self._order.synchronize(self._released[at], acquires=acquires)
-        else:
-            self._atomics.note(at)
+    def atomic(self, name: str, at: np.ndarray, changed: np.ndarray, *, acquires: bool) -> None:
+        """One that changes nothing, as a poll does, can tell nobody anything."""
+        if self._released is not None and acquires:
+            self._order.acquire(self._released[at])
         self._check("atomically updates", name, at, self._stores)
         self._check("atomically updates", name, at, self._reads)
+        self._atomics.note(at)
+        if self._released is not None and changed.size:
+            self._released[changed] = self._order.release(self._released[changed])
 
     def _check(self, verb: str, name: str, at: np.ndarray, others: _Accesses, how: str = "") -> None:
         if (rival := others.rival(at)) is None:

@@ -45,7 +45,9 @@ def survey(params: Params, operands: Sequence[Any]) -> Outcome:
     # Of two answers, the one from copied blocks is what the plain interpreter showed the kernel's author.
     best = min(sound, key=lambda each: (each.undefined, not each.device.is_pipelined))
     faults = {each.device.chip: each.fault and _on(each.device, each.fault) for each in reversed(outcomes)}
-    chips = {TPU.chip, MOSAIC_GPU.chip} - {each.device.chip for each in sound if each.undefined == best.undefined}
+    chips = {TPU.chip, MOSAIC_GPU.chip} - {
+        each.device.chip for each in sound if each.undefined == best.undefined
+    }
     best = replace(best, ruled_out={chip: faults.get(chip) for chip in chips})
     others = [
         each for each in outcomes if each.fault or any(map(np.any, _unlike(each.results, best.results)))

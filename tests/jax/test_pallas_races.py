@@ -24,7 +24,13 @@ def rows(count):
 def column_sums(x, how):
     def kernel(x_ref, _, o_ref):
         if how == "reset":
-            pl.when(pl.program_id(0) == 0)(lambda: plgpu.store(o_ref.at[:], jnp.zeros(WIDTH)))
+
+            @pl.when(pl.program_id(0) == 0)
+            def _():  # Zeros that take a while: a GPU starts this program first, which would hide the race.
+                o_ref[...] = jax.lax.fori_loop(
+                    0, len(x), lambda _, zeros: zeros * x_ref[...], jnp.zeros(WIDTH)
+                )
+
         if how == "plain":
             o_ref[...] += x_ref[...]
         elif how == "addupdate":
@@ -76,13 +82,17 @@ def locked_sums(x, is_inside):
 
 def last_to_finish_copies(x, counts):
     def kernel(x_ref, _, o_ref, parts, count):
-        parts[pl.program_id(0)] = x_ref[...]
+        trips = jnp.where(pl.program_id(0) == len(x) - 2, len(x), 0)  # A straggler.
+        zeros = jax.lax.fori_loop(0, 4 * trips, lambda _, zeros: zeros * x_ref[...], jnp.zeros(WIDTH))
+        parts[pl.program_id(0)] = x_ref[...] + zeros
         plgpu.debug_barrier()
         ticket = plgpu.atomic_add(count, (), 1)
 
         @pl.when((ticket if counts else pl.program_id(0)) == len(x) - 1)
         def _():
-            o_ref[...] = jax.lax.fori_loop(0, len(x), lambda i, total: total + parts[i], jnp.zeros(WIDTH))
+            o_ref[...] = jax.lax.fori_loop(
+                0, len(x), lambda i, total: total + parts[len(x) - 1 - i], jnp.zeros(WIDTH)
+            )
 
     count = jnp.zeros((), jnp.int32)
     shapes, specs = [like(x[0]), like(x), like(count)], [ROW, pl.BlockSpec()]
