@@ -88,7 +88,11 @@ def operators() -> list[Any]:
             torch.float32,
         ),
         (lambda x: attend(x, x, x, is_causal=True) * 2, (2, 2, 10, 12), torch.float16),
-        (lambda x: attend(x, x, x, x[:1, :1, :, :1] > -9) * 2, (2, 2, 10, 8), torch.float32),
+        (
+            lambda x: attend(x, x, x, torch.ones(10, 10, device="cuda").tril() > 0) * 2,
+            (2, 2, 10, 8),
+            torch.float32,
+        ),
     ]
     results = []
     for function, shape, dtype in functions:

@@ -6,14 +6,18 @@ Whether `contiguous` and `reshape` copy, and so where a write lands, depends on 
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 
 from gpuemu_core.sdk.kernels import Function, Layout
 from gpuemu_torch.arrays import without_repeats
+from gpuemu_torch.snapshots import is_on_host
 
 # How much more memory than their elements tensors may span before their gaps are closed up.
 _SPARSEST = 8
@@ -22,6 +26,8 @@ _SPARSEST = 8
 class AsCalled:
     def __init__(self, twin: Function, arrays: Mapping[str, Any]) -> None:
         self._twin, self._grad = twin, torch.is_grad_enabled()
+        tensors = [array for array in arrays.values() if isinstance(array, torch.Tensor)]
+        self._is_emulated = any(tensor.is_cuda and is_on_host(tensor) for tensor in tensors)
         storages: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
         for name, array in arrays.items():
             if isinstance(array, torch.Tensor) and array.numel():
@@ -31,12 +37,28 @@ class AsCalled:
 
     def __call__(self, arrays: Mapping[str, Any]) -> Any:
         placed = {name: view for group in self._groups for name, view in _views(group, arrays).items()}
-        with torch.set_grad_enabled(self._grad):
+        with torch.set_grad_enabled(self._grad), _cuda_autocast() if self._is_emulated else nullcontext():
             result = self._twin({**arrays, **placed})
         for name, view in placed.items():
             if view.shape == arrays[name].shape:
                 arrays[name].copy_(view)  # It may have been written to.
         return result
+
+
+@contextmanager
+def _cuda_autocast() -> Iterator[None]:
+    """With no GPU, torch ignores a request for CUDA autocast, which the emulated call obeyed."""
+    thread, original = threading.current_thread(), torch.autocast.__init__
+
+    def initialise(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *rest: Any, **more: Any
+    ) -> None:
+        is_forced = device_type == "cuda" and threading.current_thread() is thread
+        original(self, device_type, dtype, enabled and not is_forced, *rest, **more)
+        self._enabled = enabled if is_forced else self._enabled
+
+    with mock.patch.object(torch.autocast, "__init__", initialise):
+        yield
 
 
 def _groups(tensors: Mapping[str, Any]) -> list[dict[str, Layout]]:

@@ -84,11 +84,17 @@ def _substitute(operator: Any, fill: Callable[..., None]) -> Callable[..., Any]:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device).zero_()
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+        if (
+            "efficient" in schema.name
+            and given["attn_bias"] is not None
+            and given["attn_bias"].stride(-1) != 1
+        ):
+            raise RuntimeError("(*bias): last dimension must be contiguous")
         promised = operator(*tree_map_only(torch.Tensor, lambda each: like(each, "meta"), args), **kwargs)
         results = tree_map_only(torch.Tensor, lambda each: like(each, "cpu"), promised)
         if args[0].dtype is torch.float64 and fill is _forward:  # the float64 replay
             results = (results[0], results[1].double(), *results[2:])
-        given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         fill(given, [each.name for each in schema.returns], results, "flash" in schema.name)
         return results
 

@@ -21,6 +21,7 @@ from gpuemu_device.torch_cuda.modes import is_compiling
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PREFER_CUDNN = (9, 10)  # major versions of the arch
+_CUDNN_MASKED = -65504.0 if torch.__version__ < "2.12" else -math.inf  # pytorch/pytorch#177842
 _ALIGNMENT = 8  # elements, of a mask's rows and of flash attention's heads
 
 
@@ -47,14 +48,13 @@ class _Attention:
     def needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(each.requires_grad for each in self.inputs)
 
-    @property
-    def bias(self) -> Any:
+    def bias(self, masked: float = -math.inf) -> Any:
         mask = self.attn_mask
         if mask is None or mask.dtype is not torch.bool:
             return mask
         zero, never = (
             torch.scalar_tensor(number, dtype=self.query.dtype, device=mask.device)
-            for number in (0.0, -math.inf)
+            for number in (0.0, masked)
         )
         return torch.where(mask, zero, never)
 
@@ -87,7 +87,12 @@ def _cudnn(call: _Attention) -> Any:
     ):
         return None
     return aten._scaled_dot_product_cudnn_attention.default(
-        *call.inputs, call.bias, call.needs_gradients, call.dropout_p, call.is_causal, scale=call.scale
+        *call.inputs,
+        call.bias(_CUDNN_MASKED),
+        call.needs_gradients,
+        call.dropout_p,
+        call.is_causal,
+        scale=call.scale,
     )[0]
 
 
@@ -125,7 +130,7 @@ def _efficient(call: _Attention) -> Any:
         and (call.attn_mask is None or call.attn_mask.stride(-1) == 1)
     ):
         return None
-    if (bias := call.bias) is not None:
+    if (bias := call.bias()) is not None:
         if not all(stride % _ALIGNMENT == 0 for stride in bias.stride()[:-1]):
             length = bias.shape[-1]
             bias = aten.pad.default(bias, [0, _ALIGNMENT - length % _ALIGNMENT])[..., :length]
@@ -140,7 +145,12 @@ def _math(call: _Attention) -> Any:
     if not torch._C._get_math_sdp_enabled():
         return None
     return aten._scaled_dot_product_attention_math.default(
-        *call.inputs, call.bias, call.dropout_p, call.is_causal, scale=call.scale, enable_gqa=call.enable_gqa
+        *call.inputs,
+        call.bias(),
+        call.dropout_p,
+        call.is_causal,
+        scale=call.scale,
+        enable_gqa=call.enable_gqa,
     )[0]
 
 

@@ -14,7 +14,7 @@ import torch
 from torch._subclasses import fake_tensor, meta_utils
 from torch.fx.experimental import proxy_tensor
 
-from gpuemu_device.patches import Patch, PatchSet, around, stand_in
+from gpuemu_device.patches import Patch, PatchSet, around, replaced_by, stand_in
 from gpuemu_device.recording import Recording, inside
 from gpuemu_device.torch_cuda.compiler import library_choices
 from gpuemu_device.torch_cuda.compiler.accelerator import accelerator_present
@@ -66,7 +66,7 @@ def _forget_the_device() -> None:
             found = functools.reduce(
                 lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
             )
-            getattr(found, "cache_clear", int)()
+            getattr(replaced_by(found) or found, "cache_clear", int)()
 
 
 def _describe(original: Callable[..., Any], describer: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:

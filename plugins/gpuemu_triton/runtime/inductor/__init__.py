@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gpuemu_device.patches import PatchSet
-from gpuemu_triton.runtime.inductor import comparison, compilation, launching, templates
+from gpuemu_triton.runtime.inductor import caches, comparison, compilation, launching, templates
 
 
 def add_patches(patches: PatchSet) -> None:
     """Inductor takes seconds to import, so each part is patched once the program has imported it."""
-    for part in (comparison, compilation, launching, templates):
+    for part in (caches, comparison, compilation, launching, templates):
         for module, build in part.PATCHES.items():
-            patches.on_import(f"torch._inductor.{module}", build)
+            patches.on_import(module, build)

@@ -2,46 +2,84 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import clone_preserve_strides
+from torch.utils._pytree import tree_map_only
 
 from gpuemu_core.sdk.basics import KernelFault
-from gpuemu_core.sdk.live import WORKER, LiveSite
+from gpuemu_core.sdk.live import WORKER, LiveSite, Request, config, frameworks, key_of
 from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import emulating, this_thread
-from gpuemu_torch.backend import checked
+from gpuemu_device.torch_cuda.fused_attention import FUSED_ATTENTION
+from gpuemu_triton.live.capture import unseen
 
 
-def _is_in_a_program() -> bool:
+def _is_compared(inputs: Sequence[Any]) -> bool:
     shared = this_thread.seat.shared()
-    return bool(emulating() and shared and shared.request.spans == "program")
+    is_in_a_program = emulating() and shared and shared.request.spans == "program"
+    is_for_the_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+    return bool(is_in_a_program and is_for_the_gpu and config.current().mode != "off")
 
 
-def _compile(
+def _compile_forward(
     original: Callable[..., Any], inductor: Any, graph: Any, inputs: Sequence[Any], **kwargs: Any
 ) -> Any:
+    from gpuemu_torch.backend import checked
+
     compile = functools.partial(original, inductor, **kwargs)
-    if not (_is_in_a_program() and any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)):
+    if not _is_compared(inputs):
         return compile(graph, inputs)
     function = checked(inductor, graph, inputs, compile)
-    site = getattr(function, "gpuemu_site", None)
-    return function if site is None else _reporting(function, site)
+    return _reporting(function, vars(function)["gpuemu_site"])
+
+
+def _compile_backward(
+    original: Callable[..., Any], graph: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any
+) -> Any:
+    """The graph that autograd traced, on the tensors that the compiled forward graph saved."""
+    if not _is_compared(inputs):
+        return original(graph, inputs, *args, **kwargs)
+    steps = copy.deepcopy(graph.graph)  # Inductor rewrites the graph that it is given
+    for node in steps.nodes:
+        node.target = FUSED_ATTENTION.get(node.target, node.target)
+    twin = torch.fx.GraphModule(graph, steps).forward, frameworks.adapter_named("torch")
+    code = original(graph, inputs, *args, **kwargs)
+    if not hasattr(code, "current_callable"):  # it computes nothing
+        return code
+    compiled, name = code.current_callable, f"backward [{torch._guards.CompileContext.current_compile_id()}]"
+    site = LiveSite(_compile_backward, Request(name=name, twin=twin))
+    site.start()
+
+    def run(given: list[Any]) -> Any:
+        if not site.due(key_of(given, {})):
+            return compiled(given)
+        with unseen():  # compiled code reuses the memory of what was saved
+            before = tree_map_only(torch.Tensor, clone_preserve_strides, given)
+        result = compiled(given)
+        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
+        site.submit(before, {}, tuple(result), framework="torch", precision=precision)
+        return result
+
+    code.current_callable = _reporting(run, site)
+    return code
 
 
 def _reporting(function: Callable[..., Any], site: LiveSite) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        before = site.tally.stats()
+        failures = site.tally.stats().failed
         try:
             result = function(*args)
         except KernelFault:  # the device's own, and on record
             raise
         except Exception:
-            _report(site, before)  # under GPUEMU_MODE=raise
+            _report(site, failures)  # under GPUEMU_MODE=raise
             raise
-        if fault := _report(site, before):
+        if fault := _report(site, failures):
             raise fault
         return result
 
@@ -49,18 +87,18 @@ def _reporting(function: Callable[..., Any], site: LiveSite) -> Callable[..., An
     return run
 
 
-def _report(site: LiveSite, before: Any) -> Exception | None:
+def _report(site: LiveSite, failures: int) -> Exception | None:
     """Puts what became of the last call on the session's record."""
     if site.tally.stats().pending:
         WORKER.flush()
-    now, session = site.tally.stats(), emulating()
+    counts, session = site.tally.stats(), emulating()
     if session is None:
         return None
-    for reason in [*now.skipped, *["the difference cannot be judged"] * (now.inconclusive > 0)]:
-        if not now.checked:
-            session.note(f"the compiled graph {site.name} was not compared with eager code: {reason}")
-    verdict = now.last_failure
-    if verdict is None or now.failed == before.failed:
+    reasons = [*counts.skipped, *["a difference could not be judged"] * counts.inconclusive]
+    if reasons and not counts.checked:
+        session.note(f"the compiled graph {site.name} was not compared with eager code: {reasons[0]}")
+    verdict = counts.last_failure
+    if verdict is None or counts.failed == failures:
         return None
     lines = [f"the compiled graph {site.name} differs from eager code: {verdict.message}"]
     lines += filter(None, [verdict.details.get("operation")])
@@ -68,5 +106,8 @@ def _report(site: LiveSite, before: Any) -> Exception | None:
 
 
 PATCHES: dict[str, Callable[[Any], list[Patch]]] = {
-    "config": lambda _: [around(torch._TorchCompileInductorWrapper, "__call__", _compile)]
+    "torch._inductor.config": lambda _: [
+        around(torch._TorchCompileInductorWrapper, "__call__", _compile_forward)
+    ],
+    "torch._inductor.compile_fx": lambda module: [around(module, "compile_fx_backward", _compile_backward)],
 }

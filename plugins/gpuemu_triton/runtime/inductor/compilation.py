@@ -1,8 +1,7 @@
-"""How Inductor is set up to compile for the emulated GPU: it shares no cache, and times nothing."""
+"""How Inductor is set up to compile for the emulated GPU: nothing is timed, and no graph is captured."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +15,9 @@ from gpuemu_device.torch_cuda.modes import FUNCTION_MODES
 from gpuemu_device.torch_cuda.placement import PLACEMENT
 
 _SETTINGS = {
-    # These keep pickles, and a GPU's timings.
-    "fx_graph_cache": False,
     "fx_graph_remote_cache": False,
-    "autotune_local_cache": False,
-    "autotune_remote_cache": False,
     "bundled_autotune_remote_cache": False,
+    "bundle_triton_into_fx_graph_cache": False,
     # Without timings, whatever can be fused is.
     "benchmark_epilogue_fusion": False,
     "benchmark_fusion": False,
@@ -53,7 +49,8 @@ def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         compiling(session),
         FUNCTION_MODES.holding(PLACEMENT),
         config.patch({name: value for name, value in _SETTINGS.items() if hasattr(config, name)}),
-        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
+        torch._functorch.config.patch(enable_remote_autograd_cache=False, bundled_autograd_cache=False),
+        torch.compiler.config.patch(cache_key_tag=f"gpuemu {current_arch().name}"),
     ):
         return original(*args, **kwargs)
 
@@ -67,11 +64,6 @@ def _without_graph(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Call
     return run
 
 
-def _cache_folder(original: Callable[[], str]) -> str:
-    """Generated modules are known by their path, in memory too, and a GPU's timings lie beside them."""
-    return os.path.join(original(), f"gpuemu_{current_arch().name}") if emulating() else original()
-
-
 def _benchmarkers(module: Any) -> list[Patch]:
     """Every candidate takes the same time, so Inductor keeps to what it had."""
     kinds = type(module.benchmarker).__mro__
@@ -82,14 +74,13 @@ def _benchmarkers(module: Any) -> list[Patch]:
 
 
 PATCHES: dict[str, Callable[[Any], list[Patch]]] = {
-    "compile_fx": lambda module: [
+    "torch._inductor.compile_fx": lambda module: [
         around(module, "compile_fx", _compile),
         around(module, "_compile_fx_inner", _compile),
         stand_in(module, "cudagraphify", _without_graph),
     ],
-    "cudagraph_utils": lambda module: stand_ins(
+    "torch._inductor.cudagraph_utils": lambda module: stand_ins(
         module, {"check_caching_allocator_for_cudagraphs": lambda: None}
     ),
-    "codecache": lambda module: [around(module, "cache_dir", _cache_folder)],
-    "runtime.benchmarking": _benchmarkers,
+    "torch._inductor.runtime.benchmarking": _benchmarkers,
 }

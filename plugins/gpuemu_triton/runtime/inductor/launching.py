@@ -91,10 +91,12 @@ def _assert_layout(
 
 
 PATCHES: dict[str, Callable[[Any], list[Patch]]] = {
-    "async_compile": lambda module: [
+    "torch._inductor.async_compile": lambda module: [
         stand_in(module.AsyncCompile, "triton", _load),
         stand_in(module.AsyncCompile, "use_process_pool", lambda *_: False),
         around(torch._C._dynamo.guards, "assert_size_stride", _assert_layout),
     ],
-    "runtime.triton_heuristics": lambda module: [around(module.CachingAutotuner, "run", _run)],
+    "torch._inductor.runtime.triton_heuristics": lambda module: [
+        around(module.CachingAutotuner, "run", _run)
+    ],
 }

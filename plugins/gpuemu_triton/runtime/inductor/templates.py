@@ -73,5 +73,7 @@ def _label(template: Any, count: int) -> None:
 
 
 PATCHES: dict[str, Callable[[Any], list[Patch]]] = {
-    "select_algorithm": lambda module: [around(module.AlgorithmSelectorCache, "__call__", _select)]
+    "torch._inductor.select_algorithm": lambda module: [
+        around(module.AlgorithmSelectorCache, "__call__", _select)
+    ]
 }
