@@ -101,13 +101,12 @@ def _descriptors_checked() -> AbstractContextManager[Any]:
 
         return method
 
-    load, store = descriptors.MISALIGNED_LOAD, descriptors.MISALIGNED_STORE
     checks: dict[str, Callable[..., None]] = {
         "make_tensor_descriptor": _check_layout,
-        "descriptor_load": lambda s, tile, offsets, *_: _check_column(s, tile, list(offsets)[-1], load),
-        "descriptor_gather": lambda s, tile, _, column, *__: _check_column(s, tile, column, load),
-        "validate_store_like": lambda s, tile, _, offsets: _check_column(s, tile, list(offsets)[-1], store),
-        "descriptor_scatter": lambda s, tile, _, __, column: _check_column(s, tile, column, store),
+        "descriptor_load": lambda s, tile, offsets, *_: _check_access(s, tile, list(offsets), stores=False),
+        "descriptor_gather": lambda s, tile, _, column, *__: _check_access(s, tile, [column], stores=False),
+        "validate_store_like": lambda s, tile, _, offsets: _check_access(s, tile, list(offsets), stores=True),
+        "descriptor_scatter": lambda s, tile, _, __, column: _check_access(s, tile, [column], stores=True),
     }
     return mock.patch.multiple(
         TritonSemantic, **{name: preceded(name, each) for name, each in checks.items()}
@@ -117,28 +116,36 @@ def _descriptors_checked() -> AbstractContextManager[Any]:
 def _check_layout(semantic: Any, base: Any, shape: Any, strides: Any, *_: Any) -> None:
     if not base.dtype.is_ptr():
         return  # for Triton to refuse
-    bits = semantic.cast(base, tl.int64)
+    bits = _wide(semantic, base)
     for size, stride in zip(list(shape)[:-1], strides, strict=False):
-        is_used = semantic.greater_than(_bytes(semantic, size, tl.int8), _bytes(semantic, 1, tl.int8))
+        is_used = semantic.greater_than(_wide(semantic, size), _wide(semantic, 1))
         step = semantic.mul(_bytes(semantic, stride, base.dtype.element_ty), is_used, False)
         bits = semantic.or_(bits, step)
     _assert_aligned(semantic, bits, descriptors.MISALIGNED_LAYOUT)
 
 
-def _check_column(semantic: Any, descriptor: Any, column: Any, message: str) -> None:
-    _assert_aligned(semantic, _bytes(semantic, column, descriptor.dtype), message)
+def _check_access(semantic: Any, descriptor: Any, offsets: Sequence[Any], *, stores: bool) -> None:
+    if not (offsets and isinstance(descriptor, tl.tensor_descriptor)):
+        return
+    least = [(size, 1, descriptors.EMPTY) for size in descriptor.shape]
+    least += [(offset, 0, descriptors.NEGATIVE_STORE) for offset in offsets if stores]
+    for number, bound, message in least:
+        holds = semantic.greater_equal(_wide(semantic, number), _wide(semantic, bound))
+        semantic.builder.create_assert(holds.handle, message)
+    message = descriptors.MISALIGNED_STORE if stores else descriptors.MISALIGNED_LOAD
+    _assert_aligned(semantic, _bytes(semantic, offsets[-1], descriptor.dtype), message)
+
+
+def _wide(semantic: Any, number: Any) -> Any:
+    return semantic.cast(semantic.to_tensor(number), tl.int64)
 
 
 def _bytes(semantic: Any, count: Any, element: Any) -> Any:
-    wide, size = (
-        semantic.cast(semantic.to_tensor(number), tl.int64)
-        for number in (count, element.primitive_bitwidth // 8)
-    )
-    return semantic.mul(wide, size, False)
+    return semantic.mul(_wide(semantic, count), _wide(semantic, element.primitive_bitwidth // 8), False)
 
 
 def _assert_aligned(semantic: Any, bits: Any, message: str) -> None:
-    low, zero = (semantic.make_scalar(number, tl.int64) for number in (descriptors.ALIGNMENT - 1, 0))
+    low, zero = _wide(semantic, descriptors.ALIGNMENT - 1), _wide(semantic, 0)
     semantic.builder.create_assert(semantic.equal(semantic.and_(bits, low), zero).handle, message)
 
 

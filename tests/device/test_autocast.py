@@ -120,6 +120,18 @@ def test_results_have_the_dtypes_that_cuda_gives(low, mode, mixture):
         assert {call: outcome(call, dtypes) for call in calls} == expected
 
 
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_recurrent_layers_run_in_float16_as_on_an_h200(layer):
+    with gpuemu.emulate():
+        model, x = layer(4, 4).cuda(), torch.randn(3, 2, 4, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            y, _ = model(x)
+        assert y.dtype == torch.float16
+        torch.testing.assert_close(y.float(), model(x)[0], atol=5e-3, rtol=0)
+        y.sum().backward()
+        assert model.weight_ih_l0.grad.dtype == torch.float32
+
+
 def test_values_and_gradients_are_those_of_the_casts():
     with gpuemu.emulate():
         x, w = torch.randn(8, 8, device="cuda"), torch.randn(8, 8, device="cuda", requires_grad=True)

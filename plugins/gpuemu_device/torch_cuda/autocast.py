@@ -101,7 +101,20 @@ def _hooks() -> tuple[Any, ...]:
             packet, _, overload = name.removeprefix("aten::").partition(".")
             operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
             aten.impl(operator, functools.partial(_stopped, operator), _HOOK.name)
+    for packet in (torch.ops.aten.lstm, torch.ops.aten.gru, torch.ops.aten.rnn_tanh, torch.ops.aten.rnn_relu):
+        for operator in (packet.input, packet.data):
+            aten.impl(operator, functools.partial(_recurrent, operator), _HOOK.name)
     return others, aten
+
+
+def _recurrent(operator: Any, /, *args: Any) -> Any:
+    """Their rule is on cuDNN's operator, which a CPU never reaches. It casts to float16, whatever was asked."""
+    with unobserved():
+        if not (on_device(args[0]) and torch.is_autocast_enabled("cuda") and torch._C._get_cudnn_enabled()):
+            return operator._op_dk(Key.CompositeImplicitAutograd, *args)
+        wide = (torch.float32, torch.bfloat16)
+        with _hooked(False):
+            return operator(*tree_map_only(torch.Tensor, lambda x: x.half() if x.dtype in wide else x, args))
 
 
 def _stopped(operator: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,9 @@ _WHY = f"is not a multiple of {ALIGNMENT} bytes, which TMA requires from sm_90 o
 MISALIGNED_LAYOUT = f"a tensor descriptor's base or stride {_WHY}"
 MISALIGNED_LOAD = f"loads through a tensor descriptor at a last offset that {_WHY}"
 MISALIGNED_STORE = f"stores through a tensor descriptor at a last offset that {_WHY}"
-DEMANDS = (MISALIGNED_LAYOUT, MISALIGNED_LOAD, MISALIGNED_STORE)
+NEGATIVE_STORE = "stores through a tensor descriptor at a negative offset, which TMA refuses from sm_90 on"
+EMPTY = "uses a tensor descriptor with a size of 0, which TMA refuses from sm_90 on"
+DEMANDS = (MISALIGNED_LAYOUT, MISALIGNED_LOAD, MISALIGNED_STORE, NEGATIVE_STORE, EMPTY)
 
 
 def is_tma_store(access: Op) -> bool:

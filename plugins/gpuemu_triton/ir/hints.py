@@ -19,6 +19,8 @@ _SPREADS = frozenset({"tt.splat", "tt.broadcast", "tt.expand_dims"})
 _ADDITIVE = _CASTS | _SPREADS | {"tt.addptr", "arith.addi"}
 _FOLDS_BACK = frozenset(f"arith.{name}" for name in ("remsi", "remui", "select", "minsi", "minui"))
 _MAKES_CONSTANCY = frozenset({"arith.cmpi", "arith.divsi", "arith.divui"})
+# From this Triton on, a load counts on from a neighbour's address even where it cannot join the two.
+_LOADS_COUNT_ON = (3, 9)
 _FADD, _GREATER = 5, 4  # of tt.atomic_rmw and arith.cmpi
 
 Known = dict[Value, Belief]
@@ -34,8 +36,8 @@ class Runs:
 
 
 class Hints:
-    def __init__(self, flow: Flow, specialised: Collection[int]) -> None:
-        self._flow, self._specialised = flow, specialised
+    def __init__(self, flow: Flow, specialised: Collection[int], triton: tuple[int, ...]) -> None:
+        self._flow, self._specialised, self._triton = flow, specialised, triton
         self.ops = [op for op in flow.ops if any(hint(op, name) for name in HINTS)]
 
     @cached_property
@@ -62,11 +64,13 @@ class Hints:
     def consecutive(self, access: Op) -> Runs | None:
         """The lanes that are said to be neighbours in memory.
 
-        An index that is folded back into range is hinted as if it were not, by custom. Only `vectors` holds it.
+        An index that is folded back into range is hinted as if it were not, by custom. That is left
+        to `vectors` wherever the compiler has no other use for it.
         """
         pointers, at = access.operands[0], self._main_axis(access.operands[0])
         stated = [op for op in self._summed_into(pointers) if hint(op, CONTIGUOUS)]
-        if not stated or any(map(_folds_back, stated)):
+        counts_on = access.name == "tt.load" and self._triton >= _LOADS_COUNT_ON
+        if not counts_on and (not stated or any(map(_folds_back, stated))):
             return None
         return self._beyond_proof(at, lambda known: min(known[pointers][at].run, WIDEST))
 

@@ -59,7 +59,7 @@ class Program:
 
     @cached_property
     def hints(self) -> Hints:
-        return Hints(self.flow, self.specialised)
+        return Hints(self.flow, self.specialised, self.triton)
 
     @cached_property
     def precision(self) -> Precision:

@@ -1,8 +1,5 @@
 """Replays what a real GPU computed."""
 
-import json
-
-import numpy as np
 import pytest
 import torch
 import triton
@@ -17,11 +14,7 @@ REPLAYED = [case for case in CASES if case.before > TRITON]
 
 @pytest.fixture(scope="module")
 def record():
-    with np.load(harness.RECORD, allow_pickle=False) as file:
-        about, outputs = json.loads(file["about"].item()), file["outputs"]
-    assert about["format"] == harness.FORMAT, "the record is from a newer gpuemu"
-    pieces = np.split(outputs, np.cumsum(list(about["sizes"].values()))[:-1])
-    return dict(zip(about["sizes"], pieces, strict=True))
+    return harness.read_record(harness.RECORD)
 
 
 def disagreements(case, ours, recorded):

@@ -1,4 +1,7 @@
-"""What TMA does to tensor descriptors from sm_90 on. Before that they are plain masked accesses."""
+"""What TMA does to tensor descriptors from sm_90 on. Before that they are plain masked accesses.
+
+Each outcome on sm_90 was seen on an H200.
+"""
 
 import pytest
 import torch
@@ -61,10 +64,25 @@ def test_padding_that_holds_no_data_may_be_overwritten():
 
 @pytest.mark.parametrize("how", ["load", "store", "add"])
 def test_the_last_offset_is_a_multiple_of_16_bytes(how):
-    run(access, 1, described(torch.ones(2, 64)), -4, how)
+    run(access, 1, described(torch.ones(2, 64)), 4, how)
     run(access, 1, described(torch.ones(2, 64)), 1, how, arch=80)
     with fault("crash", "at a last offset that is not a multiple of 16 bytes"):
         run(access, 1, described(torch.ones(2, 64)), 1, how)
+
+
+@pytest.mark.parametrize("how", ["store", "add"])
+def test_only_a_load_may_start_before_the_tensor(how):
+    run(access, 1, described(torch.ones(2, 64)), -4, "load")
+    run(access, 1, described(torch.ones(2, 64)), -4, how, arch=80)
+    with fault("crash", "at a negative offset"):
+        run(access, 1, described(torch.ones(2, 64)), -4, how)
+
+
+@pytest.mark.parametrize("shape", [(0, 32), (2, 0)])
+def test_an_empty_descriptor_cannot_be_used(shape):
+    run(made_on_device, 1, torch.ones(128), 0, *shape, 64, arch=80)
+    with fault("crash", "with a size of 0"):
+        run(made_on_device, 1, torch.ones(128), 0, *shape, 64)
 
 
 @pytest.mark.parametrize(("skip", "stride"), [(4, 66), (2, 64)])

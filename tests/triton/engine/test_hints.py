@@ -1,11 +1,14 @@
 """False hints and assumptions, and the loose ones that right kernels give."""
 
+import contextlib
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 from gpuemu import KernelFault
+from gpuemu_triton.signatures import TRITON
 from tests.triton.engine.direct import empty, run, view
 
 
@@ -130,7 +133,10 @@ def test_the_tutorials_hints_on_ragged_sizes(m, n, clamps):
 
 
 def test_wrapped_lanes_may_store_the_same_values_again():
-    multiply(torch.randn(33, 64), torch.randn(64, 41), False, False)
+    """From Triton 3.9 on, wrapped columns can be loaded from the wrong place even without a vector."""
+    multiply(torch.randn(33, 64), torch.randn(64, 48), False, False)
+    with false_hint("to be consecutive.* is stored") if TRITON >= (3, 9) else contextlib.nullcontext():
+        multiply(torch.randn(33, 64), torch.randn(64, 41), False, False)
 
 
 def test_with_padded_rows_the_compiler_acts_on_them():

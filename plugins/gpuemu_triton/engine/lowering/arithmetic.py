@@ -67,9 +67,10 @@ def _clamp(x: Val, low: Val, high: Val, propagate_nan: bool) -> Val:
     return floats.extreme(floats.extreme(x, low, True, propagate_nan), high, False, propagate_nan)
 
 
-def _clamp_symmetric(x: Val, _: Val, high: Val, propagate_nan: bool) -> Val:
-    """sm_90 clamps to ±limit in one instruction, which turns NaN into the upper bound."""
-    return x.is_nan().select(x if propagate_nan else high, _clamp(x, -high, high, propagate_nan))
+def _clamp_symmetric(x: Val, _: Val, high: Val, propagate_nan: bool, keeps_sign: bool) -> Val:
+    """sm_90 clamps to ±limit in one instruction, which turns NaN into the bound that has its sign."""
+    bound = high.intrinsic("copysign", x) if keeps_sign else high
+    return x.is_nan().select(x if propagate_nan else bound, _clamp(x, -high, high, propagate_nan))
 
 
 def _reinterpret(value: Val, source: str | None, target: str | None) -> Val:
@@ -146,8 +147,18 @@ def _clampf(lowering: Lowering, op: Op) -> Formula:
         if symmetric and lower and lower.name == "arith.subf":
             zero = lower.operands[0].producer
             symmetric = zero is not None and zero.name == "arith.constant" and not constant_value(zero).any()
-    symmetric &= lowering.program.capability >= HOPPER and op.result.type.element in ("f32", "f16")
-    return Formula(_clamp_symmetric if symmetric else _clamp, (bool(op.attributes["propagateNan"]),))
+    propagates = bool(op.attributes["propagateNan"])
+    if symmetric and lowering.program.capability >= HOPPER:
+        return Formula(_clamp_symmetric, (propagates, _is_as_loaded(op.operands[0])))
+    return Formula(_clamp, (propagates,))
+
+
+def _is_as_loaded(value: Value) -> bool:
+    """Any NaN that a GPU computes is positive, unlike this processor's. Widening bfloat16 only shifts it."""
+    op = value.producer
+    if op and op.name == "arith.extf" and op.operands[0].type.element == "bf16":
+        op = op.operands[0].producer
+    return op is not None and op.name == "tt.load"
 
 
 def _unsplat(value: Value) -> Value:

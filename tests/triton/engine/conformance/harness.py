@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import itertools
+import json
 import math
 from pathlib import Path
 
@@ -49,6 +50,15 @@ _LIMITS = [
     2**63,
     1e30,
 ]
+
+
+def read_record(path):
+    """The bytes of each output, by name."""
+    with np.load(path, allow_pickle=False) as file:
+        about, outputs = json.loads(file["about"].item()), file["outputs"]
+    assert about["format"] == FORMAT, "the record is from a newer gpuemu"
+    pieces = np.split(outputs, np.cumsum(list(about["sizes"].values()))[:-1])
+    return dict(zip(about["sizes"], pieces, strict=True))
 
 
 def kernel(case, folder):

@@ -33,8 +33,9 @@ TARGETS = {
 
 
 def _tiny(expressions, **fields):
-    """`x` is subnormal in about half of its elements."""
-    return [Case(text, values="moderate", setup="x = x * 2.0**-126 * 0.5", **fields) for text in expressions]
+    """`x` is subnormal in about half of its elements. Unfused, or ptxas would merge the scaling into what follows."""
+    setup = "x = x * 0.5 * 2.0**-126"
+    return [Case(text, values="moderate", setup=setup, fuses=False, **fields) for text in expressions]
 
 
 def _calls(names, arguments="x"):
@@ -60,7 +61,7 @@ OWN_CASES = [
     *_tiny(["tl.sqrt(x)", "tl.rsqrt(x)", "tl.log(x)", "tl.log2(x)", "tl.sin(x)", "tl.erf(x)", "x / y"], ulps=2),
     *_tiny(_calls("floor ceil trunc rint abs saturatef sqrt_rn sqrt_ru rcp_rn")),
     *_tiny(_calls("add_rn add_rz sub_rn mul_rn mul_ru div_rn copysign fmod", "x, y")),
-    *_tiny([*_calls("add_rn sub_rd nextafter fdim", "x, -x"), *_calls("fma fma_rn fma_rz", "x, y, x")]),
+    *_tiny([*_calls("add_rn sub_rd nextafter fdim", "x, x * -0.75"), *_calls("fma fma_rn fma_rz", "x, y, x")]),
     *_tiny(_calls("ilogb float2int_ru float2int_rd"), result="int32"),
     *_tiny(_calls("sqrt rsqrt log log2 tanh expm1 log1p"), ulps=3),
     *_tiny(_calls("fast_dividef", "x, y"), ulps=2),
