@@ -48,7 +48,8 @@ class Outcome:
 
     @property
     def kernels(self) -> list[str]:
-        return list(dict.fromkeys(each.kernel for each in self.seen.device.launches))
+        own = [each.kernel for each in self.seen.device.launches if not each.is_generated]
+        return list(dict.fromkeys(own))
 
     def without_arrays(self) -> Outcome:
         seen = Observation(device=self.seen.device)

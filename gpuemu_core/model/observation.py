@@ -39,6 +39,7 @@ class Launch:
     constants: Mapping[str, int] = field(default_factory=dict)  # integer constexprs, such as block sizes
     config: str | None = None  # the autotune config that was used, as text
     configs: int = 1  # how many the autotuner could choose from
+    is_generated: bool = False  # torch.compile wrote the kernel
 
 
 @dataclass(frozen=True)
