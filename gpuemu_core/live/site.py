@@ -21,6 +21,7 @@ from gpuemu_core.live.sampler import BUDGET
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import KeyOf, write_wrapper
+from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.registration import SUSPENDED
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Form, Function, LiveAdapter, Unchecked
@@ -123,17 +124,20 @@ class LiveSite(Reporter):
         precision: str | None = None,
         generated: bool = False,
         reference: Function | None = None,
+        record: DeviceRecord | None = None,
     ) -> None:
         """Judge a finished call that wrote to none of its arguments. Nothing is sampled or counted as a call.
 
         The arguments and result are nested as the kernel took and gave them, with numpy arrays or the
         framework's own at the leaves. `generated` says that they hold no user's data. The judging is done on
         the worker thread in every mode; in `raise` mode this waits for it and raises ValidationError.
-        `reference` is an eager twin that `bind_reference` has already seen.
+        `reference` is an eager twin that `bind_reference` has already seen. `record` is what a device saw of
+        the call; if it stopped the kernel, the result is not looked at.
         """
         attempt = self._claim()
         attempt.is_private = not generated
         attempt.observer.precision, attempt.observer.framework = precision, framework
+        attempt.observer.record = record or DeviceRecord()
         if attempt.open(lambda: self._open(attempt, args, kwargs, reference)):
             attempt.finish(result)
 
