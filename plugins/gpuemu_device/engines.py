@@ -87,7 +87,7 @@ class Launcher:
             if 0 in sizes:
                 return
             session.launched(self._kernel, sizes, constants)
-            if session.request.muted and not library:
+            if session.request.muted and not (library or session.tuning.is_generated):
                 return
             with tracing(trace):
                 result = execute(sizes)

@@ -27,6 +27,7 @@ class Tuning(threading.local):
     config: str | None = None
     configs = 1  # how many it could choose from
     in_trial = False
+    is_generated = False  # torch.compile wrote the kernel, so muting leaves it on
 
 
 class Recording:
@@ -144,8 +145,9 @@ class Recording:
         if not self.tuning.in_trial:
             while len(grid) > 1 and grid[-1] == 1:
                 grid = grid[:-1]
+            tuning = self.tuning
             self.launches.append(
-                Launch(kernel, tuple(grid), constants, self.tuning.config, self.tuning.configs)
+                Launch(kernel, tuple(grid), constants, tuning.config, tuning.configs, tuning.is_generated)
             )
             self.tell("launch", kernel)
 
