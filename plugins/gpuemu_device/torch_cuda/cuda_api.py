@@ -209,7 +209,7 @@ _CUDA: dict[str, Callable[..., Any]] = {
     "set_sync_debug_mode": waits.set_debug_mode,
     "get_sync_debug_mode": waits.debug_mode,
     "ipc_collect": _nothing,
-    "_sleep": _nothing,
+    "_sleep": streams.sleep,
     # "cuda" draws come from the CPU's generator.
     "manual_seed": _seed,
     "manual_seed_all": _seed,

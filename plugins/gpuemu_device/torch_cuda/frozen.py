@@ -164,6 +164,7 @@ class Op:
         self._func, self._cuda = call.func, cuda
         self._named, self._is_copy = tracking.destination.named, call.effect is Effect.COPY
         self._in_backward = tracking.destination.in_backward
+        self._has_grad = torch.is_grad_enabled()  # some ops then return more
         self._reached: dict[Buffer, Allocation] = {}
         self._arguments = tree_map_only(torch.Tensor, self._freeze, (call.args, call.kwargs))
         self._made = [self._freeze(each) for each in made]
@@ -177,7 +178,8 @@ class Op:
         outer = destination.named, destination.in_backward
         try:
             destination.named, destination.in_backward = self._named, self._in_backward
-            results = call.written(tracking.run(session, call, self._cuda))[len(call.mutated) :]
+            with torch.set_grad_enabled(self._has_grad):
+                results = call.written(tracking.run(session, call, self._cuda))[len(call.mutated) :]
             destination.named = None
             for target, result in zip(made, results, strict=True):
                 copy = describe_call(torch.ops.aten.copy_.default, (target, result), {})

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_device.recording import emulating
+from gpuemu_device.recording import emulating, here
 from gpuemu_device.streams import clocks
 from gpuemu_device.streams.recycling import TENANCIES, Tenancy
 from gpuemu_device.streams.timeline import SIDE_STREAMS, Mark, Timeline
@@ -45,6 +45,9 @@ class Event:
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return torch.cuda.Event
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Event {f'{id(self):#x}' if self._mark else 'uninitialized'}>"
 
     def record(self, stream: Any = None) -> None:
         _timeline().is_shared |= not self._timed
@@ -175,6 +178,15 @@ class Using:
 
 def synchronize(device: Any = None) -> None:
     _timeline().synchronise()
+
+
+def sleep(cycles: int) -> None:
+    """It takes no time, but its stream is busy until somebody waits."""
+    stream = clocks.current_stream()
+    if capture := _timeline().capture_of(stream):
+        capture.add(stream, "Kernel", lambda timeline, branch: timeline.issue("sleep", here(), branch, ()))
+    else:
+        _timeline().issue("sleep", here(), stream, ())
 
 
 def record_stream(tensor: Any, stream: Any) -> None:

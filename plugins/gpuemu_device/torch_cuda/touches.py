@@ -72,10 +72,11 @@ def of_call(call: Call, made: Sequence[Any], *, exactly: bool) -> Iterator[Acces
     name = call.operator.name
     if name in ALLOCATORS:
         return
+    mutated = set(map(id, call.mutated))
     selects = exactly and (name in _GATHERS or (name in _SCATTERS and bool(call.mutated)))
     for tensors, touch in ((call.read, Touch.READ), (call.mutated, Touch.WRITE), (made, Touch.WRITE)):
         for tensor in tensors:
-            is_repeated = touch is Touch.READ and any(tensor is each for each in call.mutated)
+            is_repeated = touch is Touch.READ and id(tensor) in mutated
             if not is_repeated and (found := whole(tensor, touch)):
                 yield from _selected(call, found) if selects and tensor is call.args[0] else (found,)
 

@@ -18,7 +18,7 @@ from gpuemu_device.torch_cuda.storage import known, on_device, unobserved
 _ALWAYS = names(
     """_local_scalar_dense equal allclose nonzero masked_select _unique _unique2 unique_dim unique_consecutive
     unique_dim_consecutive bincount _linalg_check_errors _linalg_svd _linalg_eigh linalg_eig linalg_lstsq
-    _ctc_loss"""
+    _ctc_loss linalg_matrix_exp linalg_pinv masked_scatter_backward"""
 )
 _READ_BY_HOST = {"masked_fill": "value", "index_fill": "value", "normal": "std"}  # if that is a tensor
 _INDEXING = names("index _unsafe_index index_put _index_put_impl")

@@ -1,4 +1,4 @@
-"""On a GPU, `python -m tests.device.streams.record FILE` writes what each case does there."""
+"""On a GPU, `python -m tests.device.streams.record tests/device/streams/h200.json` writes what each case does there."""
 
 import json
 import multiprocessing
@@ -8,6 +8,9 @@ from pathlib import Path
 import torch
 
 from tests.device.streams import captures, waits
+
+FILE = Path(__file__).with_name("h200.json")
+RECORD = json.loads(FILE.read_text()) if FILE.exists() else None
 
 
 def outcome(job):

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import triton.language as tl
 import gpuemu
 from gpuemu import KernelFault
 from tests.device.kernels import overrun, scale, session
-from tests.device.streams.captures import captured, counting
+from tests.device.streams.captures import CASES, captured, counting
+from tests.device.streams.record import RECORD
 
 DOUBLE = gpuemu.Op("x[..., H] -> [..., H]", lambda x: 2 * x)
 
@@ -17,6 +19,28 @@ DOUBLE = gpuemu.Op("x[..., H] -> [..., H]", lambda x: 2 * x)
 def emulated():
     with gpuemu.emulate(engine="ttir") as opened:
         yield opened
+
+
+def outcome(name):
+    with session(engine="ttir"):
+        return json.loads(json.dumps(CASES[name]()))
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "calls_that_wait"])
+def test_a_capture_does_what_it_does_on_a_gpu(name):
+    if name == "unregistered generator" and torch.__version__ >= "2.12":
+        pytest.skip("newer than the record's torch, this one registers a generator as it is used")
+    assert outcome(name) == RECORD["captures"][name]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_host_waits_for_the_calls_that_it_waits_for_on_a_gpu():
+    ours, theirs = outcome("calls_that_wait"), RECORD["captures"]["calls_that_wait"]
+    # Under a dispatch mode, autograd takes other formulas for these, which read no value.
+    assert [call for call in ours if ours[call] != theirs[call]] == [
+        "a.clone().requires_grad_().prod().backward()",
+        "p.cumprod(0).sum().backward()",
+    ]
 
 
 @pytest.mark.parametrize("work", [scale, torch.sin])
@@ -98,6 +122,13 @@ def test_an_autotuner_has_to_be_warmed_up():
         assert x.tolist() == [2, 3, 4, 5]
         with pytest.raises(RuntimeError, match="during capture"):
             captured(lambda: increment_kernel[(1,)](x, 3))
+
+
+def test_a_recurrent_layer_can_be_captured(emulated):
+    layer, x = torch.nn.LSTM(4, 3).cuda(), counting()[None]
+    graph, (y, _) = captured(lambda: layer(x))
+    graph.replay()
+    assert torch.equal(y, layer(x)[0])
 
 
 def graphed(copies_input):

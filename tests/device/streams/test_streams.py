@@ -1,4 +1,4 @@
-"""Races between streams. gpu.json is what the cases of waits.py and captures.py did on a GPU."""
+"""Races between streams."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from gpuemu import KernelFault
 from gpuemu_device.streams.footprints import Strided, first_shared_byte
 from tests.device.kernels import scale, scale_kernel, session, swallow
 from tests.device.streams import waits
+from tests.device.streams.record import RECORD
 
 DOUBLE = gpuemu.Op("x[..., H] -> [..., H]", lambda x: 2 * x)
 
@@ -23,6 +24,7 @@ def emulated():
 
 @pytest.mark.parametrize("name", waits.CASES)
 def test_a_missing_wait_is_a_race_and_its_twin_is_right(name):
+    assert RECORD["waits"][name] == [False, True]  # on a GPU, the values were wrong and right
     with gpuemu.emulate(engine="ttir") as opened:
         assert waits.run(name, False)
     assert not opened.raised
