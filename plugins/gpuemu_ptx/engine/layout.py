@@ -103,8 +103,8 @@ class Status(IntEnum):
 # Why a bulk copy cannot be made.
 Illegal = IntEnum(
     "Illegal",
-    "BULK_SIZE FOREIGN_MBARRIER NO_TENSOR_MAP UNSUPPORTED_MAP TENSOR_RANK TENSOR_ADDRESS TENSOR_STRIDE "
-    "INNER_OFFSET NEGATIVE_STORE",
+    "BULK_SIZE FOREIGN_MBARRIER NO_TENSOR_MAP INTERLEAVED TENSOR_RANK TENSOR_ADDRESS TENSOR_STRIDE "
+    "TENSOR_SIZE INNER_OFFSET NEGATIVE_STORE",
 )
 Update = IntEnum("Update", "ADD MIN MAX INC DEC AND OR XOR")  # of a bulk reduction
 # As `tensormap.replace.elemtype` numbers them.

@@ -92,6 +92,13 @@ KERNEL boxes(float* out, int fault, MAP) {
   if (fault == 7) asm volatile("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%0, {0}], [%1];" ::"l"(&map), "r"(at(smem)));
 }
 
+KERNEL tail(float* out, int adds, MAP) {
+  reinterpret_cast<float*>(smem)[tid] = 1;
+  fence_proxy(), __syncthreads();
+  if (!tid && adds) asm volatile("cp.reduce.async.bulk.tensor.1d.global.shared::cta.add.bulk_group [%0, {0}], [%1];" ::"l"(&map), "r"(at(smem)));
+  if (!tid && !adds) asm volatile("cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%0, {0}], [%1];" ::"l"(&map), "r"(at(smem)));
+}
+
 // Each block of a pair reads the other's array.
 KERNEL __cluster_dims__(2) pairs(float* out, int fault) {
   __shared__ float own[64];

@@ -125,6 +125,27 @@ def test_tritons_code_may_read_its_own_blocks_store_once_the_source_is_free():
     assert launched("stores", 8, replicas=Replicas()).values[128:].tolist() == [2] * 64
 
 
+def stored_row(room, size, adds=0):
+    out = Array([2] * room, dtype=np.float32)
+    tensor_map = tensor_maps.encode(out.buffer.address, FLOAT32, [size], [], [32], swizzle=0, fill=0)
+    run(module().kernel("tail"), 1, 32, out, adds, tensor_map, shared=128)
+    return out.values.tolist()
+
+
+@pytest.mark.parametrize(("adds", "value"), [(0, 1), (1, 3)])
+def test_a_tensor_store_runs_on_to_16_bytes_which_is_harmless_behind_an_allocation(adds, value):
+    assert stored_row(24, 18, adds) == [value] * 20 + [2] * 4
+    assert stored_row(18, 18, adds) == [value] * 18
+    with pytest.raises(KernelFault, match="outside its allocation"):
+        stored_row(18, 19, adds)
+
+
+def test_a_size_that_the_driver_takes_and_the_gpu_does_not():
+    assert stored_row(32, 2**31) == [1] * 32
+    with pytest.raises(KernelFault, match="size of 2147483649, which is an illegal instruction"):
+        stored_row(32, 2**31 + 1)
+
+
 def test_a_store_that_a_fault_left_in_flight_is_forgotten():
     with pytest.raises(KernelFault):
         launched("stores", 8)

@@ -16,6 +16,7 @@ _ILLEGAL = {
     Illegal.TENSOR_RANK: "copies through a tensor map of rank {}, with another number of coordinates",
     Illegal.TENSOR_ADDRESS: "copies through a tensor map whose address is {} bytes past a multiple of 16",
     Illegal.TENSOR_STRIDE: "copies through a tensor map with a stride of {} bytes, which is no multiple of 16",
+    Illegal.TENSOR_SIZE: "copies through a tensor map with a size of {}, which is an illegal instruction",
     Illegal.INNER_OFFSET: (
         "copies a box that starts {} bytes into a row: an offset that is no multiple of 16 is an illegal instruction"
     ),
@@ -25,10 +26,9 @@ _ILLEGAL = {
 
 def _illegal(scene: Scene) -> KernelFault:
     reason = Illegal(scene.words.argument_0)
-    if reason is Illegal.UNSUPPORTED_MAP:
+    if reason is Illegal.INTERLEAVED:
         raise Unsupported(
-            f"{scene.heading(scene.culprit)} uses a tensor map that is interleaved or strided along its rows, "
-            "which the emulator cannot run"
+            f"{scene.heading(scene.culprit)} uses an interleaved tensor map, which the emulator cannot run"
         )
     return scene.fault("crash", _ILLEGAL[reason].format(signed(scene.words.argument_1)))
 

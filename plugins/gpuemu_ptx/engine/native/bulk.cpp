@@ -4,9 +4,6 @@
 #include "arrays.h"
 #include "floats.h"
 
-EXPORT void gpuemu_peek16(Thread*, Site*, u64);
-EXPORT void gpuemu_update16(Thread*, Site*, u64);
-
 namespace {
 template <class Number>
 Number updated(u64 update, Number old, Number given) {
@@ -66,18 +63,20 @@ u64 updated_bits(u64 update, u64 element, u64 old, u64 given) {
   }
 }
 
-void update_chunk(Thread* thread, Site* site, u64 target, const u8* data, const u8* undefined, u64 update,
+void update_chunk(Thread* thread, Site* site, const Row& target, const u8* data, const u8* undefined, u64 update,
                   u64 element) {
-  gpuemu_peek16(thread, site, target);
-  for (u64 at = 0, width = ELEMENT_BYTES[element]; at < CHUNK; at += width) {
+  peek_chunk(thread, site, target);
+  for (u64 at = 0, width = ELEMENT_BYTES[element]; at < target.bytes; at += width) {
     u64 old = 0, given = 0;
     memcpy(&old, value_of(thread) + at, width), memcpy(&given, data + at, width);
     u64 result = updated_bits(update, element, old, given);
     memcpy(value_of(thread) + at, &result, width);
     if (any_set(undefined + at, width)) memset(undefined_of(thread) + at, 0xFF, width);
   }
-  gpuemu_update16(thread, site, target);
+  store_chunk(thread, site, target, stamp_of(thread, site), true);
 }
+
+u64 granules_of(const Row& row) { return ((row.bytes - 1) >> row.region->shift) + 1; }
 
 void require_whole_chunks(Thread* thread, Site* site, u64 bytes) {
   if (bytes % CHUNK) report_illegal(thread, site, Illegal::BULK_SIZE, bytes);
@@ -120,18 +119,19 @@ void begin_bulk_store(Thread* thread, Site* site) {
   thread->is_used = true;
 }
 
-void bulk_store_chunk(Thread* thread, Site* site, u64 source, u64 target, u64 update, u64 element) {
+void bulk_store_chunk(Thread* thread, Site* site, u64 source, u64 target, u64 inside, u64 update, u64 element) {
   BulkStore& store = thread->bulk_stores.back();
   Reached reached = read_async(thread, 1, site, source, WARPGROUPS, store.read);
   const u8* undefined = &thread->owner->undefined[reached.offset];
   if (UNLIKELY(any_set(undefined, CHUNK))) note_shared_origin(thread, site, source, reached.offset);
-  if (update) return update_chunk(thread, site + 1, target, reached.data, undefined, update, element);
+  Row chunk = reach_chunk(thread, site + 1, target, inside);
+  if (update) return update_chunk(thread, site + 1, chunk, reached.data, undefined, update, element);
   memcpy(value_of(thread), reached.data, CHUNK), memcpy(undefined_of(thread), undefined, CHUNK);
-  Region* region = store_chunk(thread, site + 1, target, store.stamp);
-  machine.granules_in_flight += CHUNK >> region->shift;
+  store_chunk(thread, site + 1, chunk, store.stamp, false);
+  machine.granules_in_flight += granules_of(chunk);
   Row* last = store.rows.empty() ? nullptr : &store.rows.back();
-  if (last && last->region == region && last->address + last->bytes == target) last->bytes += CHUNK;
-  else store.rows.push_back({region, target, CHUNK});
+  if (last && last->region == chunk.region && last->address + last->bytes == target) last->bytes += chunk.bytes;
+  else store.rows.push_back(chunk);
 }
 
 // Triton 3.6 waits only until a store has read its source. A GPU showed the result to the same block all the same.
@@ -153,9 +153,10 @@ void land_bulk_stores(Thread* thread, u64 before_group) {
   auto store = stores.begin();
   for (; store != stores.end() && thread->owner->async_reads[store->read].group < before_group; ++store) {
     u64 landed = stamp_of(thread, site_in(store->stamp));
-    for (auto [region, address, bytes] : store->rows) {
-      u64 first = (address - region->base) >> region->shift;
-      for (u64 cell = first; region->writers && cell < first + (bytes >> region->shift); ++cell)
+    for (const Row& row : store->rows) {
+      Region* region = row.region;
+      u64 first = (row.address - region->base) >> region->shift;
+      for (u64 cell = first; region->writers && cell < first + granules_of(row); ++cell)
         if (region->writers[cell] == store->stamp) region->writers[cell] = landed, --machine.granules_in_flight;
     }
   }
@@ -177,7 +178,8 @@ EXPORT void gpuemu_bulk_load(Thread* thread, Site* site, u64 target, u64 source,
 EXPORT void gpuemu_bulk_store(Thread* thread, Site* site, u64 target, u64 source, u64 bytes, u64 update, u64 element) {
   require_whole_chunks(thread, site, bytes);
   begin_bulk_store(thread, site);
-  for (u64 at = 0; at < bytes; at += CHUNK) bulk_store_chunk(thread, site, source + at, target + at, update, element);
+  for (u64 at = 0; at < bytes; at += CHUNK)
+    bulk_store_chunk(thread, site, source + at, target + at, CHUNK, update, element);
 }
 
 // st.async, of the thread's words. The next site is the mbarrier's.

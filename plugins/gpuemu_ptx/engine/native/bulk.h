@@ -24,5 +24,5 @@ class BulkLoad {
 };
 
 void begin_bulk_store(Thread* thread, Site* site);
-// `update` is 0 or an Update.
-void bulk_store_chunk(Thread* thread, Site* site, u64 source, u64 target, u64 update, u64 element);
+// The first `inside` bytes are the tensor's. `update` is 0 or an Update.
+void bulk_store_chunk(Thread* thread, Site* site, u64 source, u64 target, u64 inside, u64 update, u64 element);

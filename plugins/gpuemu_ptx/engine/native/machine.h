@@ -347,7 +347,9 @@ Reached reach_shared(Thread* thread, const Site* site, Block* holder, u64 addres
 [[noreturn]] void report_misaligned(Thread* thread, const Site* site, u64 address, u64 alignment);
 void load_part(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignment);
 void store_shared(Thread* thread, Site* site, Block* holder, u64 address, u64 bytes, u64 stamp);
-Region* store_chunk(Thread* thread, Site* site, u64 address, u64 stamp);
+Row reach_chunk(Thread* thread, Site* site, u64 address, u64 inside);
+void peek_chunk(Thread* thread, Site* site, const Row& chunk);
+void store_chunk(Thread* thread, Site* site, const Row& chunk, u64 stamp, bool is_update);
 void note_shared_origin(Thread* thread, const Site* site, u64 address, u64 offset);
 
 // copies.cpp

@@ -92,7 +92,7 @@ NOT_INLINE Region* enter_region(Thread* thread, Site* site, u64 address, u64 byt
   site->span = 0;
   if (site->traits & Trait::WRITES) {
     if (region->read_only) report(Status::READ_ONLY, thread, site, address);
-    prepare_to_write(region, bytes);
+    prepare_to_write(region, alignment);
     region->was_read |= !!(site->traits & Trait::OBSERVES);
     return region;
   }
@@ -393,10 +393,19 @@ void store_shared(Thread* thread, Site* site, Block* holder, u64 address, u64 by
   write_shared(thread, site, holder, address, in_shared(thread, site, holder, address, bytes), bytes, stamp, false);
 }
 
-Region* store_chunk(Thread* thread, Site* site, u64 address, u64 stamp) {
-  Region* region = reach_global(thread, site, address, CHUNK, CHUNK);
-  write_global(thread, site, region, address, CHUNK, stamp, false);
-  return region;
+// Past the first `inside` bytes, it may run on into the padding behind its allocation.
+Row reach_chunk(Thread* thread, Site* site, u64 address, u64 inside) {
+  Region* region = reach_global(thread, site, address, inside, CHUNK);
+  return {region, address, std::min(CHUNK, region->base + region->bytes - address)};
+}
+
+void peek_chunk(Thread* thread, Site* site, const Row& chunk) {
+  read_states(thread, site, chunk.region, chunk.address, chunk.bytes);
+  memcpy(value_of(thread), reinterpret_cast<u8*>(chunk.address), chunk.bytes);
+}
+
+void store_chunk(Thread* thread, Site* site, const Row& chunk, u64 stamp, bool is_update) {
+  write_global(thread, site, chunk.region, chunk.address, chunk.bytes, stamp, is_update);
 }
 
 // The rest is for Python.

@@ -25,12 +25,11 @@ void check_map(Thread* thread, Site* site, const TensorMap& map, u32 rank) {
   u64 row = is_sound ? map.box[0] * ELEMENT_BYTES[map.element] : 0;
   if (!is_sound || row % CHUNK || (map.swizzle && row > CHUNK << map.swizzle))
     report_illegal(thread, site, Illegal::NO_TENSOR_MAP, 0);
-  if (map.interleave || map.steps[0] != 1) report_illegal(thread, site, Illegal::UNSUPPORTED_MAP, 0);
+  if (map.interleave) report_illegal(thread, site, Illegal::INTERLEAVED, 0);
   if (map.last_axis + 1 != rank) report_illegal(thread, site, Illegal::TENSOR_RANK, map.last_axis + 1);
   if (map.address % CHUNK) report_illegal(thread, site, Illegal::TENSOR_ADDRESS, map.address % CHUNK);
-  for (u32 axis = 1; axis < rank; ++axis)
-    if (map.last_indices[axis] && map.strides[axis - 1] % CHUNK)
-      report_illegal(thread, site, Illegal::TENSOR_STRIDE, map.strides[axis - 1]);
+  for (u32 axis = 0; axis < rank; ++axis)
+    if (map.last_indices[axis] > INT32_MAX) report_illegal(thread, site, Illegal::TENSOR_SIZE, map.last_indices[axis] + 1);
 }
 
 // Its site is the one before the copy's.
@@ -58,13 +57,15 @@ void for_each_chunk(Thread* thread, Site* site, const TensorMap& map, const Corn
   machine.anchor = map.address;
   site[1].region = 0;
   for (; !moved[corner.rank]; shared += map.swizzle ? span : row) {
-    u64 line = map.address;
+    u64 line = map.address, odd_stride = 0;
     bool is_inside = true;
     for (u32 axis = 1; axis < corner.rank; ++axis) {
       int64_t index = int64_t{corner.indices[axis]} + moved[axis];
       is_inside &= index >= 0 && index <= map.last_indices[axis];
       line += index * map.strides[axis - 1];
+      if (index && map.strides[axis - 1] % CHUNK) odd_stride = map.strides[axis - 1];
     }
+    if (is_inside && odd_stride) report_illegal(thread, site, Illegal::TENSOR_STRIDE, odd_stride);
     for (int64_t at = 0; at < row; at += CHUNK) {
       u64 bytes = is_inside && first + at >= 0 ? std::clamp<int64_t>(end - first - at, 0, CHUNK) : 0;
       visit((shared + at) ^ (((shared + at) >> 7) * CHUNK & (span - 1)), line + first + at, bytes);
@@ -106,6 +107,6 @@ EXPORT void gpuemu_tensor_store(Thread* thread, Site* site, u64 map_address, con
     if (corner->indices[axis] < 0) report_illegal(thread, site, Illegal::NEGATIVE_STORE, corner->indices[axis]);
   begin_bulk_store(thread, site);
   for_each_chunk(thread, site, map, *corner, source, [&](u64 shared, u64 global, u64 bytes) {
-    if (bytes) bulk_store_chunk(thread, site, shared, global, update, map.element);
+    if (bytes) bulk_store_chunk(thread, site, shared, global, bytes, update, map.element);
   });
 }

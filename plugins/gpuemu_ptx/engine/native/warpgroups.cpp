@@ -28,17 +28,18 @@ class Descriptor {
   }
 
   u64 along_k(u32 line, u32 chunk) const {
-    return swizzled(line / 8 * stride + line % 8 * span + chunk * (span == CHUNK ? leading : CHUNK));
+    return swizzled(line / 8 * stride + line % 8 * span + across(chunk));
   }
 
   // A chunk has element `k` of eight lines.
   u64 along_lines(u32 chunk, u32 k) const {
     if (span == CHUNK) return swizzled(chunk * stride + k / 8 * leading + k % 8 * CHUNK);
-    return swizzled(chunk * CHUNK / span * leading + chunk * CHUNK % span + k / 8 * stride + k % 8 * span);
+    return swizzled(across(chunk) + k / 8 * stride + k % 8 * span);
   }
 
  private:
   static u64 field(u64 word, int shift) { return (word >> shift) * CHUNK % DESCRIBED_BYTES; }
+  u64 across(u32 chunk) const { return chunk * CHUNK / span * leading + (chunk * CHUNK & (span - 1)); }
   u64 swizzled(u64 offset) const {
     u64 address = (start + offset) % DESCRIBED_BYTES;
     return upper + (address ^ (((address >> 7) - phase) * CHUNK & (span - 1)));

@@ -1,5 +1,5 @@
 """What sm_90a adds."""
 
-from tests.ptx.conformance.hopper import clusters, copies, products
+from tests.ptx.conformance.hopper import clusters, copies, products, sparse
 
-CASES = [*products.CASES, *copies.CASES, *clusters.CASES]
+CASES = [*products.CASES, *sparse.CASES, *copies.CASES, *clusters.CASES]
