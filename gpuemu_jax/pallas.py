@@ -18,10 +18,11 @@ from jax._src.pallas.mosaic import tpu_info
 from gpuemu_core.sdk.basics import KernelFault, Unsupported, one_line
 from gpuemu_core.sdk.kernels import Report
 from gpuemu_jax import hearing
-from gpuemu_jax.grid.devices import Params
+from gpuemu_jax.grid.devices import MOSAIC_GPU, TPU, Params, devices_for
 from gpuemu_jax.grid.launch import unsupported
 from gpuemu_jax.grid.survey import survey
 
+_INTERPRETERS = {TPU: "pltpu.InterpretParams", MOSAIC_GPU: "plgpu.InterpretGPUParams"}
 _lower_as_jax_does = pallas_call._pallas_call_lowering
 
 
@@ -91,10 +92,9 @@ def _in_jax(params: Params, feature: str, *operands: Any) -> list[Any]:
     if not hearing.listeners():
         return _interpreted(params, *operands)
     if not dataclasses.is_dataclass(asked):
-        reason = (
-            f"{kernel} is a Pallas kernel with {feature}, which gpuemu cannot run as a device does. Try JAX's "
-            "interpreter of that device, such as interpret=pltpu.InterpretParams()"
-        )
+        reason = f"{kernel} is a Pallas kernel with {feature}, which gpuemu cannot run as a device does"
+        if spelling := _INTERPRETERS.get(devices_for(params)[0]):
+            reason += f"; JAX may, with interpret={spelling}()"
         _when_ready(lambda: hearing.tell(Unsupported(reason)), [])
         try:
             return _interpreted(params, *operands)

@@ -14,7 +14,7 @@ from jax._src.interpreters.batching import BatchTracer
 
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.kernels import Function, Unchecked
-from gpuemu_core.sdk.live import LiveSite, judge_stopped, staged
+from gpuemu_core.sdk.live import LiveSite, staged
 from gpuemu_jax import hearing, twin
 from gpuemu_jax.interpreter.machine import equations_in
 from gpuemu_jax.precision import matmul_precision, products_in
@@ -45,22 +45,21 @@ def _check_generated(
     run: Function = functools.partial(call.with_arguments, function)
     if any(batched):
         run = functools.partial(_in_a_batch, run, batched)
-    witness = hearing.PallasWitness()
+    witness, result = hearing.PallasWitness(), None
     with _outside_the_program():
         try:
             with witness.watching():
                 result, jaxpr = staged.run_alone(functools.partial(_run_if_harmless, run, made))
+            # The program that calls it has the same products.
+            call.precision = products_in(jaxpr, jax.default_backend())
         except Unchecked:
             if not witness.record().findings:
                 raise
-        if (record := witness.record()).findings or record.unchecked:
-            if call.site.request.op is None and any(not dtypes.is_float(form.dtype) for form in call.forms):
-                raise Unchecked("cannot run alone")  # Made-up indices may collide where real ones never do.
-            call.site.submit_task(lambda: judge_stopped(record), {}, 0)
-            return
-        # The program that calls it has the same products.
-        call.precision = products_in(jaxpr, jax.default_backend())
-        call.with_arguments(lambda *args, **kwargs: call.submit(args, kwargs, result, generated=True), *made)
+        record, has_integers = witness.record(), not all(dtypes.is_float(form.dtype) for form in call.forms)
+        if record.findings and has_integers and call.site.request.op is None:
+            raise Unchecked("cannot run alone")  # Made-up indices may collide where real ones never do.
+        submit = functools.partial(call.submit, result=result, generated=True, record=record)
+        call.with_arguments(lambda *args, **kwargs: submit(args, kwargs), *made)
 
 
 @contextlib.contextmanager
@@ -121,11 +120,17 @@ def _other(example: Any) -> Any:
 
 def _run_if_harmless(run: Function, arrays: Sequence[Any]) -> Any:
     traced = jax.jit(run).trace(*arrays)
-    if traced.jaxpr.effects:
+    if _has_side_effects(traced.jaxpr):
         raise Unchecked("side effects")
     if any(map(_may_never_end, equations_in(traced.jaxpr))):
         raise Unchecked("loop that depends on values")
     return jax.block_until_ready(traced.lower().compile()(*arrays)), traced.jaxpr
+
+
+def _has_side_effects(jaxpr: Any) -> bool:
+    """JAX's interpreters of a TPU and a GPU give a Pallas kernel the effects of callbacks, but it has none."""
+    has_callbacks = any(equation.primitive.name == "io_callback" for equation in equations_in(jaxpr))
+    return has_callbacks or any(not type(effect).__name__.endswith("IOEffect") for effect in jaxpr.effects)
 
 
 def _may_never_end(equation: Any) -> bool:

@@ -122,6 +122,12 @@ def test_the_decorator_counts_a_fault_that_stops_a_kernel(is_traced):
     assert tally(stats) == (0, 1)
 
 
+def test_the_interpreter_of_a_tpu_names_the_device_and_is_no_side_effect():
+    checked, stats = validated(lambda x: summed(x, is_inner=False, interpret=pltpu.InterpretParams()), SUM)
+    jax.jit(checked).trace(X)
+    assert tally(stats) == (0, 1) and stats().last_failure.kind == "uninitialised_read"
+
+
 def test_a_live_pass_logs_which_device_it_holds_for(caplog):
     checked, stats = validated(lambda x: summed(x, name="logged"), SUM)
     with caplog.at_level(logging.WARNING):

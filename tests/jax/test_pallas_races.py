@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as mosaic
 from jax.experimental.pallas import triton as plgpu
 
-from tests.jax.heard import fault_of, like, result_of
+from tests.jax.heard import fault_of, heard, like, result_of
 
 WIDTH = 128
 ROW = pl.BlockSpec((None, WIDTH), lambda i: (i, 0))
@@ -219,6 +221,33 @@ class TestEmulated:
         count = jnp.zeros(8, int)
         _, tickets = result_of(call(kernel, [like(count)] * 2, input_output_aliases={0: 0}), count)
         assert sorted(tickets) == list(range(8))
+
+
+def mosaic_kernel(x, fault, *, copies, **options):
+    def body(x_ref, o_ref, *scratch):
+        row = jax.lax.axis_index("row")
+        if not copies:
+            o_ref[0 if fault else row] = 2 * x_ref[row]
+            return
+        held, barrier = scratch
+        mosaic.copy_gmem_to_smem(x_ref.at[row], held, barrier)
+        early = held[...] if fault else None
+        mosaic.barrier_wait(barrier)
+        o_ref[row] = 2 * (early if fault else held[...])
+
+    scratch = [mosaic.SMEM((WIDTH,), x.dtype), mosaic.Barrier()] * copies
+    grid = {"grid": (len(x),), "grid_names": ("row",)}
+    return mosaic.kernel(body, out_type=like(x), scratch_types=scratch, **grid, **options)(x)
+
+
+@pytest.mark.usefixtures("cpu")
+@pytest.mark.parametrize("copies", [False, True], ids=["by gpuemu", "by JAX's interpreter"])
+def test_the_blocks_of_mosaic_gpu(copies):
+    kernel = functools.partial(mosaic_kernel, copies=copies, interpret=copies and InterpretGPUParams())
+    found, said = heard(lambda x: kernel(x, False), rows(2))
+    np.testing.assert_array_equal(found, 2 * rows(2))
+    assert [type(each) for each in said] == [Warning] * copies
+    assert fault_of(lambda x: kernel(x, True), rows(2)).kind == "race"
 
 
 @pytest.mark.gpu
