@@ -58,7 +58,7 @@ def launch(
     grid = [int(n if isinstance(n, int | np.integer) else next(pending).item()) for n in mapping.grid]
     cursor = Cursor(kernel.debug_info.func_name, grid, mapping.vmapped_dims, device.parallel_axes(params))
     order = Order(cursor, has_signals=has_signals(kernel)) if checks_conduct else None
-    program = Program(arithmetic, Chip(cursor, garbage, order), kernel, mapping.grid_names or ())
+    program = Program(arithmetic, Chip(device, cursor, garbage, order), kernel, mapping.grid_names or ())
     given, refs = list(pending), list(zip(_names(params), (v.aval for v in kernel.invars), strict=True))
     blocks = _blocks(device, params, program, given)
     scratch = [program.allocate(*each) for each in refs[mapping.num_index_operands + len(blocks) :]]

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuemu_jax.grid import garbage
 from gpuemu_jax.grid.cursor import Cursor
+from gpuemu_jax.grid.devices import Device
 from gpuemu_jax.grid.races import Order, Races
 
 # In place of an address: past the array's edge in a block that straddles it, and in a block that is all outside.
@@ -22,6 +23,7 @@ _EVERYONE = 1
 class Chip:
     """What all the memories of one run share."""
 
+    device: Device
     cursor: Cursor
     garbage: garbage.Garbage
     order: Order | None  # None if conduct is not checked

@@ -13,7 +13,7 @@ from jax.extend import core
 from gpuemu_core.sdk.kernels import Arithmetic
 from gpuemu_jax.grid import garbage
 from gpuemu_jax.grid.copies import Semaphores
-from gpuemu_jax.grid.devices import is_in_main_memory
+from gpuemu_jax.grid.devices import TRITON, is_in_main_memory
 from gpuemu_jax.grid.memory import Chip, Memory
 from gpuemu_jax.grid.references import Ref, bitcast, is_gather, resolved
 from gpuemu_jax.interpreter.machine import Machine, equations_in, obstacle, runs_in_numpy
@@ -179,10 +179,12 @@ def _compare_and_swap(program: Program, equation: Any, operands: list[Any]) -> S
 
 
 def _multiple_of(program: Program, equation: Any, operands: list[Any]) -> Sequence[Any]:
+    """Triton widens its accesses on the strength of it. On a TPU, JAX's own pipelines give false ones."""
     (value,), divisors = operands, equation.params["values"]
+    is_checked = program.chip.order is not None and program.chip.device is TRITON
     # Of an array it speaks only of the first of each run, and the compiler decides how long those are.
     first = int(value.flat[0]) if value.size else 0
-    if program.chip.order is not None and value.ndim <= 1 and divisors and first % divisors[0]:
+    if is_checked and value.ndim <= 1 and divisors and first % divisors[0]:
         what = f"tells the compiler that {first} is a multiple of {divisors[0]}"
         raise program.cursor.fault("invariant", what)
     return operands

@@ -164,7 +164,7 @@ def test_a_block_beyond_the_array_is_a_fault():
     assert gpuemu.fuzz(jax.jit(copy), DOUBLE, iterations=2, seed=0).failures[0].kind == "out_of_bounds"
 
 
-def test_a_kernel_with_dmas_goes_to_the_interpreter_of_jax():
+def test_a_kernel_with_a_copy_of_its_own():
     def kernel(x_ref, o_ref, held, semaphore):
         pltpu.async_copy(x_ref, held, semaphore).wait()
         o_ref[...] = 2 * held[...]

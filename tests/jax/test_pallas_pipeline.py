@@ -227,6 +227,19 @@ def test_the_cores_of_a_mesh_and_a_pipeline_of_the_kernels_own(is_split):
         assert fault_of(kernel, x).kind == "race"
 
 
+def test_a_pipeline_may_copy_slices_of_any_size():
+    def copy(x_ref, o_ref):
+        o_ref[...] = x_ref[...]
+
+    spec = pl.BlockSpec((pl.BoundedSlice(8), 128), lambda i: (pl.ds(3 * i, 3 + 2 * i), 0))
+
+    def kernel(x_ref, o_ref):
+        pltpu.emit_pipeline(copy, grid=(2,), in_specs=[spec], out_specs=spec)(x_ref, o_ref)
+
+    x = X[0, :8]
+    np.testing.assert_array_equal(result_of(call(kernel, like(x), in_specs=[IN_HBM], out_specs=IN_HBM), x), x)
+
+
 def test_rolls_and_bitcasts_are_those_of_the_plain_interpreter():
     def kernel(x_ref, rolled, words, halves):
         rolled[...] = pltpu.roll(x_ref[...], 3, 1, stride=2, stride_axis=0)

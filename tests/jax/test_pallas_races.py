@@ -84,7 +84,7 @@ def locked_sums(x, is_inside):
 
 def last_to_finish_copies(x, counts):
     def kernel(x_ref, _, o_ref, parts, count):
-        trips = jnp.where(pl.program_id(0) == len(x) - 2, len(x), 0)  # A straggler.
+        trips = (pl.program_id(0) == len(x) - 2).astype(int) * len(x)  # A straggler.
         zeros = jax.lax.fori_loop(0, 4 * trips, lambda _, zeros: zeros * x_ref[...], jnp.zeros(WIDTH))
         parts[pl.program_id(0)] = x_ref[...] + zeros
         plgpu.debug_barrier()
