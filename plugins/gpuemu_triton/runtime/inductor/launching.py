@@ -15,6 +15,7 @@ from triton.compiler import ASTSource
 
 from gpuemu_device.patches import Patch, around, stand_in
 from gpuemu_device.recording import Recording, emulating
+from gpuemu_device.torch_cuda.modes import is_compiling
 from gpuemu_device.torch_cuda.placement import CUDA
 from gpuemu_triton.runtime.autotune import _UNUSABLE, rehearse_each, using
 from gpuemu_triton.runtime.driver import DRIVER
@@ -22,11 +23,15 @@ from gpuemu_triton.runtime.kernels import EmulatedKernel
 
 CHOICE = "gpuemu_choice"  # in a template's metadata: its settings, and how many there were to choose from
 _launchers: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_generated: weakref.WeakSet[Any] = weakref.WeakSet()  # not the program's own, nor those of saved code
 
 
 def _load(compiler: Any, kernel_name: str, source_code: str, *args: Any, **kwargs: Any) -> Any:
     """Without the worker processes, and the binaries, that a GPU needs."""
-    return getattr(sys.modules["torch._inductor.codecache"].PyCodeCache.load(source_code), kernel_name)
+    tuner = getattr(sys.modules["torch._inductor.codecache"].PyCodeCache.load(source_code), kernel_name)
+    if is_compiling() and not tuner.custom_kernel:
+        _generated.add(tuner)
+    return tuner
 
 
 def launcher(session: Recording, tuner: Any, index: int) -> Any:
@@ -72,8 +77,12 @@ def _run(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any)
     if CHOICE in tuner.inductor_meta:
         text, count = tuner.inductor_meta[CHOICE]
         config = triton.Config({"template": text}, num_warps=config.num_warps, num_stages=config.num_stages)
-    with using(session, config, count):
-        return launch(*args, **kwargs)
+    session.tuning.is_generated = tuner in _generated
+    try:
+        with using(session, config, count):
+            return launch(*args, **kwargs)
+    finally:
+        session.tuning.is_generated = False
 
 
 def _assert_layout(
