@@ -93,7 +93,7 @@ def _substitute(operator: Any, fill: Callable[..., None]) -> Callable[..., Any]:
             raise RuntimeError("(*bias): last dimension must be contiguous")
         promised = operator(*tree_map_only(torch.Tensor, lambda each: like(each, "meta"), args), **kwargs)
         results = tree_map_only(torch.Tensor, lambda each: like(each, "cpu"), promised)
-        if args[0].dtype is torch.float64 and fill is _forward:  # the float64 replay
+        if args[0].dtype is torch.float64 and fill is _forward:  # in a reference
             results = (results[0], results[1].double(), *results[2:])
         fill(given, [each.name for each in schema.returns], results, "flash" in schema.name)
         return results

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import Recording, emulating, unsupported
@@ -84,6 +86,8 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
             emulated = _is_on_device(args[0]) and not _needs_the_truth(sys._getframe(1))
             return _ATTRIBUTES[func] if emulated else func(*args, **kwargs)
         if is_compiling() and not _is_plain(args, kwargs):
+            if func in _CONSTANTS and (constant := _constant(func, args, kwargs)) is not None:
+                return torch.ops.aten.lift_fresh.default(constant)
             return func(*args, **kwargs)  # the compiler's fake tensors really are "cuda"
         if _is_tracked() or not _is_plain(args, kwargs):
             return _handle(session, func, types, args, kwargs)
@@ -96,6 +100,19 @@ def _handle(session: Recording, func: Any, types: Any, args: Sequence[Any], kwar
         with native_operators.guarded():
             return _custom_operator(func, types, args, kwargs)
     return _HANDLERS.get(func, _call)(session, func, args, dict(kwargs))
+
+
+def _constant(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """As on a GPU, a tensor that is written out in traced code is a real one. None if it is no "cuda" constant."""
+    options = dict(kwargs)
+    if func is Tensor.new_tensor:
+        like, *args = args
+        options = {"dtype": like.dtype, "device": like.device} | {k: v for k, v in kwargs.items() if v is not None}
+    is_literal = len(args) == 1 and all(type(each) in (bool, int, float) for each in tree_leaves(args))
+    if not (is_literal and is_cuda(options.get("device")) and options.keys() <= {"dtype", "device"}):
+        return None
+    with _disable_current_modes(), FUNCTION_MODES.holding(PLACEMENT):
+        return torch.tensor(*args, **options)
 
 
 def _is_plain(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -445,6 +462,7 @@ def patches() -> list[Patch]:
 
 
 _SHARING = (Tensor.numpy, Tensor.__array__)
+_CONSTANTS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _FAKERS = ("torch._subclasses", "torch._prims_common")
 _PYTHON = torch._C.DispatchKey.Python
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded

@@ -78,9 +78,9 @@ def _describe(original: Callable[..., Any], describer: Any, tensor: Any, /, *arg
 
 @contextmanager
 def _for_real(original: Callable[[], Any]) -> Iterator[Any]:
-    """The tracer works out small constants as it goes, below every mode."""
-    with original() as fake_mode, FUNCTION_MODES.holding(PLACEMENT) if is_compiling() else nullcontext():
-        yield fake_mode
+    """The tracers work out small constants as they go, below every mode."""
+    with original() as given, FUNCTION_MODES.holding(PLACEMENT) if is_compiling() else nullcontext():
+        yield given
 
 
 def _avoids_the_device(patch: Patch) -> property:
@@ -108,6 +108,7 @@ def _patches() -> PatchSet:
         [
             around(meta_utils.MetaTensorDescriber, "describe_tensor", _describe),
             Patch(fake_tensor.FakeTensorMode, "avoid_device_init", _avoids_the_device),
+            around(fake_tensor, "no_dispatch", _for_real),
             around(proxy_tensor, "unset_fake_temporarily", _for_real),
             stand_in(fake_tensor, "init_gpu_context", lambda device: None, is_compiling),
             *(_from_torch_cuda(interface, name, name) for name in _INTERFACE),

@@ -18,14 +18,15 @@ from gpuemu_device.torch_cuda.modes import is_compiling
 
 utils.common_constant_types.add(Properties)
 
-_STREAMS = ("Stream", "Event", "StreamContext", "stream", "set_stream", "default_stream")
+_STREAMS = ("Stream", "Event", "StreamContext", "stream", "set_stream", "current_stream", "default_stream")
+_NATIVE = torch._C.Stream, torch._C.Event
 _NO_STREAMS = "streams and events inside a compiled function cannot be emulated; use them around it"
 
 
 def _is_about_streams(value: Any) -> bool:
-    named = [getattr(torch.cuda, name) for name in _STREAMS] + [torch.accelerator.set_stream]
-    is_class = isinstance(value, type) and issubclass(value, torch.Stream | torch.Event)
-    is_instance = isinstance(value, torch.Stream | torch.Event | torch.cuda.StreamContext)
+    named = [getattr(torch.cuda, name) for name in _STREAMS] + [torch.accelerator.current_stream]
+    is_class = isinstance(value, type) and issubclass(value, _NATIVE)
+    is_instance = isinstance(value, (*_NATIVE, torch.cuda.StreamContext))
     return is_class or is_instance or any(value is each for each in named)
 
 
@@ -38,7 +39,7 @@ def _wrap(original: Callable[..., Any], builder: Any, value: Any) -> Any:
     real = replaced_by(value)
     if real is None:
         return original(builder, value)
-    is_known = trace_rules.lookup(real) is TorchInGraphFunctionVariable and real.__name__ != "current_stream"
+    is_known = trace_rules.lookup(real) is TorchInGraphFunctionVariable
     kind = TorchInGraphFunctionVariable if is_known else SkipFunctionVariable
     return kind.create_with_source(value, source=builder.source)
 
