@@ -14,6 +14,8 @@ from gpuemu_cuda.runtime import host_memory, linking
 from gpuemu_cuda.toolchain import compile_file, run_compiler, toolkit
 from gpuemu_device.archs import Arch
 
+_SHARES_MEMORY = re.compile(rb"cuda(MallocHost|HostAlloc|HostRegister|MallocManaged|RegisterManagedVar)|__managed__")
+
 
 def build(source: Path, given: Sequence[str], arch: Arch) -> Path:
     """Returns a library that defines `main`."""
@@ -26,7 +28,7 @@ def build(source: Path, given: Sequence[str], arch: Arch) -> Path:
                 f"{path} was linked for a GPU, so its kernels cannot be checked; give its sources"
             )
     sources = {path.resolve(): path for path in (source, *flags.sources)}.values()
-    objects = [*(_object_of(path, flags.compile) for path in sources), *map(Path.absolute, flags.objects)]
+    objects = [*_objects_of(list(sources), flags.compile), *map(Path.absolute, flags.objects)]
 
     def link(folder: Path) -> list[Path]:
         if not re.search(r"^main T", run_compiler(["nm", "--portability", *objects]), re.M):
@@ -42,11 +44,20 @@ def build(source: Path, given: Sequence[str], arch: Arch) -> Path:
     return built(key, link) / "program.so"
 
 
+def _objects_of(sources: Sequence[Path], flags: Sequence[str]) -> list[Path]:
+    """Checks slow host code down, so only a program that shares memory with the device gets them."""
+    if not any(_SHARES_MEMORY.search(path.read_bytes()) for path in sources):
+        objects = [_object_of(path, flags) for path in sources]
+        if not any(_SHARES_MEMORY.search(path.read_bytes()) for path in objects):  # by way of a header
+            return objects
+    checked = [*flags, *(f"-Xcompiler={flag}" for flag in host_memory.COMPILE_FLAGS)]
+    return [_object_of(path, checked) for path in sources]
+
+
 def _object_of(source: Path, flags: Sequence[str]) -> Path:
     tools = toolkit()
     # A name that begins with a dash must not become a flag.
-    command = [str(tools.nvcc), "-c", *flags, *(f"-Xcompiler={flag}" for flag in host_memory.COMPILE_FLAGS)]
-    command += [f"./{source}" if str(source).startswith("-") else str(source)]
+    command = [str(tools.nvcc), "-c", *flags, f"./{source}" if str(source).startswith("-") else str(source)]
     key = [*tools.identity, os.getcwd(), *command]
     return (
         built(key, lambda folder: [source.absolute(), *compile_file(command, folder / "unit.o")]) / "unit.o"

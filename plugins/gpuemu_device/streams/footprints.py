@@ -104,6 +104,16 @@ class Trace:
             if len(edges):
                 self.add_runs(buffer, touch, (edges.reshape(-1, 2) + first) * granule)
 
+    def add_marks(self, buffer: Buffer, pieces: Pieces) -> None:
+        """Each byte of these has the bits of the touches to one byte of the buffer."""
+        self._runs.setdefault(buffer, defaultdict(list))
+        for first, marks in pieces:
+            starts = np.append(0, np.flatnonzero(marks[1:] != marks[:-1]) + 1)
+            runs = np.stack([starts, np.append(starts[1:], len(marks))], axis=1) + first
+            for touch in Touch if len(marks) else ():
+                if len(chosen := runs[marks[starts] & touch.value != 0]):
+                    self.add_runs(buffer, touch, chosen)
+
     def add_runs(self, buffer: Buffer, touch: Touch, runs: np.ndarray) -> None:
         self._runs.setdefault(buffer, defaultdict(list))[touch].append(runs)
 
