@@ -12,7 +12,7 @@ import numpy as np
 from gpuemu_device.buffers import DEFINED, Buffer, lazy_zeros
 from gpuemu_device.pages import touched
 from gpuemu_device.sanitizer.partial import keep_only_stored
-from gpuemu_device.streams.footprints import Touch, trace_for
+from gpuemu_device.streams.footprints import trace_for
 from gpuemu_ptx.engine import runtime
 from gpuemu_ptx.engine.heap import HEAP
 from gpuemu_ptx.engine.spans import Finder, Span
@@ -126,9 +126,7 @@ class Regions:
     def _report_footprints(self) -> None:
         for buffer, marks in self._touches.items():
             if trace := trace_for(buffer):
-                pieces = list(touched(marks))
-                for touch in Touch:
-                    trace.add(buffer, touch, 1, ((first, piece & touch.value) for first, piece in pieces))
+                trace.add_marks(buffer, touched(marks))
 
 
 def _finished_stores(record: Any) -> Iterator[tuple[int, np.ndarray]]:
