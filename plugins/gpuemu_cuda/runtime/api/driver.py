@@ -10,13 +10,18 @@ from gpuemu_cuda.runtime.exports import Int, exports
 from gpuemu_ptx.engine import tensor_maps
 
 # What linking.py has the stubs of cudaGetDriverEntryPoint hand out.
-FUNCTIONS = ("cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress")
+FUNCTIONS = ("cuInit", "cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress")
 _INVALID_VALUE, _NOT_SUPPORTED = 1, 801  # of CUresult, which cudaGetLastError never sees
 
 
 def _invalid(call: Call, reason: object) -> int:
     call.visit.note(f"{call.name} at {call.where} failed with CUDA_ERROR_INVALID_VALUE: {reason}")
     return _INVALID_VALUE
+
+
+@exports("cuInit", after_fault="works")
+def initialise(call: Call) -> None:
+    """The emulated device is always ready."""
 
 
 @exports("cuTensorMapEncodeTiled", after_fault="works")

@@ -28,7 +28,7 @@ def _illegal(scene: Scene) -> KernelFault:
     reason = Illegal(scene.words.argument_0)
     if reason is Illegal.INTERLEAVED:
         raise Unsupported(
-            f"{scene.heading(scene.culprit)} uses an interleaved tensor map, which the emulator cannot run"
+            f"{scene.heading(scene.culprit)} uses an interleaved tensor map, which cannot be emulated"
         )
     return scene.fault("crash", _ILLEGAL[reason].format(signed(scene.words.argument_1)))
 
