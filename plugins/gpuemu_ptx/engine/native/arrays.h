@@ -2,6 +2,8 @@
 #pragma once
 #include "machine.h"
 
+constexpr u8 TOUCH_READ = 1, TOUCH_WRITE = 2, TOUCH_ATOMIC = 4;  // as in gpuemu_device.streams.footprints
+
 #define FOR_EACH_SIZE(DEFINE) DEFINE(1) DEFINE(2) DEFINE(4) DEFINE(8) DEFINE(16)
 
 INLINE u8* value_of(Thread* thread) { return reinterpret_cast<u8*>(&thread->value); }

@@ -54,6 +54,7 @@ struct Knowledge {
 };
 
 struct Region : RegionWords {
+  u64 marked_start = 0, marked_stop = 0;  // offsets between which `touched` has no gap
   u64* writers = nullptr;
   u64* readers = nullptr;
   u64* other_readers = nullptr;

@@ -7,7 +7,6 @@
 
 namespace {
 constexpr u8 TAINTED = 1, UNWRITTEN = 0x80;  // as in gpuemu_device.buffers
-constexpr u8 TOUCH_READ = 1, TOUCH_WRITE = 2, TOUCH_ATOMIC = 4;  // as in gpuemu_device.streams.footprints
 constexpr u64 WINDOW_MASK = (u64{1} << WINDOW_SHIFT) - 1;
 
 INLINE u64 space_of(const Site* site, u64& address) {

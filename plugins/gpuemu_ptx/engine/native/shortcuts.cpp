@@ -13,8 +13,35 @@ constexpr u64 NO_SHIFT = 63;  // for a site with no region yet: no access is tha
 INLINE Region* same_region(const Site* site, u64 address, u64 bytes, u64 shift) {
   auto region = reinterpret_cast<Region*>(site->region);
   bool is_inside = bytes >> shift && region->writers && address - region->base <= region->bytes - bytes;
-  return is_inside && !region->touched && !(address & (bytes - 1)) ? region : nullptr;
+  return is_inside && !(address & (bytes - 1)) ? region : nullptr;
 }
+
+// As note_touch in memory.cpp.
+INLINE void mark(const Region* region, u64 address, u64 bytes, u8 touch) {
+  if (LIKELY(!region->touched)) return;
+  u8* marks = reinterpret_cast<u8*>(region->touched) + (address - region->base);
+  for (u64 at = 0; at < bytes; ++at) marks[at] |= touch;
+}
+
+// A load of memory that the launch does not write. It needs no call at all where the bytes are marked already.
+INLINE bool load_marked(Thread* thread, Site* site, u64 address, u64 bytes) {
+  auto region = reinterpret_cast<Region*>(site->region);
+  if (!region || !region->touched || region->may_write || region->states || region->fill) return false;
+  if (address - region->base > region->bytes - bytes || address & (bytes - 1)) return false;
+  mark(region, address, bytes, TOUCH_READ);
+  auto marks = reinterpret_cast<const u8*>(region->touched);
+  u64 start = region->marked_start, stop = region->marked_stop;
+  if (!stop) start = stop = address - region->base;
+  while (start && marks[start - 1]) --start;
+  while (stop < region->bytes && marks[stop]) ++stop;
+  region->marked_start = start, region->marked_stop = stop;
+  site->base = (region->base + start + bytes - 1) & -bytes;
+  site->span = region->base + stop > site->base ? (region->base + stop - site->base) / bytes : 0;
+  memset(undefined_of(thread), 0, bytes);
+  return true;
+}
+
+INLINE bool no_quicker_way(Thread*, const Site*, u64, u64) { return false; }
 
 INLINE bool load_global(Thread* thread, const Site* site, u64 address, u64 bytes, u64 shift) {
   Region* region = same_region(site, address, bytes, shift);
@@ -26,6 +53,7 @@ INLINE bool load_global(Thread* thread, const Site* site, u64 address, u64 bytes
       return false;
     region->readers[cell] = stamp;
   }
+  mark(region, address, bytes, TOUCH_READ);
   memset(undefined_of(thread), 0, bytes);
   return true;
 }
@@ -42,6 +70,7 @@ INLINE bool store_global(Thread* thread, Site* site, u64 address, u64 bytes, u64
     region->writers[cell] = stamp;
   }
   if (region->states) memset(reinterpret_cast<u8*>(region->states) + offset, region->fill, bytes);
+  mark(region, address, bytes, TOUCH_WRITE);
   region->stored_bytes += bytes;
   thread->last_store = site;
   memcpy(reinterpret_cast<u8*>(address), value_of(thread), bytes);
@@ -89,12 +118,13 @@ INLINE bool store_to_shared(Thread* thread, Site* site, u64 address, u64 bytes, 
 
 // A load here gives only the undefined bits. The kernel reads the data itself.
 // An access of just one granule gets code of its own, which has no loop and few registers to save.
-#define SHORTCUT(NAME, TRY, CHECKED, SHIFT, BYTES) \
+#define SHORTCUT(NAME, FIRST, TRY, CHECKED, SHIFT, BYTES) \
   EXPORT void CHECKED##BYTES(Thread*, Site*, u64); \
   static NOT_INLINE void NAME##BYTES##_in_parts(Thread* thread, Site* site, u64 address, u64 shift) { \
     if (!TRY(thread, site, address, BYTES, shift)) CHECKED##BYTES(thread, site, address); \
   } \
   EXPORT void NAME##BYTES(Thread* thread, Site* site, u64 address) { \
+    if (FIRST(thread, site, address, BYTES)) return; \
     u64 shift = SHIFT; \
     if (UNLIKELY(machine.lists_readers)) return CHECKED##BYTES(thread, site, address); \
     if (shift != __builtin_ctz(BYTES)) return NAME##BYTES##_in_parts(thread, site, address, shift); \
@@ -102,8 +132,8 @@ INLINE bool store_to_shared(Thread* thread, Site* site, u64 address, u64 bytes, 
   }
 #define GLOBAL_SHIFT (site->region ? reinterpret_cast<Region*>(site->region)->shift : NO_SHIFT)
 #define SHORTCUTS(BYTES) \
-  SHORTCUT(gpuemu_load_global, load_global, gpuemu_load, GLOBAL_SHIFT, BYTES) \
-  SHORTCUT(gpuemu_load_shared, load_shared, gpuemu_load, machine.shared_shift, BYTES) \
-  SHORTCUT(gpuemu_store_global, store_global, gpuemu_store, GLOBAL_SHIFT, BYTES) \
-  SHORTCUT(gpuemu_store_shared, store_to_shared, gpuemu_store, machine.shared_shift, BYTES)
+  SHORTCUT(gpuemu_load_global, load_marked, load_global, gpuemu_load, GLOBAL_SHIFT, BYTES) \
+  SHORTCUT(gpuemu_load_shared, no_quicker_way, load_shared, gpuemu_load, machine.shared_shift, BYTES) \
+  SHORTCUT(gpuemu_store_global, no_quicker_way, store_global, gpuemu_store, GLOBAL_SHIFT, BYTES) \
+  SHORTCUT(gpuemu_store_shared, no_quicker_way, store_to_shared, gpuemu_store, machine.shared_shift, BYTES)
 FOR_EACH_SIZE(SHORTCUTS)
