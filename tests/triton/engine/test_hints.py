@@ -223,3 +223,17 @@ def test_a_false_multiple_in_a_comparison():
     assert out.sum() == 48
     with false_hint("tl.multiple_of.* gives 16 neighbouring lanes one value"):
         run(count_below, 1, out, 18, 64)
+
+
+@triton.jit
+def groups_from(out, start):
+    i = tl.arange(0, 64)
+    tl.store(out + i, (tl.multiple_of(start - 1, 16) + i) // 16)
+
+
+def test_a_true_multiple_may_be_negative():
+    out = empty(64, dtype=torch.int32)
+    run(groups_from, 1, out, -31)
+    assert torch.equal(out, torch.arange(-32, 32).div(16, rounding_mode="trunc"))
+    with false_hint("gives 16 neighbouring lanes one value"):
+        run(groups_from, 1, out, 3)

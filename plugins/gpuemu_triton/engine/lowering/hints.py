@@ -104,6 +104,10 @@ def _strays(value: Val, head: Val, distance: Val) -> Val:
     return value.bits().ne(head.bits()) if value.is_float else value.ne(head + distance.to(head.type))
 
 
+def _unless_negative(flag: Val, number: Val) -> Val:
+    return flag & (number >= 0)
+
+
 def _misled(stray: Val, taint: Val, head_taint: Val) -> Val:
     """Garbage proves nothing against a hint."""
     return stray.select((head_taint & UNDEFINED).eq(0).select(taint.like(MISLED), head_taint), 0) | taint
@@ -116,6 +120,9 @@ def _taint_strays(lowering: Lowering, tensor: Tensor, runs: Runs, step: int, dee
     places = np.arange(shape[runs.axis]).reshape(-1, *[1] * (len(shape) - 1 - runs.axis)) % runs.length
     distances = asm.constant("i32", places * step, shape)
     strays = emit.apply(asm, Formula(_strays), [tensor.data, heads.data, distances], "i1")
+
+    if asm.op.name == "arith.divsi":  # negative numbers round the other way, which is not the hint's doing
+        strays = emit.apply(asm, Formula(_unless_negative), [strays, lowering.operands(asm.op)[0].data], "i1")
 
     def text() -> str:
         return f"{runs.blamed()} is false, so the compiler {deed.format(runs.length)}"
