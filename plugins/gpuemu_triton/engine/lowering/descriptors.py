@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_device.buffers import UNWRITTEN, View
+from gpuemu_device.buffers import DEFINED, View
 from gpuemu_device.llvm.builder import Val
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK
 from gpuemu_triton.engine.lowering import emit
@@ -69,4 +69,4 @@ def _changes_data(op: Op, view: View, offsets: np.ndarray, values: np.ndarray) -
     else:
         words = View(buffer, f"int{8 * size}", 0, (buffer.nbytes // size,), (1,)).values()
         differs = words[offsets // size] != values.view(words.dtype)
-    return np.asarray(within & (states != UNWRITTEN) & differs)
+    return np.asarray(within & (states == DEFINED) & differs)

@@ -167,7 +167,7 @@ _FORMULAS: dict[str, Formula] = {
     "usad": Formula(_distance, ("u",)),
 }
 # These take no notice of flush-to-zero.
-_KEEP_SUBNORMALS = re.compile(r"log(2|10|b)?|exp(10)?|pow|erfinv|rhypot|rnorm.d|j1|y[01]|copysign|\w+_as_\w+")
+_KEEP_SUBNORMALS = re.compile(r"log(2|10|b)?|exp(10)?|erfinv|rhypot|copysign|\w+_as_\w+")
 _DIRECTED = re.compile(
     r"(?:[fd](add|sub|mul|div|rcp|sqrt)|(fma)f?|(u?int|u?ll|double)2(?:float|double))_r([zdu])"
 )
@@ -196,7 +196,8 @@ def _call(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     if not is_known(symbol):
         raise lowering.refuse(f"the external function {symbol}")
     name, operands = _name(symbol), lowering.operands(op)
-    if not lowering.program.flushes or _KEEP_SUBNORMALS.fullmatch(name):
+    keeps = _KEEP_SUBNORMALS.fullmatch(name) or name == ("pow" if lowering.program.triton >= (3, 9) else "fdim")
+    if keeps or not lowering.program.flushes:
         return [_computed(lowering, op, name, operands)]
     return [_flushed(lowering, _computed(lowering, op, name, [_flushed(lowering, x) for x in operands]))]
 
