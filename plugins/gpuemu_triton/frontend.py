@@ -108,9 +108,8 @@ def _descriptors_checked() -> AbstractContextManager[Any]:
         "validate_store_like": lambda s, tile, _, offsets: _check_access(s, tile, list(offsets), stores=True),
         "descriptor_scatter": lambda s, tile, _, __, column: _check_access(s, tile, [column], stores=True),
     }
-    return mock.patch.multiple(
-        TritonSemantic, **{name: preceded(name, each) for name, each in checks.items()}
-    )
+    methods: dict[str, Any] = {name: preceded(name, each) for name, each in checks.items()}
+    return mock.patch.multiple(TritonSemantic, **methods)
 
 
 def _check_layout(semantic: Any, base: Any, shape: Any, strides: Any, *_: Any) -> None:

@@ -196,7 +196,9 @@ def _call(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     if not is_known(symbol):
         raise lowering.refuse(f"the external function {symbol}")
     name, operands = _name(symbol), lowering.operands(op)
-    keeps = _KEEP_SUBNORMALS.fullmatch(name) or name == ("pow" if lowering.program.triton >= (3, 9) else "fdim")
+    keeps = _KEEP_SUBNORMALS.fullmatch(name) or name == (
+        "pow" if lowering.program.triton >= (3, 9) else "fdim"
+    )
     if keeps or not lowering.program.flushes:
         return [_computed(lowering, op, name, operands)]
     return [_flushed(lowering, _computed(lowering, op, name, [_flushed(lowering, x) for x in operands]))]
