@@ -73,7 +73,7 @@ def _cannot_run(error: Exception) -> Unsupported:
 def _interpreted(params: Params, *operands: Any) -> list[Any]:
     """By JAX's own: the plain interpreter, unless the kernel asks for that of a device."""
     asked, rest = params["interpret"], {name: params[name] for name in params if name != "interpret"}
-    if not dataclasses.is_dataclass(asked):
+    if not hasattr(asked, "detect_races"):
         return list(hlo_interpreter.pallas_call_hlo_interpret(*operands, **rest))
     return list(
         _module(asked, "interpret_pallas_call").interpret_pallas_call(
@@ -91,7 +91,7 @@ def _in_jax(params: Params, feature: str, *operands: Any) -> list[Any]:
     asked, kernel = params["interpret"], params["jaxpr"].debug_info.func_name
     if not hearing.listeners():
         return _interpreted(params, *operands)
-    if not dataclasses.is_dataclass(asked):
+    if not hasattr(asked, "detect_races"):
         reason = f"{kernel} is a Pallas kernel with {feature}, which gpuemu cannot run as a device does"
         if spelling := _INTERPRETERS.get(devices_for(params)[0]):
             reason += f"; JAX may, with interpret={spelling}()"

@@ -231,13 +231,13 @@ def test_a_pipeline_may_copy_slices_of_any_size():
     def copy(x_ref, o_ref):
         o_ref[...] = x_ref[...]
 
-    spec = pl.BlockSpec((pl.BoundedSlice(8), 128), lambda i: (pl.ds(3 * i, 3 + 2 * i), 0))
+    spec = pl.BlockSpec((pl.BoundedSlice(8), 128), lambda i: (pl.ds(8 * i, 8 - 3 * i), 0))
 
     def kernel(x_ref, o_ref):
         pltpu.emit_pipeline(copy, grid=(2,), in_specs=[spec], out_specs=spec)(x_ref, o_ref)
 
-    x = X[0, :8]
-    np.testing.assert_array_equal(result_of(call(kernel, like(x), in_specs=[IN_HBM], out_specs=IN_HBM), x), x)
+    found = result_of(call(kernel, like(X[0]), in_specs=[IN_HBM], out_specs=IN_HBM), X[0])
+    np.testing.assert_array_equal(found[:13], X[0, :13])
 
 
 def test_rolls_and_bitcasts_are_those_of_the_plain_interpreter():
