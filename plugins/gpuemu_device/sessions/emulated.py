@@ -130,6 +130,7 @@ class EmulatedSession(Recording):
 
     def check_covered(self, tensor: Any) -> None:
         with unobserved():
+            ordering.handed_back(self, tensor)
             coverage.require_covered(self, tensor)
 
     def check_read(self, name: str, tensor: Any) -> None:

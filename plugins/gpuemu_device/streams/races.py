@@ -115,7 +115,7 @@ class Races:
     def check(self, name: str, locate: Locator, stream: Stream | None, access: Access) -> KernelFault | None:
         """For an access that is over when its call returns, such as the host's, whose stream is None."""
         history = self._histories.get(access.owner)
-        return history and self._race(history, name, locate, stream, access)
+        return None if history is None else self._race(history, name, locate, stream, access)
 
     def pending_for_host(self) -> Iterator[tuple[int, Earlier]]:
         """With the address of each one's allocation."""

@@ -174,6 +174,8 @@ def _issue_op(
     session: Recording, call: Call, made: Sequence[Any], locate: Locator, stream: Stream, *, lasting: bool
 ) -> None:
     """`lasting`: it is a copy between the host and the device that goes on after its call."""
+    if call.operator.name in touches.SELECTING and session.lost:
+        return  # under a sample, its indices may be unknown, and they may be far too many
     accesses = list(touches.of_call(call, made, exactly=_follows_indices(session, call)))
     source = call.read[0] if lasting else None
     is_borrowed = lasting and _is_direct(source)

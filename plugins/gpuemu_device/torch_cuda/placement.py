@@ -107,7 +107,9 @@ def _constant(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     options = dict(kwargs)
     if func is Tensor.new_tensor:
         like, *args = args
-        options = {"dtype": like.dtype, "device": like.device} | {k: v for k, v in kwargs.items() if v is not None}
+        options = {"dtype": like.dtype, "device": like.device} | {
+            k: v for k, v in kwargs.items() if v is not None
+        }
     is_literal = len(args) == 1 and all(type(each) in (bool, int, float) for each in tree_leaves(args))
     if not (is_literal and is_cuda(options.get("device")) and options.keys() <= {"dtype", "device"}):
         return None

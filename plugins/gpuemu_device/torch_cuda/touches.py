@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ _SCATTERS = names(
 )
 SELECTING = _GATHERS | _SCATTERS
 _ATOMICS = names("index_add index_reduce scatter_add scatter_reduce")
-_MOST_SELECTED = 1 << 26  # elements of a tensor in which the selected ones are sought
 
 
 def access(allocation: Allocation, touch: Touch, footprint: Footprint, label: str | None = None) -> Access:
@@ -78,35 +77,32 @@ def of_call(call: Call, made: Sequence[Any], *, exactly: bool) -> Iterator[Acces
         for tensor in tensors:
             is_repeated = touch is Touch.READ and id(tensor) in mutated
             if not is_repeated and (found := whole(tensor, touch)):
-                yield from _selected(call, found) if selects and tensor is call.args[0] else (found,)
+                yield _selected(call, found) if selects and tensor is call.args[0] else found
 
 
-def _selected(call: Call, found: Access) -> Iterator[Access]:
-    """Where there are too many elements to tell, none counts."""
+def _selected(call: Call, found: Access) -> Access:
     tensor, name, named = call.args[0], call.operator.name, call.named
-    if tensor.numel() > _MOST_SELECTED:
-        return
-    if found.touch is Touch.WRITE and name in _SCATTERS:
-        is_atomic = name in _ATOMICS or named.get("accumulate") or named.get("reduce")
-        found = found._replace(touch=Touch.ATOMIC if is_atomic else Touch.WRITE)
-    offsets = torch.tensor(tensor.storage_offset())
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        offsets = offsets.unsqueeze(-1) + torch.arange(size) * stride
-    if "indices" in named and name != "embedding":
-        chosen = torch.ops.aten.index(offsets, named["indices"])
-    elif name == "embedding":
-        chosen = offsets[named["indices"]]
-    elif name == "masked_select":
-        chosen = offsets.masked_select(named["mask"])
-    elif name in ("take", "put"):
-        chosen = offsets.take(named["index"])
-    elif name.startswith("index"):
-        chosen = offsets.index_select(named["dim"], named["index"] % max(1, _size(offsets, named["dim"])))
-    else:
-        chosen = offsets.gather(named["dim"], named["index"].long())
-    starts = chosen.numpy().reshape(-1, 1)
-    yield found._replace(footprint=scattered((starts + np.arange(2)) * tensor.element_size()))
+    if name in _ATOMICS or named.get("accumulate") or named.get("reduce"):
+        found = found if found.touch is Touch.READ else found._replace(touch=Touch.ATOMIC)
+    # Axis by axis, since the offsets of all elements would take eight bytes each.
+    offsets = _select(name, named, torch.tensor(tensor.storage_offset()).expand(tensor.shape))
+    for axis, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        steps = (torch.arange(size) * stride).view(size, *[1] * (tensor.dim() - 1 - axis))
+        offsets = offsets + _select(name, named, steps.expand(tensor.shape))
+    starts = offsets.numpy().reshape(-1, 1)
+    return found._replace(footprint=scattered((starts + np.arange(2)) * tensor.element_size()))
 
 
-def _size(tensor: Any, axis: int) -> int:
-    return int(tensor.shape[axis]) if tensor.dim() else 1
+def _select(name: str, named: Mapping[str, Any], values: Any) -> Any:
+    """The elements of `values` at the places that the op selects in its first argument."""
+    if name == "embedding":
+        return values[named["indices"]]
+    if "indices" in named:
+        return torch.ops.aten.index(values, named["indices"])
+    if name == "masked_select":
+        return values.masked_select(named["mask"])
+    if name in ("take", "put"):
+        return values.take(named["index"])
+    if name.startswith("index"):
+        return torch.atleast_1d(values).movedim(named["dim"], 0)[named["index"].reshape(-1)]
+    return values.gather(named["dim"], named["index"].long())

@@ -89,7 +89,7 @@ def needs_values(call: Call) -> bool:
     if name == "repeat_interleave":
         return call.named.get("output_size") is None
     if name == "histc":
-        return call.named.get("min", 0) == call.named.get("max", 0)
+        return bool(call.named.get("min", 0) == call.named.get("max", 0))
     if name in _READ_BY_HOST:
         value = call.named.get(_READ_BY_HOST[name])
         return isinstance(value, torch.Tensor) and on_device(value)

@@ -75,6 +75,29 @@ def test_footprints_overlap_where_their_elements_do():
         assert first_shared_byte(first, second) == min(ours & theirs, default=None)
 
 
+SELECTIONS = {
+    "index": lambda x, at: x[:, at],
+    "index_select": lambda x, at: x.index_select(-1, at),
+    "gather": lambda x, at: x.gather(1, at.expand(3, 1)),
+    "take": lambda x, at: x.take(at),
+    "embedding": lambda x, at: torch.nn.functional.embedding(at, x.T),
+    "index_put": lambda x, at: x.T.index_put_((at,), x.new_ones(())),
+    "index_fill": lambda x, at: x.index_fill_(1, at - 4, 1),
+    "scatter_add": lambda x, at: x.scatter_add_(1, at[None], x.new_ones(1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_an_op_touches_only_what_its_indices_select(emulated, name):
+    x, columns = torch.zeros(4, 8, device="cuda")[1:, ::2], torch.arange(4).cuda()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x[0, 2].fill_(1)
+    for column in (0, 1, 3):
+        SELECTIONS[name](x, columns[column : column + 1])
+    with pytest.raises(KernelFault, match="at byte 48 "):
+        SELECTIONS[name](x, columns[2:3])
+
+
 @triton.jit
 def count_kernel(total):
     tl.atomic_add(total, 1)
