@@ -105,6 +105,7 @@ def test_a_cpu_tensor_given_to_a_kernel_fails_as_on_a_gpu():
 def test_a_kernel_can_reach_pinned_memory():
     out = torch.zeros(4, pin_memory=True)
     scale_kernel[(1,)](torch.ones(4).pin_memory(), out, 4, 2.0, BLOCK=16)
+    torch.cuda.synchronize()
     assert out.is_pinned() and not out.is_cuda and out.tolist() == [2] * 4
     assert not torch.ones(1).is_pinned()
 
