@@ -22,4 +22,4 @@ def rmsnorm(x, w, eps=1e-6):
 
 
 def matmul(a, b):
-    return products.matmul(a, b, variant="plain")
+    return products.matmul(a.contiguous(), b.contiguous(), variant="plain")
