@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_device.buffers import DEFINED, Buffer, View
+from gpuemu_device.formats import numpy_dtype
 from gpuemu_device.sanitizer.regions import Resolver
 from gpuemu_ptx.engine.spans import new_span
 from gpuemu_triton.compiled.parameters import named_values, named_views
@@ -26,8 +27,8 @@ _LOWEST_ADDRESS = 1 << 20
 _ADDRESS_TYPES = ("int64", "uint64")
 
 
-def bytes_of(buffer: Buffer) -> np.ndarray:
-    return View(buffer, "uint8", 0, (buffer.nbytes,), (1,)).values()
+def _whole(buffer: Buffer, dtype: str = "uint8") -> View:
+    return View(buffer, dtype, 0, (buffer.nbytes // numpy_dtype(dtype).itemsize,), (1,))
 
 
 class TooLarge(Exception):
@@ -41,51 +42,51 @@ class _Copy:
         start = original.address % _ALIGNMENT
         self._span = new_span(start + original.nbytes, alignment=_ALIGNMENT)
         self.buffer = Buffer(self._span.buffer.address + start, original.nbytes)
-        self.content = bytes_of(original).copy()
+        self.content = _whole(original).values().copy()
 
     def reset(self) -> None:
         buffer = self.buffer
-        bytes_of(buffer)[:] = self.content
+        _whole(buffer).values()[:] = self.content
         buffer.states, buffer.fill = None, DEFINED
         buffer.twins, buffer.inexact, buffer.origin = {}, False, None
 
 
+class _Place(NamedTuple):
+    name: str
+    root: str | None  # the argument, or None for what is reached by a raw address
+    view: View
+
+
 class Copies:
     def __init__(self, program: Program, source: Any, arguments: Sequence[Any], resolve: Resolver) -> None:
-        views = dict(named_views(source, arguments))
-        loaded, stored = _types(program, loads=True), _types(program, loads=False)
-        self.has_raw_addresses = None in loaded or None in stored
+        loaded, self._stored = _types(program, loads=True), _types(program, loads=False)
+        self.has_raw_addresses = None in loaded or None in self._stored
         self._reached = _reached(source, arguments, resolve) if self.has_raw_addresses else {}
-        places = {name: (view, name) for name, view in views.items()}
-        raw = dict.fromkeys(self._reached.values())
-        places |= {f"the memory at address {at}": (buffer, None) for at, buffer in enumerate(raw, 1)}
-        self._buffers = buffers = {
-            name: getattr(place, "buffer", place) for name, (place, _) in places.items()
-        }
-        written = {buffers[name] for name, (_, root) in places.items() if root in stored}
-        everything = set(buffers.values())
+        given = [_Place(name, name, view) for name, view in named_views(source, arguments)]
+        raw = enumerate(dict.fromkeys(self._reached.values()), 1)
+        self._places = [*given, *(_Place(f"allocation {number}", None, _whole(each)) for number, each in raw)]
+        written = {place.view.buffer for place in self._places if place.root in self._stored}
+        everything = {place.view.buffer for place in self._places}
         chosen = everything if self.has_raw_addresses or _size(everything) <= MAX_BYTES else written
         if _size(chosen) > MAX_BYTES:
             raise TooLarge
         self._copies = {buffer: _Copy(buffer) for buffer in chosen}
         self._written = {self._copies[buffer].buffer for buffer in written}
-        for view in views.values() if self._reached else ():
-            self._move_addresses(view)
+        for place in given if self._reached else ():
+            self._move_addresses(place.view)
         self.arguments = self._moved(tuple(arguments))
-        self.inputs, self._outputs = (
-            {
-                name: self._moved(typed)
-                for name, (place, root) in places.items()
-                if buffers[name] in chosen and (typed := _typed(place, types.get(root, set())))
-            }
-            for types in (loaded, stored)
-        )
-        self._roots = {name: root for name, (_, root) in places.items()}
+        self.inputs = self._views(loaded, chosen)
 
     def outputs_apart_from(self, roots: Collection[str | None]) -> dict[str, View]:
-        """`roots` are names of arguments, and None for raw addresses."""
-        spoilt = {self._buffers[name] for name, root in self._roots.items() if root in roots}
-        return {name: view for name, view in self._outputs.items() if self._buffers[name] not in spoilt}
+        spoilt = {place.view.buffer for place in self._places if place.root in roots}
+        return self._views(self._stored, self._copies.keys() - spoilt)
+
+    def _views(self, types: Mapping[str | None, set[str]], among: Collection[Buffer]) -> dict[str, View]:
+        return {
+            name: self._moved(typed)
+            for name, root, view in self._places
+            if view.buffer in among and (typed := _typed(view, types.get(root, set())))
+        }
 
     def reset(self) -> None:
         for copy in self._copies.values():
@@ -147,16 +148,8 @@ def _reached(source: Any, arguments: Sequence[Any], resolve: Resolver) -> dict[i
     }
 
 
-def _typed(place: View | Buffer, types: set[str]) -> View | None:
+def _typed(view: View, types: set[str]) -> View | None:
     """The memory as the kernel sees it. None if it sees it as several types, or as none."""
-    if isinstance(place, View):
-        size, is_float = place.itemsize, dtypes.is_float(place.dtype)
-        if place.dtype in types or (types == {f"int{8 * size}"} and not is_float):
-            return place
-        if place.covers_buffer():
-            return _typed(place.buffer, types)
-        return None
-    if len(types) != 1:
-        return None
-    whole = View(place, *types, 0, (), ())
-    return replace(whole, shape=(place.nbytes // whole.itemsize,), strides=(1,))
+    if view.dtype in types or (types == {f"int{8 * view.itemsize}"} and not dtypes.is_float(view.dtype)):
+        return view
+    return _whole(view.buffer, min(types)) if len(types) == 1 and view.covers_buffer() else None

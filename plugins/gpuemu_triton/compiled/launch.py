@@ -51,7 +51,7 @@ def launch_compiled(
             if 0 <= address - span.buffer.address < span.buffer.nbytes:
                 return span
         buffer = resolve(address)
-        return buffer and Span(buffer, read_only=not may_write(buffer))
+        return Span(buffer, read_only=not may_write(buffer)) if buffer else None
 
     configuration = Configuration(
         blocks,
