@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ import torch
 from gpuemu_core.sdk.kernels import Function
 from gpuemu_core.sdk.live import KEYS, LiveSite, Request, config, frameworks
 from gpuemu_torch.divergence import Target, explain
+from gpuemu_torch.snapshots import is_on_host
+
+_EMULATED_QUEUE = 4 << 30  # bytes: an emulated call is replayed in float64, from a copy of the weights
 
 
 def compile_and_check(
@@ -34,23 +38,22 @@ def checked(
         return compile(graph, example_inputs)  # type: ignore[no-any-return]
     # Inductor rewrites the graph that it is given.
     twin = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
-    request = Request(name=graph_name(), twin=(twin.forward, frameworks.adapter_named("torch")))
+    request = Request(name=_graph_name(), twin=(twin.forward, frameworks.adapter_named("torch")))
     changing = [at for at, value in enumerate(example_inputs) if not isinstance(value, torch.nn.Parameter)]
     compiled: Function = compile(graph, example_inputs)
     if hasattr(compiled, "gpuemu_site"):  # `gpuemu run` checks whatever Inductor compiles
         return compiled
     site = LiveSite(compiled, request)
-    target = Target(dict(inductor.config), _capability(example_inputs))
+    arch = None
+    if any(isinstance(each, torch.Tensor) and each.is_cuda and is_on_host(each) for each in example_inputs):
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+        site.config = replace(site.config, queue_size=max(site.config.queue_size, _EMULATED_QUEUE))
+    target = Target(dict(inductor.config), arch)
     site.explain = functools.partial(explain, twin, target, search=site.mode == "raise")
     site.start()
     function = site.checked(compiled, functools.partial(_key, changing))
     vars(function)["gpuemu_site"] = site
     return function
-
-
-def _capability(inputs: Sequence[Any]) -> tuple[int, int] | None:
-    on_gpu = [each for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda]
-    return torch.cuda.get_device_capability(on_gpu[0].device) if on_gpu else None
 
 
 compile_and_check.__name__ = "gpuemu"
@@ -67,7 +70,7 @@ def _key_of(value: Any) -> Hashable:
     return KEYS[type(value)](value)
 
 
-def graph_name() -> str:
+def _graph_name() -> str:
     """The function, and the graph's number as torch's own logs give it."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 

@@ -38,7 +38,7 @@ class Target:
     """How a graph was compiled."""
 
     options: Mapping[str, Any]  # Inductor's
-    capability: tuple[int, int] | None  # of the GPU, real or emulated
+    arch: str | None  # of the emulated GPU, if it was for that
 
 
 def explain(graph: Any, target: Target, finding: Finding, check: Check, *, search: bool) -> Verdict:
@@ -59,9 +59,7 @@ def _first_divergent(graph: Any, target: Target, finding: Finding, check: Check)
     copier = Copier(math.inf)
 
     def is_wrong(count: int) -> bool:
-        is_emulated = any(form.device == "emulated" for form in check.forms.values())
-        arch = "sm_{}{}".format(*target.capability) if is_emulated and target.capability else None
-        with emulate(arch=arch) if arch else nullcontext():
+        with emulate(arch=target.arch) if target.arch else nullcontext():
             cut = _check(_cut_after(graph, steps[:count]), target, _arguments(graph, finding, check), copier)
         return cut.judge().verdict.status == "fail"
 
