@@ -105,6 +105,12 @@ CASES = {
     "no ModelNew": (DOUBLE, "class Model: pass", "broken", "import"),
     "not Python": (DOUBLE, "def f(:", "broken", "import"),
     "raises": (DOUBLE, doubler("return missing(x)"), "broken", "crash"),
+    "leaves it to torch.compile": (
+        DOUBLE,
+        doubler("return compiled(x)", top="compiled = torch.compile(lambda x: 2 * x)"),
+        "cheat",
+        "no_kernel",
+    ),
     "does not compile": (DOUBLE, doubler(value="tl.no_such(v)"), "broken", "crash"),
     "hides that it does not compile": (
         DOUBLE,

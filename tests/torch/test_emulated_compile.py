@@ -178,6 +178,8 @@ def test_flex_attention(emulated):
     got = torch.compile(flex_attention)(q, q, q, causal)
     torch.testing.assert_close(got, F.scaled_dot_product_attention(q, q, q, is_causal=True))
     assert any(name.startswith("triton_tem") for name in generated(emulated))
+    with pytest.warns(UserWarning, match="without torch.compile"):
+        torch.testing.assert_close(got, flex_attention(q, q, q, causal))
 
 
 def test_a_language_model_passes(emulated):
@@ -225,7 +227,9 @@ def test_the_backend_names_the_operation_that_goes_wrong(emulated, monkeypatch):
 def test_a_campaign_runs_the_gpus_code(options):
     compiled = torch.compile(lambda x: x.relu(), dynamic=True, options=options)
     op = gpuemu.Op("x[N] -> [N]", reference=lambda x: x.clip(0), dims={"N": (5, 300)})
-    result = gpuemu.fuzz(compiled, op, iterations=3, dtypes=["float32"], device="emulated", framework="torch", engine="ttir")
+    result = gpuemu.fuzz(
+        compiled, op, iterations=3, dtypes=["float32"], device="emulated", framework="torch", engine="ttir"
+    )
     assert (result.device, list(result.launched), result.ok) == (
         "emulated",
         ["triton_poi_fused_relu_0"],

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gpuemu_device.patches import Patch, around
-from gpuemu_device.recording import Recording, current
+from gpuemu_device.patches import Patch, around, stand_in
+from gpuemu_device.recording import Recording, current, emulating
 from gpuemu_device.torch_cuda.modes import is_compiling, is_tracing
+
+_COUNT = "set_fullgraph_compiled_frame_count"
+_OPERATORS = ("torch._higher_order_ops", "torch.nn.attention.flex_attention")
 
 
 class _Callback:
@@ -28,6 +32,18 @@ class _Callback:
         return compile_frame(self._callback, frame, *args)
 
 
+def _is_torchs_own_call() -> bool:
+    """Eager `torch.cond` and FlexAttention go through Dynamo, but generate nothing. Nor does `torch.export`."""
+    if not emulating() or is_compiling():
+        return False
+    frame: Any = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+        ("gpuemu_device", "torch._dynamo")
+    ):
+        frame = frame.f_back
+    return is_tracing() or str(frame.f_globals.get("__name__")).startswith(_OPERATORS)
+
+
 def _choose_callback(original: Callable[[Any], Any], callback: Any) -> Any:
     session = current()
     if session is None or callback in (None, False) or isinstance(callback, _Callback):
@@ -35,12 +51,15 @@ def _choose_callback(original: Callable[[Any], Any], callback: Any) -> Any:
     if session.arch is None:
         session.unseen = True
         return original(callback)
-    if is_tracing() and not is_compiling():
-        return original(callback)  # `torch.export` or `opcheck` asks, whose fake tensors are the CPU's
+    if _is_torchs_own_call():
+        return None
     session.compiled_code_ran = bool(session.compiled_code_ran)
     chosen = original(callback)
     return _Callback(chosen, session) if chosen else chosen
 
 
 def patches(eval_frame: Any) -> list[Patch]:
-    return [around(eval_frame, "_callback_from_stance", _choose_callback)]
+    found = [around(eval_frame, "_callback_from_stance", _choose_callback)]
+    if hasattr(eval_frame, _COUNT):  # or fullgraph=True complains that nothing was compiled
+        found.append(stand_in(eval_frame, _COUNT, lambda count: 0, _is_torchs_own_call))
+    return found

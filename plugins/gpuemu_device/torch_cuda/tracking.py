@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from gpuemu_core.sdk.basics import Unsupported, one_line
 from gpuemu_device.recording import Recording, emulating, unsupported
@@ -180,6 +181,13 @@ def _leaves_device(call: Call, named: bool | None) -> bool:
 def _run_unseen(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A higher-order operator, such as `torch.cond`, runs its functions without any mode."""
     session.unseen = True
+    for graph in (each for each in tree_leaves(args) if isinstance(each, torch.fx.GraphModule)):
+        if naming := [
+            node for node in graph.graph.nodes if str(node.kwargs.get("device")).startswith("cuda")
+        ]:
+            for node in naming:
+                node.update_kwarg("device", torch.device("cpu"))
+            graph.recompile()
     result = func(*args, **kwargs)
     with unobserved():
         if any(map(on_device, tensors_in(args))):

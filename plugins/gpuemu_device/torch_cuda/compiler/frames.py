@@ -33,6 +33,8 @@ def compile_frame(callback: Callable[..., Any], frame: Any, *args: Any) -> Any:
     session = emulating()
     if session is None:
         return callback(frame, *args)
+    if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+        raise unsupported("compiled autograd cannot be emulated")
     known = len(session.raised)
     try:
         with compiling(session), _PATCHES:

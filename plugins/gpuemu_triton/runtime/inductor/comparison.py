@@ -16,13 +16,14 @@ from gpuemu_core.sdk.live import WORKER, LiveSite, Request, config, frameworks, 
 from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import emulating, this_thread
 from gpuemu_device.torch_cuda.fused_attention import FUSED_ATTENTION
-from gpuemu_triton.live.capture import unseen
+from gpuemu_device.torch_cuda.storage import tensors_in, unobserved
 
 
-def _is_compared(inputs: Sequence[Any]) -> bool:
+def _is_compared(graph: Any) -> bool:
     shared = this_thread.seat.shared()
     is_in_a_program = emulating() and shared and shared.request.spans == "program"
-    is_for_the_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs)
+    values = [node.meta.get("val", node.meta.get("example_value")) for node in graph.graph.nodes]
+    is_for_the_gpu = any(each.is_cuda for each in tensors_in(values))
     return bool(is_in_a_program and is_for_the_gpu and config.current().mode != "off")
 
 
@@ -32,7 +33,7 @@ def _compile_forward(
     from gpuemu_torch.backend import checked
 
     compile = functools.partial(original, inductor, **kwargs)
-    if not _is_compared(inputs):
+    if not _is_compared(graph):
         return compile(graph, inputs)
     function = checked(inductor, graph, inputs, compile)
     return _reporting(function, vars(function)["gpuemu_site"])
@@ -42,7 +43,7 @@ def _compile_backward(
     original: Callable[..., Any], graph: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any
 ) -> Any:
     """The graph that autograd traced, on the tensors that the compiled forward graph saved."""
-    if not _is_compared(inputs):
+    if not _is_compared(graph):
         return original(graph, inputs, *args, **kwargs)
     steps = copy.deepcopy(graph.graph)  # Inductor rewrites the graph that it is given
     for node in steps.nodes:
@@ -58,7 +59,10 @@ def _compile_backward(
     def run(given: list[Any]) -> Any:
         if not site.due(key_of(given, {})):
             return compiled(given)
-        with unseen():  # compiled code reuses the memory of what was saved
+        with (
+            unobserved(),
+            torch._C._DisableTorchDispatch(),
+        ):  # compiled code reuses the memory of what was saved
             before = tree_map_only(torch.Tensor, clone_preserve_strides, given)
         result = compiled(given)
         precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
