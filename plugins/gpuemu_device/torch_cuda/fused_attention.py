@@ -58,7 +58,7 @@ def _forward(given: Arguments, names: Sequence[str], results: Sequence[Any], is_
     results[0].copy_((weights * _kept(weights, rate, seed)) @ _per_head(given, "value"))
     if results[1].numel():
         results[1].flatten(2)[..., : sums.shape[-1]] = sums
-    returned.get("philox_seed", returned.get("rng_state")).view(torch.int64).fill_(seed)
+    returned["rng_state" if "rng_state" in returned else "philox_seed"].view(torch.int64).fill_(seed)
 
 
 def _backward(given: Arguments, names: Sequence[str], results: Sequence[Any], is_flash: bool) -> None:

@@ -31,7 +31,7 @@ def require(holds: Callable[[], bool], text: str) -> None:
 
 def _arch() -> str | None:
     session = emulating()
-    return session and session.arch and session.arch.name
+    return session.arch.name if session and session.arch else None
 
 
 def _ambient(original: Callable[[Any], None], graph: Any) -> None:

@@ -35,8 +35,8 @@ _REMEMBERED = {
     "torch._inductor.fx_passes.pad_mm": "get_pad_cache",
     "torch._inductor.kernel.mm": "_is_sm7x_or_older_gpu",
 }
-_INTERFACE = ("current_device", "set_device", "device_count", "current_stream", "synchronize")
-_INTERFACE += ("get_device_properties", "memory_allocated", "is_bf16_supported")
+_INTERFACE = """current_device set_device device_count current_stream synchronize get_device_properties
+    memory_allocated is_bf16_supported"""
 
 
 @contextmanager
@@ -111,7 +111,7 @@ def _patches() -> PatchSet:
             around(fake_tensor, "no_dispatch", _for_real),
             around(proxy_tensor, "unset_fake_temporarily", _for_real),
             stand_in(fake_tensor, "init_gpu_context", lambda device: None, is_compiling),
-            *(_from_torch_cuda(interface, name, name) for name in _INTERFACE),
+            *(_from_torch_cuda(interface, name, name) for name in _INTERFACE.split()),
             _from_torch_cuda(interface, "exchange_device", "_exchange_device"),
             _from_torch_cuda(interface, "maybe_exchange_device", "_maybe_exchange_device"),
             _from_torch_cuda(interface.Worker, "get_device_properties", "get_device_properties"),
