@@ -14,7 +14,9 @@ from gpuemu_cuda.runtime import host_memory, linking
 from gpuemu_cuda.toolchain import compile_file, run_compiler, toolkit
 from gpuemu_device.archs import Arch
 
-_SHARES_MEMORY = re.compile(rb"cuda(MallocHost|HostAlloc|HostRegister|MallocManaged|RegisterManagedVar)|__managed__")
+_SHARES_MEMORY = re.compile(
+    rb"cuda(MallocHost|HostAlloc|HostRegister|MallocManaged|RegisterManagedVar)|__managed__"
+)
 
 
 def build(source: Path, given: Sequence[str], arch: Arch) -> Path:

@@ -15,10 +15,10 @@ from gpuemu_ptx.analysis.signals import Signals, find_signals
 from gpuemu_ptx.arithmetic.contraction import fused_sums
 from gpuemu_ptx.arithmetic.nans import registers_seen_as_bits
 from gpuemu_ptx.engine import layout
+from gpuemu_ptx.engine.accumulators import Accumulators
 from gpuemu_ptx.engine.bits import Bits, defined
 from gpuemu_ptx.engine.emitter import TICK, field, get_at, put_at
 from gpuemu_ptx.engine.frames import FRAME_REGISTERS, call_area, signature
-from gpuemu_ptx.engine.hopper.accumulators import Accumulators
 from gpuemu_ptx.engine.image import element_type
 from gpuemu_ptx.engine.layout import LANE_SLOTS, Meeting, Space, Status, Trait
 from gpuemu_ptx.engine.operands import BadOperand, Operands

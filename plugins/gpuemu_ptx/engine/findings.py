@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuemu_core.sdk.basics import KernelFault
 from gpuemu_device.buffers import TAINTED, View
-from gpuemu_ptx.engine.hopper import findings as hopper
+from gpuemu_ptx.engine import hopper_findings
 from gpuemu_ptx.engine.layout import (
     LOCAL_WINDOW,
     NO_REGION,
@@ -214,7 +214,7 @@ def _deadlock(scene: Scene) -> KernelFault:
 
 
 FINDINGS: dict[Status, Callable[[Scene], KernelFault]] = {
-    **hopper.FINDINGS,
+    **hopper_findings.FINDINGS,
     Status.OUT_OF_BOUNDS: _out_of_bounds,
     Status.FREED: _freed,
     Status.READ_ONLY: _read_only,

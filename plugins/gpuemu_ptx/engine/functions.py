@@ -6,11 +6,10 @@ from gpuemu_device.llvm import builder
 from gpuemu_ptx.analysis.flow import JUMPS
 from gpuemu_ptx.engine.choices import Choices
 from gpuemu_ptx.engine.context import Context
-from gpuemu_ptx.engine.hopper import clusters, products, transfers
 from gpuemu_ptx.engine.layout import Status
 from gpuemu_ptx.engine.matrices import rules as matrices
 from gpuemu_ptx.engine.operands import BadOperand
-from gpuemu_ptx.engine.rules import calls, copies, meetings, memory, values
+from gpuemu_ptx.engine.rules import bulk, calls, clusters, copies, meetings, memory, values
 from gpuemu_ptx.engine.rules.forms import Rule
 from gpuemu_ptx.engine.unit import Unit
 from gpuemu_ptx.engine.wraps import Wraps
@@ -23,8 +22,7 @@ RULES: dict[str, Rule] = {
     **meetings.RULES,
     **calls.RULES,
     **matrices.RULES,
-    **products.RULES,
-    **transfers.RULES,
+    **bulk.RULES,
     **clusters.RULES,
 }
 _ACTING = JUMPS | (RULES.keys() - values.RULES.keys())

@@ -18,7 +18,9 @@ from gpuemu_ptx.engine import layout
 SOURCES = Path(__file__).with_name("native")
 FLAGS = (
     "-std=c++17",
-    "-O2",
+    "-O1",  # runs as fast as -O2 here, and builds in two thirds of the time
+    "-foptimize-sibling-calls",
+    "-fno-exceptions",
     "-fPIC",
     "-shared",
     "-fvisibility=hidden",

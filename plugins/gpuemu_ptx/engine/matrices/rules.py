@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuemu_ptx.engine.context import Context
-from gpuemu_ptx.engine.matrices import moves, products
+from gpuemu_ptx.engine.matrices import moves, products, warpgroups
 from gpuemu_ptx.engine.operands import BadOperand
 from gpuemu_ptx.engine.rules.forms import Rule, chosen
 from gpuemu_ptx.syntax.model import Instruction, Integer, Operand
@@ -46,6 +46,7 @@ def _wmma(context: Context, instruction: Instruction) -> None:
 RULES: dict[str, Rule] = {
     "mma": _mma,
     "wmma": _wmma,
+    "wgmma": warpgroups.wgmma,
     "ldmatrix": moves.load_tiles,
     "stmatrix": moves.store_tiles,
     "movmatrix": moves.transpose_tile,

@@ -33,7 +33,7 @@ double updated_real(u64 update, double old, double given) {
   return update == Update::MIN ? std::fmin(old, given) : std::fmax(old, given);
 }
 
-u64 updated_bits(u64 update, u64 element, u64 old, u64 given) {
+SELDOM u64 updated_bits(u64 update, u64 element, u64 old, u64 given) {
   using namespace matrices;
   auto single = [&](u64 bits) {
     bool flushes = (element == Element::F32_FTZ || element == Element::TF32_FTZ) && !(bits & 0x7F800000);
@@ -63,7 +63,7 @@ u64 updated_bits(u64 update, u64 element, u64 old, u64 given) {
   }
 }
 
-void update_chunk(Thread* thread, Site* site, const Row& target, const u8* data, const u8* undefined, u64 update,
+SELDOM void update_chunk(Thread* thread, Site* site, const Row& target, const u8* data, const u8* undefined, u64 update,
                   u64 element) {
   peek_chunk(thread, site, target);
   for (u64 at = 0, width = ELEMENT_BYTES[element]; at < target.bytes; at += width) {

@@ -17,6 +17,7 @@
 #define UNLIKELY(condition) __builtin_expect(bool(condition), 0)
 #define INLINE inline __attribute__((always_inline))
 #define NOT_INLINE __attribute__((noinline))
+#define SELDOM __attribute__((noinline, cold))  // and so compiled for size, which is quicker
 #define FOR_EACH_BIT(bit, mask) \
   for (u32 left_ = (mask), bit; left_ && (bit = __builtin_ctz(left_), true); left_ &= left_ - 1)
 

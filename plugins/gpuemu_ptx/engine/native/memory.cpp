@@ -355,6 +355,15 @@ INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_up
   publish(thread, site, block, address + is_shared * SHARED_WINDOW);
   if (is_update && !changes && site->traits & Trait::OBSERVES) polled(thread, site);
 }
+
+// Every inlined copy lengthens the first build, so the sizes of atomics that are seldom used share one.
+NOT_INLINE void peek(Thread* thread, Site* site, u64 address, u64 bytes) {
+  load(thread, site, address, bytes, bytes, true);
+}
+
+NOT_INLINE void update(Thread* thread, Site* site, u64 address, u64 bytes) {
+  store(thread, site, address, bytes, true);
+}
 }  // namespace
 
 #define CHECKED_ACCESSES(BYTES) \
@@ -365,10 +374,12 @@ INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_up
     store(thread, site, address, BYTES, false); \
   } \
   EXPORT void gpuemu_peek##BYTES(Thread* thread, Site* site, u64 address) { \
-    load(thread, site, address, BYTES, BYTES, true); \
+    if (BYTES == 4) load(thread, site, address, BYTES, BYTES, true); \
+    else peek(thread, site, address, BYTES); \
   } \
   EXPORT void gpuemu_update##BYTES(Thread* thread, Site* site, u64 address) { \
-    store(thread, site, address, BYTES, true); \
+    if (BYTES == 4) store(thread, site, address, BYTES, true); \
+    else update(thread, site, address, BYTES); \
   }
 FOR_EACH_SIZE(CHECKED_ACCESSES)
 

@@ -15,7 +15,7 @@ struct Access {
 
 enum class Write { PLAIN, SAME_BITS, UPDATE };
 
-inline u64 describe_race(const Access& access, u64 other) {
+SELDOM inline u64 describe_race(const Access& access, u64 other) {
   bool is_in_flight = other >> TICK_SHIFT == IN_FLIGHT;
   LaunchWords& launch = *machine.launch;
   launch.other_site = number_of(site_in(other));
@@ -24,7 +24,7 @@ inline u64 describe_race(const Access& access, u64 other) {
   return is_in_flight ? Status::NOT_AWAITED : Status::RACE;
 }
 
-[[noreturn]] inline void report_race(const Access& access, u64 other) {
+[[noreturn]] SELDOM inline void report_race(const Access& access, u64 other) {
   report(describe_race(access, other), access.thread, access.site, access.address);
 }
 
@@ -62,7 +62,7 @@ INLINE bool is_held_back(const Access& access, u64 writer) {
          !(site_in(writer)->traits & (Trait::STRONG | Trait::ASYNC)) && is_own_tick(block, tick);
 }
 
-inline void list_reader(const Access& access, u64& first) {
+NOT_INLINE inline void list_reader(const Access& access, u64& first) {
   const Thread* thread = access.thread;
   ReaderLists& lists = *access.lists;
   u64 stamp = access.stamp - thread->index % WARP, length = 0;
@@ -94,7 +94,7 @@ INLINE void check_read(const Access& access, u64 writer, u64& reader, u64* other
   }
 }
 
-inline void check_readers(const Access& access, u64 reader, u64 others) {
+NOT_INLINE inline void check_readers(const Access& access, u64 reader, u64 others) {
   if (!is_ordered(access.thread, reader)) race_with_read(access, reader);
   for (; others; others = access.lists->entries[others].next) {
     const Readers& entry = access.lists->entries[others];

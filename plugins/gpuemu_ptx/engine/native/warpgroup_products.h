@@ -8,7 +8,7 @@ namespace matrices {
 
 constexpr u32 ROWS = 64, WIDEST = 256, DEPTH_BYTES = 32, SPARSE_DEPTH_BYTES = 64;
 
-// hopper/products.py describes each instruction.
+// matrices/warpgroups.py describes each instruction.
 struct WarpgroupProduct {
   Format d, a, b;
   uint16_t n, width;  // of an element of A or B, in bytes

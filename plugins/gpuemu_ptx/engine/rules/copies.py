@@ -5,9 +5,9 @@ from __future__ import annotations
 from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.engine.bits import defined
 from gpuemu_ptx.engine.context import Context
-from gpuemu_ptx.engine.hopper import transfers
 from gpuemu_ptx.engine.layout import Space, Trait
 from gpuemu_ptx.engine.operands import BadOperand
+from gpuemu_ptx.engine.rules import bulk
 from gpuemu_ptx.engine.rules.forms import ORDERS, SCOPES, SHARED, Rule, allow, chosen, defined_number
 from gpuemu_ptx.syntax.model import Instruction, Integer, Operand, Register
 
@@ -37,7 +37,7 @@ def _copy(context: Context, instruction: Instruction) -> None:
 def _asynchronous(context: Context, instruction: Instruction) -> None:
     match instruction.modifiers:
         case modifiers if "bulk" in modifiers:
-            transfers.bulk(context, instruction)
+            bulk.copy(context, instruction)
         case ("async", "commit_group"):
             context.call("commit_copies")
         case ("async", "wait_group"):
@@ -56,7 +56,7 @@ def _asynchronous(context: Context, instruction: Instruction) -> None:
 def _mbarrier_at(context: Context, instruction: Instruction, operand: Operand) -> tuple[Val, Val]:
     address = context.in_cluster(instruction, operand)
     traits = Trait.WRITES if "init" in instruction.modifiers else Trait.NONE
-    return context.access(instruction, Space.SHARED, transfers.MBARRIER_BYTES, traits), address
+    return context.access(instruction, Space.SHARED, bulk.MBARRIER_BYTES, traits), address
 
 
 def _mbarrier(context: Context, instruction: Instruction) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.engine.bits import Bits, defined, derived, smeared
 from gpuemu_ptx.engine.context import Context
-from gpuemu_ptx.engine.hopper import clusters
 from gpuemu_ptx.engine.layout import WARP, Meeting, Trait
 from gpuemu_ptx.engine.operands import BadOperand
+from gpuemu_ptx.engine.rules import clusters
 from gpuemu_ptx.engine.rules.forms import Rule, allow, chosen, defined_number, type_of
 from gpuemu_ptx.syntax.model import Instruction, Integer
 

@@ -11,11 +11,11 @@ from gpuemu_ptx.arithmetic.table import operation
 from gpuemu_ptx.engine.bits import Bits, apply, defined, derived, smeared
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.emitter import get_at, put_at
-from gpuemu_ptx.engine.hopper import transfers
 from gpuemu_ptx.engine.image import vector_length
 from gpuemu_ptx.engine.layout import SHARED_WINDOW, WINDOW_SHIFT, Space, Trait
 from gpuemu_ptx.engine.operands import BadOperand, members
 from gpuemu_ptx.engine.registers import integer_type
+from gpuemu_ptx.engine.rules import bulk
 from gpuemu_ptx.engine.rules.forms import (
     ORDERS,
     SCOPES,
@@ -101,7 +101,7 @@ def _elements(context: Context, instruction: Instruction, operand: Operand) -> l
 
 def _store(context: Context, instruction: Instruction) -> None:
     if "async" in instruction.modifiers:
-        transfers.send(context, instruction)
+        bulk.send(context, instruction)
         return
     allow(instruction, SPACES, SCOPES, ORDERS, VECTORS, _CACHING)
     target, source, *_ = instruction.operands

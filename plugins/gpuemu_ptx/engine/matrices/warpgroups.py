@@ -10,7 +10,7 @@ from gpuemu_ptx.engine.layout import Meeting, Space, Trait
 from gpuemu_ptx.engine.matrices.layouts import WIDTHS
 from gpuemu_ptx.engine.matrices.products import accumulators_of, format_number, shape_in
 from gpuemu_ptx.engine.operands import BadOperand, members
-from gpuemu_ptx.engine.rules.forms import Rule, allow, chosen, defined_number
+from gpuemu_ptx.engine.rules.forms import allow, chosen, defined_number
 from gpuemu_ptx.syntax.model import BITS, Group, Instruction, Integer, Operand
 
 _ROWS, _DEPTH_BITS, _CHUNK = 64, 256, 16
@@ -71,7 +71,7 @@ def _multiply(context: Context, instruction: Instruction) -> None:
         context.call("warpgroup_product", site, product, sums, *descriptors, is_added, positions)
 
 
-def _wgmma(context: Context, instruction: Instruction) -> None:
+def wgmma(context: Context, instruction: Instruction) -> None:
     """ptxas adds a fence wherever one is missing."""
     kind = chosen(instruction, ("mma_async", "fence", "commit_group", "wait_group"))
     if kind == "mma_async":
@@ -81,6 +81,3 @@ def _wgmma(context: Context, instruction: Instruction) -> None:
     elif kind == "wait_group":
         left = defined_number(context, instruction, instruction.operands[0])
         context.call("await_products", context.site(instruction, kind=Meeting.SYNC), left)
-
-
-RULES: dict[str, Rule] = {"wgmma": _wgmma}

@@ -99,7 +99,7 @@ def _store(context: Context, instruction: Instruction) -> None:
     context.call(name, site, *arguments)
 
 
-def bulk(context: Context, instruction: Instruction) -> None:
+def copy(context: Context, instruction: Instruction) -> None:
     modifiers = instruction.modifiers
     if "prefetch" in modifiers:
         return
