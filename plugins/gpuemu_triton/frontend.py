@@ -8,7 +8,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -86,7 +86,8 @@ def _specialised(source: Any, parameters: Sequence[Parameter]) -> Iterator[int]:
         slot += parameter.slots
 
 
-def _descriptors_checked() -> AbstractContextManager[Any]:
+@contextmanager
+def _descriptors_checked() -> Iterator[None]:
     """Descriptors become plain pointers here, which would hide what the hardware asks of them."""
     thread = threading.current_thread()
 
@@ -109,7 +110,8 @@ def _descriptors_checked() -> AbstractContextManager[Any]:
         "descriptor_scatter": lambda s, tile, _, __, column: _check_access(s, tile, [column], stores=True),
     }
     methods: dict[str, Any] = {name: preceded(name, each) for name, each in checks.items()}
-    return mock.patch.multiple(TritonSemantic, **methods)
+    with mock.patch.multiple(TritonSemantic, **methods):
+        yield
 
 
 def _check_layout(semantic: Any, base: Any, shape: Any, strides: Any, *_: Any) -> None:
