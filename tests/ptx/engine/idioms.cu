@@ -98,3 +98,13 @@ KERNEL uneven_blocks(int* cell, int first, int second) {
   for (int i = 0; i < (blockIdx.x / 10 == 1 ? blockIdx.x % 3 + 1 : 0); ++i) __syncthreads();
   if (blockIdx.x == first || blockIdx.x == second) *cell = blockIdx.x + 1;
 }
+
+KERNEL polls_for_its_block(int* arrived, int* turns) {
+  __shared__ int seen;
+  if (!threadIdx.x) atomicAdd(arrived, 1);
+  do {
+    __syncthreads();
+    if (!threadIdx.x) seen = atomicAdd(arrived, 0), ++turns[blockIdx.x];
+    __syncthreads();
+  } while (seen < gridDim.x);
+}

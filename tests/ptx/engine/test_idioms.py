@@ -50,6 +50,12 @@ def test_a_minimum_that_puts_the_same_bits_back_races_with_no_reader():
         launched("shortest_paths", out=Array(lengths - np.eye(8, dtype=int)))
 
 
+def test_a_grid_barrier_that_one_thread_polls_for_its_block_opens_after_few_turns():
+    turns = Array([0] * 100)
+    run(module_of("idioms.cu").kernel("polls_for_its_block"), 100, 32, Array([0]), turns)
+    assert 0 < turns.values.max() < 500
+
+
 def test_an_undefined_bit_carries():
     assert (launched("mean_of_bytes").states == TAINTED).all()
 

@@ -134,6 +134,7 @@ struct alignas(64) Thread : ThreadWords {
   // Reset for each block, if `is_used`.
   bool is_used;
   u32 polls;
+  u64 polled_address, changes_at_poll;
   u64 origin, fence_ticks[2], seen_changes, copy_groups, bulk_groups, read_bulk_stores;
   Knowledge* known;
   Fact last_found[4];  // a copy into a reused buffer asks about several in turn
@@ -317,6 +318,7 @@ void ask(u64 status, const Thread* thread, const Site* site, u64 address = 0);
 }
 INLINE void suspend(Thread* thread);
 void polled(Thread* thread, Site* site);
+void polled_at(Thread* thread, Site* site, u64 address);
 void wait_for_news(Thread* thread, Site* site);
 
 // ordering.cpp

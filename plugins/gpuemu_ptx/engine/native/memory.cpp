@@ -326,7 +326,7 @@ INLINE void load(Thread* thread, Site* site, u64 address, u64 bytes, u64 alignme
   }
   if (UNLIKELY(site->traits & Trait::OBSERVES)) {
     observe(thread, block, address);
-    if (!only_peeks) polled(thread, site);
+    if (!only_peeks) polled_at(thread, site, address);
   }
 }
 
@@ -353,7 +353,7 @@ INLINE void store(Thread* thread, Site* site, u64 address, u64 bytes, bool is_up
   if (LIKELY(!is_strong)) return;
   machine.changes += changes;
   publish(thread, site, block, address + is_shared * SHARED_WINDOW);
-  if (is_update && !changes && site->traits & Trait::OBSERVES) polled(thread, site);
+  if (is_update && !changes && site->traits & Trait::OBSERVES) polled_at(thread, site, address + is_shared * SHARED_WINDOW);
 }
 
 // Every inlined copy lengthens the first build, so the sizes of atomics that are seldom used share one.

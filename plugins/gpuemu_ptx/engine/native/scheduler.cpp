@@ -12,6 +12,7 @@ namespace {
 constexpr u64 FUEL = 1 << 18;            // loops, calls and threads between two looks at the time
 constexpr u64 RUNTIME_STACK = 48 << 10;  // what this runtime, the C library and a signal may need
 constexpr u32 PATIENT_POLLS = 1024;      // a loop that may be doing work gives way after this many
+constexpr u32 VAIN_POLLS = 8;            // or after this many, of one global address that nothing changes
 constexpr u32 ROUNDS_A_TURN = 64, BUSY_PASSES = 4;
 constexpr u32 BUSY_PASSES_OF_CLUSTERS = 256;  // whose blocks take turns all the time
 constexpr u64 IDLE_PASSES = 1000, IDLE_WAITS = 1 << 20;  // either makes a deadlock certain enough
@@ -23,7 +24,7 @@ struct Schedule {
   u64 turn, rounds, changes_at_round;
   // Of this pass over the resident blocks.
   u64 changes_at_pass, busy_passes, idle_passes, idle_waits;
-  bool has_finished_block, may_be_working;
+  bool has_finished_block, may_be_working, has_polled_in_vain;
   Thread* waiter;
   u64 status;
   void *host, *paused;
@@ -158,7 +159,10 @@ void end_pass() {
   schedule.turn = 0;
   if (!resident && !room) report(Status::DONE, nullptr, nullptr);
   if (room && (!resident || is_idle || ++schedule.busy_passes >= patience)) {
-    u64 count = resident && (launch.cooperative || !schedule.may_be_working) ? std::min(room, (resident + together - 1) / together) : 1;
+    // Each resident block takes memory, so a guess that they wait for more is followed only so far.
+    bool seem_to_wait = schedule.has_polled_in_vain && resident < 2 * launch.multiprocessors;
+    bool doubles = resident && (launch.cooperative || !schedule.may_be_working || seem_to_wait);
+    u64 count = doubles ? std::min(room, (resident + together - 1) / together) : 1;
     schedule.turn = resident;
     schedule.busy_passes = schedule.idle_passes = schedule.idle_waits = 0;
     while (count--) admit();
@@ -171,7 +175,7 @@ void end_pass() {
     report(Status::DEADLOCK, schedule.waiter, schedule.waiter->waiting_at);
   }
   schedule.changes_at_pass = machine.changes;
-  schedule.has_finished_block = schedule.may_be_working = false;
+  schedule.has_finished_block = schedule.may_be_working = schedule.has_polled_in_vain = false;
 }
 
 Thread* first_ready(Block* block, u32 from) {
@@ -241,7 +245,7 @@ void refuel(Thread* thread, Site* site) {
 
 void forget(Thread* thread) {
   thread->is_used = false;
-  thread->polls = thread->origin = thread->copy_groups = thread->bulk_groups = 0;
+  thread->polls = thread->polled_address = thread->origin = thread->copy_groups = thread->bulk_groups = 0;
   thread->product_groups = thread->awaited_groups = 0;
   thread->known = nullptr;
   std::fill(std::begin(thread->last_found), std::end(thread->last_found), Fact{});
@@ -385,6 +389,16 @@ void polled(Thread* thread, Site* site) {
   thread->polls = 0;
   schedule.may_be_working = true;
   yield(thread, site);
+}
+
+// A block whose first thread polls for the rest, with a barrier in each turn, is not known to be only waiting.
+void polled_at(Thread* thread, Site* site, u64 address) {
+  if (address == thread->polled_address && machine.changes == thread->changes_at_poll && address < SHARED_WINDOW) {
+    thread->polls += PATIENT_POLLS / VAIN_POLLS;
+    schedule.has_polled_in_vain |= thread->polls + 1 >= PATIENT_POLLS;
+  }
+  thread->polled_address = address, thread->changes_at_poll = machine.changes;
+  polled(thread, site);
 }
 
 void wait_for_news(Thread* thread, Site* site) {
