@@ -182,6 +182,20 @@ def test_flex_attention(emulated):
         torch.testing.assert_close(got, flex_attention(q, q, q, causal))
 
 
+def test_compiled_code_can_be_captured_but_an_eager_branch_cannot():
+    compiled, graph = torch.compile(lambda x: x.cos() + 2), torch.cuda.CUDAGraph
+    with session(engine="ttir"):
+        x = torch.ones(3, device="cuda")
+        compiled(x)
+        with torch.cuda.graph(captured := graph()):
+            result = compiled(x)
+        x.zero_()
+        captured.replay()
+        assert result.tolist() == [3] * 3
+        with pytest.raises(Unsupported, match="cond cannot be captured"), torch.cuda.graph(graph()):
+            torch.cond(x[0] > 0, torch.sin, torch.cos, (x,))
+
+
 def test_a_language_model_passes(emulated):
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from gpuemu_core.sdk.basics import Unsupported, one_line
 from gpuemu_device.recording import Recording, emulating, unsupported
-from gpuemu_device.torch_cuda import definedness, exactness, native_operators, precision, sampled
+from gpuemu_device.torch_cuda import definedness, exactness, native_operators, precision, sampled, waits
 from gpuemu_device.torch_cuda.aten import Call, Effect, describe, describe_call, has_kernel, run_inside
 from gpuemu_device.torch_cuda.modes import DISPATCH_MODES, Watcher, is_tracing
 from gpuemu_device.torch_cuda.overrides import is_overridden
@@ -180,6 +180,8 @@ def _leaves_device(call: Call, named: bool | None) -> bool:
 
 def _run_unseen(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A higher-order operator, such as `torch.cond`, runs its functions without any mode."""
+    if waits.is_capturing():
+        raise unsupported(f"{func.__name__} cannot be captured in an emulated CUDA graph")
     session.unseen = True
     for graph in (each for each in tree_leaves(args) if isinstance(each, torch.fx.GraphModule)):
         if naming := [
