@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuemu_core.sdk.basics import dtypes
-from gpuemu_device.buffers import DEFINED, Buffer, View
+from gpuemu_device.buffers import DEFINED, Buffer, View, lazy_zeros
 from gpuemu_device.formats import numpy_dtype
 from gpuemu_device.sanitizer.regions import Resolver
-from gpuemu_ptx.engine.spans import new_span
 from gpuemu_triton.compiled.parameters import named_values, named_views
 from gpuemu_triton.engine.launch import Descriptor
 from gpuemu_triton.ir.constants import storage_dtype
@@ -21,6 +21,7 @@ from gpuemu_triton.ir.flow import LOADS
 from gpuemu_triton.ir.program import Program
 
 MAX_BYTES = 256 << 20
+_COPIED_WHOLE = 4 << 20
 _ALIGNMENT = 256
 _MOST_ADDRESSES = 1 << 12
 _LOWEST_ADDRESS = 1 << 20
@@ -38,15 +39,21 @@ class TooLarge(Exception):
 class _Copy:
     """It counts as written: the real launch follows what is undefined."""
 
-    def __init__(self, original: Buffer) -> None:
-        start = original.address % _ALIGNMENT
-        self._span = new_span(start + original.nbytes, alignment=_ALIGNMENT)
-        self.buffer = Buffer(self._span.buffer.address + start, original.nbytes)
-        self.content = _whole(original).values().copy()
+    def __init__(self, original: Buffer, parts: Sequence[View]) -> None:
+        self._memory = lazy_zeros(original.nbytes + _ALIGNMENT)
+        start = self._memory.ctypes.data
+        self.buffer = Buffer(start + (original.address - start) % _ALIGNMENT, original.nbytes)
+        self._parts = [replace(part, buffer=self.buffer).values() for part in parts]
+        self._saved = [part.values() for part in parts]
+        self.reset()
+
+    def save(self) -> None:
+        self._saved = [part.copy() for part in self._parts]
 
     def reset(self) -> None:
         buffer = self.buffer
-        _whole(buffer).values()[:] = self.content
+        for part, saved in zip(self._parts, self._saved, strict=True):
+            part[...] = saved
         buffer.states, buffer.fill = None, DEFINED
         buffer.twins, buffer.inexact, buffer.origin = {}, False, None
 
@@ -66,16 +73,19 @@ class Copies:
         raw = enumerate(dict.fromkeys(self._reached.values()), 1)
         self._places = [*given, *(_Place(f"allocation {number}", None, _whole(each)) for number, each in raw)]
         written = {place.view.buffer for place in self._places if place.root in self._stored}
-        everything = {place.view.buffer for place in self._places}
-        chosen = everything if self.has_raw_addresses or _size(everything) <= MAX_BYTES else written
-        if _size(chosen) > MAX_BYTES:
+        parts = {place.view.buffer: _parts(place.view.buffer, self._places) for place in self._places}
+        if not self.has_raw_addresses and _size(parts.values()) > MAX_BYTES:
+            parts = {buffer: parts[buffer] for buffer in written}
+        if _size(parts.values()) > MAX_BYTES:
             raise TooLarge
-        self._copies = {buffer: _Copy(buffer) for buffer in chosen}
+        self._copies = {buffer: _Copy(buffer, views) for buffer, views in parts.items()}
         self._written = {self._copies[buffer].buffer for buffer in written}
         for place in given if self._reached else ():
             self._move_addresses(place.view)
+        for copy in self._copies.values():
+            copy.save()
         self.arguments = self._moved(tuple(arguments))
-        self.inputs = self._views(loaded, chosen)
+        self.inputs = self._views(loaded, parts)
 
     def outputs_apart_from(self, roots: Collection[str | None]) -> dict[str, View]:
         spoilt = {place.view.buffer for place in self._places if place.root in roots}
@@ -112,14 +122,20 @@ class Copies:
 
     def _move_addresses(self, table: View) -> None:
         if table.dtype in _ADDRESS_TYPES:
-            content = self._copies[table.buffer].content
-            kept = replace(table, buffer=Buffer(content.ctypes.data, content.nbytes)).values()
+            kept = self._moved(table).values()
             for address in self._reached:
                 kept[table.values() == address] = self._moved(address)
 
 
-def _size(buffers: Iterable[Buffer]) -> int:
-    return sum(buffer.nbytes for buffer in buffers)
+def _parts(buffer: Buffer, places: Iterable[_Place]) -> list[View]:
+    """Of a large allocation only the arguments' elements are copied, and both engines find zeros around them."""
+    if buffer.nbytes <= _COPIED_WHOLE:
+        return [_whole(buffer)]
+    return list(dict.fromkeys(place.view for place in places if place.view.buffer is buffer))
+
+
+def _size(parts: Iterable[Sequence[View]]) -> int:
+    return sum(math.prod(view.shape) * view.itemsize for views in parts for view in views)
 
 
 def _types(program: Program, *, loads: bool) -> dict[str | None, set[str]]:

@@ -25,6 +25,7 @@ from gpuemu_triton.ir.ordering import depends_on_order, unsettled_arguments
 from gpuemu_triton.ir.program import Program
 
 DIFFERS = "the compiled code differs from the source"
+_PATIENCE = 15.0  # seconds
 _BARRIER = "a program's warps keep in step only at a tl.debug_barrier(), and its loads may be pipelined"
 
 
@@ -71,11 +72,6 @@ class CrossCheck:
             None if is_whole else FewPrograms(self.grid, self.most_programs, in_order=self._is_ordered)
         )
 
-    @property
-    def is_faithful(self) -> bool:
-        """Whether a launch that never ends here would not end on the real memory either."""
-        return not (self.copies.has_raw_addresses or (self._few and self._is_ordered))
-
     def run_source(self) -> None:
         """This comes first. Raises what the TTIR engine finds."""
         self.copies.reset()
@@ -85,7 +81,13 @@ class CrossCheck:
             meets_nans = not all((values < math.inf).all() for values in self._inputs)
         self._unsettled = unsettled_arguments(self.program, meets_nans=meets_nans)
         self._compared = self.copies.outputs_apart_from(self._unsettled)
-        self._result = self._launch_source(exact=False)
+        try:
+            self._result = self._launch_source(exact=False)
+        except KernelFault as fault:
+            if not (self._few and self._is_ordered and fault.kind == "timeout"):
+                raise
+            self._few = None  # they wait for programs that were left out
+            return self.run_source()
         self._expected = self._outputs()
 
     def run_compiled(self, compiled: Compiled) -> bool:
@@ -102,7 +104,7 @@ class CrossCheck:
                 self.grid,
                 copies.arguments,
                 arch=self.arch,
-                timeout=self.timeout,
+                timeout=min(self.timeout, _PATIENCE),
                 resolve=copies.resolve,
                 replicas=replicas,
                 selection=self._few,
@@ -114,19 +116,20 @@ class CrossCheck:
             fault = found if found.kind in ("race", "timeout") else replicas.overtaken or found
             if fault.kind == "race" and self._result.warnings:
                 return False
-            if self._is_left_to_source(fault):
-                raise Unsupported(f"it stopped at what its source allows: {fault}") from None
+            if self._is_left_to_source(fault, compiled.num_ctas):
+                raise Unsupported(f"the PTX engine gave up on {fault}") from None
             hint = f"; {_BARRIER}" * (fault.kind == "race")
             raise KernelFault(
                 fault.kind, f"{DIFFERS}: {fault}{hint}", {**fault.details, "engine": "ptx"}
             ) from None
 
-    def _is_left_to_source(self, fault: KernelFault) -> bool:
+    def _is_left_to_source(self, fault: KernelFault, blocks_in_a_program: int) -> bool:
         """The TTIR engine has passed the launch, and knows better which of these are harmless."""
         details = fault.details
         if fault.kind == "race":
-            between_programs = details.get("other_program", details["program"]) != details["program"]
-            return between_programs and not self._is_ordered
+            blocks = details["program"], details.get("other_program", details["program"])
+            programs = {(x // blocks_in_a_program, y, z) for x, y, z in blocks}
+            return len(programs) > 1 and not self._is_ordered
         if fault.kind == "timeout":
             return bool(self._few) or "deadlock" not in str(fault)
         return fault.kind == "uninitialised_read" or "wrapped" in details

@@ -117,7 +117,7 @@ class Work:
             try:
                 check.run_source()
             except KernelFault as fault:
-                if check.is_faithful and (is_rehearsal or fault.kind == "timeout"):
+                if not copies.has_raw_addresses and (is_rehearsal or fault.kind == "timeout"):
                     raise
                 return fault
             try:
@@ -136,7 +136,10 @@ class Work:
         return None
 
     def _note_unchecked(self, session: Recording, reason: str) -> None:
-        session.note(f"the compiled code of {self.kernel.name} was not checked: {reason}")
+        say = (
+            session.warn if session.request.spans == "block" else session.note
+        )  # nobody reads a block's notes
+        say(f"the compiled code of {self.kernel.name} was not checked: {reason}")
 
     def _compiled(self) -> Compiled:
         compiled, allocator = self.kernel.compiled, _allocation._allocator.get()

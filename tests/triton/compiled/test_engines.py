@@ -70,9 +70,8 @@ def multiply(kernel=kernels.product, **options):
 def test_blackwells_instructions_are_refused_by_name_and_leave_the_source_to_be_checked():
     with gpuemu.emulate("sm_100", engine="ptx"), pytest.raises(Unsupported, match="tcgen05"):
         multiply()
-    with gpuemu.emulate("sm_100") as session:
+    with gpuemu.emulate("sm_100") as session, pytest.warns(RuntimeWarning, match="product was not checked"):
         assert multiply().eq(256).all() and engines(session) == ["ttir"]
-        assert "the compiled code of product was not checked" in session.record().warnings[0]
 
 
 @pytest.mark.parametrize("engine", ["auto", "ttir", "ptx"])
@@ -133,9 +132,9 @@ def test_without_a_compiler_the_source_is_checked_and_the_rest_is_said(monkeypat
         raise BuildError("g++ is not installed")
 
     monkeypatch.setattr(runtime, "library", missing)
-    with gpuemu.emulate() as session:
+    with gpuemu.emulate() as session, pytest.warns(RuntimeWarning, match=r"g\+\+ is not installed"):
         assert scale(torch.ones(7, device="cuda"), dtype=torch.int8).sum() == 14
-        assert engines(session) == ["ttir"] and "g++ is not installed" in session.record().warnings[0]
+        assert engines(session) == ["ttir"]
 
 
 def test_an_unknown_engine_is_named(cli):

@@ -22,6 +22,6 @@ def test_compiled_code_gives_the_gpus_bits_and_agrees_with_its_source(instructio
 
 
 def test_a_tile_that_is_used_before_its_barrier_is_a_race():
-    with gpuemu.emulate(), pytest.raises(gpuemu.KernelFault, match="TMA copy .* is awaited") as raised:
+    with gpuemu.emulate(), pytest.raises(gpuemu.KernelFault, match=r"TMA copy .* is awaited") as raised:
         hopper.gluon_product(waits=False)
     assert raised.value.kind == "race"

@@ -113,6 +113,28 @@ def test_a_large_grid_is_checked_at_its_ends():
         kernels.reverse(torch.ones(20_000, 200, device="cuda"), False)
 
 
+@triton.jit
+def flip(x):
+    at = tl.arange(0, 512)
+    values = tl.load(x + 511 - at)
+    tl.store(x + at, values)
+
+
+def test_a_small_view_of_a_huge_allocation_is_checked():
+    with gpuemu.emulate(), pytest.raises(gpuemu.KernelFault, match=DIFFERS):
+        x = torch.empty(80 << 20, device="cuda")[-256:].fill_(1)
+        kernels.reverse_rows[(1,)](
+            x, torch.empty(80 << 20, device="cuda")[:256], torch.empty_like(x), 256, False, 256
+        )
+
+
+def test_the_blocks_of_one_program_race_too():
+    with gpuemu.emulate():
+        flip[(1,)](torch.arange(512.0, device="cuda"), num_warps=1)
+        with pytest.raises(gpuemu.KernelFault, match=DIFFERS):
+            flip[(1,)](torch.arange(512.0, device="cuda"), num_warps=1, num_ctas=2)
+
+
 def test_a_program_has_every_config_checked_and_gets_the_first(cli, tmp_path):
     script = tmp_path / "tuned.py"
     script.write_text(
