@@ -69,7 +69,7 @@ class Campaign:
         first = first_call(replace(subject, ration=Ration("none"))) if call_first else FirstCall(subject)
         # A case that is run by itself is checked on every engine, so that it fails as it did among the others.
         self.subject = subject = replace(first.subject, ration=Ration("all"))
-        self._ration = Ration()
+        self._ration = Ration("some")
         self._is_vetted, made = False, first.made
         if first_ended is not None:
             made = plain_case(subject.op), Call(_ended(first_ended))

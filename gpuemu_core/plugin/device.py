@@ -41,7 +41,8 @@ class Ration:
     The sessions of one campaign share one. It counts work, never time, so that a campaign repeats exactly.
     """
 
-    covers: Literal["none", "some", "all"] = "some"  # of the launches
+    # Of the launches. "new" is "some", and every one with a dtype, constexpr or option that is new to its kernel.
+    covers: Literal["none", "some", "new", "all"] = "new"
     credit: float = 0.0
     checked: set[Hashable] = field(default_factory=set)
 

@@ -23,7 +23,7 @@ _TO_RUN, _TO_RUN_EACH = 0.01, 2e-8  # a launch, and an instruction of a thread
 _FEWEST_PROGRAMS, _LONGEST_RUN = 16, 0.05
 _RESERVE = 2  # code that shows nothing new must leave this many times its cost for code that does
 _ALIGNED_SHARE = 0.75
-_MOST_TRIES = 2  # more launches that are owed, if rounding leaves too little to compare
+_MOST_TRIES = 2  # launches that are passed over for being tiny, or too ill-conditioned to compare
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,9 @@ class Grant:
 
     def settle(self, *, is_conclusive: bool = True) -> None:
         """Not after a finding: the call may have been one whose verdict nobody sees."""
-        checked = self._ration.checked
-        tries = sum((self._owed, number) in checked for number in range(_MOST_TRIES))
-        checked |= {
-            *self._shows,
-            self._owed if is_conclusive or tries == _MOST_TRIES else (self._owed, tries),
-        }
+        self._ration.checked |= self._shows
+        if is_conclusive or not _put_off(self._ration, self._owed):
+            self._ration.checked.add(self._owed)
 
 
 def grant(
@@ -58,12 +55,23 @@ def grant(
     is_compiled = kernel in ration.checked
     cost += 0 if is_compiled else _TO_COMPILE + _TO_COMPILE_EACH * size
     ration.credit += _EARNED
-    needed = cost * (1 if not traits <= ration.checked else _RESERVE)
-    if ration.covers == "some" and owed in ration.checked:
-        if ration.credit + _OPENING_CREDIT < needed:
+    is_new = not traits <= ration.checked
+    is_owed = owed not in ration.checked
+    if is_owed and ration.covers == "some" and math.prod(grid) == 1:  # a campaign has larger cases to come
+        is_owed = not _put_off(ration, owed)
+    if not (is_owed or ration.covers == "all" or (ration.covers == "new" and is_new)):
+        if ration.credit + _OPENING_CREDIT < cost * (1 if is_new else _RESERVE):
             return None
         ration.credit -= cost
+        owed = owed if math.prod(grid) > 1 else None
     return Grant(programs, ration, owed, frozenset({kernel, *traits}))
+
+
+def _put_off(ration: Ration, owed: Hashable) -> bool:
+    """Leaves what is owed to a later launch, unless that has been done too often."""
+    tries = sum((owed, number) in ration.checked for number in range(_MOST_TRIES))
+    ration.checked.add((owed, tries))
+    return tries < _MOST_TRIES
 
 
 def _traits(kernel: Specialisation, config: str | None) -> tuple[Hashable, set[Hashable]]:
@@ -75,4 +83,5 @@ def _traits(kernel: Specialisation, config: str | None) -> tuple[Hashable, set[H
     pointers = [is_aligned for _, type, is_aligned in passed if type[0] == "*"]
     is_aligned = all(pointers) and (not hints or sum(hints) > _ALIGNED_SHARE * len(hints))
     constants = [(path, repr(value)) for path, value in source.constants.items()]
-    return (own, config, is_aligned), {(own, *trait) for trait in (*passed, *constants)}
+    options = [(name, kernel.options[name]) for name in ("num_warps", "num_stages", "num_ctas")]
+    return (own, config, is_aligned), {(own, *trait) for trait in (*passed, *constants, *options)}

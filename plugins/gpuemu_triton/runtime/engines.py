@@ -136,9 +136,8 @@ class Work:
         return None
 
     def _note_unchecked(self, session: Recording, reason: str) -> None:
-        say = (
-            session.warn if session.request.spans == "block" else session.note
-        )  # nobody reads a block's notes
+        # Nobody reads the notes of an `emulate()` block.
+        say = session.warn if session.request.spans == "block" else session.note
         say(f"the compiled code of {self.kernel.name} was not checked: {reason}")
 
     def _compiled(self) -> Compiled:

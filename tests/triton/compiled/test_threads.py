@@ -108,6 +108,16 @@ def test_memory_behind_a_table_of_addresses_is_checked_and_written_once():
         assert [run.engine for run in session.record().engine_runs] == ["ptx", "ptx", "ttir"]
 
 
+def test_a_script_has_each_new_constexpr_checked_after_its_credit_is_spent():
+    with gpuemu.emulate() as session:
+        session.request.ration.credit = -100
+        x = torch.ones(2, 200, device="cuda")
+        kernels.reverse(x, True), kernels.reverse(x, True)
+        assert [run.engine for run in session.record().engine_runs] == ["ptx", "ttir", "ttir"]
+        with pytest.raises(gpuemu.KernelFault, match=DIFFERS):
+            kernels.reverse(x, False)
+
+
 def test_a_large_grid_is_checked_at_its_ends():
     with gpuemu.emulate(), pytest.raises(gpuemu.KernelFault, match=DIFFERS):
         kernels.reverse(torch.ones(20_000, 200, device="cuda"), False)
