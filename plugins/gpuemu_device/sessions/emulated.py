@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
+from torch.utils.data._utils.pin_memory import _pin_memory_loop
 
 from gpuemu_core.sdk.basics import KernelFault, UsageError, one_line
 from gpuemu_core.sdk.kernels import SessionRequest, caught_by_name
@@ -59,12 +60,12 @@ _PARTS = (
 )
 
 
-def _following(work: Callable[..., Any]) -> Callable[..., Any]:
-    """`work`, for another thread to do in whichever session this one shares at the time."""
+def _following(work: Callable[..., Any], session: Recording | None = None) -> Callable[..., Any]:
+    """`work`, for another thread to do in `session`, or else in whichever this one shares at the time."""
     parent = this_thread.seat
 
     def follow(*args: Any, **kwargs: Any) -> Any:
-        own, this_thread.seat = this_thread.seat, Seat(parent=parent)
+        own, this_thread.seat = this_thread.seat, Seat(session, parent)
         try:
             with placement.emulated_torch():
                 return work(*args, **kwargs)
@@ -80,14 +81,17 @@ def _is_sharing() -> bool:
 
 def _start_thread(original: Callable[[Any], None], thread: Any) -> None:
     """A new thread follows its parent from session to session, since it may outlive the call that made it."""
-    work = _following(thread.run)
+    # A DataLoader's thread needs the device even in a block, which is otherwise for one thread.
+    pins_batches = getattr(thread, "_target", None) is _pin_memory_loop
+    block = emulating() if pins_batches and not _is_sharing() else None
+    work = _following(thread.run, block)
 
     def run() -> None:
         del thread.run
         work()
 
     # gpuemu's own threads judge, and what they do is no part of any kernel.
-    if _is_sharing() and not thread.name.startswith("gpuemu"):
+    if block or (_is_sharing() and not thread.name.startswith("gpuemu")):
         thread.run = run
     original(thread)
 

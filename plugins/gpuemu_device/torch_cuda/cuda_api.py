@@ -16,8 +16,8 @@ from gpuemu_core.sdk.kernels import DEFAULT_ARCH
 from gpuemu_device.archs import ARCHS, Arch
 from gpuemu_device.patches import Patch, around, stand_in, stand_ins
 from gpuemu_device.recording import emulating, unsupported
-from gpuemu_device.streams.clocks import current_stream
-from gpuemu_device.torch_cuda import graphs, streams, waits
+from gpuemu_device.streams.clocks import DEFAULT_STREAM, current_stream
+from gpuemu_device.torch_cuda import graphs, ordering, streams, waits
 from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR
 from gpuemu_device.torch_cuda.modes import is_compiling
 from gpuemu_device.torch_cuda.placement import CUDA, is_cuda
@@ -130,8 +130,18 @@ def _restore_storage(original: Callable[..., Any], storage: Any, location: str) 
 
 
 def _storage_location(original: Callable[[Any], Any], storage: Any) -> Any:
-    untyped = getattr(storage, "_untyped_storage", storage)
-    return "cuda:0" if emulating() and allocation_in(untyped).on_device else original(storage)
+    """`torch.save` asks this of each storage that it is about to read."""
+    session, untyped = emulating(), getattr(storage, "_untyped_storage", storage)
+    allocation = allocation_in(untyped) if session else None
+    if session and allocation and (allocation.on_device or allocation.pinned):
+        with unobserved():
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(untyped)
+            ordering.read_by_host(session, "torch.save", whole)
+    return "cuda:0" if allocation and allocation.on_device else original(storage)
+
+
+def _stream_data(handle: int) -> tuple[int, int, int]:
+    return handle, streams.Stream.device_index, streams.Stream.device_type
 
 
 def _initialise(original: Callable[[], None]) -> None:
@@ -265,6 +275,11 @@ def patches() -> list[Patch]:
         stand_in(torch.Tensor, "record_stream", streams.record_stream),
         stand_in(torch._C, "_cuda_getCurrentRawStream", lambda device: current_stream()),
         stand_in(torch._C, "_cuda_getDevice", _always(0)),
+        # torch's own functions come down to these, if they were imported by name before the session.
+        stand_in(torch._C, "_cuda_getCurrentStream", lambda device: _stream_data(current_stream())),
+        stand_in(torch._C, "_cuda_getDefaultStream", lambda device: _stream_data(DEFAULT_STREAM)),
+        stand_in(torch._C, "_cuda_setStream", lambda stream_id, **_: streams.make_current(stream_id)),
+        stand_in(torch._C, "_cuda_synchronize", streams.synchronize),
         # A build with cuDNN would pack a recurrent layer's weights for it.
         stand_in(torch, "_use_cudnn_rnn_flatten_weight", _always(False)),
         *stand_ins(torch._C._dynamo.guards, {"_empty_strided_cuda": _empty_strided}),

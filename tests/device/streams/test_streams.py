@@ -1,5 +1,7 @@
 """Races between streams."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -216,3 +218,36 @@ def test_a_session_leaves_no_stream_current_and_no_work_under_way():
         assert torch.cuda.current_stream() == torch.cuda.default_stream() and not side.is_capturing()
         event.wait()
         assert x.tolist() == [1, 1]
+
+
+def test_a_data_loader_pins_batches_in_its_thread(emulated):
+    loader = torch.utils.data.DataLoader(range(4), batch_size=2, num_workers=1, pin_memory=True, timeout=60)
+    batches = list(loader)
+    assert all(batch.is_pinned() for batch in batches)
+    assert torch.cat([batch.cuda(non_blocking=True) for batch in batches]).tolist() == [0, 1, 2, 3]
+
+
+def test_functions_imported_before_the_session_order_work():
+    from torch.cuda import current_stream, default_stream, set_stream, stream, synchronize
+
+    with gpuemu.emulate(engine="ttir"):
+        x, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+        side.wait_stream(current_stream())
+        with stream(side):
+            assert current_stream() == side != default_stream()
+            x += 1
+        synchronize()
+        x += 1
+        set_stream(side)
+        with pytest.raises(KernelFault, match="on side stream"):
+            x += 1
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_saving_a_tensor_reads_it(emulated, on_host):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones(4, device="cuda").to("cpu" if on_host else "cuda", non_blocking=True)
+    with pytest.raises(KernelFault, match=r"torch\.save at .*test_streams"):
+        torch.save({"x": x}, io.BytesIO())
+    torch.cuda.synchronize()
+    torch.save({"x": x}, io.BytesIO())
