@@ -25,6 +25,8 @@ class LaunchResult:
     exact: bool = False  # it kept float64 twins of what it wrote, as an `exact` session asks
     replayable: bool = True  # its engine can do that
     share: float | None = None  # of its blocks that ran, if it was sampled and left some values unknown
+    # Where another engine may see a race that does no harm. None stands for every line.
+    excused_lines: frozenset[int | None] = frozenset()
 
 
 def checked_grid(grid: Sequence[int]) -> Grid:

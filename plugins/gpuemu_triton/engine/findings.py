@@ -33,6 +33,7 @@ class Scene:
     regions: Regions
     notes: np.ndarray
     doubts: list[str] = field(default_factory=list)
+    excused: set[int | None] = field(default_factory=set)  # see LaunchResult.excused_lines
     # By op: the last program in which a hint misled some of its lanes, and the words for that.
     false_hints: dict[Op, tuple[int, Callable[[], str]]] = field(default_factory=dict)
     rehearsed: int | None = None  # the one program to run, without letting it change anything
@@ -76,6 +77,11 @@ class Scene:
                 earlier = entry and entry.view.buffer.origin
                 return dict(earlier or self.details(op, program, pointer))
         return None
+
+    def excused_lines(self) -> frozenset[int | None]:
+        """A load that strays from its view may meet a neighbour's store."""
+        strays = np.flatnonzero(self.notes[:, Note.STRAY])
+        return frozenset({*self.excused, *(self.code.sites[site].location.line for site in strays)})
 
     def warnings(self) -> tuple[str, ...]:
         found = list(self.doubts)

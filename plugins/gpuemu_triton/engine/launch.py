@@ -130,5 +130,11 @@ def _result(scene: Scene) -> LaunchResult:
             buffer.inexact = True
     narrowings = (*program.precision.narrowings, *(step for buffer, step in rounded if buffer in reloaded))
     return LaunchResult(
-        scene.warnings(), read, written, rounded, tuple(dict.fromkeys(narrowings)), scene.code.exact
+        scene.warnings(),
+        read,
+        written,
+        rounded,
+        tuple(dict.fromkeys(narrowings)),
+        scene.code.exact,
+        excused_lines=scene.excused_lines(),
     )

@@ -98,6 +98,7 @@ class Scheduler:
                 raise waiting.fault("timeout", text)
         if self.machine[Machine.SEGMENT_COUNT] + 1 >= self.machine[Machine.SEGMENT_LIMIT]:
             name = self.scene.code.program.name
+            self.scene.excused.add(None)
             self.scene.doubts.append(
                 f"{name} ran too many programs or atomics for all to be checked for races"
             )
@@ -177,6 +178,7 @@ class Scheduler:
         if regions.field(Region.TAINTS) or not notes[:, Note.UNDEFINED].any():
             return False
         scene.regions.forget_readers(entry.view.buffer)
+        scene.excused.add(None)
         scene.doubts.append(
             f"{scene.code.program.name} loads elements of {entry.name} that another program writes, and "
             f"discards them; its other loads from {entry.name} were not checked for races"
@@ -188,6 +190,7 @@ class Scheduler:
         scene, entry = self.scene, self.scene.regions.entry_of(pointer)
         if entry is None or call.op.name != "tt.store" or not has_sink(scene.code.program.flow, call.op):
             return False
+        scene.excused.add(None)
         call.warn(f"stores different values to one place in {entry.name}, which is then undefined")
         return scene.regions.tolerate_clashes(entry.view.buffer, {**fault.details, "race": str(fault)})
 
