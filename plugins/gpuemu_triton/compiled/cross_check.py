@@ -114,7 +114,8 @@ class CrossCheck:
             return self._agrees(self._outputs())
         except KernelFault as found:
             fault = found if found.kind in ("race", "timeout") else replicas.overtaken or found
-            if fault.kind == "race" and self._result.warnings:
+            lines = {None, fault.details.get("line"), fault.details.get("other_line")}
+            if fault.kind == "race" and lines & self._result.excused_lines:
                 return False
             if self._is_left_to_source(fault, compiled.num_ctas):
                 raise Unsupported(f"the PTX engine gave up on {fault}") from None
