@@ -60,7 +60,18 @@ def test_streams_and_events():
         scale(ones(3)).record_stream(side)
         end.record()
     assert torch.cuda.current_stream() is torch.cuda.default_stream()
+    with pytest.raises(RuntimeError, match="must be completed"):
+        start.elapsed_time(end)
+    end.synchronize()
     assert start.elapsed_time(end) > 0
+
+
+def test_data_parallel_has_one_device():
+    model, x = torch.nn.Linear(3, 2).cuda(), torch.ones(4, 3, requires_grad=True)
+    y = torch.nn.DataParallel(model)(x)
+    y.sum().backward()
+    assert y.is_cuda and torch.equal(y, model(x.cuda()))
+    torch.testing.assert_close(x.grad, model.weight.sum(0).cpu().expand(4, 3))
 
 
 def test_a_graphs_native_handle_is_refused():

@@ -212,6 +212,14 @@ class Timeline:
         self.synchronise_event(mark)
         return True
 
+    def can_time(self, *marks: Mark) -> bool:
+        """The time between events is known once both are done. Asking too soon counts as a query."""
+        for mark in marks:
+            self.require_uncaptured(mark)
+        with self.lock:
+            early = [mark for mark in marks if mark.clocks is self.clocks and self.clocks.pending(mark.clock)]
+        return all(map(self.query_event, early))
+
     def require_uncaptured(self, mark: Mark | None) -> None:
         if mark and mark.capture:
             raise StreamError("CapturedEvent" if mark.capture in self.captures.values() else "InvalidValue")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.parallel._functions
 import torch.utils._triton
 
 from gpuemu_core.sdk.kernels import DEFAULT_ARCH
@@ -168,6 +169,16 @@ def _empty_strided(size: Any, stride: Any, dtype: Any) -> Any:
     return torch.empty_strided(size, stride, dtype=dtype, device=CUDA)
 
 
+def _scatter(tensor: Any, devices: Any, sizes: Any, dim: int, streams: Any) -> Any:
+    """`nn.DataParallel` does this even for one device."""
+    parts = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
+    return [part.cuda(device) for part, device in zip(parts, devices, strict=False)]
+
+
+def _gather(tensors: Any, dim: int, device: int) -> Any:
+    return torch.cat(list(tensors), dim).to("cpu" if device == -1 else CUDA)
+
+
 class _Version(types.ModuleType):
     @property
     def cuda(self) -> Any:
@@ -280,6 +291,9 @@ def patches() -> list[Patch]:
         stand_in(torch._C, "_cuda_getDefaultStream", lambda device: _stream_data(DEFAULT_STREAM)),
         stand_in(torch._C, "_cuda_setStream", lambda stream_id, **_: streams.make_current(stream_id)),
         stand_in(torch._C, "_cuda_synchronize", streams.synchronize),
+        stand_in(torch._C, "_scatter", _scatter),
+        stand_in(torch._C, "_gather", _gather),
+        *stand_ins(torch.nn.parallel._functions, {"_get_stream": _nothing}),
         # A build with cuDNN would pack a recurrent layer's weights for it.
         stand_in(torch, "_use_cudnn_rnn_flatten_weight", _always(False)),
         *stand_ins(torch._C._dynamo.guards, {"_empty_strided_cuda": _empty_strided}),

@@ -69,8 +69,8 @@ class Event:
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._mark is None or end_event._mark is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        for event in (self, end_event):
-            _timeline().require_uncaptured(event._mark)
+        if not _timeline().can_time(end_event._mark, self._mark):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
         return (end_event._mark.seconds - self._mark.seconds) * 1e3
 
     def _set(self, mark: Mark) -> None:

@@ -206,11 +206,12 @@ def query(call: Call, handle: int) -> int:
 
 
 @exports("cudaEventElapsedTime")
-def elapsed(call: Call, out: int, first: int, second: int) -> None:
+def elapsed(call: Call, out: int, first: int, second: int) -> int:
     """The emulator's time, which says nothing of a GPU's."""
     start, end = _event(first), _event(second)
     if start.mark is None or end.mark is None or not (start.timed and end.timed):
         raise Failure("cudaErrorInvalidResourceHandle", "an event was not recorded, or keeps no time")
-    for mark in (start.mark, end.mark):
-        call.timeline.require_uncaptured(mark)
+    if not call.timeline.can_time(end.mark, start.mark):
+        return error_code("cudaErrorNotReady")
     put(out, ctypes.c_float, 1000 * (end.mark.seconds - start.mark.seconds))
+    return 0
