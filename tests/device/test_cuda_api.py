@@ -107,7 +107,8 @@ def test_warmup_and_launching_the_compiled_kernel(emulated):
     x, out = ones(4), torch.empty(4, device="cuda")
     kernel = scale_kernel.warmup(x, out, 4, 3.0, BLOCK=16, num_warps=8, grid=(1,))
     kernel._init_handles()
-    assert kernel.n_regs > 0 and kernel.metadata.shared > 0 and kernel.metadata.num_warps == 8
+    assert kernel.n_regs > 0 and kernel.metadata.num_warps == 8
+    assert kernel.metadata.shared == 0  # the compiler's own figure: no warp needs another's values
     assert not emulated.launches
     kernel[(1, 1, 1)](x, out, 4, 3.0, 16)
     assert out.tolist() == [3] * 4
@@ -196,8 +197,8 @@ def test_operators_that_torch_has_only_for_cuda():
     torch.addmm(total, x, x.T, out_dtype=torch.float32, out=total)
     assert total[0, 0].item() == 2050
     assert torch.histc(torch.arange(4, device="cuda"), 2).tolist() == [2, 2]
-    with pytest.raises(Unsupported, match="avg_pool3d"):
-        torch.nn.functional.avg_pool3d(x.view(1, 2, 3, 683), 2)
+    with pytest.raises(Unsupported, match="multi_margin_loss"):
+        torch.nn.functional.multi_margin_loss(x, x.new_zeros(2, dtype=torch.long))
 
 
 def test_higher_order_operators_give_cuda_results(emulated):

@@ -102,7 +102,7 @@ def test_a_timeout_is_on_record():
     "step",
     [
         lambda x: torch.cuda.CUDAGraph().raw_cuda_graph(),
-        lambda x: torch.nn.functional.avg_pool3d(x.half(), 2),
+        lambda x: torch.nn.functional.multi_margin_loss(x.half().flatten(), x.new_zeros(1, dtype=torch.long)),
     ],
 )
 def test_an_operation_that_cannot_be_emulated_is_on_record(step):
