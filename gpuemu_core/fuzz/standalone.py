@@ -61,7 +61,7 @@ def render_test(header: Header, case: Case, failure_seed: int) -> str:
         text = pprint.pformat(value, width=96 - len(name), compact=True, sort_dicts=False)
         lines.append(f"{name}={text.replace(chr(10), chr(10) + ' ' * (len(name) + 1))},")
     arguments = textwrap.indent("\n".join(lines), " " * 8)
-    usual = Options().to_json()
+    usual = vars(Options())
     options = {
         name: header.options[name]
         for name in _CARRIED_OPTIONS

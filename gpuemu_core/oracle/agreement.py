@@ -103,29 +103,32 @@ def unsteady(
     disputed: Sequence[np.ndarray],
 ) -> bool:
     """Takes such elements out of `disputed`. Each nudge is also made in reverse, so it crosses any jump nearby."""
-    rng, before = np.random.default_rng(0), sum(map(np.count_nonzero, disputed))
+    rng, counts = np.random.default_rng(0), [sum(map(np.count_nonzero, disputed))]
+    steps = [max(2 * dtypes.unit(each.dtype), _NUDGE) for each in floats]
     for _ in range(_NUDGES if floats else 0):
-        nudges = [
-            rng.choice([-1.0, 1.0], each.shape) * max(2 * dtypes.unit(each.dtype), _NUDGE) for each in floats
-        ]
-        left = sum(map(np.count_nonzero, disputed))
+        nudges = [rng.choice([-step, step], each.shape) for each, step in zip(floats, steps, strict=True)]
         for sign in (1, -1):
-            inputs = [
-                dtypes.widen(each) * (1 + sign * nudge) for each, nudge in zip(floats, nudges, strict=True)
-            ]
-            for mask, *runs in zip(
-                disputed, real, emulation.outputs, emulation.rerun(False, inputs), strict=True
-            ):
-                found, plain, nudged = (each[mask] for each in runs)
-                moves = dtypes.bits(nudged) != dtypes.bits(plain)
-                if dtypes.is_float(plain.dtype):
-                    found, plain, nudged = map(dtypes.widen, (found, plain, nudged))
-                    reach = np.nan_to_num(np.abs(nudged - plain), nan=np.inf, posinf=np.inf)
-                    moves &= np.nan_to_num(np.abs(found - plain), nan=np.inf, posinf=np.inf) <= 4 * reach
-                mask[mask] = ~moves
-        if sum(map(np.count_nonzero, disputed)) in (0, left):
+            inputs = [dtypes.widen(each) * (1 + sign * by) for each, by in zip(floats, nudges, strict=True)]
+            runs = zip(disputed, real, emulation.outputs, emulation.rerun(False, inputs), strict=True)
+            for mask, found, plain, nudged in runs:
+                mask[mask] = ~_moves_as_far(mask, found, plain, nudged)
+        counts.append(sum(map(np.count_nonzero, disputed)))
+        if not counts[-1] or counts[-3:] == counts[-1:] * 3:
             break
-    return sum(map(np.count_nonzero, disputed)) < before
+    return counts[-1] < counts[0]
+
+
+def _moves_as_far(mask: np.ndarray, found: np.ndarray, plain: np.ndarray, nudged: np.ndarray) -> np.ndarray:
+    """For the elements in `mask`. Where a nudge makes any result NaN or infinite, rounding picks which ones."""
+    moves = dtypes.bits(nudged[mask]) != dtypes.bits(plain[mask])
+    if not dtypes.is_float(plain.dtype):
+        return np.asarray(moves)
+    gap, reach = (
+        np.nan_to_num(np.abs(dtypes.widen(each[mask]) - dtypes.widen(plain[mask])), nan=np.inf, posinf=np.inf)
+        for each in (found, nudged)
+    )
+    is_on_the_edge = (np.isfinite(nudged) != np.isfinite(plain)).any()
+    return np.asarray((moves & (gap <= 4 * reach)) | (is_on_the_edge & np.isinf(gap)))
 
 
 def _beyond(real: np.ndarray, emulated: np.ndarray, allowance: float) -> np.ndarray:

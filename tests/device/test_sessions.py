@@ -166,7 +166,8 @@ def test_an_untested_triton_is_warned_of(monkeypatch):
 
 @pytest.mark.emulator
 def test_doctor_runs_a_kernel():
-    assert {line.name: line.works for line in plugin.gpuemu_doctor()} == {"Triton": True, "emulator": True}
+    working = {line.name for line in plugin.gpuemu_doctor() if line.works}
+    assert working == {"Triton", "emulator", "Triton's compiled code"}
 
 
 @triton.jit

@@ -14,7 +14,7 @@ def silu_kernel(x, y, n, GAIN: tl.constexpr, FAULT: tl.constexpr):
         i = tl.no_such_function(i)
     v = (tl.load(x + i) if FAULT == "unmasked" else tl.load(x + i, mask=i < n)).to(tl.float32)
     if FAULT == "unsupported":
-        v += tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+        v += tl.inline_asm_elementwise("vmad.u32.u32.u32 $0, $0, $0, $0;", "=r", [], tl.int32, True, 1)
     if FAULT == "hangs":
         while tl.load(x, volatile=True) != 12345.678:
             v += 1

@@ -127,6 +127,23 @@ def test_rounding_is_no_difference_but_other_code_is(dtype, monkeypatch):
     assert (raised.value.kind, raised.value.details["argument"]) == ("mismatch", "out")
 
 
+@triton.jit
+def one_pass_deviation(x, out):
+    values = tl.load(x + tl.program_id(0) * 512 + tl.arange(0, 512))
+    mean = tl.sum(values) / 512
+    tl.store(out + tl.program_id(0), tl.sqrt(tl.sum(values * values) / 512 - mean * mean))
+
+
+@pytest.mark.parametrize("mean", [1000, 2000, 3000, 10_000])
+def test_a_nan_that_rounding_decides_is_no_difference(mean):
+    torch.manual_seed(0)
+    with gpuemu.emulate() as session:
+        one_pass_deviation[(256,)](
+            torch.randn(256, 512, device="cuda") + mean, torch.empty(256, device="cuda")
+        )
+    assert not session.record().findings and engines(session)[-1] == "ttir"
+
+
 def test_without_a_compiler_the_source_is_checked_and_the_rest_is_said(monkeypatch):
     def missing():
         raise BuildError("g++ is not installed")
