@@ -71,7 +71,7 @@ def emulated(name, scale):
     import gpuemu
 
     work, repeats = workload(name, scale), 15 if scale == 1 else 3
-    with gpuemu.emulate() as session:
+    with gpuemu.emulate(engine="ttir") as session:
         inputs = [tensor.cuda() for tensor in work.inputs]
         Path("/proc/self/clear_refs").write_text("5")  # restarts the peak
         before = resident_bytes("VmRSS")

@@ -40,6 +40,18 @@ def instructions(program: Program, warps: int) -> int:
     return sum(-(-_work(op) // (warps * WARP)) for op in program.flow.ops)
 
 
+def trips(program: Program, longest_axis: int, programs: int) -> float:
+    """As if its loops shared the longest axis of any argument among the programs, a tile at a time."""
+    return max(1.0, longest_axis / programs / _tile_in_loops(program))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile_in_loops(program: Program) -> float:
+    loads = (op for op in program.flow.ops if op.name == "tt.load")
+    looped = (op for op in loads if any(each.name in LOOPS for each in op.ancestors()))
+    return max((max(op.result.type.shape, default=1) for op in looped), default=math.inf)
+
+
 @functools.lru_cache(maxsize=1024)
 def most_shared_bytes(program: Program, stages: int) -> int:
     """Generous: every load in a loop is buffered at each stage, and every tile that is rearranged is held whole."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from gpuemu_core.sdk.kernels import Ration
 from gpuemu_device.launches import Grid
 from gpuemu_ptx.engine.layout import WARP
-from gpuemu_triton.compiled.estimates import instructions
+from gpuemu_triton.compiled.estimates import instructions, trips
 from gpuemu_triton.compiled.specialisation import Specialisation
 from gpuemu_triton.signatures import passed_arguments
 
@@ -41,7 +41,13 @@ class Grant:
 
 
 def grant(
-    ration: Ration, kernel: Specialisation, grid: Grid, config: str | None, *, owed_only: bool = False
+    ration: Ration,
+    kernel: Specialisation,
+    grid: Grid,
+    longest_axis: int,
+    config: str | None,
+    *,
+    owed_only: bool = False,
 ) -> Grant | None:
     assert kernel.program is not None
     owed, traits = _traits(kernel, config)
@@ -51,19 +57,20 @@ def grant(
     size = instructions(kernel.program, warps)
     each = _TO_RUN_EACH * size * warps * WARP
     programs = max(_FEWEST_PROGRAMS, int(_LONGEST_RUN / each))
-    cost = _TO_RUN + each * min(programs, math.prod(grid))
+    total = math.prod(grid)
+    cost = _TO_RUN + each * min(programs, total) * trips(kernel.program, longest_axis, total)
     is_compiled = kernel in ration.checked
     cost += 0 if is_compiled else _TO_COMPILE + _TO_COMPILE_EACH * size
     ration.credit += _EARNED
     is_new = not traits <= ration.checked
     is_owed = owed not in ration.checked
-    if is_owed and ration.covers == "some" and math.prod(grid) == 1:  # a campaign has larger cases to come
+    if is_owed and ration.covers == "some" and total == 1:  # a campaign has larger cases to come
         is_owed = not _put_off(ration, owed)
     if not (is_owed or ration.covers == "all" or (ration.covers == "new" and is_new)):
         if ration.credit + _OPENING_CREDIT < cost * (1 if is_new else _RESERVE):
             return None
         ration.credit -= cost
-        owed = owed if math.prod(grid) > 1 else None
+        owed = owed if total > 1 else None
     return Grant(programs, ration, owed, frozenset({kernel, *traits}))
 
 

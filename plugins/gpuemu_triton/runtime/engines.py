@@ -63,7 +63,9 @@ class Work:
         request = session.request
         if request.engine != "auto" or request.exact or request.sample or request.muted:
             return None
-        return grant(request.ration, self.kernel, grid, session.tuning.config, owed_only=owed_only)
+        views = named_views(self.kernel.source, self.arguments)
+        longest = max((size for _, view in views for size in view.shape), default=1)
+        return grant(request.ration, self.kernel, grid, longest, session.tuning.config, owed_only=owed_only)
 
     def _run_source(self, session: Recording, grid: Grid) -> LaunchResult:
         request, program = session.request, self._program
