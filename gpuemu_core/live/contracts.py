@@ -41,6 +41,8 @@ class Request:
     op_target: str | None = None
     # For a compiler's backend: the function that was compiled, and whose it is.
     twin: tuple[Function, LiveAdapter] | None = None
+    # What GPUEMU_WATCH=auto took it for, such as "Triton kernel". None for what a user named.
+    kind: str | None = None
 
     @property
     def is_bare(self) -> bool:

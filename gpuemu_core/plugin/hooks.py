@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from gpuemu_core.plugin.adapter import Adapter
     from gpuemu_core.plugin.ci import BenchFactory, ExecutorRequest, Gate, LaneFactory
     from gpuemu_core.plugin.device import Engine, Session, SessionRequest
-    from gpuemu_core.plugin.live import LiveAdapter
+    from gpuemu_core.plugin.live import LiveAdapter, Preset
 
 PROJECT = "gpuemu"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -104,6 +104,11 @@ class Specs:
     @hookspec
     def gpuemu_live_adapters(self) -> Mapping[str, Callable[[], LiveAdapter]]:
         """Top-level module to a function that returns its live adapter, once the user has imported it."""
+        raise NotImplementedError
+
+    @hookspec
+    def gpuemu_presets(self) -> Iterable[Preset]:
+        """What `GPUEMU_WATCH=auto` checks. Listing them imports no framework."""
         raise NotImplementedError
 
     @hookspec

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -36,6 +37,16 @@ class Form:
     dtype: str
     strides: tuple[int, ...] | None = None  # in elements; None where the framework has none
     device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Preset:
+    """What `GPUEMU_WATCH=auto` does about a library. Offered through the `gpuemu_presets` hook."""
+
+    module: str  # may hold wildcards
+    install: Callable[
+        [ModuleType], None
+    ]  # runs once for each module that matches, when it is wholly imported
 
 
 class Witness(Protocol):

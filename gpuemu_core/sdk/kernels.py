@@ -47,6 +47,7 @@ from gpuemu_core.plugin.live import (
     Function,
     LiveAdapter,
     NotNow,
+    Preset,
     Selection,
     Unchecked,
     Witness,

@@ -21,7 +21,8 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from gpuemu_core.base.errors import UsageError, one_line, unknown
-from gpuemu_core.base.imports import when_imported
+from gpuemu_core.live.watch import presets
+from gpuemu_core.live.watch.arrivals import on_arrival
 
 _SEPARATOR = re.compile(r"[,;\n](?![^()]*\))")
 _ENTRY = re.compile(r"([\w./\\-]+)\s*:\s*([\w.]+)\s*(?:=\s*(\S.*))?")
@@ -47,13 +48,16 @@ def install() -> None:
     for text in _SEPARATOR.split(os.environ.get("GPUEMU_WATCH", "").strip().strip("'\"")):
         if text.strip().lower() in ("", "0", "false", "no", "off", "none"):
             continue
+        if text.strip().lower() == "auto":
+            presets.await_frameworks()
+            continue
         if (match := _ENTRY.fullmatch(text.strip())) is None:
             _complain(f"cannot read {text.strip()!r}; write module:function=op")
             continue
         module = re.sub(r"[/\\]", ".", match[1].removesuffix(".py")).strip(".")
         watch = Watch(module, match[2], match[3])
         _unapplied.add(watch)
-        when_imported(module, functools.partial(_apply, watch))
+        on_arrival(module, functools.partial(_apply, watch))
     if _unapplied:
         atexit.register(_report_unapplied)
         if _script_watches() and sys.gettrace() is None:
