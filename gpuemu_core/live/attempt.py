@@ -9,14 +9,15 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuemu_core.base.errors import BrokenReference, Undefined, ValidationError
 from gpuemu_core.live.checks import QUEUE_FULL, Check, Copier, Finding, Retry
 from gpuemu_core.live.observer import Observer
 from gpuemu_core.live.privacy import without_numbers
 from gpuemu_core.live.reporter import Reporter
-from gpuemu_core.live.sampler import BUDGET
+from gpuemu_core.live.sampler import BUDGET, Reason
+from gpuemu_core.live.tallies import Part
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.plugin.live import NotNow, Unchecked
@@ -24,12 +25,23 @@ from gpuemu_core.plugin.live import NotNow, Unchecked
 # For a call that no sampler chose.
 NO_KEY = object()
 _MOST_EXAMPLES = 32
+_MOST_RAISED = 3  # parts whose failures one exception spells out
+
+
+class Declined(Exception):
+    """Whoever makes the check has no use for this call after all. It counts as unsampled."""
+
+
+class _Failure(NamedTuple):
+    verdict: Verdict
+    shown: Verdict  # without users' data
+    text: str  # for the program's own eyes
 
 
 class Attempt:
-    def __init__(self, site: Reporter, key: Hashable, *, is_budgeted: bool) -> None:
-        self._site, self._key = site, key
-        self._estimate = site.sampler.cost if is_budgeted else None
+    def __init__(self, site: Reporter, key: Hashable = NO_KEY, reason: Reason = "new") -> None:
+        self._site, self._key, self.reason = site, key, reason
+        self._estimate = site.sampler.cost if reason == "budget" else None
         # In `raise` mode nothing waits in the queue.
         self.copier = Copier(site.config.queue_size if site.mode == "warn" else math.inf)
         self.observer = Observer(self.copier)
@@ -133,24 +145,43 @@ class Attempt:
 
     def _report(self, finding: Finding, check: Check) -> Verdict:
         """Stores and logs a failure. Returns the verdict without users' data."""
-        site, verdict = self._site, finding.verdict
-        if verdict.status != "fail":
-            return verdict
-        if site.explain is not None:
-            verdict = site.explain(finding, check)
-        shown, notes = site.report(replace(finding, verdict=verdict), check, is_private=self.is_private)
-        if site.mode == "raise":
-            lines = [f"{site.name} is wrong: {verdict.kind}: {verdict.message}", *verdict.diagnosis, *notes]
-            self._raised = ValidationError("\n  ".join(dict.fromkeys(lines)), verdict)
-        else:
+        wrong: list[_Failure] = []
+        for name, found, part_check in finding.parts:
+            part = _part_of(self._site, name)
+            if found.verdict.status == "fail":
+                wrong.append(self._tell(part, found, part_check))
+            if part.tally is not self._site.tally:
+                part.tally.add_part(wrong[-1].shown if found.verdict.status == "fail" else found.verdict)
+        if not wrong and finding.verdict.status == "fail":
+            if self._site.explain is not None:
+                finding = replace(finding, verdict=self._site.explain(finding, check))
+            wrong.append(self._tell(self._site, finding, check))
+        if not wrong:
+            return finding.verdict
+        if self._site.mode == "raise":
+            texts = [failure.text for failure in wrong[:_MOST_RAISED]]
+            texts += [f"and {len(wrong) - _MOST_RAISED} more parts are wrong"] * (len(wrong) > _MOST_RAISED)
+            self._raised = ValidationError("\n".join(texts), wrong[0].verdict)
+        return wrong[0].shown
+
+    def _tell(self, site: Reporter, finding: Finding, check: Check) -> _Failure:
+        verdict = finding.verdict
+        shown, notes = site.report(finding, check, is_private=self.is_private)
+        if site.mode != "raise":
             site.tally.log_folded(str(verdict.kind), "; ".join([f"{verdict.kind}: {shown.message}", *notes]))
-        return shown
+        lines = [f"{site.name} is wrong: {verdict.kind}: {verdict.message}", *verdict.diagnosis, *notes]
+        return _Failure(verdict, shown, "\n  ".join(dict.fromkeys(lines)))
 
     def _end(self, outcome: Verdict | BaseException) -> None:
         site = self._site
         site.last_bytes = self.copier.wanted or site.last_bytes
         self.copier.release()
         self.settle(self._seconds)
+        # A sweep asks again at the next call, so a full queue loses it nothing.
+        is_put_off = self.reason == "sweep" and isinstance(outcome, Retry) and str(outcome) == QUEUE_FULL
+        if is_put_off or isinstance(outcome, Declined):
+            site.tally.withdrawn()
+            return
         if isinstance(outcome, Verdict):
             # A warm-up call on zeros proves nothing, and a class that raised must raise again.
             retry, always = not outcome.ok, outcome.status == "fail"
@@ -177,3 +208,9 @@ class Attempt:
         if not self._is_begun:
             site.tally.begun()
         site.tally.ended(counted, self._seconds)
+
+
+def _part_of(whole: Reporter, name: str) -> Reporter:
+    part = Reporter(Part, replace(whole.request, name=name, target=None, op_target=None))
+    part.public, part.module, part.config, part.mode = whole.public, whole.module, whole.config, whole.mode
+    return part

@@ -52,6 +52,8 @@ class Finding:
     inputs: Mapping[str, Any] = field(default_factory=dict)  # as they were judged
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     example: str | None = None  # the whole call as a signature, if its op was inferred from it
+    # Of a call that is judged piece by piece: each is counted, logged and stored under its own name.
+    parts: Sequence[tuple[str, Finding, Check]] = ()
 
 
 class Check(Protocol):

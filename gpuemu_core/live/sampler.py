@@ -28,7 +28,8 @@ _BURST = 0.1
 # Seconds beyond which a check, of a whole model say, is too dear to spend on every length or to buy on credit.
 _DEAR = 2.0
 
-Reason = Literal["new", "sample", "budget"]
+# A site's first call; its own wish; a class not checked before; the sample rate; the time budget.
+Reason = Literal["first", "sweep", "new", "sample", "budget"]
 
 
 class TimeBudget:
@@ -68,6 +69,7 @@ class Sampler:
         self._rate, self._time_share = rate, time_share
         self.cost = self._cpu_cost = 0.0  # seconds that the last check took
         self._is_dear, self._rests_until = False, 0.0
+        self._insists = False
         self.reset()
 
     def reset(self) -> None:
@@ -78,7 +80,7 @@ class Sampler:
         self._classes: list[set[Hashable]] = [set() for _ in _TIERS]
         self._retries: dict[Hashable, int] = {}
         self._owed: set[Hashable] = set()
-        self._uncounted = 0
+        self._uncounted, self._is_first = 0, True
         self._schedule()
 
     @property
@@ -91,6 +93,11 @@ class Sampler:
         self.cost, self._cpu_cost = seconds, cpu_seconds
         rest = seconds / self._time_share if self._is_dear and self._time_share else 0
         self._rests_until = time.monotonic() + rest
+
+    def insist(self, insists: bool) -> None:
+        with self._lock:
+            self._insists = insists
+            self._schedule()
 
     def uncount(self) -> None:
         """The call just counted was gpuemu's own."""
@@ -105,8 +112,12 @@ class Sampler:
                 if len(self.seen) >= _MOST_KEYS:
                     self.seen.clear()
                 self.seen.add(key)
-                if self._is_new(key):
-                    return "new"
+                if self._is_new(key) and not self._insists:
+                    is_first, self._is_first = self._is_first, False
+                    return "first" if is_first else "new"
+            if self._insists:
+                self._is_first = False
+                return "sweep"
             is_due = self._counted() > self.due_at
             if is_due:
                 self._schedule()
@@ -139,7 +150,9 @@ class Sampler:
     def _schedule(self) -> None:
         # Random gaps: a fixed one would fall into step with a model's layers.
         rate = _DEFAULT_RATE if self._rate is None else self._rate
-        if 0 < rate < 1:
+        if self._insists:
+            self.due_at = 0
+        elif 0 < rate < 1:
             gap = int(min(math.log1p(-self._random.random()) / math.log1p(-rate), sys.maxsize))
             self.due_at = self._counted() + gap
         else:

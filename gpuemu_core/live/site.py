@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from gpuemu_core.live import checks, frameworks, metrics, trees
-from gpuemu_core.live.attempt import NO_KEY, Attempt
+from gpuemu_core.live.attempt import Attempt
 from gpuemu_core.live.checks import Check, Finding, Retry
 from gpuemu_core.live.contracts import Request, contract_for
 from gpuemu_core.live.op_calls import OpCheck, OpContract
@@ -37,6 +37,8 @@ class LiveSite(Reporter):
         # GPUEMU_MODE or GPUEMU_SAMPLE_RATE is set: the operator asked for live values.
         self.mode_is_set = self.config.mode is not None or self.config.sample_rate is not None
         self.receiver_names: tuple[str, ...] | None = None
+        # For a kernel that is judged in parts: those that have no verdict yet, and why. Any thread may ask.
+        self.gaps: Callable[[], Mapping[str, str]] = dict
         self.token = f"kernel {next(_numbers)}"
         self.tally.samplers.add(self.sampler)
         self._due = threading.local()
@@ -106,6 +108,22 @@ class LiveSite(Reporter):
 
         return attempt if attempt.open(check) else None
 
+    def sample(self, key: Hashable, make: Callable[[Attempt], Check]) -> Attempt | None:
+        """Count one call of this class and, if it is due, begin the check that `make` gives.
+
+        `make` reads the attempt's `reason`, copies through its `copier`, and may raise Unchecked or Declined.
+        Run the kernel inside `attempt.running()`, then call `attempt.finish`.
+        """
+        sampler = self.sampler
+        if next(sampler.counter) < sampler.due_at and key in sampler.seen:
+            return None
+        attempt = self._attempt(key)
+        return attempt if attempt is not None and attempt.open(functools.partial(make, attempt)) else None
+
+    def insist(self, insists: bool) -> None:
+        """While this is on, every call is due whatever the budget, as a "sweep". Any thread may switch it."""
+        self.sampler.insist(insists)
+
     def due(self, key: Hashable) -> bool:
         """Count one call of this class, and say whether to check it. `checked` does this by itself."""
         next(self.sampler.counter)
@@ -161,14 +179,14 @@ class LiveSite(Reporter):
         self._claim().refuse(error)
 
     def _claim(self) -> Attempt:
-        return vars(self._due).pop("attempt", None) or Attempt(self, NO_KEY, is_budgeted=False)
+        return vars(self._due).pop("attempt", None) or Attempt(self)
 
     def _attempt(self, key: Hashable) -> Attempt | None:
         if SUSPENDED.get():
             self.sampler.uncount()
             return None
         reason = self.sampler.decide(key)
-        return None if reason is None else Attempt(self, key, is_budgeted=reason == "budget")
+        return None if reason is None else Attempt(self, key, reason)
 
     def _open(
         self,

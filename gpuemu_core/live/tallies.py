@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 import time
@@ -36,11 +37,16 @@ class KernelStats:
         return self.passed + self.failed
 
 
+class Part:
+    """Stands for the kernel of a named piece of a call."""
+
+
 class Tally:
     """Kernels that one definition makes many times over share one."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.is_kernel = False  # and not only a part of one
         self.samplers: set[Sampler] = set()
         self.reset()
 
@@ -62,6 +68,18 @@ class Tally:
     def begun(self) -> None:
         with self._lock:
             self._pending += 1
+
+    def withdrawn(self) -> None:
+        """A call that was begun is unsampled after all."""
+        with self._lock:
+            self._pending = max(0, self._pending - 1)
+
+    def add_part(self, verdict: Verdict) -> None:
+        """No sampler counts the calls of a part."""
+        with self._lock:
+            self._retired += 1
+            self.begun()
+            self.ended(verdict, 0.0)
 
     def ended(self, outcome: Verdict | str, seconds: float) -> None:
         with self._lock:
@@ -120,9 +138,14 @@ TALLIES: dict[Hashable, Tally] = {}
 def tally_for(name: str, module: str, definition: Hashable) -> Tally:
     """A second kernel of the same name gets its module's, and any further one a number."""
     if (tally := TALLIES.get((name, module, definition))) is None:
-        taken = {tally.name for tally in list(TALLIES.values())}
-        choices = [name, f"{module}.{name}", *(f"{module}.{name}#{n}" for n in range(2, len(taken) + 2))]
-        tally = Tally(next(choice for choice in choices if choice not in taken))
+        taken = {tally.name: tally for tally in list(TALLIES.values())}
+        if name in taken and (module == Part.__module__ or not taken[name].is_kernel):
+            tally = taken[name]  # A layer has one name, whether it runs eagerly or as part of a graph.
+        else:
+            numbered = (f"{module}.{name}#{n}" for n in itertools.count(2))
+            choices = itertools.chain([name, f"{module}.{name}"], numbered)
+            tally = Tally(next(choice for choice in choices if choice not in taken))
+        tally.is_kernel |= module != Part.__module__
     return TALLIES.setdefault((name, module, definition), tally)
 
 

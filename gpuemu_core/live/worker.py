@@ -88,6 +88,10 @@ class Worker:
         if self.closed:
             raise Cancelled
 
+    def between_parts(self) -> None:
+        """For a long check to call often. Raises Cancelled once the program will wait no longer."""
+        self.stop_if_closed()
+
     def close(self) -> None:
         """A thread that is inside a framework's native code when Python ends can abort the process."""
         if self.closed:

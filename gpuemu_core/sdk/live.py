@@ -3,7 +3,7 @@
 from gpuemu_core.infer.calls import Reference
 from gpuemu_core.infer.signatures import example, identifier, op_for
 from gpuemu_core.live import checks, config, frameworks, staged, trees
-from gpuemu_core.live.attempt import Attempt
+from gpuemu_core.live.attempt import Attempt, Declined
 from gpuemu_core.live.checks import Check, Copier, Finding, Misfit, Retry
 from gpuemu_core.live.config import LOG
 from gpuemu_core.live.contracts import Request, contract_for
