@@ -194,7 +194,7 @@ class OpCheck:
             op = op.changed(reference=live.guarded(checks.cancellable(op.reference)))
         effects = Effects(changed=changed_elements(before, after), aliased=self._aliased)
         seen = replace(observer.observation(op, list(outputs), outputs), effects=effects)
-        caveats = Caveats(observer.on_gpu(self.forms), self._unexplained)
+        caveats = Caveats(observer.on_gpu(self.forms), self._unexplained, is_live=True)
         # Autocast chooses the output's dtype.
         check_dtypes = observer.precision in (None, "tf32")
         verdict = self._rows.judged(

@@ -17,7 +17,7 @@ from gpuemu_core.live.trees import is_library
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Form
 
-# Details that come from source code alone.
+# Details that hold no element of a tensor.
 _STATIC = (
     "kernel",
     "file",
@@ -30,6 +30,7 @@ _STATIC = (
     "unchecked",
     "narrow_steps",
     "narrow_sums",
+    "drift",  # a ratio over many elements
 )
 # Kinds whose message the judge makes from names, shapes, dtypes and counts.
 _ABOUT_FORM = ("shape", "dtype", "input_mutated", "alias")

@@ -202,7 +202,9 @@ class ReferenceCheck:
             # What a twin never writes is never judged.
             seen = observer.observation(op, list(found.sources.values()), results, whole=not is_twin)
             on_gpu, doubt = not is_twin and observer.on_gpu(self.forms), checks.doubt_of(guarded)
-            caveats = Caveats(on_gpu, self._unexplained, doubt, is_inferred=True, keeps_nans=is_strict)
+            caveats = Caveats(
+                on_gpu, self._unexplained, doubt, is_inferred=True, keeps_nans=is_strict, is_live=True
+            )
             return judge(op, found.inputs, seen, found.adapter, caveats=caveats)
 
         judged = self._rows.judged(verdict, lambda inputs: reference.run(inputs)[0], before)

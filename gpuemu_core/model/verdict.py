@@ -78,6 +78,7 @@ class Verdict:
     def diagnosis(self) -> list[str]:
         """The lines that follow a failure's message."""
         lines = [f"wrong {self.where}"] if self.where else []
+        lines += [self.details["drift"]] if "drift" in self.details else []
         lines += [_CAUSES[self.cause]] if self.cause else []
         if steps := self.details.get("narrow_steps"):
             lines.append(

@@ -31,6 +31,8 @@ class Caveats:
     doubt: Callable[[], str | None] | None = None
     is_inferred: bool = False  # Nobody declared the outputs' shapes.
     keeps_nans: bool = False  # The reference is the kernel's source, and its compiler promises the same NaNs.
+    # Only this call can show a fault, where a campaign has float32 cases: so errors may not lean one way.
+    is_live: bool = False
     emulation: Emulation | None = None  # takes the place of a reference
 
 

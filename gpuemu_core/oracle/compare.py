@@ -34,6 +34,11 @@ class Tolerance:
     measuring: bool = False
     quick: int = 0  # only so many rounds of probes: enough to confirm a pass, never on its own to accuse
     sums_drift: bool = True  # False leaves out the room for a long sum, as a float64 replay does
+    sees_scale: bool = False  # An error of scale fails, even within every element's budget.
+
+    @property
+    def is_plain(self) -> bool:
+        return replace(self, sees_scale=False) == Tolerance()
 
     @property
     def is_explicit(self) -> bool:

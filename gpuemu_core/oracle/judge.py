@@ -40,7 +40,7 @@ def judge(
         return verdict.warning(*op.notes, *observation.device.warnings)
 
     def results(op: Op, seen: Observation, check_dtypes: bool = False) -> Verdict:
-        allowed = tolerance or tolerance_for(op, inputs)
+        allowed = replace(tolerance or tolerance_for(op, inputs), sees_scale=caveats.is_live)
         return _results(op, inputs, seen, adapter, allowed, check_dtypes, caveats.emulation)
 
     if (verdict := misconduct(op, observation)) is None:

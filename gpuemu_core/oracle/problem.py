@@ -37,6 +37,7 @@ class Problem:
     is_deep: bool = False  # It may be many layers, whose sums and products its inputs do not show.
     # For each output, the elements that the kernel was not given the time to compute.
     skipped: Sequence[np.ndarray] = ()
+    input_names: Sequence[str] = ()
 
     @functools.cached_property
     def wide(self) -> list[np.ndarray]:

@@ -124,8 +124,11 @@ def _problem(
     flags = tuple(v if isinstance(v, bool | str | None) else v in (0, 1) for v in _scalars(op, values))
     kind = (tuple(names), flags, tuple(tuple(size > 1 for size in array.shape) for array in inputs))
     affine = known.setdefault(kind, {})
-    held = [at for at, name in enumerate(_array_names(op, values)) if name in op.state]
-    problem = Problem(evaluate, inputs, names, affine, gradient_of, held=held, is_deep=bool(op.state))
+    given = _array_names(op, values)
+    held = [at for at, name in enumerate(given) if name in op.state]
+    problem = Problem(
+        evaluate, inputs, names, affine, gradient_of, held=held, is_deep=bool(op.state), input_names=given
+    )
     return replace(problem, native_dtype="float32", is_smooth=op.builtin.is_smooth) if op.builtin else problem
 
 

@@ -18,6 +18,7 @@ from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.model.verdict import Verdict, failed, inconclusive
 from gpuemu_core.oracle.compare import Tolerance, compare, scores_of
 from gpuemu_core.oracle.doubts import overflowed_forward
+from gpuemu_core.oracle.drift import with_drift
 from gpuemu_core.oracle.form import wrong_shape
 from gpuemu_core.oracle.invariants import canonical_outputs, canonical_problem, check_invariants
 from gpuemu_core.oracle.location import locate
@@ -162,7 +163,10 @@ def _values(
     )
     usable = [wide is not None for wide in replayed.exact]
     if tolerance.is_explicit or not any(usable) or not all(map(dtypes.is_differentiable, produced)):
-        return _with_suspects(compare(problem, outputs, precision, tolerance), observation, precision)
+        verdict = compare(problem, outputs, precision, tolerance)
+        if tolerance.sees_scale and tolerance.is_plain:
+            verdict = with_drift(verdict, problem, outputs, precision)
+        return _with_suspects(verdict, observation, precision)
     claimed = [op.precision] if op.precision and op.precision != "float32" else []
     # The replay goes first: without rounding, a fault of logic stands far enough out to be settled quickly.
     fine, scaled = (
@@ -177,7 +181,7 @@ def _values(
         return replace(exact, cause="logic", message=f"with the kernel run in float64, {exact.message}")
     verdict = compare(problem, outputs, precision, tolerance)
     # Calibrating measures kernels that the user trusts, narrow sums and all.
-    if verdict.status != "fail" and exact.ok and replayed.loop_sums and tolerance == Tolerance():
+    if verdict.status != "fail" and exact.ok and replayed.loop_sums and tolerance.is_plain:
         sums = _completed(replayed.loop_sums, problem)
         alone = compare(problem, sums, replace(fine, rounds_output=True), tolerance, produced)
         if alone.status == "fail":
