@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from gpuemu_core.live import checks, frameworks, metrics, trees
+from gpuemu_core.live import checks, frameworks, idle, metrics, trees
 from gpuemu_core.live.attempt import Attempt
 from gpuemu_core.live.checks import Check, Finding, Retry
 from gpuemu_core.live.contracts import Request, contract_for
@@ -55,6 +55,7 @@ class LiveSite(Reporter):
 
     def start(self) -> None:
         WORKER.start()
+        idle.note_watching()
         metrics.start(self.config)
 
     def checked(self, function: Function, key: KeyOf | None = None) -> Function:

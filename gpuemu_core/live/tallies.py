@@ -18,6 +18,8 @@ from gpuemu_core.model.verdict import Verdict
 # After the first, the 10th, the 100th and so on, a repeat is logged if this many seconds have passed.
 _REMINDER = 600.0
 _MOST_REASONS = 64
+# Why a part has no verdict, where nothing stands in the way of one.
+NOT_YET = "its turn had not come"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from gpuemu_core.live.privacy import described
 from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
 from gpuemu_core.live.rows import guessed_rows
 from gpuemu_core.live.site import SITES, LiveSite
+from gpuemu_core.live.tallies import NOT_YET
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import join_compiler
 from gpuemu_core.oracle.agreement import Emulation, agreement

@@ -1,0 +1,111 @@
+"""Having the last word, in the many ways in which a server's process ends without running `atexit`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+_callbacks: list[Callable[[], None]] = []
+_process = {"is_forked": False, "has_forked": False, "has_ended": False}
+_finalizers: list[object] = []
+
+
+def at_end(callback: Callable[[], None]) -> None:
+    """Runs once in this process, and in each that is forked from it. The last one given runs first."""
+    _hook()
+    if callback not in _callbacks:
+        _callbacks.append(callback)
+
+
+def is_asked_for() -> bool:
+    """Whoever runs the program has switched checks on, and not only whoever wrote it."""
+    values = (os.environ.get(name, "").strip().lower() for name in ("GPUEMU_MODE", "GPUEMU_WATCH"))
+    return any(value not in ("", "0", "false", "no", "off", "none") for value in values)
+
+
+def is_command() -> bool:
+    """gpuemu's own command line, which loads kernels for other ends."""
+    return "gpuemu.cli" in sys.modules
+
+
+def is_forked() -> bool:
+    return _process["is_forked"]
+
+
+def is_worker() -> bool:
+    processes = sys.modules.get("multiprocessing.process")
+    return is_forked() or (processes is not None and processes.parent_process() is not None)
+
+
+def has_workers() -> bool:
+    starters = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
+    return _process["has_forked"] or (not is_worker() and any(name in sys.modules for name in starters))
+
+
+def outlast_termination() -> None:
+    """For a process that has checks to lose. Call it again in a forked one."""
+    # multiprocessing ends its children with os._exit, and forgets their finalizers as they start.
+    util = sys.modules.get("multiprocessing.util")
+    if util is not None and not any(each.still_active() for each in _finalizers):  # type: ignore[attr-defined]
+        _finalizers[:] = [util.Finalize(None, _end, exitpriority=0)]
+    # A library that merely decorates its kernels leaves the program's signals alone.
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and (is_asked_for() or is_worker()) and _is_fatal(signal.SIGTERM):
+        with contextlib.suppress(ValueError):  # not the main interpreter
+            signal.signal(signal.SIGTERM, _terminated)
+
+
+def _end() -> None:
+    if not _process["has_ended"]:
+        _process["has_ended"] = True
+        for callback in _callbacks[::-1]:
+            callback()
+
+
+def _terminated(number: int, frame: FrameType | None) -> None:
+    if signal.getsignal(number) is not _terminated:
+        return  # The program has taken the signal over, and only calls the handler that it found.
+    signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
+    try:
+        _end()
+    finally:
+        os.kill(os.getpid(), number)
+
+
+def _is_fatal(number: int) -> bool:
+    """`signal.getsignal` knows nothing of handlers in native code. No signal is fatal to a container's first process."""
+    import ctypes
+
+    handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(number)
+    return not handler and os.getpid() != 1
+
+
+@functools.cache
+def _hook() -> None:
+    raise_signal = signal.raise_signal
+
+    @functools.wraps(raise_signal)
+    def end_and_raise(number: int, /) -> None:
+        # Once it has shut down, uvicorn dies of the signal that stopped it.
+        if number in (signal.SIGTERM, signal.SIGINT) and _is_fatal(number):
+            _end()
+        raise_signal(number)
+
+    signal.raise_signal = end_and_raise  # type: ignore[assignment]
+    atexit.register(_end)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_parent=lambda: _process.update(has_forked=True), after_in_child=_forked)
+
+
+def _forked() -> None:
+    _process.update(is_forked=True, has_forked=False, has_ended=False)
+    _finalizers.clear()
+    if signal.getsignal(signal.SIGTERM) is _terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

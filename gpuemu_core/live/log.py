@@ -1,0 +1,14 @@
+"""The log of live checking. It imports nothing heavy, since a process that watches nothing says so too."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+LOG = logging.getLogger("gpuemu")
+
+
+def say(level: int, message: str, **attributes: Any) -> None:
+    # A server's `dictConfig` disables every logger that it does not name. To silence this one, set its level.
+    LOG.disabled = False
+    LOG.log(level, "gpuemu: %s", message, extra=attributes)
