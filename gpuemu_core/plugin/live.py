@@ -91,6 +91,12 @@ class LiveAdapter:
         """
         return twin
 
+    def twin_check(
+        self, twin: Function, args: Sequence[Any], kwargs: Mapping[str, Any], attempt: Any
+    ) -> Any | None:
+        """A `Check` of the adapter's own for a call of compiled code, or None to have the core run the twin."""
+        return None
+
     def wrap(self, kernel: Any, site: Any) -> Any:
         """What the decorator returns for a kernel that is not a plain function, or None to decline.
 
