@@ -30,6 +30,8 @@ from gpuemu_torch.modules.interface import TorchModules
 from gpuemu_torch.recompiles import always_compiling
 from gpuemu_torch.widening import computing
 
+_COPIED_RESULT = 2**20
+
 
 class TorchAdapter(Adapter):
     name = "torch"
@@ -99,7 +101,14 @@ class TorchAdapter(Adapter):
             private = [arrays.from_numpy(np.array(values, order="C")) for values in arrays_in]
         with computing(arithmetic):
             results = function(*private)
-        return [arrays.to_numpy(r) if self.owns(r) else None if r is None else np.asarray(r) for r in results]
+        return [_taken(r) if self.owns(r) else None if r is None else np.asarray(r) for r in results]
+
+
+def _taken(result: Any) -> np.ndarray:
+    """A reference's result. A large one is not held twice."""
+    if type(result) is torch.Tensor and result.dtype == torch.float64 and result.numel() > _COPIED_RESULT:
+        return np.asarray(result.contiguous().numpy(force=True))
+    return arrays.to_numpy(result.clone() if hasattr(result, "real_tensor") else result)
 
 
 class _Zeroing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

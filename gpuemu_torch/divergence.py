@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuemu_core.sdk.kernels import Verdict, emulate
@@ -103,7 +104,10 @@ def _arguments(graph: Any, finding: Finding, check: Check) -> list[Any]:
         if parameter in check.scalars:
             arguments.append(check.scalars[parameter])
             continue
-        form, values = check.forms[identifier(parameter)], from_numpy(finding.inputs[identifier(parameter)])
+        form, values = (
+            check.forms[identifier(parameter)],
+            from_numpy(np.asarray(finding.inputs[identifier(parameter)])),
+        )
         device = "cuda" if form.device == "emulated" else form.device
         tensor = torch.empty_strided(form.shape, form.strides, dtype=values.dtype, device=device)
         distinct = without_repeats(form.strides or ())

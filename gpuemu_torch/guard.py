@@ -10,20 +10,23 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.kernels import Function, Unchecked
-from gpuemu_core.sdk.live import trees
+from gpuemu_core.sdk.live import checks, trees
 from gpuemu_torch.flex import flex_attention
+from gpuemu_torch.lent import copied
 from gpuemu_torch.widening import ThreadMode, is_widening
 
 _HALVES = (torch.float16, torch.bfloat16)
+_LISTS, _CONTAINERS = (list, tuple), (list, tuple, dict)
 _DEVICES = ("cpu", "cuda")
 _OWN = ("aten", "prim", "prims", "profiler")
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 # Operators that return positions, which a tie leaves open. `argmax` and `max` promise the first.
 _RANKING = frozenset({"topk", "sort", "kthvalue", "median", "mode"})
+# Small arguments can have a product that would take all the host's memory in float64.
+_PRODUCTS, _LARGEST_PRODUCT = frozenset({"mm", "bmm", "addmm", "baddbmm"}), 2**28
 _SCATTERING = frozenset({"index_put", "scatter", "index_copy"})
 
 
@@ -122,6 +125,8 @@ class _Operators(ThreadMode):
             guarded.narrow(dtypes.canonical(given["dtype"]))
         if name == "convolution" and _convolves_in_tf32():
             guarded.narrow("tf32")
+        if name in _PRODUCTS and _product_size(given) > _LARGEST_PRODUCT:
+            raise Unchecked(checks.TOO_LARGE)
         self.note_use((args, kwargs))
         if func is torch.ops.aten.view.dtype and (bits := self._reinterpret(*args)) is not None:
             return bits
@@ -166,8 +171,14 @@ class _Operators(ThreadMode):
             raise Unchecked("talks to other processes")  # One rank's extra collective would hang them all.
         if any(isinstance(value, str) for value in (*args, *kwargs.values())):
             raise Unchecked(f"{func.overloadpacket.__name__} may look up state by name")
+        args, kwargs = copied((args, kwargs))  # Its body may be native code.
         with self:
             return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def _product_size(given: Mapping[str, Any]) -> int:
+    left = given.get("mat1", given.get("batch1", given["self"]))
+    return int(left.shape[:-1].numel() * given.get("mat2", given.get("batch2")).shape[-1:].numel())
 
 
 def _draws(name: str, given: Mapping[str, Any]) -> bool:
@@ -244,9 +255,16 @@ def _written(func: Any) -> list[str]:
 
 
 def _tensors(value: Any) -> list[Any]:
-    return [
-        leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-    ]
+    """Torch's own walk would take a third of the time of a small check."""
+    found = []
+    for part in (
+        value.values() if isinstance(value, dict) else value if isinstance(value, _LISTS) else [value]
+    ):
+        if isinstance(part, torch.Tensor):
+            found += [part] * (part.layout == torch.strided)
+        elif isinstance(part, _CONTAINERS) and part:
+            found += _tensors(part)
+    return found
 
 
 def _memory(tensor: Any) -> int:

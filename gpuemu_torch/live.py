@@ -7,14 +7,17 @@ import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuemu_core.sdk.basics import dtypes
-from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Unchecked
+from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, Loan, NotNow, Selection, Unchecked
 from gpuemu_core.sdk.live import LiveSite
 from gpuemu_torch import graph_calls, snapshots
+from gpuemu_torch.arrays import from_numpy
 from gpuemu_torch.as_called import AsCalled
 from gpuemu_torch.guard import Guarded, compile_lock
+from gpuemu_torch.lent import TorchLoan
 
 _SYMBOLIC = (
     torch.fx.Proxy,
@@ -101,6 +104,9 @@ class TorchLive(LiveAdapter):
 
     def is_weight(self, array: Any) -> bool:
         return isinstance(array, torch.nn.Parameter)
+
+    def lend(self, array: Any) -> Loan:
+        return TorchLoan(from_numpy(array) if isinstance(array, np.ndarray) else array)
 
     def memory_of(self, array: Any) -> Hashable | None:
         return int(array.untyped_storage()._cdata)

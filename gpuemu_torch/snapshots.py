@@ -25,24 +25,29 @@ def is_on_host(tensor: Any) -> bool:
 
 def snapshot(tensor: Any, selection: Selection) -> Fetch:
     dtype = dtypes.to_numpy(dtypes.canonical(tensor.dtype))
-    with _unobserved():
+    with unobserved():
         # As integers: numpy has no bfloat16 of torch's, and torch cannot index every format.
         bits = tensor.detach().resolve_neg().view(_SAME_WIDTH[dtype.itemsize])
         if not is_on_host(bits) and bits.is_cuda:
             return _from_gpu(bits, selection, dtype)
         selected = _select(bits, selection).cpu()
-        copied = np.array(selected.numpy(), order="C", copy=not selection or None).view(dtype)
+        # Memory that numpy has seen can never be resized again, so it must not be the program's.
+        private = (
+            selected.contiguous() if selection else selected.clone(memory_format=torch.contiguous_format)
+        )
+        copied = private.numpy().view(dtype)
     return lambda: copied
 
 
 def _from_gpu(bits: Any, selection: Selection, dtype: np.dtype[Any]) -> Fetch:
+    if SUSPENDED.get():  # The worker can wait.
+        with aside(bits):
+            copied = _select(bits, selection).cpu().contiguous().numpy().view(dtype)
+        return lambda: copied
     # A stream of our own: freeing pinned memory records an event on each stream that used it, and by then the
     # caller's may be capturing.
-    side, current = _side_stream(bits.device), torch.cuda.current_stream(bits.device)
+    side, current = _side_stream(bits.device, "copies"), torch.cuda.current_stream(bits.device)
     with _ignoring_captures(), torch.cuda.stream(side):
-        if SUSPENDED.get():  # The worker can wait, and need not hold up the caller's stream.
-            copied = _select(bits, selection).cpu().contiguous().numpy().view(dtype)
-            return lambda: copied
         side.wait_stream(current)
         selected = _select(bits, selection)
         pinned = torch.empty(selected.shape, dtype=selected.dtype, device="cpu", pin_memory=True)
@@ -66,21 +71,32 @@ def _select(bits: Any, selection: Selection) -> Any:
     grids = np.ix_(*(selection.get(axis, range(bits.shape[axis])) for axis in range(depth)))
     indices = [torch.from_numpy(grid) for grid in grids]
     if not is_on_host(bits):
-        indices = [
-            (i.pin_memory() if bits.is_cuda else i).to(bits.device, non_blocking=True) for i in indices
-        ]
+        pins = bits.is_cuda and not SUSPENDED.get()
+        indices = [(i.pin_memory() if pins else i).to(bits.device, non_blocking=True) for i in indices]
     return bits[tuple(indices)]
 
 
 @contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
+def unobserved() -> Iterator[None]:
     """The caller's modes, such as selective checkpointing's, count operations."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
+@contextlib.contextmanager
+def aside(tensor: Any) -> Iterator[None]:
+    """For the worker's use of the tensor's GPU: on a stream that none of the program's ever waits for."""
+    if is_on_host(tensor) or not tensor.is_cuda:
+        yield
+        return
+    # Otherwise this thread would start a context on the first GPU, which may be another process's.
+    torch.cuda.set_device(tensor.device)
+    with _ignoring_captures(), torch.cuda.stream(_side_stream(tensor.device, "references")):
+        yield
+
+
 @functools.cache
-def _side_stream(device: Any) -> Any:
+def _side_stream(device: Any, purpose: str) -> Any:
     # Streams come from a small pool for each priority, and captures use the ordinary one.
     return torch.cuda.Stream(device, priority=-1)
 

@@ -21,6 +21,8 @@ from gpuemu_core.sdk.kernels import Arithmetic, Jitter, Shuffle, spectral_error
 from gpuemu_torch.deep_errors import add_deep_errors
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_SHAKEN_AT_ONCE = 2**19
+_MOST_SCORES = 2**22  # of attention, held at once
 _EXACT_POINTWISE = frozenset(
     [
         "abs",
@@ -185,6 +187,7 @@ class _AsWritten(ThreadMode):
 class _Widen(_AsWritten):
     def __init__(self, arithmetic: Arithmetic) -> None:
         super().__init__()
+        self.arithmetic = arithmetic
         self._jitter, self._shuffle, self._sees = arithmetic.jitter, arithmetic.shuffle, arithmetic.sees
         self._underflow, self._summing = arithmetic.underflow, arithmetic.summing
 
@@ -223,7 +226,7 @@ class _Widen(_AsWritten):
                         torch.from_numpy(spectral_error(self._jitter, values, is_transform=is_transform))
                     )
                 elif part.dtype == torch.float64:
-                    part.mul_(torch.from_numpy(np.asarray(self._jitter(tuple(part.shape)))))
+                    shake(part, self._jitter)
         if self._jitter and self._summing:
             add_deep_errors(func, args, kwargs, result, self._jitter, self._summing)
         if self._jitter and name == "_log_softmax" and result.numel():
@@ -237,8 +240,24 @@ class _Widen(_AsWritten):
         return result
 
 
+def current_arithmetic() -> Arithmetic:
+    """That of the reference which this thread is running."""
+    modes = (mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, _Widen))
+    return next((mode.arithmetic for mode in modes), Arithmetic(widened=False))
+
+
 def is_widening() -> bool:
-    return any(isinstance(mode, _Widen) for mode in _get_current_dispatch_mode_stack())
+    return current_arithmetic().widened
+
+
+def shake(values: Any, jitter: Jitter) -> None:
+    """In place. A large tensor goes in slices, since its factors would take twice its memory."""
+    if values.numel() <= _SHAKEN_AT_ONCE:
+        values.mul_(torch.from_numpy(np.asarray(jitter(tuple(values.shape)))))
+        return
+    axis = max(range(values.dim()), key=lambda axis: (values.shape[axis] > 1, values.stride(axis)))
+    for part in values.chunk(-(-values.numel() // _SHAKEN_AT_ONCE), axis):
+        shake(part, jitter)
 
 
 def _is_cuda(device: object) -> bool:
@@ -324,4 +343,15 @@ def _unfused_attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
     math = torch.ops.aten._scaled_dot_product_attention_math
-    return math(query, key, value, attn_mask, dropout_p, is_causal, **rest)[0]
+    is_large = query.numel() // max(1, query.shape[-1]) * key.shape[-2] > _MOST_SCORES
+    if not (is_large and query.dim() == key.dim() == value.dim() > 2) or dropout_p:
+        return math(query, key, value, attn_mask, dropout_p, is_causal, **rest)[0]
+    heads = max(each.shape[-3] for each in (query, key, value))
+
+    def of_head(tensor: Any, head: int) -> Any:
+        if tensor is None or tensor.dim() < 3:
+            return tensor
+        return tensor.narrow(-3, head * tensor.shape[-3] // heads, 1)
+
+    given = [[of_head(each, head) for each in (query, key, value, attn_mask)] for head in range(heads)]
+    return torch.cat([math(*each, dropout_p, is_causal, **rest)[0] for each in given], -3)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, cast
 from weakref import WeakKeyDictionary, proxy
 
@@ -11,15 +13,20 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, Undefined, one_line
+from gpuemu_core.infer.excerpts import Part, alike, furthest_off, parts_of
 from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.model.op import Op
 from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction
-from gpuemu_core.plugin.live import Form, Unchecked
+from gpuemu_core.plugin.live import Form, Loan, Unchecked
 
 BUFFERS = ("out", "output", "dst", "result")
 # The oracle spends several runs of the reference on each input that it varies, and a model has hundreds.
 # The rest are held as they are: rounding in the steps that use them is still allowed for.
 _MOST_VARIED, _FEWEST_VARIED = 8, 3
+
+# The oracle holds a dozen float64 copies of what it sees. Beyond the first figure, or the second in a model,
+# whose layers set the memory that a check may take, it sees an excerpt of the third.
+_SEEN_WHOLE, _SEEN_WHOLE_OF_A_MODEL, _EXCERPT = 2**23, 2**19, 2**18
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -33,6 +40,18 @@ class Call:
     returned: Arrays
     constant: Collection[str] = ()  # inputs, such as weights, that are the last to be varied
     shared: Collection[str] = ()  # inputs that are views of the same memory
+    lent: Mapping[str, Loan] = field(default_factory=dict)  # more inputs, which the reference borrows
+    taken: Mapping[str, Part] = field(default_factory=dict)  # of returned values that were too large to copy
+    is_of_a_model: bool = False
+
+    @property
+    def shaken(self) -> Collection[str]:
+        """The lent inputs that the oracle would have had to vary."""
+        floats = [name for name, x in self.before.items() if dtypes.is_float(x.dtype)]
+        lent = [name for name, loan in self.lent.items() if dtypes.is_float(loan.dtype)]
+        return sorted(lent, key=lambda name: math.prod(self.lent[name].shape))[
+            : max(0, _FEWEST_VARIED - len(floats))
+        ]
 
 
 @dataclass(frozen=True)
@@ -89,6 +108,7 @@ class Inferred:
     adapter: Adapter
     # For each output of the op that the kernel gave: the returned value, or the input, that holds it.
     sources: Mapping[str, str]
+    parts: Mapping[str, Part]  # of those, where the op has only some of the elements
 
 
 def infer_call(reference: Reference, call: Call, promised: Mapping[str, str] | None = None) -> Inferred:
@@ -107,17 +127,59 @@ def infer_call(reference: Reference, call: Call, promised: Mapping[str, str] | N
     kinds |= {name: "float32" for name in returned if call.returned and name not in sources}
     varied = _varied(call, reference.plain)
     held = {name: x for name, x in call.before.items() if name not in varied and name not in reference.plain}
-    adapter = _Holding(reference.adapter, held)
+    inputs = {name: call.before[name] for name in varied}
+    results = {name: expected[name] if name in returned else dtypes.widen(expected[name]) for name in kinds}
+    parts = _excerpt(call, inputs, actual, results, sources)
+    of_results = {name: _in_whole(call, parts, source) for name, source in sources.items()}
+    of_inputs = _rows_for(call, inputs, [*filter(None, of_results.values())])
+    inputs = {name: of_inputs[name].of(x) if name in of_inputs else x for name, x in inputs.items()}
+    around = [(of_inputs[name], call.before[name]) if name in of_inputs else None for name in varied]
+    adapter = _Holding(reference.adapter, held, around, [of_results.get(name) for name in kinds])
+    first = adapter.remember(list(inputs.values()), list(results.values()))
 
     def function(*given: Any) -> list[Any]:
         arrays = dict(zip(varied, given, strict=True)) | adapter.current
         found = {**arrays, **reference.results(arrays, call.before)}
         return [found[name] for name in kinds]
 
-    inputs = {name: call.before[name] for name in varied}
-    outputs = {name: Form(expected[name].shape, kind) for name, kind in kinds.items()}
+    outputs = {name: Form(x.shape, kind) for (name, kind), x in zip(kinds.items(), first, strict=True)}
     op = op_for(example(inputs, outputs), function, "eager" if reference.is_twin else "reference")
-    return Inferred(op, inputs, cast(Adapter, adapter), sources)
+    return Inferred(op, inputs, cast(Adapter, adapter), sources, parts)
+
+
+def _is_large(call: Call, arrays: Iterable[np.ndarray]) -> bool:
+    return sum(array.size for array in arrays) > (
+        _SEEN_WHOLE_OF_A_MODEL if call.is_of_a_model else _SEEN_WHOLE
+    )
+
+
+def _excerpt(
+    call: Call, inputs: Arrays, actual: Arrays, expected: Arrays, sources: Mapping[str, str]
+) -> dict[str, Part]:
+    """Every element is compared once, and the rows that hold the worst ones are among those judged."""
+    given = {source: actual[source] for source in sources.values()}
+    if not (call.taken or _is_large(call, given.values()) or _is_large(call, inputs.values())):
+        return {}
+    suspects = {
+        source: furthest_off(actual[source], call.taken.get(source, Part(())).of(expected[name]))
+        for name, source in sources.items()
+    }
+    return parts_of({source: x.shape for source, x in given.items()}, _EXCERPT, suspects)
+
+
+def _in_whole(call: Call, parts: Mapping[str, Part], source: str) -> Part | None:
+    if source in call.taken and source in parts:
+        return parts[source].within(call.taken[source])
+    return call.taken.get(source) or parts.get(source)
+
+
+def _rows_for(call: Call, inputs: Arrays, results: Sequence[Part]) -> dict[str, Part]:
+    """Of the inputs, the oracle varies the rows that go with the results that it sees."""
+    shapes = {name: x.shape for name, x in inputs.items() if dtypes.is_float(x.dtype)}
+    own = parts_of(shapes, _EXCERPT) if _is_large(call, inputs.values()) else {}
+    chosen = {name: alike(shape, [r for r in results if r.whole == shape]) for name, shape in shapes.items()}
+    chosen |= {name: chosen[name] or alike(part.whole, results) or part for name, part in own.items()}
+    return {name: part for name, part in chosen.items() if part}
 
 
 def same_bits(one: np.ndarray, other: np.ndarray) -> bool:
@@ -165,10 +227,20 @@ def _varied(call: Call, plain: Collection[str]) -> list[str]:
 
 
 class _Holding:
-    """An adapter that hands the reference some more arrays than the oracle knows of, through `current`."""
+    """An adapter that hands the reference some more arrays than the oracle knows of, through `current`.
 
-    def __init__(self, adapter: Adapter, held: Arrays) -> None:
-        self._adapter, self._held = adapter, held
+    Where the oracle knows only a part of an input, the rest is put `around` it. `kept` are its parts of the results.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        held: Arrays,
+        around: Sequence[tuple[Part, np.ndarray] | None],
+        kept: Sequence[Part | None],
+    ) -> None:
+        self._adapter, self._held, self._around, self._kept = adapter, held, around, kept
+        self._first: tuple[Sequence[np.ndarray], list[np.ndarray]] | None = None
         self._wide = [dtypes.widen(array) for array in held.values()]
         self.current: dict[str, Any] = {}
         # Some adapters trace a function once and know it again by its identity. The keys are weak, or a
@@ -178,12 +250,37 @@ class _Holding:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._adapter, name)
 
+    def remember(self, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The oracle's first run is one that has been made already."""
+        self._first = inputs, self._cut(results)
+        return self._first[1]
+
     def evaluate(self, function: FlatFunction, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> Any:
+        if self._first is not None and arithmetic == Arithmetic():
+            (inputs, results), self._first = self._first, None
+            if len(inputs) == len(arrays) and all(map(same_bits, map(dtypes.widen, inputs), arrays)):
+                return results
+        arrays = [
+            part if whole is None else _surrounded(part, *whole, arithmetic)
+            for part, whole in itertools.zip_longest(arrays, self._around)
+        ]
         held = self._wide if arithmetic.widened else list(self._held.values())
         extended = self._extended.setdefault(
             function, _extended(proxy(function), list(self._held), self.current)
         )
-        return self._adapter.evaluate(extended, [*held, *arrays], arithmetic)
+        return self._cut(self._adapter.evaluate(extended, [*held, *arrays], arithmetic))
+
+    def _cut(self, results: Sequence[Any]) -> list[Any]:
+        return [x if part is None else part.of(x) for x, part in itertools.zip_longest(results, self._kept)]
+
+
+def _surrounded(values: np.ndarray, part: Part, rest: np.ndarray, arithmetic: Arithmetic) -> np.ndarray:
+    whole = rest.astype(values.dtype, order="C")
+    if arithmetic.jitter is not None:  # A result may depend on rows that the oracle cannot vary.
+        for some in np.array_split(whole.reshape(-1), 1 + whole.size // _EXCERPT):
+            some *= arithmetic.jitter(some.shape)
+    whole[part.index] = values
+    return whole
 
 
 def _extended(function: FlatFunction, names: Sequence[str], current: dict[str, Any]) -> FlatFunction:

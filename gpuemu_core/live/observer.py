@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.infer.excerpts import Part
 from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Copier, elements, form_of
@@ -56,9 +57,11 @@ class Observer:
         """An emulated one that nobody watched hides as much as a real one."""
         return self.witness is None and any(form.device != "cpu" for form in forms.values())
 
-    def copy_results(self, results: Selected, arguments: Selected) -> dict[str, Fetch]:
+    def copy_results(
+        self, results: Selected, arguments: Selected, most: int = MOST_ELEMENTS
+    ) -> dict[str, Fetch]:
         """`arguments` are inputs as they are now."""
-        if sum(elements(form_of(value).shape, rows) for value, rows in results.values()) > MOST_ELEMENTS:
+        if sum(elements(form_of(value).shape, rows) for value, rows in results.values()) > most:
             raise Unchecked(TOO_LARGE)
         both = {**results, **arguments}
         if self.witness is not None:
@@ -69,11 +72,27 @@ class Observer:
         return self.copier.copy(both)
 
     def observation(
-        self, op: Op, names: Sequence[str], values: Mapping[str, np.ndarray], *, whole: bool = True
+        self,
+        op: Op,
+        names: Sequence[str],
+        values: Mapping[str, np.ndarray],
+        *,
+        whole: bool = True,
+        parts: Mapping[str, Part] | None = None,
     ) -> Observation:
-        """`names` are the results that stand for the op's outputs. With `whole`, all their elements count."""
+        """`names` are the results that stand for the op's outputs. With `whole`, all their elements count.
+
+        `parts` are those of the copies that are judged.
+        """
+
+        def judged(name: str, copy: np.ndarray) -> np.ndarray:
+            return parts[name].of(copy) if parts and name in parts else copy
+
         findings = [self._undefined[name] for name in names if whole and name in self._undefined]
-        outputs, record = [values[name] for name in names], replace(self.record, findings=findings)
+        outputs, record = (
+            [judged(name, values[name]) for name in names],
+            replace(self.record, findings=findings),
+        )
         seen, witness = Observation(outputs, device=record, framework_precision=self.precision), self.witness
         if witness is None or findings:
             return seen
@@ -81,7 +100,7 @@ class Observer:
         def replay(rounds_loop_sums: bool) -> Observation:
             again = witness.replay(names, rounds_loop_sums)
             rows = (self._selections[name] for name in names)
-            return replace(again, outputs=list(map(select, again.outputs, rows)))
+            return replace(again, outputs=list(map(judged, names, map(select, again.outputs, rows))))
 
         return with_replays(op, seen, replay)
 

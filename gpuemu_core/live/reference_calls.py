@@ -11,23 +11,23 @@ import numpy as np
 
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base import dtypes
-from gpuemu_core.infer.calls import Call, Reference, infer_call, same_bits
+from gpuemu_core.infer.calls import Call, Reference, infer_call
+from gpuemu_core.infer.excerpts import Part, parts_of
 from gpuemu_core.infer.signatures import example, identifiers
-from gpuemu_core.live import checks, frameworks, trees
-from gpuemu_core.live.checks import TOO_LARGE, Entry, Finding, Retry, elements
+from gpuemu_core.live import checks, frameworks, trees, weights
+from gpuemu_core.live.checks import MOST_ELEMENTS, Copier, Entry, Finding, Retry, elements
 from gpuemu_core.live.observer import Observer, judge_stopped
 from gpuemu_core.live.passing import Passing
-from gpuemu_core.live.rows import guessed_rows
+from gpuemu_core.live.rows import guessed_rows, in_whole
 from gpuemu_core.live.state_changes import StateWatch
-from gpuemu_core.model.op import Op
+from gpuemu_core.model.op import Lineage, Op
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.judge import judge
-from gpuemu_core.plugin.live import Fetch, Function, LiveAdapter, Selection, Unchecked
+from gpuemu_core.plugin.live import Fetch, Form, Function, LiveAdapter, Loan, Unchecked
 
-# Weights beyond the first figure are not copied during the call. The second is what a judge can hold.
-_COPIED_WEIGHTS, _MOST_WEIGHTS = 2**22, 2**27
-_SMALL_WEIGHT = 2**14
+# Elements of the inputs, and of the results, that are copied. Of larger results, some rows are.
+_MOST_INPUTS, _MOST_RESULTS = 2**26, 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,10 @@ class ReferenceContract:
     adjust: Callable[[Op], Op]  # applies the decorator's tolerances
     passing: Passing | None = None  # None for a twin, which takes exactly what the kernel does
     twin_of: LiveAdapter | None = None
+    # Axes that were found not to be rows, and `weights.CHANGED` once that has cost a check.
     dependent: set[str] = field(default_factory=set)
+    # For a reference that reads nothing but its arrays, as a graph does: what the oracle learns of it is kept.
+    lineage: Lineage | None = None
 
 
 class ReferenceCheck:
@@ -72,30 +75,26 @@ class ReferenceCheck:
         for leaf in leaves.values():
             leaf.array = None
 
-        sizes = {name: elements(form.shape) for name, form in self.forms.items()}
-        if (weight := sum(sizes[name] for name in self._weights)) > _MOST_WEIGHTS:
-            raise Unchecked(TOO_LARGE)
         shapes = {name: form.shape for name, form in self.forms.items() if name not in self._weights}
-        self._rows = guessed_rows(shapes, contract.dependent, whole=bool(contract.twin_of))
+        self._rows = guessed_rows(shapes, contract.dependent, whole=bool(contract.twin_of), most=_MOST_INPUTS)
         observer.begin(list(arrays.values()))
-        later = {n for n in self._weights if weight > _COPIED_WEIGHTS and sizes[n] > _SMALL_WEIGHT}
-        wanted = {n: (a, _ends(a.shape) if n in later else self._rows.of_input(n)) for n, a in arrays.items()}
-        self._before = copier.copy(wanted)
-        self._before |= {n: _borrowed(arrays[n], leaves[n].adapter, self._before[n]) for n in later}
+        names, large = list(arrays), weights.large_ones({name: self.forms[name] for name in self._weights})
+        lent = {name: arrays.pop(name) for name in names if name in large}
+        self._lent = weights.Weights(lent, self._live, copier, trained=weights.CHANGED in contract.dependent)
+        self._before = copier.copy({name: (a, self._rows.of_input(name)) for name, a in arrays.items()})
         # A call that comes through `submit` wrote to nothing.
         can_write = framework is None and self._is_strided()
-        self._writable = (
-            {name: array for name, array in arrays.items() if name not in later} if can_write else {}
-        )
+        self._writable = arrays if can_write else {}
         self._state = StateWatch(
             [] if self._is_bound else [*shared, self._call[1]], copier, is_twin=bool(contract.twin_of)
         )
-        self._run: Function = functools.partial(_run, *self._call, list(self._before))
+        self._run: Function = functools.partial(_run, *self._call, names)
         if contract.twin_of:
             self._run = contract.twin_of.as_called(self._run, arrays)
             self._shared -= getattr(self._run, "sharing", set())
             self._run = self._state.watching(self._run)
         self._results: Mapping[str, Fetch] = {}
+        self._taken: Mapping[str, Part] = {}
 
     def _read_arguments(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], bound_twin: Function | None
@@ -151,39 +150,57 @@ class ReferenceCheck:
         now = {name: current(array) for name, array in self._writable.items()}
         if any(checks.form_of(array).shape != self.forms[name].shape for name, array in now.items()):
             raise Unchecked("an input was resized")
+        rows = {name: self._rows.of_output(name, form.shape) for name, form in self._result_forms.items()}
+        if not self._rows.kept:
+            self._taken = _affordable(self._result_forms, self._observer.copier)
+            rows |= {name: part.selection for name, part in self._taken.items()}
         self._results = self._observer.copy_results(
-            {n: (values[n], self._rows.of_output(n, form.shape)) for n, form in self._result_forms.items()},
+            {name: (values[name], rows[name]) for name in rows},
             {name: (array, self._rows.of_input(name)) for name, array in now.items()},
+            _MOST_RESULTS,
         )
         self._writable = {}
 
     def judge(self) -> Finding:
         if self._observer.is_stopped:
             return Finding(judge_stopped(self._observer.record), framework=self._live.framework)
-        return self._state.judged(self._judge)
+        try:
+            with self._lent.borrowed() as loans:
+                return self._state.judged(functools.partial(self._judge, loans))
+        except Retry as lost:
+            if str(lost) == weights.CHANGED:
+                self._contract.dependent.add(weights.CHANGED)
+            raise
 
-    def _judge(self) -> Finding:
+    def _judge(self, loans: Mapping[str, Loan]) -> Finding:
         contract, observer, is_twin = self._contract, self._observer, bool(self._contract.twin_of)
-        before = {name: fetch() for name, fetch in self._before.items()}
-        if len(before) == len(self._plain) and (before or not is_twin):
+        before, results = self._fetched
+        if len(before) == len(self._plain) and (before or not is_twin) and not loans:
             raise Unchecked("no arrays")
-        results = {name: fetch() for name, fetch in self._results.items()}
         call = Call(
             before,
             after={name: values for name, values in results.items() if name in before},
             returned={name: values for name, values in results.items() if name not in before},
             constant=self._weights | self._unused,
             shared=self._shared,
+            lent=loans,
+            taken=self._taken,
+            is_of_a_model=bool(loans or contract.lineage),
         )
-        guarded = self._live.guarded(checks.cancellable(self._run))
+        guarded, shaken = self._live.guarded(checks.cancellable(self._run)), call.shaken
+
+        def function(arrays: Mapping[str, Any]) -> dict[str, Any]:
+            borrowed = {name: loan.borrow(shaken=name in shaken) for name, loan in loans.items()}
+            return dict(trees.results(guarded({**arrays, **borrowed})))
+
         reference = Reference(
-            lambda arrays: dict(trees.results(guarded(arrays))),
+            function,
             adapter_for(self._live.framework),
             contract.name,
             self._plain,
             is_twin,
         )
-        finding = Finding(inconclusive(""), framework=self._live.framework, inputs=before)
+        finding = Finding(inconclusive(""), framework=self._live.framework, inputs={**before, **loans})
 
         def verdict() -> Verdict:
             nonlocal finding
@@ -191,24 +208,37 @@ class ReferenceCheck:
             eager = reference.as_written(before) if is_twin and hasattr(guarded, "is_strict") else {}
             is_strict = bool(eager) and vars(guarded)["is_strict"] and observer.precision in (None, "tf32")
             promised = {n: x.dtype.name for n, x in eager.items() if is_strict and n not in self._numbers}
+            del eager
             found = infer_call(reference, call, promised)
             outputs = {name: results[source] for name, source in found.sources.items()}
-            formats = [x.dtype.name for x in (*before.values(), *outputs.values())]
+            formats = [x.dtype.name for x in (*before.values(), *loans.values(), *outputs.values())]
             precision = _narrowest(formats, observer.precision, getattr(guarded, "precision", None))
             op = contract.adjust(found.op.changed(precision=precision if is_twin else None))
+            op = op.changed(lineage=contract.lineage or op.lineage)
             text = self._signature(found.sources)
             finding = replace(finding, op=op.changed(signature=text, reference=None), outputs=outputs)
             finding = finding if self._rows.kept else replace(finding, example=text)
             # What a twin never writes is never judged.
-            seen = observer.observation(op, list(found.sources.values()), results, whole=not is_twin)
+            sources = list(found.sources.values())
+            seen = observer.observation(op, sources, results, whole=not is_twin, parts=found.parts)
             on_gpu, doubt = not is_twin and observer.on_gpu(self.forms), checks.doubt_of(guarded)
             caveats = Caveats(
                 on_gpu, self._unexplained, doubt, is_inferred=True, keeps_nans=is_strict, is_live=True
             )
-            return judge(op, found.inputs, seen, found.adapter, caveats=caveats)
+            judged = judge(op, found.inputs, seen, found.adapter, caveats=caveats)
+            for parts in (found.parts, self._taken):
+                kept = {name: parts[at].selection for name, at in found.sources.items() if at in parts}
+                judged = in_whole(judged, kept.get)
+            return judged
 
         judged = self._rows.judged(verdict, lambda inputs: reference.run(inputs)[0], before)
         return replace(finding, verdict=judged)
+
+    @functools.cached_property
+    def _fetched(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The inputs as they were, and the results. A copy from a GPU can be fetched only once."""
+        before = {name: fetch() for name, fetch in self._before.items()}
+        return before, {name: fetch() for name, fetch in self._results.items()}
 
     def _signature(self, sources: Mapping[str, str]) -> str:
         """With the call's real shapes, and the kernel's parameters first."""
@@ -216,6 +246,14 @@ class ReferenceCheck:
         inputs = {name: given[name] for name in (*self._order, *given) if name in given}
         forms = {**self.forms, **self._result_forms}
         return example(inputs, {name: forms[source] for name, source in sources.items()}).text
+
+
+def _affordable(results: Mapping[str, Form], copier: Copier) -> dict[str, Part]:
+    """The rows to copy of results that are too large, or that the queue has no room for."""
+    width = max((dtypes.to_numpy(form.dtype).itemsize for form in results.values()), default=1)
+    most = int(min(_MOST_RESULTS, max(MOST_ELEMENTS, (copier.limit - 2 * copier.held) / (2 * width))))
+    shapes = {name: form.shape for name, form in results.items()}
+    return parts_of(shapes, MOST_ELEMENTS // 2) if sum(map(elements, shapes.values())) > most else {}
 
 
 def _narrowest(names: Sequence[str], *asked: str | None) -> str | None:
@@ -243,20 +281,3 @@ def _numbers(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
                 value if isinstance(value, dict) else {f"args_{at}": part for at, part in enumerate(value)}
             )
             yield from _numbers({key: part for key, part in parts.items() if key not in ("args", "kwargs")})
-
-
-def _ends(shape: Sequence[int]) -> Selection:
-    return {0: sorted({0, shape[0] // 2, shape[0] - 1})}
-
-
-def _borrowed(array: Any, adapter: LiveAdapter, sample: Fetch) -> Fetch:
-    """A weight is copied when its turn comes. A few rows from the time of the call show if it has changed."""
-
-    def fetch() -> np.ndarray:
-        then = sample()
-        now = adapter.snapshot(array, {})()
-        if not same_bits(now[_ends(now.shape)[0]], then):
-            raise Retry("weights changed")
-        return now
-
-    return fetch

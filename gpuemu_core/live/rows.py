@@ -6,7 +6,6 @@ stands only once the reference has shown that it treats those rows alone.
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.base.errors import BrokenReference, Undefined, UsageError
+from gpuemu_core.infer.excerpts import pick
 from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Retry, elements
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Selection, Unchecked
@@ -21,8 +21,6 @@ from gpuemu_core.plugin.live import Selection, Unchecked
 # Elements up to which a call is judged whole: if its rows are known to be independent, and if they may not be.
 _WHOLE, _WHOLE_IF_UNSURE = 2**20, 2**22
 _TARGET = 2**18
-
-_random = random.Random()
 
 # From inputs by name to the reference's outputs by name.
 Evaluate = Callable[[Mapping[str, Any]], Mapping[str, np.ndarray]]
@@ -42,7 +40,11 @@ class Rows:
     """The rows that one call keeps. `dependent` names axes found not to be rows, and is added to."""
 
     def __init__(
-        self, axes: Iterable[Axis], work: Callable[[Mapping[str, int]], float], dependent: set[str]
+        self,
+        axes: Iterable[Axis],
+        work: Callable[[Mapping[str, int]], float],
+        dependent: set[str],
+        most: int = MOST_ELEMENTS,
     ) -> None:
         """`work` gives the call's size in elements if some axes were shorter."""
         self._dependent = dependent
@@ -52,9 +54,9 @@ class Rows:
         for whole, pool in ((_WHOLE, batches), (_WHOLE_IF_UNSURE, inner), (_WHOLE_IF_UNSURE, usable)):
             if work(sizes) > whole:
                 _shorten(sizes, pool, work)
-        if work(sizes) > MOST_ELEMENTS:
+        if work(sizes) > most:
             raise Unchecked(TOO_LARGE)
-        self.kept = {axis: _pick(axis.size, sizes[axis.name]) for axis in usable if axis.name in sizes}
+        self.kept = {axis: pick(axis.size, sizes[axis.name]) for axis in usable if axis.name in sizes}
 
     def of_input(self, name: str) -> Selection:
         return {axis.inputs[name]: rows for axis, rows in self.kept.items() if name in axis.inputs}
@@ -74,7 +76,7 @@ class Rows:
         # A side effect, or an element that was never written, owes nothing to the reference.
         if not verdict.ok and verdict.kind not in ("input_mutated", "alias", "unwritten"):
             self._confirm(evaluate, inputs)
-        return self._in_whole(verdict) if self.kept and verdict.status == "fail" else verdict
+        return in_whole(verdict, lambda name: {axis.output(name): rows for axis, rows in self.kept.items()})
 
     def _confirm(self, evaluate: Evaluate, inputs: Mapping[str, Any]) -> None:
         for axis in reversed(self.kept):
@@ -91,21 +93,30 @@ class Rows:
         self._dependent.add(axis.name)
         return Retry("rows depend on each other")
 
-    def _in_whole(self, verdict: Verdict) -> Verdict:
-        """Positions as the caller knows them."""
-        if verdict.worst is None or verdict.output is None:
-            return verdict
-        rows = {axis.output(verdict.output): kept for axis, kept in self.kept.items()}
-        index = tuple(rows[axis][at] if axis in rows else at for axis, at in enumerate(verdict.worst.index))
-        message = verdict.message.replace(str(list(verdict.worst.index)), str(list(index)), 1)
-        moved = replace(verdict, worst=replace(verdict.worst, index=index), where=None)
-        return replace(moved, message=f"in the sampled rows, {message}").noting(sampled=True)
+
+def in_whole(verdict: Verdict, rows: Callable[[str], Selection | None]) -> Verdict:
+    """Positions as the caller knows them. `rows` gives those that were judged of an output."""
+    if verdict.status != "fail" or verdict.worst is None or verdict.output is None:
+        return verdict
+    if not (kept := rows(verdict.output)):
+        return verdict
+    index = tuple(kept[axis][at] if axis in kept else at for axis, at in enumerate(verdict.worst.index))
+    message = verdict.message.replace(str(list(verdict.worst.index)), str(list(index)), 1)
+    message = message if verdict.details.get("sampled") else f"in the sampled rows, {message}"
+    moved = replace(verdict, worst=replace(verdict.worst, index=index), where=None, message=message)
+    return moved.noting(sampled=True)
 
 
-def guessed_rows(shapes: Mapping[str, tuple[int, ...]], dependent: set[str], *, whole: bool = False) -> Rows:
+def guessed_rows(
+    shapes: Mapping[str, tuple[int, ...]],
+    dependent: set[str],
+    *,
+    whole: bool = False,
+    most: int = MOST_ELEMENTS,
+) -> Rows:
     """For a call that has no op."""
     axes = [] if whole else list(_axes(shapes, dependent))
-    return Rows(axes, lambda shorter: _work(shapes, axes, shorter), dependent)
+    return Rows(axes, lambda shorter: _work(shapes, axes, shorter), dependent, most)
 
 
 def _axes(shapes: Mapping[str, tuple[int, ...]], dependent: set[str]) -> Iterator[Axis]:
@@ -138,12 +149,6 @@ def _shorten(sizes: dict[str, int], axes: Sequence[Axis], work: Callable[[Mappin
         if best is None or work(sizes | best) > 0.99 * work(sizes):
             return
         sizes |= best
-
-
-def _pick(size: int, count: int) -> list[int]:
-    """The last, where tail masks go wrong; the first, if there is room; and some between."""
-    ends = [0, size - 1] if count > 2 else [size - 1]
-    return sorted([*ends, *_random.sample(range(len(ends) - 1, size - 1), count - len(ends))])
 
 
 def _agrees(

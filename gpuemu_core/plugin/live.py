@@ -49,6 +49,21 @@ class Preset:
     ]  # runs once for each module that matches, when it is wholly imported
 
 
+class Loan(Protocol):
+    """A large weight that stays where it is. `np.asarray` copies it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def read(self, selection: Selection) -> np.ndarray: ...
+
+    def borrow(self, *, shaken: bool) -> Any:
+        """Inside `Adapter.evaluate`: what the reference gets for it, and may only read.
+
+        If `shaken`, its values err in a run with jitter, as those of an input do that the oracle varies.
+        """
+
+
 class Witness(Protocol):
     """An emulated device's view of one call. One that cannot replay needs only `watching` and `record`."""
 
@@ -150,8 +165,12 @@ class LiveAdapter:
         raise NotImplementedError
 
     def is_weight(self, array: Any) -> bool:
-        """Whether this is a model's parameter, which the kernel only reads. Large ones are copied later."""
+        """Whether this is a model's parameter, which the kernel only reads. Large ones are lent."""
         return False
+
+    def lend(self, array: Any) -> Loan:
+        """For a weight, or a snapshot of one."""
+        raise NotImplementedError
 
     def memory_of(self, array: Any) -> Hashable | None:
         """Equal for arrays that are views of the same memory. None where arrays cannot be written to."""

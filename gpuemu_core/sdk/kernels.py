@@ -46,6 +46,7 @@ from gpuemu_core.plugin.live import (
     Form,
     Function,
     LiveAdapter,
+    Loan,
     NotNow,
     Preset,
     Selection,

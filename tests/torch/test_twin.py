@@ -85,10 +85,10 @@ def test_a_flag_that_is_set_back_during_the_check_is_no_false_alarm(engine, late
     checked(engine.Layer())(randn(3, 4))
     judge = ReferenceCheck._judge
 
-    def between_requests(check):
+    def between_requests(*arguments):
         engine.GAIN = 5.0
         try:
-            return judge(check)
+            return judge(*arguments)
         finally:
             engine.GAIN = 2.0
 
