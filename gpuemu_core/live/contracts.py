@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpuemu_core.base.errors import NO_SCHEMA, UsageError
 from gpuemu_core.infer.signatures import infer_op
 from gpuemu_core.live import frameworks
 from gpuemu_core.live.checks import Entry
+from gpuemu_core.live.mapping import MappedEntry, Source
+from gpuemu_core.live.natives import documented_signature
 from gpuemu_core.live.op_calls import OpContract, attribute_names
 from gpuemu_core.live.passing import match_parameters
 from gpuemu_core.live.reference_calls import ReferenceContract
@@ -36,6 +38,9 @@ class Request:
     rtol: PerDtype = None
     precision: object = None
     name: str | None = None
+    # Which of the kernel's arguments the op or reference gets: as written, and once it has been read.
+    arguments: str = ""
+    sources: Mapping[str, Source] = field(default_factory=dict)
     # For code that has no decorator: how another process loads the kernel and its op.
     target: str | None = None
     op_target: str | None = None
@@ -55,7 +60,8 @@ class Request:
 def contract_for(kernel: Any, request: Request, name: str) -> OpContract | ReferenceContract:
     """Raises UsageError, saying what is needed, if there is nothing to check against."""
     twin = request.twin or frameworks.eager_twin(kernel)
-    entry = Entry.of(twin[0] if twin else kernel)
+    entry = entry_of(twin[0] if twin else kernel)
+    entry = MappedEntry.over(entry, request.sources) if request.sources else entry
     if request.reference is not None and request.op is None:
         passing = match_parameters(entry, request.reference, name)
         return ReferenceContract(request.reference, entry, name, request.adjust, passing)
@@ -72,6 +78,21 @@ def contract_for(kernel: Any, request: Request, name: str) -> OpContract | Refer
     if not entry.takes_receiver and entry.receiver is None:
         contract.fitted()
     return contract
+
+
+def entry_of(kernel: Any) -> Entry:
+    if is_launched(kernel):
+        names = [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in kernel.arg_names
+        ]
+        return Entry(inspect.Signature(names), False, None)
+    entry = Entry.of(kernel)
+    return replace(entry, signature=documented_signature(kernel) or entry.signature)
+
+
+def is_launched(kernel: Any) -> bool:
+    """A Triton kernel, which is not called as a function is."""
+    return hasattr(kernel, "arg_names")
 
 
 def op_from_calls(contract: ReferenceContract, signatures: Collection[str]) -> Op:
@@ -107,8 +128,13 @@ def op_from_calls(contract: ReferenceContract, signatures: Collection[str]) -> O
 
 def receiver_names(contract: OpContract | ReferenceContract) -> tuple[str, ...] | None:
     """The attributes of `self` that a check may read; None if the first argument is no receiver."""
+    mapped = contract.entry.attributes_of_first() if isinstance(contract.entry, MappedEntry) else None
     if not contract.entry.takes_receiver:
-        return None
+        return mapped
+    return *(mapped or ()), *_read_unasked(contract)
+
+
+def _read_unasked(contract: OpContract | ReferenceContract) -> tuple[str, ...]:
     if isinstance(contract, OpContract):
         return tuple(name for param in contract.op.inputs for name in attribute_names(contract.op, param))
     is_passed = contract.passing is None or contract.passing.receiver

@@ -7,18 +7,20 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 from gpuemu_core.base.errors import NO_SCHEMA, UsageError
 from gpuemu_core.base.imports import when_imported
-from gpuemu_core.live import config, frameworks, metrics
+from gpuemu_core.live import config, frameworks, mapping, metrics
 from gpuemu_core.live.checks import entry_point
 from gpuemu_core.live.contracts import (
     Request,
     builtin_named_like,
     contract_for,
+    entry_of,
+    is_launched,
     name_of,
     op_from_calls,
     receiver_names,
@@ -28,12 +30,14 @@ from gpuemu_core.live.proxy import proxy_for
 from gpuemu_core.live.site import LiveSite
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.live.worker import WORKER
+from gpuemu_core.live.wrapper import is_wrapper, original
 from gpuemu_core.model.op import Op, PerDtype
 from gpuemu_core.model.registration import ATTRIBUTE, Registration, Unsaved
 from gpuemu_core.ops import resolve_op
 from gpuemu_core.plugin.live import Function
 
 F = TypeVar("F", bound=Callable[..., Any])
+_CHECKED = "__gpuemu_checked__"
 
 
 @overload
@@ -51,6 +55,7 @@ def validate(
     rtol: PerDtype = None,
     precision: object = None,
     name: str | None = None,
+    arguments: str = "",
 ) -> Callable[[F], F]: ...
 
 
@@ -64,11 +69,13 @@ def validate(
     rtol: PerDtype = None,
     precision: object = None,
     name: str | None = None,
+    arguments: str = "",
 ) -> Any:
     """Check a kernel on its first call, on each new class of arguments, and on a sample of the rest.
 
     `op` is a built-in's name, an Op, or a signature for `reference`. With neither, the kernel is checked
     against the built-in of its own name or, if it is compiled, against itself run eagerly in float64.
+    `arguments` says which argument is which, as in "x=hidden, w=module.weight, result=result[0]".
     """
     if reference is not None and not callable(reference):
         raise UsageError(f"reference= takes a function, not {type(reference).__name__}")
@@ -76,7 +83,9 @@ def validate(
         rate = None if sample_rate is None else config.parse_share(sample_rate)
     except UsageError as error:
         raise UsageError(f"bad sample_rate {sample_rate!r}: {error}") from None
-    request = Request(None, reference, config.parse_mode(mode), rate, atol, rtol, precision, name)
+    if not isinstance(arguments, str):
+        raise UsageError(f'arguments= takes text such as "x=hidden", not {type(arguments).__name__}')
+    request = Request(None, reference, config.parse_mode(mode), rate, atol, rtol, precision, name, arguments)
     if op is None or isinstance(op, Op | str):
         return functools.partial(decorate, request=request, op=op)
     return decorate(op, request)
@@ -100,6 +109,8 @@ def decorate(kernel: Any, request: Request, op: Op | str | None = None) -> Any:
         )
     if inspect.isgeneratorfunction(kernel) or inspect.isasyncgenfunction(kernel):
         raise UsageError(f"{kernel.__name__} is a generator; decorate the function that computes each item")
+    if request.kind is not None and is_checked(kernel):  # What a user named wins over a preset.
+        return kernel
     settings = config.current()
     if settings.mode == "off" or (settings.mode is None and request.mode == "off"):
         if settings.mode is None:  # A library's author should hear of a slip before its users do.
@@ -114,38 +125,64 @@ def decorate(kernel: Any, request: Request, op: Op | str | None = None) -> Any:
         vars(kernel)["forward"] = types.MethodType(decorate(method.__func__, named), method.__self__)
         return kernel
     site = LiveSite(kernel, request)
-    if not _is_launched(kernel):
+    if not is_launched(kernel):
         site.receiver_names = receiver_names(site.contract)
     site.start()
     wrapped = (adapter.wrap(kernel, site) for adapter in frameworks.adapters())
     site.public = next((each for each in wrapped if each is not None), None)
     site.public = _wrap(kernel, site) if site.public is None else site.public
+    if not (isinstance(kernel, type) or is_launched(kernel) or hasattr(kernel, "forward")):
+        with contextlib.suppress(AttributeError, TypeError):
+            setattr(site.public, _CHECKED, True)
     return _register(site.public, lambda: _op_to_fuzz(kernel, request, site.signatures))
 
 
-def _is_launched(kernel: Any) -> bool:
-    """A Triton kernel, which is not called as a function is."""
-    return hasattr(kernel, "arg_names")
+def is_checked(kernel: Any) -> bool:
+    """Whether a decorator, a named watch or a preset has it already."""
+    if isinstance(kernel, type):
+        kernel = inspect.getattr_static(kernel, entry_point(kernel), None)
+    elif is_launched(kernel):
+        return "run" in vars(kernel) or (is_launched(getattr(kernel, "fn", None)) and is_checked(kernel.fn))
+    parts = kernel, *(getattr(kernel, name, None) for name in ("__func__", "forward"))
+    return any(getattr(part, _CHECKED, None) is True or is_wrapper(part) for part in parts)
 
 
 def _with_op(kernel: Any, request: Request, op: Op | str | None) -> Request:
-    if op is None:
+    twin = frameworks.eager_twin(kernel) if op is not None or request.arguments else None
+    if op is None and not request.arguments:
         return request
+    entry, items = entry_of(twin[0] if twin else kernel), request.arguments
+    if op is None:
+        if request.reference is None:
+            raise UsageError("arguments= needs an op or a reference to give them to")
+        return _with_sources(kernel, request, mapping.for_reference(request.reference, items, entry))
     if isinstance(op, str) and ("->" in op or "→" in op):
-        twin = frameworks.eager_twin(kernel)
         reference = request.reference or (twin[0] if twin else None)
         op = Op(op, reference, name=request.name or name_of(kernel))
-    elif request.reference is not None:
-        raise UsageError(
-            f"{resolve_op(op).name} has a reference of its own; pass the op or reference=, not both"
-        )
-    return replace(request, op=request.adjust(resolve_op(op)), reference=None)
+    else:
+        op, own = mapping.split_call(op) if isinstance(op, str) else (op, "")
+        op, items = resolve_op(op), ", ".join(filter(None, [own.strip().removesuffix(","), items]))
+        if request.reference is not None:
+            raise UsageError(f"{op.name} has a reference of its own; pass the op or reference=, not both")
+    op, sources = mapping.for_op(op, items, entry)
+    return _with_sources(kernel, replace(request, op=request.adjust(op), reference=None), sources)
+
+
+def _with_sources(kernel: Any, request: Request, sources: Mapping[str, mapping.Source]) -> Request:
+    for name, source in sources.items() if is_launched(kernel) else ():
+        if source.text not in kernel.arg_names:
+            raise UsageError(f"{name}={source.text}: a Triton kernel's arguments can only be renamed")
+    return replace(request, sources=sources, op_target="") if sources else request
 
 
 def _op_to_fuzz(kernel: Any, request: Request, signatures: Collection[str]) -> Op:
     name = request.name or name_of(kernel)
-    if _is_launched(kernel):
+    if is_launched(kernel):
         raise UsageError(f"{name} has {NO_SCHEMA}: decorate the Python function that launches it")
+    if request.sources:
+        raise UsageError(
+            f"{name} has {NO_SCHEMA}, as its arguments are mapped: name a function that calls it"
+        )
     if request.op is not None:
         return request.op
     contract = contract_for(kernel, request, name)
@@ -173,15 +210,13 @@ def _wrap(kernel: Any, site: LiveSite) -> Any:
         method = entry_point(kernel)
         found = inspect.getattr_static(kernel, method)
         if isinstance(found, staticmethod):
-            setattr(kernel, method, staticmethod(site.checked(found.__func__)))
+            setattr(kernel, method, staticmethod(site.checked(original(found.__func__))))
         elif inspect.isfunction(found):
-            setattr(kernel, method, site.checked(found))
+            setattr(kernel, method, site.checked(original(found)))
         else:
             raise UsageError(f"{kernel.__name__} has no forward, call or __call__ method to check")
         return kernel
-    is_function = isinstance(
-        kernel, types.FunctionType | types.BuiltinFunctionType | types.MethodType | functools.partial
-    )
+    is_function = isinstance(kernel, types.FunctionType | types.MethodType | functools.partial)
     return site.checked(kernel) if is_function else proxy_for(kernel, site)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import pkgutil
+import sys
 from typing import Any
 
 from gpuemu_core.live.site import LiveSite
@@ -25,7 +27,7 @@ class _Proxy:
 
     def __init__(self, kernel: Any, checked: Function, as_method: Function | None = None) -> None:
         vars(self).update(__wrapped__=kernel, _gpuemu_checked=checked, __doc__=kernel.__doc__)
-        vars(self)["_gpuemu_as_method"] = as_method
+        vars(self).update(_gpuemu_as_method=as_method, __module__=getattr(kernel, "__module__", None))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or self._gpuemu_as_method is None:
@@ -43,7 +45,7 @@ class _Proxy:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == ATTRIBUTE:
+        if name.startswith("__gpuemu"):
             vars(self)[name] = value
         else:
             setattr(self.__wrapped__, name, value)
@@ -57,7 +59,17 @@ class _Proxy:
         return inspect.signature(self.__wrapped__)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        home, name = self.__module__, getattr(self, "__name__", "")
+        if getattr(sys.modules.get(home), name, None) is self:  # where pickle would look for the kernel
+            return pkgutil.resolve_name, (f"{home}:{name}",)
         return _itself, (self.__wrapped__,)
+
+    def __eq__(self, other: object) -> bool:
+        """Tables of functions, such as those behind `__torch_function__`, take it for the kernel."""
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from gpuemu_core.live import checks, frameworks, idle, metrics, trees
+from gpuemu_core.live import checks, frameworks, idle, mapping, metrics, trees
 from gpuemu_core.live.attempt import Attempt
 from gpuemu_core.live.checks import Check, Finding, Retry
 from gpuemu_core.live.contracts import Request, contract_for
@@ -197,9 +197,10 @@ class LiveSite(Reporter):
         bound_twin: Function | None = None,
     ) -> Check:
         if isinstance(contract := self.contract, OpContract):
-            return OpCheck(contract, args, kwargs, attempt.observer)
+            return mapping.with_result(OpCheck(contract, args, kwargs, attempt.observer), contract.entry)
         attempt.is_twin = contract.twin_of is not None
-        return ReferenceCheck(contract, args, kwargs, attempt.observer, bound_twin)
+        check = ReferenceCheck(contract, args, kwargs, attempt.observer, bound_twin)
+        return mapping.with_result(check, contract.entry)
 
     def _tracer_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiveAdapter | None:
         try:

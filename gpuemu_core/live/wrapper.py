@@ -47,6 +47,11 @@ def join_compiler(is_compiling: Callable[[], bool], call: Callable[..., Any]) ->
         wrapper.__globals__.update(_compiler)
 
 
+def is_wrapper(function: Any) -> bool:
+    function = function.__func__ if isinstance(function, types.MethodType) else function
+    return type(function) is types.FunctionType and function in _wrappers
+
+
 def original(function: Any) -> Any:
     """The kernel inside one of these wrappers; anything else as it is."""
     while isinstance(function, types.FunctionType) and function in _wrappers:

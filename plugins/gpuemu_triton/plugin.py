@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import Engine
+from gpuemu_core.sdk.kernels import Engine, Preset
 
 _NEEDED = "Triton, PyTorch or llvmlite, which emulating Triton needs,"
 
@@ -33,6 +33,11 @@ def gpuemu_engines(device: str) -> list[Engine]:
 @hookimpl
 def gpuemu_live_adapters() -> dict[str, Callable[[], Any]]:
     return {"triton": lambda: importlib.import_module("gpuemu_triton.live.adapter").TritonLive()}
+
+
+@hookimpl
+def gpuemu_presets() -> list[Preset]:
+    return [Preset("triton", lambda _: importlib.import_module("gpuemu_triton.live.every_launch").install())]
 
 
 @hookimpl

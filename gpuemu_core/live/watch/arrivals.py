@@ -40,7 +40,7 @@ def on_arrival(pattern: str, callback: Callback) -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     for name in [name for name in list(sys.modules) if fnmatchcase(name, pattern)]:
-        if _is_loading(spec := getattr(sys.modules.get(name), "__spec__", None)):
+        if is_loading(spec := getattr(sys.modules.get(name), "__spec__", None)):
             _when_loaded(spec, functools.partial(_arrived, name))
         else:
             _arrived(name)
@@ -85,12 +85,12 @@ def _foundations_loading() -> Iterator[ModuleSpec]:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         spec: Any = frame.f_globals.get("__spec__") if frame.f_code.co_name == "<module>" else None
-        if _is_loading(spec) and is_foundation(spec.name):
+        if is_loading(spec) and is_foundation(spec.name):
             yield spec
         frame = frame.f_back
 
 
-def _is_loading(spec: object) -> bool:
+def is_loading(spec: object) -> bool:
     return isinstance(spec, ModuleSpec) and getattr(spec, "_initializing", False)
 
 

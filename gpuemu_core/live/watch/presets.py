@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import logging
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from gpuemu_core.base.errors import one_line
 from gpuemu_core.live.watch.arrivals import FRAMEWORKS, on_arrival
+from gpuemu_core.live.watch.log import complain, reason
 
 if TYPE_CHECKING:
     from gpuemu_core.plugin.live import Preset
@@ -20,6 +20,16 @@ def await_frameworks() -> None:
     """Plugins import numpy, so they are not asked until the program has imported a framework itself."""
     for name in (*FRAMEWORKS, "gpuemu"):
         on_arrival(name, lambda _: _await_modules())
+    on_arrival("numpy", lambda _: _await_outsiders())
+
+
+def _await_outsiders() -> None:
+    """Ours are all about those frameworks, so a program that has only numpy is spared loading them."""
+    from importlib.metadata import entry_points
+
+    with contextlib.suppress(Exception):  # the plugins' manager says what is wrong with them
+        if any(each.dist is None or each.dist.name != "gpuemu" for each in entry_points(group="gpuemu")):
+            _await_modules()
 
 
 @functools.cache
@@ -44,4 +54,4 @@ def _install(plugin: str, preset: Preset, module: ModuleType) -> None:
 def _say_once(what: str, error: Exception) -> None:
     if what not in _failed:
         _failed.add(what)
-        logging.getLogger("gpuemu").error("gpuemu: GPUEMU_WATCH: %s failed: %s", what, one_line(error))
+        complain(f"{what} failed: {reason(error)}")

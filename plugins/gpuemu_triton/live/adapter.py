@@ -6,20 +6,25 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import torch
 from triton.runtime.jit import KernelInterface
 
 from gpuemu_core.sdk.basics import KernelFault, ValidationError
 from gpuemu_core.sdk.kernels import (
     DeviceRecord,
+    Form,
+    Function,
     LiveAdapter,
+    NotNow,
     Unchecked,
     Verdict,
     Witness,
 )
 from gpuemu_core.sdk.live import KEYS, LiveSite, Retry, judge_stopped
 from gpuemu_device.recording import emulating
+from gpuemu_device.torch_cuda.storage import dtype_name
 from gpuemu_triton.live.capture import Capture, Launched
 
 Judge = Callable[[Launched], Verdict]
@@ -42,17 +47,18 @@ class TritonLive(LiveAdapter):
         function = kernel
         while isinstance(getattr(function, "fn", None), KernelInterface):
             function = function.fn
-        function.run = _sampling(function, site, functools.partial(_judge, site, set()))
+        # The class's method is looked up at each launch, since sessions replace it.
+        function.run = sampling(site, lambda *args, **kwargs: type(function).run(function, *args, **kwargs))
         return kernel
 
 
-def _sampling(function: Any, site: LiveSite, judge_launch: Judge) -> Callable[..., Any]:
-    kind = type(function)  # Its method is looked up at each launch, since sessions replace it.
-    sampler = site.sampler
+def sampling(site: LiveSite, launch: Function) -> Function:
+    """A stand-in for `launch`, which is a kernel's `run`."""
+    sampler, judge_launch = site.sampler, functools.partial(_judge, site, set())
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
-            return kind.run(function, *args, **kwargs)
+            return launch(*args, **kwargs)
         is_quiet = next(sampler.counter) < sampler.due_at
         try:
             key = _key_of(args, kwargs)
@@ -62,8 +68,10 @@ def _sampling(function: Any, site: LiveSite, judge_launch: Judge) -> Callable[..
         if not is_quiet:
             sampler.uncount()  # `due` counts it again
             if not _is_trial() and site.due(key):
-                return _checked_launch(function, site, judge_launch, args, kwargs)
-        return kind.run(function, *args, **kwargs)
+                if site.request.kind is not None and emulating() is not None:
+                    return _emulated_launch(launch, site, args, kwargs)
+                return _checked_launch(launch, site, judge_launch, args, kwargs)
+        return launch(*args, **kwargs)
 
     return run
 
@@ -81,13 +89,40 @@ def _is_trial() -> bool:
     if (session := emulating()) is not None:
         return session.tuning.in_trial
     frame = sys._getframe(1)
-    while frame.f_code.co_name == "run" and frame.f_back is not None:
+    while frame.f_code.co_name in ("run", "<lambda>") and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_name == "kernel_call" and frame.f_code.co_filename.endswith("autotuner.py")
 
 
+def _emulated_launch(launch: Function, site: LiveSite, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The launch runs under the very checks that a replay would make, so nothing is copied or run again."""
+    forms = {}
+    for name, value in (*zip(site.kernel.arg_names, args, strict=False), *kwargs.items()):
+        if isinstance(value, torch.Tensor):
+            forms[name] = Form(tuple(value.shape), dtype_name(value.dtype), value.stride(), "emulated")
+    try:
+        compiled = launch(*args, **kwargs)
+    except BaseException as error:
+        _stopped(site, error, forms)
+        raise
+    if torch.cuda.is_current_stream_capturing():
+        site.error(NotNow("capturing a CUDA graph"))
+    else:
+        site.submit_task(lambda: Verdict("pass"), forms, 0)
+    return compiled
+
+
+def _stopped(site: LiveSite, error: BaseException, forms: Mapping[str, Form] | None) -> None:
+    """The caller gets the device's own error, and may well catch it."""
+    if isinstance(error, KernelFault) and forms is not None:
+        with contextlib.suppress(ValidationError):
+            site.submit_task(functools.partial(judge_stopped, DeviceRecord(findings=[error])), forms, 0)
+    else:
+        site.error(Retry("the kernel raised"))
+
+
 def _checked_launch(
-    function: Any, site: LiveSite, judge_launch: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
+    launch: Function, site: LiveSite, judge_launch: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     grid: Any = kwargs.get("grid")
     begun: Capture | Exception = Unchecked("not launched by Triton's compiler")
@@ -103,15 +138,10 @@ def _checked_launch(
         return sizes
 
     try:
-        compiled = type(function).run(function, *args, **{**kwargs, "grid": capturing})
+        compiled = launch(*args, **{**kwargs, "grid": capturing})
     except BaseException as error:
-        if isinstance(error, KernelFault) and isinstance(begun, Capture):
-            # The caller gets the device's own error, and may well catch it.
-            stopped = functools.partial(judge_stopped, DeviceRecord(findings=[error]))
-            with contextlib.suppress(ValidationError):
-                site.submit_task(stopped, begun.finish(None).forms, 0)
-        else:
-            site.error(Retry("the kernel raised"))
+        is_fault = isinstance(error, KernelFault) and isinstance(begun, Capture)
+        _stopped(site, error, cast(Capture, begun).finish(None).forms if is_fault else None)
         raise
     try:
         if isinstance(begun, Exception):
@@ -130,6 +160,7 @@ def _judge(site: LiveSite, dependent: set[str], launched: Launched) -> Verdict:
     """On the worker, which also pays for these imports."""
     from gpuemu_triton.live import replay, roles, written
 
+    launched = launched.renamed({source.text: name for name, source in site.request.sources.items()})
     analysis = roles.analyse(launched)
     seen = roles.observation(launched, analysis)
     if not site.request.is_bare:

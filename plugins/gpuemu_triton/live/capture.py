@@ -7,7 +7,7 @@ import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,15 @@ class Launched:
     @functools.cached_property
     def after(self) -> dict[int, np.ndarray]:
         return {memory: fetch() for memory, fetch in self.fetch_after.items()}
+
+    def renamed(self, names: Mapping[str, str]) -> Launched:
+        """An argument that had one of the new names makes way."""
+        if not names:
+            return self
+        names = {**{name: f"own {name}" for name in names.values()}, **names}
+        arguments = {names.get(name, name): value for name, value in self.arguments.items()}
+        places = {path: replace(at, name=names.get(at.name, at.name)) for path, at in self.places.items()}
+        return replace(self, arguments=arguments, places=places)
 
     @property
     def is_emulated(self) -> bool:
