@@ -6,7 +6,8 @@ import importlib.util
 from collections.abc import Callable, Iterable, Mapping
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import Adapter, LiveAdapter
+from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset
+from gpuemu_torch.layers.presets import presets
 
 
 def load() -> Adapter:
@@ -31,6 +32,11 @@ def load_live() -> LiveAdapter:
 @hookimpl
 def gpuemu_live_adapters() -> Mapping[str, Callable[[], LiveAdapter]]:
     return {"torch": load_live}
+
+
+@hookimpl
+def gpuemu_presets() -> Iterable[Preset]:
+    return presets()
 
 
 @hookimpl

@@ -13,7 +13,7 @@ from gpuemu_core.live.observer import Observer, judge_stopped, select
 from gpuemu_core.live.op_calls import expected, rows_of
 from gpuemu_core.live.privacy import described
 from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
-from gpuemu_core.live.rows import guessed_rows
+from gpuemu_core.live.rows import Axis, Rows, guessed_rows
 from gpuemu_core.live.site import SITES, LiveSite
 from gpuemu_core.live.tallies import NOT_YET
 from gpuemu_core.live.worker import WORKER

@@ -1,0 +1,224 @@
+"""The steps that Dynamo traced for one call of a layer, run by themselves on generated activations."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from gpuemu_core.sdk.kernels import Unchecked
+from gpuemu_torch.guard import _draws as draws
+from gpuemu_torch.layers.eager import kept
+from gpuemu_torch.layers.questions import CACHE, Call, leaves, mapped
+from gpuemu_torch.widening import ThreadMode
+
+ALONE = "cannot run alone"
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MOST_EARLIER_STEPS = 600  # for a mask or the angles; more would be the model itself
+_LARGEST_COPY = 2**20
+_BLOCK = 262_147  # A large tensor repeats this many values. It is prime, so no two nearby rows are alike.
+
+
+@dataclass
+class Span:
+    """A call in a graph. Its arguments and result have nodes in the place of tensors."""
+
+    call: Call
+    nodes: Sequence[Node]
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: str
+    target: Any
+    args: Any
+    kwargs: Any
+
+
+@dataclass(frozen=True)
+class _Form:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    device: Any
+
+
+@dataclass
+class Cut:
+    """Made while the graph is whole: the compiler goes on to change and erase its nodes."""
+
+    span: Span
+    given: Mapping[str, Sequence[Span]]
+    steps: dict[Node, _Step] = field(default_factory=dict)  # in order
+    generated: dict[Node, _Form] = field(default_factory=dict)
+    real: dict[Node, Any] = field(default_factory=dict)
+
+    @property
+    def revision(self) -> int:
+        """The same for another trace of the same code, at whatever sizes."""
+        steps = (self.steps[node] for node in self.span.nodes if _is_tensor(node))
+        parts = [(getattr(s.target, "__name__", s.target), leaves([*s.args], float)) for s in steps]
+        return zlib.crc32(repr(parts).encode())
+
+
+def cut_out(span: Span, given: Mapping[str, Sequence[Span]], activations: Collection[Node], output: Any) -> Cut:
+    """Whatever else the call needs from before it, such as a mask, is computed from the graph's real inputs."""
+    cut, inside = Cut(span, given), set(span.nodes)
+    # What a cache holds came from users.
+    cached = {used for each in given.get(CACHE, ()) for node in each.nodes for used in node.all_input_nodes}
+    made_up = {node for node in {*activations, *cached} - inside if _is_float(node)}
+    calls = [span.call, *(each.call for spans in given.values() for each in spans)]
+    waiting = [*span.nodes, *leaves([[list(each.args), dict(each.kwargs), each.result] for each in calls], Node)]
+    steps: set[Node] = set()
+    while waiting:
+        node = waiting.pop()
+        if node in steps or node in cut.generated or node in cut.real:
+            continue
+        example = node.meta.get("example_value")
+        if node in made_up:
+            sizes = tuple(map(_hint, example.shape)), tuple(map(_hint, example.stride()))
+            cut.generated[node] = _Form(*sizes, example.dtype, example.device)
+        elif node.op in ("placeholder", "get_attr") or (node not in inside and isinstance(example, _SYMBOLS)):
+            cut.real[node] = _real_value(node, output)
+        elif node.op == "call_module" or len(steps) > len(inside) + _MOST_EARLIER_STEPS:
+            raise Unchecked(ALONE)
+        else:
+            steps.add(node)
+            waiting += node.all_input_nodes
+            if node not in inside:
+                waiting += [user for user in node.users if _writes(user, node) and _precedes(user, span)]
+    cut.steps = {node: _Step(node.op, node.target, node.args, node.kwargs) for node in sorted(steps)}
+    return cut
+
+
+def run(cut: Cut, seed: int, *, varies_scale: bool) -> Call:
+    """Nothing that the program can see is written to, and no random number of its is drawn."""
+    generator = torch.Generator().manual_seed(seed)
+    values = {node: _generate(form, generator, varies_scale) for node, form in cut.generated.items()}
+    for node, value in cut.real.items():
+        is_state = type(value) is torch.Tensor and value.numel() <= _LARGEST_COPY
+        values[node] = value.clone() if is_state else value
+    guard = _Harmless([value for node, value in cut.real.items() if values[node] is value])
+    spans = [cut.span, *(span for spans in cut.given.values() for span in spans)]
+    calls = {id(span): Call((), {}) for span in spans}
+
+    def now(value: Any) -> Any:
+        return mapped(values.__getitem__, value, Node)
+
+    def note(node: Node | None, end: int) -> None:
+        for span in spans:
+            if (span.nodes[end] if span.nodes else None) is node:
+                call, traced = calls[id(span)], span.call
+                if end:
+                    call.result = kept(now(traced.result))
+                else:
+                    call.args, call.kwargs = kept(now(tuple(traced.args))), kept(now(dict(traced.kwargs)))
+
+    inside = set(cut.span.nodes)
+    for node in sorted(cut.steps, key=inside.__contains__):
+        note(node, 0)
+        step = cut.steps[node]
+        args, kwargs = map_arg((step.args, step.kwargs), values.__getitem__)
+        # Dispatch modes cannot see into these, which launch Triton kernels among other things.
+        with contextlib.nullcontext() if isinstance(step.target, torch._ops.HigherOrderOperator) else guard:
+            function = getattr(args[0], step.target) if step.op == "call_method" else step.target
+            values[node] = function(*args[step.op == "call_method" :], **kwargs)
+        note(node, -1)
+    note(None, 0)
+    note(None, -1)
+    whole = calls[id(cut.span)]
+    whole.given = {path: [calls[id(span)] for span in some] for path, some in cut.given.items()}
+    return whole
+
+
+@contextlib.contextmanager
+def modes(autocasts: Mapping[str, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for device, dtype in autocasts.items():
+            stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False))
+        yield
+
+
+class _Harmless(ThreadMode):
+    def __init__(self, shared: Sequence[Any]) -> None:
+        super().__init__()
+        self._shared = {_memory(tensor) for tensor in leaves(list(shared))}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, parameters = kwargs or {}, func._schema.arguments
+        given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+        if torch.Tag.nondeterministic_seeded in func.tags and draws(func.overloadpacket.__name__, given):
+            raise Unchecked("random")
+        if "c10d" in func.namespace or func.namespace == "symm_mem":
+            raise Unchecked("talks to other processes")
+        if func.namespace != "aten" and any(isinstance(value, str) for value in given.values()):
+            raise Unchecked(f"{func.overloadpacket.__name__} may look up state by name")
+        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+        if any(_memory(tensor) in self._shared for tensor in leaves(written)):
+            raise Unchecked("writes to the program's state")
+        return func(*args, **kwargs)
+
+
+def _memory(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def _generate(form: _Form, generator: Any, varies_scale: bool) -> Any:
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(form.shape, form.strides, strict=True))
+    extent *= 0 not in form.shape
+    block = torch.randn(min(extent, _BLOCK), generator=generator, dtype=torch.float32, device="cpu")
+    memory = block.to(form.device, form.dtype).repeat(-(-extent // _BLOCK))
+    tensor = memory.as_strided(form.shape, form.strides)
+    if varies_scale and form.shape and 0 not in form.strides:
+        # From rows so small that a norm's epsilon shows, to those in which an activation saturates.
+        count = max(1, tensor.numel() // max(1, form.shape[-1]))
+        scales = torch.tensor([2.0**-6, 8.0, 1.0, 2.0**-9, 0.25], device="cpu").repeat(count)[:count].flip(0)
+        tensor.mul_(scales.to(form.device, form.dtype).view(*form.shape[:-1], 1))
+    return tensor
+
+
+def _real_value(node: Node, output: Any) -> Any:
+    example = node.meta.get("example_value")
+    if isinstance(example, _SYMBOLS):
+        return _hint(example)
+    if node.op == "get_attr":
+        return output.nn_modules[node.target]
+    # A subgraph's input has the fake tensor of the graph's own.
+    inputs = output.root_tracer.input_name_to_proxy.values()
+    for each in (node, *(proxy.node for proxy in inputs)):
+        if "grapharg" in each.meta and (each is node or each.meta.get("example_value") is example):
+            return each.meta["grapharg"].example
+    raise Unchecked(ALONE)
+
+
+def _hint(size: Any) -> Any:
+    """`int(size)` would make the graph fit only that size."""
+    if isinstance(size, _SYMBOLS) and (size := size.node.hint) is None:
+        raise Unchecked(ALONE)
+    return size
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), torch.Tensor)
+
+
+def _is_float(node: Node) -> bool:
+    return _is_tensor(node) and node.meta["example_value"].is_floating_point()
+
+
+def _writes(user: Node, node: Node) -> bool:
+    name = getattr(user.target, "__name__", str(user.target))
+    is_in_place = user.target is operator.setitem or (name.endswith("_") and not name.endswith("__"))
+    return is_in_place and name not in ("and_", "or_") and user.args[:1] == (node,)
+
+
+def _precedes(node: Node, span: Span) -> bool:
+    return not span.nodes or bool(node < span.nodes[0])

@@ -1,0 +1,123 @@
+"""The layers that are watched, and what each should compute."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_torch.layers import originals
+from gpuemu_torch.layers.formulas import FORMULAS
+from gpuemu_torch.layers.site import LayerSite
+
+EAGER_ATTENTION = "eager_attention_forward"
+# A program that changes a layer for each request gets this many checks beyond the budget.
+_MOST_REVISIONS = 8
+
+
+class Kind(enum.Enum):
+    NORM = enum.auto()
+    ACTIVATION = enum.auto()
+    MLP = enum.auto()
+    ROTARY = enum.auto()
+    ATTENTION_BLOCK = enum.auto()  # a module, with its projections
+    ATTENTION = enum.auto()  # the function that it calls
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The library's class that a module is, or took the place of."""
+
+    kind: Kind
+    original: type
+    entry: str = "forward"
+    # The attributes of the module that was replaced, where it was seen.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Layer:
+    """One instance, or one function as an instance calls it."""
+
+    def __init__(self, name: str, module: Any, origin: Origin, function: str | None = None) -> None:
+        self.name, self.module, self.origin, self.function = name, weakref.ref(module), origin, function
+        self.kind = origin.kind
+        self.functions: list[Layer] = []
+        self.revisions: set[Hashable] = set()
+
+    @functools.cached_property
+    def site(self) -> LayerSite:
+        return LayerSite(self.name)
+
+    @functools.cached_property
+    def variables(self) -> Mapping[str, Any]:
+        """The globals in which the original forward looks its functions up."""
+        return originals.source_of(self.origin.original).variables
+
+    def current(self, module: Any) -> Any:
+        """What stands in a function's place now."""
+        found = self.variables.get(self.function or "")
+        if self.kind is Kind.ATTENTION:
+            return self.variables["ALL_ATTENTION_FUNCTIONS"].get(implementation_of(module), found)
+        return found
+
+    def is_new(self, revision: Hashable) -> bool:
+        """Whether the layer's code is not what an earlier check saw."""
+        if revision in self.revisions or len(self.revisions) >= _MOST_REVISIONS:
+            return False
+        self.revisions.add(revision)
+        return True
+
+    def holds_a_wrong_layer(self) -> bool:
+        module = self.module()
+        children = [] if module is None or self.function else list(module.modules())[1:]
+        inner = [*self.functions, *filter(None, map(layer_of, children))]
+        return any("site" in vars(layer) and layer.site.has_failed for layer in inner)
+
+
+# By id: this is read on every call, and a module may define equality.
+LAYERS: dict[int, Layer | None] = {}
+# For each base class whose instances are not met before their first call: who names and watches them.
+ADOPTERS: dict[type, Callable[[Any, list[Any]], None]] = {}
+
+
+def layer_of(module: Any) -> Layer | None:
+    return LAYERS.get(id(module))
+
+
+def adopt(module: Any, holders: Callable[[], list[Any]]) -> Layer | None:
+    """For a module that is not in `LAYERS`. `holders` gives the modules whose calls are under way."""
+    for base, adopter in ADOPTERS.items():
+        if isinstance(module, base):
+            adopter(module, holders())
+    return layer_of(module)
+
+
+def register(module: Any, layer: Layer | None) -> None:
+    if id(module) not in LAYERS:
+        weakref.finalize(module, LAYERS.pop, id(module), None).atexit = False
+    LAYERS[id(module)] = layer
+
+
+def implementation_of(module: Any) -> str:
+    config = vars(module).get("config")
+    return "eager" if config is None else vars(config).get("_attn_implementation_internal") or "eager"
+
+
+@functools.cache
+def reference_for(original: type, member: str, *, is_method: bool = True) -> Function:
+    """The library's own code if its file is as it was installed; otherwise a built-in, where there is one."""
+    source = originals.source_of(original)
+    formula = FORMULAS.get(original.__name__ if is_method else f"{original.__name__}.{member}")
+    is_torch = source.name.startswith("torch.")
+    if member != "forward_native" and not is_torch and not source.is_as_installed:
+        if formula is not None:
+            return formula
+        if source.is_as_installed is False:
+            raise Unchecked("its file was edited, and it has no built-in")
+    if is_method:
+        return originals.methods_of(original)[member]  # type: ignore[no-any-return]
+    return originals.rebound(source.at_import[member])
