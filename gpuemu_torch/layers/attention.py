@@ -96,7 +96,9 @@ def refuse_packed(implementation: str, mask: Any, arguments: Mapping[str, Any]) 
     if any(arguments.get(name) is not None for name in _PAGED):
         raise Unchecked("paged or packed attention")
     positions = arguments.get("position_ids")
-    can_pack = implementation not in ("eager", "sdpa") and mask is None and isinstance(positions, torch.Tensor)
+    can_pack = (
+        implementation not in ("eager", "sdpa") and mask is None and isinstance(positions, torch.Tensor)
+    )
     if can_pack and "flash" in implementation and bool((positions.diff() != 1).any()):
         raise Unchecked("paged or packed attention")
 

@@ -68,14 +68,19 @@ class Cut:
         return zlib.crc32(repr(parts).encode())
 
 
-def cut_out(span: Span, given: Mapping[str, Sequence[Span]], activations: Collection[Node], output: Any) -> Cut:
+def cut_out(
+    span: Span, given: Mapping[str, Sequence[Span]], activations: Collection[Node], output: Any
+) -> Cut:
     """Whatever else the call needs from before it, such as a mask, is computed from the graph's real inputs."""
     cut, inside = Cut(span, given), set(span.nodes)
     # What a cache holds came from users.
     cached = {used for each in given.get(CACHE, ()) for node in each.nodes for used in node.all_input_nodes}
     made_up = {node for node in {*activations, *cached} - inside if _is_float(node)}
     calls = [span.call, *(each.call for spans in given.values() for each in spans)]
-    waiting = [*span.nodes, *leaves([[list(each.args), dict(each.kwargs), each.result] for each in calls], Node)]
+    waiting = [
+        *span.nodes,
+        *leaves([[list(each.args), dict(each.kwargs), each.result] for each in calls], Node),
+    ]
     steps: set[Node] = set()
     while waiting:
         node = waiting.pop()
@@ -161,7 +166,9 @@ class _Harmless(ThreadMode):
             raise Unchecked("talks to other processes")
         if func.namespace != "aten" and any(isinstance(value, str) for value in given.values()):
             raise Unchecked(f"{func.overloadpacket.__name__} may look up state by name")
-        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+        written = [
+            given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write
+        ]
         if any(_memory(tensor) in self._shared for tensor in leaves(written)):
             raise Unchecked("writes to the program's state")
         return func(*args, **kwargs)

@@ -161,9 +161,14 @@ class _Seen:
         for inner in layer.functions:
             for call in self._made.get(inner, [])[:1]:
                 next(inner.site.sampler.counter)
-                inner.site.ask(functools.partial(_question, inner, module, call), self._precision, generated=False)
+                inner.site.ask(
+                    functools.partial(_question, inner, module, call), self._precision, generated=False
+                )
         call = self._call
-        call.result, call.given = result, {path: made for path, made in self._made.items() if type(path) is str}
+        call.result, call.given = (
+            result,
+            {path: made for path, made in self._made.items() if type(path) is str},
+        )
         question = functools.partial(questions.question_for, layer, module, self._survey, call)
         layer.site.ask(question, self._precision, generated=False)
 
@@ -239,7 +244,9 @@ class _Callee:
             return False
         # One decorator's wrappers share their code.
         wrapped = inspect.getclosurevars(self.function).nonlocals if own.co_freevars else {}
-        return all(variables.get(name) is value for name, value in wrapped.items() if inspect.isfunction(value))
+        return all(
+            variables.get(name) is value for name, value in wrapped.items() if inspect.isfunction(value)
+        )
 
     def call_in(self, frame: types.FrameType, ordered: int) -> Call:
         """The first `ordered` arguments in order and the rest by name, without the callee's own defaults."""
@@ -256,5 +263,7 @@ def _call_in(frame: types.FrameType, skipped: int, ordered: int, defaults: Mappi
     extra = variables[rest] if rest else ()
     count = frame.f_code.co_argcount if extra else min(frame.f_code.co_argcount, skipped + ordered)
     args = (*(variables[name] for name in names[:count]), *extra)[skipped:]
-    kwargs = {name: variables[name] for name in names[count:] if variables[name] is not defaults.get(name, frame)}
+    kwargs = {
+        name: variables[name] for name in names[count:] if variables[name] is not defaults.get(name, frame)
+    }
     return Call(kept(args), kept(kwargs | (variables[keywords] if keywords else {})))

@@ -33,7 +33,7 @@ def _adopt(module: Any, holders: list[Any]) -> None:
     for path, each in root.named_modules():
         if isinstance(each, tuple(known.ADOPTERS)) and id(each) not in known.LAYERS:
             origin, name = _origin(type(each)), path.replace("_orig_mod.", "") or type(each).__name__
-            known.register(each, origin and Layer(name, each, origin))
+            known.register(each, origin and Layer(name, origin))
 
 
 def _origin(kind: type) -> Origin | None:

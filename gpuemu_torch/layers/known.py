@@ -42,8 +42,8 @@ class Origin:
 class Layer:
     """One instance, or one function as an instance calls it."""
 
-    def __init__(self, name: str, module: Any, origin: Origin, function: str | None = None) -> None:
-        self.name, self.module, self.origin, self.function = name, weakref.ref(module), origin, function
+    def __init__(self, name: str, origin: Origin, function: str | None = None) -> None:
+        self.name, self.origin, self.function = name, origin, function
         self.kind = origin.kind
         self.functions: list[Layer] = []
         self.revisions: set[Hashable] = set()
@@ -71,11 +71,13 @@ class Layer:
         self.revisions.add(revision)
         return True
 
-    def holds_a_wrong_layer(self) -> bool:
-        module = self.module()
-        children = [] if module is None or self.function else list(module.modules())[1:]
-        inner = [*self.functions, *filter(None, map(layer_of, children))]
-        return any("site" in vars(layer) and layer.site.has_failed for layer in inner)
+    @property
+    def has_failed(self) -> bool:
+        return "site" in vars(self) and self.site.has_failed
+
+    def inner_layers(self, module: Any) -> list[Layer]:
+        children = [] if self.function else list(module.modules())[1:]
+        return [*self.functions, *filter(None, map(layer_of, children))]
 
 
 # By id: this is read on every call, and a module may define equality.

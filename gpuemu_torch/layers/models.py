@@ -78,13 +78,13 @@ def _note(root: Any, is_copy: bool) -> None:
     for parent in root.modules():
         _built[parent] = built = {}
         for name, child in parent._modules.items():
-            if child is None or (origin := _own_origin(child, parent)) is None:
+            origin, place = None if child is None else _own_origin(child, parent), (type(parent), name)
+            if is_copy:
+                origin = _usual.get(place) or origin  # It may have been swapped before it was copied.
+            elif type(parent).__module__.startswith("transformers."):
+                _usual[place] = origin if _usual.get(place, origin) == origin else None
+            if origin is None:
                 continue
-            if not is_copy:
-                is_usual = _usual.get((type(parent), name), origin) == origin
-                _usual[type(parent), name] = origin if is_usual else None
-            elif (usual := _usual.get((type(parent), name))) is not None:
-                origin = usual  # It may have been swapped before it was copied.
             kept = own_attributes(child).items() if type(child) is origin.original else ()
             built[name] = replace(origin, settings={key: part for key, part in kept if _is_setting(part)})
     for inner in root.modules():
@@ -95,7 +95,9 @@ def _note(root: Any, is_copy: bool) -> None:
 def _is_setting(value: Any) -> bool:
     """Weights of a module that was swapped out must not be kept alive."""
     if isinstance(value, torch.nn.Module):
-        return not any(isinstance(part, torch.Tensor | torch.nn.Module) for part in own_attributes(value).values())
+        return not any(
+            isinstance(part, torch.Tensor | torch.nn.Module) for part in own_attributes(value).values()
+        )
     return isinstance(value, int | float | str | tuple | None) or hasattr(value, "model_type")
 
 
@@ -137,7 +139,7 @@ def _scan(model: _Model, parent: Any, path: str, met: set[int]) -> None:
         if origin is not None or isinstance(parent, torch.nn.ModuleList):
             model.places.append((weakref.ref(parent), name, id(child)))
         if origin is not None and known.layer_of(child) is None:
-            known.register(child, _layer(path + name, child, origin))
+            known.register(child, _layer(path + name, origin))
             eager.intercept(type(child))
         _scan(model, child, path if name == "_orig_mod" else f"{path}{name}.", met)
 
@@ -146,7 +148,7 @@ def _origin(parent: Any, name: str, child: Any) -> Origin | None:
     if isinstance(child, torch.nn.Identity) or "_orig_mod" in child._modules:
         return None
     own = _own_origin(child, parent)
-    was = _built.get(parent, {}).get(name) or _usual.get((type(parent), name))
+    was = _built[parent].get(name) if parent in _built else _usual.get((type(parent), name))
     if was is None or type(child) is was.original:
         return own if was is None else replace(was, settings={})
     # The library swaps layers too, as its quantisers do, and knows what it is doing.
@@ -182,15 +184,19 @@ def _kind_of(kind: type) -> Kind | None:
     return next((found for pattern, found in _NAMES if pattern.search(kind.__name__)), None)
 
 
-def _layer(name: str, module: Any, origin: Origin) -> Layer:
-    layer = Layer(name, module, origin)
+def _layer(name: str, origin: Origin) -> Layer:
+    layer = Layer(name, origin)
     if origin.kind is Kind.ATTENTION_BLOCK:
         source = originals.source_of(origin.original)
-        source.scope.update(dict.fromkeys(("ALL_ATTENTION_FUNCTIONS", EAGER_ATTENTION), attention.Everywhere()))
+        source.scope.update(
+            dict.fromkeys(("ALL_ATTENTION_FUNCTIONS", EAGER_ATTENTION), attention.Everywhere())
+        )
         mentioned = sorted(originals.names_in(origin.original))
         for function in filter(_ROTATES.fullmatch, mentioned):
             if isinstance(source.at_import.get(function), types.FunctionType):
-                layer.functions.append(Layer(f"{name}.{function}", module, replace(origin, kind=Kind.ROTARY), function))
+                layer.functions.append(
+                    Layer(f"{name}.{function}", replace(origin, kind=Kind.ROTARY), function)
+                )
         attends = replace(origin, kind=Kind.ATTENTION)
-        layer.functions.append(Layer(f"{name}.attention_interface", module, attends, EAGER_ATTENTION))
+        layer.functions.append(Layer(f"{name}.attention_interface", attends, EAGER_ATTENTION))
     return layer

@@ -106,6 +106,7 @@ def question_for(layer: Layer, module: Any, survey: Survey, call: Call) -> Quest
     reference = _Reference(layer, survey, implementation, spots, ordered, answers, list(outputs), queries)
     is_attention = layer.kind in (Kind.ATTENTION, Kind.ATTENTION_BLOCK)
     keys = ("key", "value") if layer.kind is Kind.ATTENTION else ()
+    inner, doubt = layer.inner_layers(module), survey.doubt
     return Question(
         inputs.tensors,
         outputs,
@@ -117,7 +118,7 @@ def question_for(layer: Layer, module: Any, survey: Survey, call: Call) -> Quest
             for name, tensor in inputs.tensors.items()
             if name in keys or name.startswith(f"{CACHE}_result") or ("mask" in name and tensor.dim() == 2)
         },
-        excuse=lambda: "holds a wrong layer" if layer.holds_a_wrong_layer() else survey.doubt,
+        excuse=lambda: "holds a wrong layer" if any(each.has_failed for each in inner) else doubt,
     )
 
 

@@ -75,7 +75,8 @@ class LayerCheck:
             self._rows = rows = _rows_of(question, site.dependent)
             inputs = {name: _select(each, rows.of_input(name)) for name, each in question.inputs.items()}
             self._outputs = {
-                name: _select(each, rows.of_output(name, each.shape)) for name, each in question.outputs.items()
+                name: _select(each, rows.of_output(name, each.shape))
+                for name, each in question.outputs.items()
             }
             weights = {name: _as_weight(inputs.pop(name)) for name in question.weights}
         if _work(inputs, question) > _MOST_ELEMENTS:
@@ -84,10 +85,14 @@ class LayerCheck:
         inputs |= weights
         signature = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in inputs])
         entry = checks.Entry(signature, takes_receiver=False, receiver=None)
-        contract = ReferenceContract(_unbound, entry, site.name, site.request.adjust, dependent=site.dependent)
+        contract = ReferenceContract(
+            _unbound, entry, site.name, site.request.adjust, dependent=site.dependent
+        )
         self._check = ReferenceCheck(contract, (), inputs, attempt.observer, question.reference)
         shapes = {name: tuple(each.shape) for name, each in question.inputs.items()}
-        self.forms = {n: replace(form, shape=shapes.get(n, form.shape)) for n, form in self._check.forms.items()}
+        self.forms = {
+            n: replace(form, shape=shapes.get(n, form.shape)) for n, form in self._check.forms.items()
+        }
         self.scalars = self._check.scalars
         # To show that tokens are independent, the reference is run once more on these.
         self._weights = weights if rows.kept else {}
@@ -161,12 +166,15 @@ def _axes(question: Question, inputs: Mapping[str, Any], lead: tuple[int, ...]) 
         return 0 if tensor.dim() > 1 and len(tensor) == lead[0] else None
 
     def token_axis(name: str, tensor: Any) -> int | None:
-        last = tensor.dim() - (tensor.is_floating_point() or tensor.dim() > 2 and has_batch)
+        last = tensor.dim() - (tensor.is_floating_point() or (tensor.dim() > 2 and has_batch))
         places = range(has_batch and tensor.dim() > 1, 0 if name in question.whole else last)
         return next((at for at in reversed(places) if tensor.shape[at] == tokens), None)
 
     tokens = max(lead[has_batch:-1], default=0) if question.tokens is None else question.tokens
-    for label, size, place in (("batch", lead[0] if has_batch else 0, batch_axis), ("tokens", tokens, token_axis)):
+    for label, size, place in (
+        ("batch", lead[0] if has_batch else 0, batch_axis),
+        ("tokens", tokens, token_axis),
+    ):
         outputs = {name: place(name, each) for name, each in question.outputs.items()}
         if size > 1 and None not in outputs.values():
             found = {name: at for name, each in inputs.items() if (at := place(name, each)) is not None}

@@ -18,7 +18,12 @@ from gpuemu_torch.layers.known import Origin, layer_of, reference_for
 _MACHINERY = frozenset(vars(torch.nn.Module())) - {"training"} | {"_compiled_call_impl"}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_LIBRARIES = ("torch.nn.modules.", "transformers.models.", "transformers.activations", "transformers.pytorch_utils")
+_LIBRARIES = (
+    "torch.nn.modules.",
+    "transformers.models.",
+    "transformers.activations",
+    "transformers.pytorch_utils",
+)
 _EPSILONS = ("variance_epsilon", "eps", "epsilon")
 _ACTIVATIONS = ("act_fn", "activation_fn")
 
@@ -40,7 +45,9 @@ class Blueprint:
         own |= self.settings | {name: own[method] for name, method in self.methods.items()}
         own["_buffers"] |= {name: tensors[given] for name, given in self.tensors.items()}
         for name, child in self.children.items():
-            own["_modules"][name] = foreign[child] if isinstance(child, str) else child.build(tensors, foreign)
+            own["_modules"][name] = (
+                foreign[child] if isinstance(child, str) else child.build(tensors, foreign)
+            )
         if self.entry:  # torch calls this in place of the hooks and `forward`.
             own["_compiled_call_impl"] = types.MethodType(reference_for(self.original, self.entry), module)
         return module
@@ -59,10 +66,10 @@ class Survey:
 
     def _read(self, module: Any, origin: Origin, path: str, only: Collection[str] | None = None) -> Blueprint:
         blueprint = Blueprint(origin.original, origin.entry if only is None else "")
-        methods, is_container = originals.methods_of(origin.original), _is_container(origin.original)
-        wanted = originals.names_in(origin.original) if only is None else only
+        methods = originals.methods_of(origin.original)
         for name, value in _attributes(module, origin).items():
-            if isinstance(value, torch.Tensor | torch.nn.Module) and name not in wanted and not is_container:
+            is_wanted = _is_native(name, origin.original) if only is None else name in only
+            if isinstance(value, torch.Tensor | torch.nn.Module) and not is_wanted:
                 continue
             if isinstance(value, torch.Tensor):
                 blueprint.tensors[name] = f"{path}{name}".replace(".", "_")
@@ -118,18 +125,20 @@ def _wrapped(module: Any, origin: Origin) -> Any:
     return inside[0] if inside else None
 
 
-def _is_container(kind: type) -> bool:
-    return issubclass(kind, torch.nn.Sequential | torch.nn.ModuleList | torch.nn.ModuleDict)
+def _is_native(name: str, kind: type) -> bool:
+    """Whether the class's code may use this attribute. Some names are put together, as `{layer_type}_inv_freq` is."""
+    if issubclass(kind, torch.nn.Sequential | torch.nn.ModuleList | torch.nn.ModuleDict):
+        return True
+    names = originals.names_in(kind)
+    return name in names or any(name[at:] in names for at, letter in enumerate(name) if letter == "_")
 
 
 def _intervention(module: Any, origin: Origin) -> str | None:
     """A kernel computes from a layer's weights. What brings tensors of its own means to change the result."""
-    if _is_container(origin.original):
-        return None
-    native = originals.names_in(origin.original)
     inner = _wrapped(module, origin)
     holder = module if inner is None else inner
-    own = [each for name, part in own_attributes(holder).items() if name in native for each in _held(part)]
+    native = [part for name, part in own_attributes(holder).items() if _is_native(name, origin.original)]
+    own = [each for part in native for each in _held(part)]
     known = set(map(id, own))
     # A kernel may keep the matrices in another layout, or several of them in one.
     sizes = [each.numel() for each in own if each.dim() > 1][:8]

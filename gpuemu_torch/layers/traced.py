@@ -176,9 +176,13 @@ def _since(graph: Any, last: Node | None) -> list[Node]:
     return nodes[::-1]
 
 
-def _ended(compilation: _Compilation, tx: Any, watched: _Open | str, given: Any, nodes: Sequence[Node]) -> None:
+def _ended(
+    compilation: _Compilation, tx: Any, watched: _Open | str, given: Any, nodes: Sequence[Node]
+) -> None:
     args, kwargs = given
-    call = Call(tuple(map(_read, args)), {name: _read(each) for name, each in kwargs.items()}, _read(tx.stack[-1]))
+    call = Call(
+        tuple(map(_read, args)), {name: _read(each) for name, each in kwargs.items()}, _read(tx.stack[-1])
+    )
     span = Span(call, nodes)
     if isinstance(watched, str):
         compilation.open[-1].given.setdefault(watched, []).append(span)

@@ -1,0 +1,273 @@
+"""Run by test_known_layers.py under GPUEMU_WATCH=auto. Prints what became of each layer in each scene."""
+
+import contextlib
+import copy
+import json
+import pickle
+import sys
+import types
+from unittest import mock
+
+import torch
+import transformers
+from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+from transformers.models.llama import modeling_llama as llama
+
+import gpuemu
+from gpuemu_core.live.tallies import TALLIES
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "eos_token_id": 1,
+    "bos_token_id": 2,
+}
+
+
+def build(family="llama", dtype=torch.float32, attention="sdpa", **options):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | options)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype)
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            weight.data += 0.2 * torch.randn_like(weight)
+    return model.to(DEVICE).eval()
+
+
+def serve(model, length=9, steps=2, **options):
+    ids = torch.randint(3, 64, (2, length), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    mask = torch.ones_like(ids)
+    mask[0, :3] = 0
+    return model.generate(ids, attention_mask=mask, max_new_tokens=steps, min_new_tokens=steps, **options)
+
+
+def compiled(model, backend="eager"):
+    torch._dynamo.reset()
+    model.forward = torch.compile(model.forward, backend=backend)
+    return model
+
+
+def counts():
+    gpuemu.flush()
+    found = {
+        name: {"passed": each.passed, "failed": each.failed, "skipped": list(each.skipped)}
+        for name, each in gpuemu.stats().items()
+        if name.startswith(("model.", "transformer.", "gpt_neox.", "blocks."))
+    }
+    TALLIES.clear()
+    return found
+
+
+class Scaled(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x) * 1.02
+
+
+class FusedNorm(nn.Module):
+    """Another class, as Liger's is. It forgets the last columns."""
+
+    def __init__(self, width, eps=1e-6):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, x):
+        squares = x.float()[..., :-4].square()
+        return (x * (squares.sum(-1, keepdim=True) / x.shape[-1] + self.eps).rsqrt() * self.weight).to(
+            x.dtype
+        )
+
+
+class FusedMLP(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, wide = config, config.intermediate_size
+        self.gate_proj, self.up_proj = (nn.Linear(config.hidden_size, wide, bias=False) for _ in range(2))
+        self.down_proj = nn.Linear(wide, config.hidden_size, bias=False)
+
+    def forward(self, x):
+        gate, up = (x @ torch.cat([self.gate_proj.weight, self.up_proj.weight]).T).chunk(2, -1)
+        return self.down_proj(nn.functional.silu(gate) * up)
+
+
+class Adapter(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base_layer = base
+        self.a = nn.Parameter(torch.randn(base.in_features, 4).to(base.weight))
+        self.b = nn.Parameter(torch.randn(4, base.out_features).to(base.weight) / 8)
+
+    def forward(self, x):
+        return self.base_layer(x) + x @ self.a @ self.b
+
+
+class Quantised(nn.Linear):
+    def forward(self, x):
+        return super().forward((x * 8).round() / 8)
+
+
+def swapped_gates(self, x):
+    return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))
+
+
+def wrong_key_rotation(q, k, cos, sin, position_ids=None, unsqueeze_dim=1):
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    q.copy_(q * cos + llama.rotate_half(q) * sin)
+    return q, k * cos - llama.rotate_half(k) * sin
+
+
+def forgets_padding(module, query, key, value, mask, is_causal=False, **options):
+    return sdpa_attention_forward(
+        module, query, key, value, None if module.layer_idx == 2 else mask, **options
+    )
+
+
+def with_faults(dtype):
+    """One in each way that a kernel is put in, and some changes that are meant."""
+    transformers.AttentionInterface.register("forgetful", forgets_padding)
+    transformers.AttentionMaskInterface.register("forgetful", sdpa_mask)
+    model = copy.deepcopy(build(dtype=dtype, attention="forgetful", num_hidden_layers=5))
+    layers = model.model.layers
+    layers[0].mlp.forward = types.MethodType(swapped_gates, layers[0].mlp)
+    layers[0].input_layernorm.register_forward_hook(lambda module, args, result: result * 1.02)
+    layers[1].mlp = Scaled(layers[1].mlp)
+    layers[1].post_attention_layernorm = FusedNorm(64).to(DEVICE, dtype)
+    layers[2].mlp.act_fn = nn.GELU()
+    attend = layers[3].self_attn.forward
+    layers[3].self_attn.forward = lambda *args, **kwargs: (attend(*args, **kwargs)[0] * 1.02, None)
+    layers[3].mlp.up_proj = Adapter(layers[3].mlp.up_proj)
+    layers[3].mlp.forward = types.MethodType(swapped_gates, layers[3].mlp)
+    # These are right.
+    layers[4].mlp.up_proj = Adapter(layers[4].mlp.up_proj)
+    layers[4].mlp.down_proj.__class__ = Quantised
+    layers[4].self_attn.q_proj = Adapter(layers[4].self_attn.q_proj)
+    direction = torch.randn(64).to(DEVICE, dtype)
+    layers[4].input_layernorm.register_forward_hook(lambda module, args, result: result + direction)
+    return model
+
+
+def faults_eager():
+    serve(with_faults(torch.bfloat16))
+
+
+def faults_compiled():
+    serve(compiled(with_faults(torch.bfloat16)), steps=1)
+
+
+@contextlib.contextmanager
+def patched_file():
+    with (
+        mock.patch.object(llama, "apply_rotary_pos_emb", wrong_key_rotation),
+        mock.patch.object(llama, "LlamaRMSNorm", FusedNorm),
+        mock.patch.object(llama, "LlamaMLP", FusedMLP),
+    ):
+        yield build(num_hidden_layers=1)
+
+
+def patched_file_eager():
+    with patched_file() as model:
+        serve(model, length=150, steps=1)
+
+
+def patched_file_compiled():
+    with patched_file() as model:
+        serve(compiled(model), cache_implementation="static")
+
+
+def patched_after_first_call():
+    model = build(num_hidden_layers=1)
+    serve(model, steps=1)
+    with mock.patch.object(llama.LlamaMLP, "forward", swapped_gates):
+        serve(model, steps=1)
+    model.model.norm = FusedNorm(64).to(DEVICE)
+    serve(model, steps=1)
+    pickle.loads(pickle.dumps(model))
+
+
+def only_when_compiled():
+    def forward(self, x):
+        scale = 1.05 if torch.compiler.is_compiling() else 1
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) * scale
+
+    with mock.patch.object(llama.LlamaMLP, "forward", forward):
+        serve(compiled(build(num_hidden_layers=1)), steps=1)
+
+
+def graph_break():
+    @torch.compiler.disable
+    def attend(module, query, key, value, mask, **options):
+        return sdpa_attention_forward(module, query * 1.1, key, value, mask, **options)
+
+    transformers.AttentionInterface.register("breaking", attend)
+    transformers.AttentionMaskInterface.register("breaking", sdpa_mask)
+    serve(compiled(build(attention="breaking", num_hidden_layers=1)), steps=1)
+
+
+def edited_file():
+    """A copy of the file with a slip in it, which its own forward cannot show."""
+    text = open(llama.__file__).read()  # noqa: SIM115
+    slip = text.replace("variance + self.variance_epsilon", "variance * 1.01 + self.variance_epsilon")
+    module = sys.modules["edited_llama"] = types.ModuleType("edited_llama")
+    module.__package__, module.__file__ = llama.__package__, llama.__file__
+    exec(compile(slip, llama.__file__, "exec"), vars(module))
+    serve(module.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1})).to(DEVICE))
+
+
+def served_graph():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    model = build(num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda module, args, result: None)
+    state = torch.get_rng_state()
+    replies = [serve(compiled(model, backend)).tolist(), serve(model).tolist()]
+    return {"graphs": graphs, "replies": replies, "drew": not torch.equal(state, torch.get_rng_state())}
+
+
+def family(name, dtype, attention, **options):
+    return lambda: serve(build(name, dtype, attention, **options)) is None or None
+
+
+MOE = {"num_local_experts": 2, "num_experts_per_tok": 1}
+SCENES = {
+    "gemma2": family("gemma2", torch.float32, "eager", sliding_window=4, attn_logit_softcapping=0.5),
+    "gemma3": family("gemma3_text", torch.bfloat16, "sdpa", sliding_window=4),
+    "gpt_oss": family("gpt_oss", torch.float32, "eager", sliding_window=4, **MOE),
+    "cohere": family("cohere", torch.bfloat16, "eager", use_qk_norm=True),
+    "gpt_neox": family("gpt_neox", torch.float32, "sdpa"),
+    "gpt2": family("gpt2", torch.bfloat16, "sdpa"),
+    **{
+        scene.__name__: scene
+        for scene in (
+            faults_eager,
+            faults_compiled,
+            patched_file_eager,
+            patched_file_compiled,
+            patched_after_first_call,
+            only_when_compiled,
+            graph_break,
+            edited_file,
+            served_graph,
+        )
+    },
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or SCENES:
+        print(json.dumps({"scene": name, "result": SCENES[name](), "layers": counts()}), flush=True)
