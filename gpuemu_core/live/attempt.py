@@ -5,26 +5,30 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import sys
+import textwrap
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpuemu_core.base.errors import BrokenReference, Undefined, ValidationError
 from gpuemu_core.live.checks import QUEUE_FULL, Check, Copier, Finding, Retry
+from gpuemu_core.live.names import listed
 from gpuemu_core.live.observer import Observer
 from gpuemu_core.live.privacy import without_numbers
 from gpuemu_core.live.reporter import Reporter
-from gpuemu_core.live.sampler import BUDGET, Reason
-from gpuemu_core.live.tallies import Part
+from gpuemu_core.live.sampler import Choice, Reason
+from gpuemu_core.live.tallies import NOT_YET, Part
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.plugin.live import NotNow, Unchecked
 
 # For a call that no sampler chose.
 NO_KEY = object()
-_MOST_EXAMPLES = 32
+_MOST_EXAMPLES, _LONGEST_DOUBT = 32, 100
 _MOST_RAISED = 3  # parts whose failures one exception spells out
 
 
@@ -39,17 +43,28 @@ class _Failure(NamedTuple):
 
 
 class Attempt:
-    def __init__(self, site: Reporter, key: Hashable = NO_KEY, reason: Reason = "new") -> None:
-        self._site, self._key, self.reason = site, key, reason
-        self._estimate = site.sampler.cost if reason == "budget" else None
+    def __init__(
+        self,
+        site: Reporter,
+        key: Hashable = NO_KEY,
+        choice: Choice | None = None,
+        gaps: Callable[[], Mapping[str, str]] = dict,
+    ) -> None:
+        self.site, self._key, self._choice, self._gaps = site, key, choice, gaps
+        self.reason: Reason = choice.reason if choice else "new"
+        self._is_optional = choice is not None and choice.novelty is not None
         # In `raise` mode nothing waits in the queue.
         self.copier = Copier(site.config.queue_size if site.mode == "warn" else math.inf)
         self.observer = Observer(self.copier)
-        self.is_private = True
+        self.is_generated = False  # Its inputs are made up.
+        self.is_private = True  # They may hold users' data, or real weights.
         self.is_twin = False
+        self.can_wait = False  # Nothing that the check reads can change.
         self._check: Check | None = None
-        self._seconds, self._is_begun = 0.0, False
+        self._seconds = self._cpu_seconds = 0.0
+        self._is_begun = False
         self._raised: BaseException | None = None
+        self._alarms: list[str] = []
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -68,7 +83,7 @@ class Attempt:
         self._end(Retry("the kernel raised"))
 
     def open(self, check: Callable[[], Check]) -> bool:
-        self._site.tally.begun()
+        self.site.tally.begun()
         self._is_begun = True
         return self._step(lambda: setattr(self, "_check", check()))
 
@@ -94,71 +109,96 @@ class Attempt:
 
         def queue() -> None:
             copy()
-            if not WORKER.add(job):
+            sampler, choice = self.site.sampler, self._choice
+            share = sampler.time_share if self._may_be_put_off(check) else 0.0
+            first_of = self.site.name if self.reason in ("first", "sweep") else ""
+            if not WORKER.add(job, first_of, share, lambda: sampler.cost):
                 raise Unchecked("exiting")
+            if share and choice and sampler.must_hurry(choice, WORKER.held / self.copier.limit):
+                WORKER.hurry()
 
-        if self._step(queue) and self._site.mode == "raise":
+        if self._step(queue) and self.site.mode == "raise":
             done.wait()
 
-    def settle(self, seconds: float) -> None:
-        if self._estimate is not None:
-            BUDGET.settle(self._estimate, seconds)
-            self._estimate = None
+    def _may_be_put_off(self, check: Check) -> bool:
+        if self._choice is None or self.reason != "new" or self.is_generated or self.site.mode != "warn":
+            return False
+        can_wait = self._is_optional or self.can_wait or getattr(check, "can_wait", False)
+        return can_wait and not self.site.sampler.is_perishable
+
+    def settle(self, *, is_judged: bool = False) -> None:
+        choice, self._choice = self._choice, None
+        if choice is not None:
+            self.site.sampler.settle(choice, self._seconds, self._cpu_seconds, is_judged=is_judged)
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started, cpu = time.perf_counter(), time.thread_time()
+        try:
+            yield
+        finally:
+            self._seconds += time.perf_counter() - started
+            self._cpu_seconds += time.thread_time() - cpu
 
     def _step(self, step: Callable[[], None]) -> bool:
-        started = time.perf_counter()
         try:
-            step()
+            with self._timed():
+                step()
         except Exception as error:  # noqa: BLE001 - counted and logged; it must not reach the request
-            self._seconds += time.perf_counter() - started
             self.refuse(error)
             return False
         except BaseException:
             self._end(Retry("interrupted"))
             raise
-        self._seconds += time.perf_counter() - started
         return True
 
     def _raise(self) -> None:
         raised, self._raised = self._raised, None
-        if raised is not None and self._site.mode == "raise":
+        if raised is not None and self.site.mode == "raise":
             raise raised
+        while self._alarms:  # A test runner hides the log of a test that passes, but not its warnings.
+            warnings.warn(f"gpuemu: {self._alarms.pop(0)}", RuntimeWarning, stacklevel=1)
 
     def _judge(self, check: Check) -> None:
-        started, cpu = time.perf_counter(), time.thread_time()
-
-        def end(outcome: Verdict | BaseException) -> None:
-            self._seconds += time.perf_counter() - started
-            self._site.sampler.note_cost(self._seconds, time.thread_time() - cpu)
-            self._end(outcome)
-
+        sampler, modules = self.site.sampler, len(sys.modules)
+        if self._choice is not None and not sampler.is_still_wanted(self._choice):
+            self._end(Declined())
+            return
+        outcome: Verdict | BaseException
         try:
-            WORKER.stop_if_closed()
-            finding = check.judge()
-            if finding.example and len(self._site.signatures) < _MOST_EXAMPLES:
-                self._site.signatures[finding.example] = None
-            verdict = self._report(finding, check)
+            with self._timed():
+                WORKER.stop_if_closed()
+                finding = check.judge()
+                if finding.example and len(self.site.signatures) < _MOST_EXAMPLES:
+                    self.site.signatures[finding.example] = None
+                outcome = self._report(finding, check)
         except BaseException as error:  # noqa: BLE001 - even a reference that calls sys.exit is only counted
-            end(inconclusive(str(error)) if isinstance(error, Undefined) else error)
-        else:
-            end(verdict)
+            outcome = inconclusive(str(error)) if isinstance(error, Undefined) else error
+        # Neither a sweep nor a check that had to import says what the next one will cost.
+        if self.reason != "sweep" and len(sys.modules) == modules:
+            sampler.note_cost(self._seconds, self._cpu_seconds)
+        try:
+            self._end(outcome)
+        finally:
+            del outcome  # An exception's traceback holds this frame, and with it the copies.
 
     def _report(self, finding: Finding, check: Check) -> Verdict:
         """Stores and logs a failure. Returns the verdict without users' data."""
         wrong: list[_Failure] = []
         for name, found, part_check in finding.parts:
-            part = _part_of(self._site, name)
+            part = _part_of(self.site, name)
             if found.verdict.status == "fail":
                 wrong.append(self._tell(part, found, part_check))
-            if part.tally is not self._site.tally:
-                part.tally.add_part(wrong[-1].shown if found.verdict.status == "fail" else found.verdict)
+            if part.tally is not self.site.tally:
+                verdict = wrong[-1].shown if found.verdict.status == "fail" else found.verdict
+                part.tally.add_part(verdict, is_generated=self.is_generated)
         if not wrong and finding.verdict.status == "fail":
-            if self._site.explain is not None:
-                finding = replace(finding, verdict=self._site.explain(finding, check))
-            wrong.append(self._tell(self._site, finding, check))
+            if self.site.explain is not None:
+                finding = replace(finding, verdict=self.site.explain(finding, check))
+            wrong.append(self._tell(self.site, finding, check))
         if not wrong:
             return finding.verdict
-        if self._site.mode == "raise":
+        if self.site.mode == "raise":
             texts = [failure.text for failure in wrong[:_MOST_RAISED]]
             texts += [f"and {len(wrong) - _MOST_RAISED} more parts are wrong"] * (len(wrong) > _MOST_RAISED)
             self._raised = ValidationError("\n".join(texts), wrong[0].verdict)
@@ -173,41 +213,76 @@ class Attempt:
         return _Failure(verdict, shown, "\n  ".join(dict.fromkeys(lines)))
 
     def _end(self, outcome: Verdict | BaseException) -> None:
-        site = self._site
+        site = self.site
         site.last_bytes = self.copier.wanted or site.last_bytes
         self.copier.release()
-        self.settle(self._seconds)
-        # A sweep asks again at the next call, so a full queue loses it nothing.
-        is_put_off = self.reason == "sweep" and isinstance(outcome, Retry) and str(outcome) == QUEUE_FULL
-        if is_put_off or isinstance(outcome, Declined):
-            site.tally.withdrawn()
-            return
-        if isinstance(outcome, Verdict):
-            # A warm-up call on zeros proves nothing, and a class that raised must raise again.
-            retry, always = not outcome.ok, outcome.status == "fail"
-            retry = retry and (site.mode == "raise" or not always)
-            if outcome.status == "inconclusive":
-                reason = without_numbers(outcome.message)
-                message = f"a call of {site.name} could not be judged: {reason}"
-                site.tally.log_once(logging.INFO, reason[:60], message)
-            counted: Verdict | str = outcome
-        else:
-            while isinstance(outcome, BrokenReference) and isinstance(outcome.__cause__, Unchecked):
-                outcome = outcome.__cause__
-            counted = site.skip_reason(outcome)
-            # Compiled code that cannot run in float64 on a CPU is nobody's mistake.
-            is_excused = isinstance(outcome, Unchecked) or (
-                self.is_twin and isinstance(outcome, BrokenReference)
-            )
-            if site.mode == "raise" and isinstance(outcome, Exception) and not is_excused:
-                self._raised = outcome
-            always = isinstance(outcome, NotNow) or counted == QUEUE_FULL or self._raised is not None
-            retry = always or isinstance(outcome, Retry)
-        if retry and self._key is not NO_KEY:
-            site.sampler.again(self._key, always=always)
+        while isinstance(outcome, BrokenReference) and isinstance(outcome.__cause__, Unchecked):
+            outcome = outcome.__cause__
+        is_judged = isinstance(outcome, Verdict) and outcome.status != "inconclusive"
+        self.settle(is_judged=is_judged and not self.is_generated)  # A real call is still to come.
+        is_crowded_out = isinstance(outcome, Retry) and str(outcome) == QUEUE_FULL
+        if is_crowded_out and not self._is_optional:
+            WORKER.hurry()
         if not self._is_begun:
             site.tally.begun()
-        site.tally.ended(counted, self._seconds)
+        # A sweep asks again at the next call, and an optional check was never due.
+        if isinstance(outcome, Declined) or (
+            is_crowded_out and (self._is_optional or self.reason == "sweep")
+        ):
+            site.tally.withdrawn()
+            return
+        counted = (
+            self._follow_verdict(outcome) if isinstance(outcome, Verdict) else self._follow_skip(outcome)
+        )
+        site.tally.ended(counted, self._seconds, is_generated=self.is_generated)
+        by_reason: dict[str, list[str]] = {}
+        for part, reason in self._gaps().items():
+            by_reason.setdefault(reason, []).append(part)
+        for reason in by_reason.keys() - {NOT_YET}:
+            self._sound_alarm(f"in {site.name}, {listed(by_reason[reason])}", reason)
+
+    def _follow_verdict(self, verdict: Verdict) -> Verdict:
+        site = self.site
+        if verdict.status == "fail" and site.mode == "raise":
+            self._again(always=True)  # A class that raised must raise again.
+        elif verdict.status == "inconclusive":
+            reason = without_numbers(verdict.message)
+            site.tally.last_doubt = "inconclusive: " + textwrap.shorten(
+                reason, _LONGEST_DOUBT, placeholder=" …"
+            )
+            site.tally.log_once(
+                logging.INFO, reason[:60], f"a call of {site.name} could not be judged: {reason}"
+            )
+            if not self._again():  # A warm-up call on zeros proves nothing.
+                self._sound_alarm(site.name, site.tally.last_doubt)
+        return verdict
+
+    def _follow_skip(self, error: BaseException) -> str:
+        site = self.site
+        # The first calls of hundreds of layers can fill the queue, and are then tried again.
+        is_usual = site.request.kind is not None and isinstance(error, Retry) and str(error) == QUEUE_FULL
+        reason = QUEUE_FULL if is_usual else site.skip_reason(error)
+        # Compiled code that cannot run in float64 on a CPU is nobody's mistake.
+        is_excused = isinstance(error, Unchecked) or (self.is_twin and isinstance(error, BrokenReference))
+        if site.mode == "raise" and isinstance(error, Exception) and not is_excused:
+            self._raised = error
+        always = isinstance(error, NotNow) or reason == QUEUE_FULL or self._raised is not None
+        is_retried = (always or isinstance(error, Retry)) and self._again(always=always)
+        site.sampler.is_perishable |= isinstance(error, Retry) and "changed" in reason
+        if not is_retried and reason not in ("exiting", "interrupted", "the kernel raised"):
+            site.tally.lasting_reasons.add(reason)
+            self._sound_alarm(site.name, reason)
+        return reason
+
+    def _again(self, *, always: bool = False) -> bool:
+        return self._key is NO_KEY or self.site.sampler.again(self._key, always=always)
+
+    def _sound_alarm(self, what: str, reason: str) -> None:
+        """Whoever asks for `raise` mode takes silence for a pass."""
+        if self.site.mode == "raise":
+            message = f"{what} goes UNCHECKED, though the mode is raise: {reason}"
+            if self.site.tally.log_once(logging.ERROR, ("alarm", reason), message):
+                self._alarms.append(message)
 
 
 def _part_of(whole: Reporter, name: str) -> Reporter:

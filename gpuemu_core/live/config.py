@@ -12,9 +12,8 @@ from typing import Annotated
 
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.base.settings import from_environment
+from gpuemu_core.live.log import say
 from gpuemu_core.plugin.live import Mode
-
-LOG = logging.getLogger("gpuemu")
 
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off", "none")
@@ -92,4 +91,4 @@ def _parse(variables: tuple[tuple[str, str], ...]) -> Config:
 
 @functools.cache
 def _complain(message: str) -> None:
-    LOG.error("gpuemu: %s", message)
+    say(logging.ERROR, message)

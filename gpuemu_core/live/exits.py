@@ -11,10 +11,18 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
+
+
+class _Process:
+    def __init__(self, *, is_forked: bool) -> None:
+        self.is_forked, self.has_forked = is_forked, False
+        self.has_ended = self.is_ending = self.is_terminated = False
+        self.finalizer: Any = None
+
 
 _callbacks: list[Callable[[], None]] = []
-_process = {"is_forked": False, "has_forked": False, "has_ended": False}
-_finalizers: list[object] = []
+_process = _Process(is_forked=False)
 
 
 def at_end(callback: Callable[[], None]) -> None:
@@ -36,7 +44,7 @@ def is_command() -> bool:
 
 
 def is_forked() -> bool:
-    return _process["is_forked"]
+    return _process.is_forked
 
 
 def is_worker() -> bool:
@@ -46,15 +54,15 @@ def is_worker() -> bool:
 
 def has_workers() -> bool:
     starters = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
-    return _process["has_forked"] or (not is_worker() and any(name in sys.modules for name in starters))
+    return _process.has_forked or (not is_worker() and any(name in sys.modules for name in starters))
 
 
 def outlast_termination() -> None:
     """For a process that has checks to lose. Call it again in a forked one."""
     # multiprocessing ends its children with os._exit, and forgets their finalizers as they start.
     util = sys.modules.get("multiprocessing.util")
-    if util is not None and not any(each.still_active() for each in _finalizers):  # type: ignore[attr-defined]
-        _finalizers[:] = [util.Finalize(None, _end, exitpriority=0)]
+    if util is not None and not (_process.finalizer and _process.finalizer.still_active()):
+        _process.finalizer = util.Finalize(None, _end, exitpriority=0)
     # A library that merely decorates its kernels leaves the program's signals alone.
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and (is_asked_for() or is_worker()) and _is_fatal(signal.SIGTERM):
@@ -63,24 +71,31 @@ def outlast_termination() -> None:
 
 
 def _end() -> None:
-    if not _process["has_ended"]:
-        _process["has_ended"] = True
+    if _process.has_ended:
+        return
+    _process.has_ended = _process.is_ending = True
+    try:
         for callback in _callbacks[::-1]:
             callback()
+    finally:
+        _process.is_ending = False
+        if _process.is_terminated:
+            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _terminated(number: int, frame: FrameType | None) -> None:
     if signal.getsignal(number) is not _terminated:
         return  # The program has taken the signal over, and only calls the handler that it found.
     signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
-    try:
+    _process.is_terminated = True
+    if not _process.has_ended:
         _end()
-    finally:
+    elif not _process.is_ending:  # A pool terminates the workers that it has just told to exit.
         os.kill(os.getpid(), number)
 
 
 def _is_fatal(number: int) -> bool:
-    """`signal.getsignal` knows nothing of handlers in native code. No signal is fatal to a container's first process."""
+    """`signal.getsignal` misses handlers in native code. No signal is fatal to a container's first process."""
     import ctypes
 
     handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(number)
@@ -98,14 +113,17 @@ def _hook() -> None:
             _end()
         raise_signal(number)
 
-    signal.raise_signal = end_and_raise  # type: ignore[assignment]
+    signal.raise_signal = end_and_raise
     atexit.register(_end)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_parent=lambda: _process.update(has_forked=True), after_in_child=_forked)
+        os.register_at_fork(after_in_parent=_has_forked, after_in_child=_forked)
+
+
+def _has_forked() -> None:
+    _process.has_forked = True
 
 
 def _forked() -> None:
-    _process.update(is_forked=True, has_forked=False, has_ended=False)
-    _finalizers.clear()
+    vars(_process).update(vars(_Process(is_forked=True)))
     if signal.getsignal(signal.SIGTERM) is _terminated:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

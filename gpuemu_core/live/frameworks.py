@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import one_line
-from gpuemu_core.live.config import LOG
+from gpuemu_core.live.log import LOG
 from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.plugin.live import Fetch, Form, LiveAdapter, Selection, Unchecked
 

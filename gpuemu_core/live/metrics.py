@@ -1,27 +1,34 @@
-"""Prometheus counters, in the default registry of a program that uses prometheus_client."""
+"""Prometheus counters: in the default registry of a program that uses prometheus_client, and at an address."""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import logging
 import os
 import threading
+import time
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 from gpuemu_core.base.errors import missing_extra, one_line
 from gpuemu_core.base.imports import when_imported
-from gpuemu_core.live.config import LOG, Config
-from gpuemu_core.live.tallies import stats
+from gpuemu_core.live.config import Config
+from gpuemu_core.live.log import say
+from gpuemu_core.live.shared_counts import Series, SharedCounts
+from gpuemu_core.live.tallies import Tally, stats
 from gpuemu_core.live.worker import WORKER
 
 _COUNTERS = {
-    "calls": ("Calls of a decorated kernel.", ()),
+    "calls": ("Calls of a watched kernel.", ()),
     "checks": ("Calls that were judged.", ("status",)),
+    "verdicts": ("Passes and failures, on real and on generated inputs.", ("inputs", "status")),
     "skipped": ("Calls that were due and could not be checked.", ("reason",)),
     "check_seconds": ("Time spent copying and judging.", ()),
 }
+# Other processes hear of this one's counts each second, unless that would take more than this share of the time.
+_PUBLISHING_SHARE = 0.0005
 
 
 class _Publisher:
@@ -48,19 +55,84 @@ class _Publisher:
 
     def publish(self) -> None:
         with self._lock:
-            for series, value in _series():
+            for series, value in _series().items():
                 if series[0] in self._counters and value > self._published.get(series, -1):
                     self._counters[series[0]].labels(*series[1:]).inc(value - self._published.get(series, 0))
                     self._published[series] = value
 
 
-_publishers: list[_Publisher] = []
+class _Endpoint:
+    """One of the processes that were given this address serves the sum. If it dies, another takes over."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._client = importlib.import_module("prometheus_client")
+        self._host, self._port, self._server, self._lock = host, port, None, threading.Lock()
+        self._shared: SharedCounts | None = None
+        self._refusals, self._advice = 0, ""
+        try:
+            self._shared = SharedCounts(host, port)
+        except OSError as error:
+            self._advice = (
+                f"; workers cannot share it ({one_line(error)}), so point TMPDIR or "
+                "PROMETHEUS_MULTIPROC_DIR at a folder that they can all write to"
+            )
+
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        if self._server is not None:  # Left open, it would keep the port after the parent's death.
+            self._server.socket.close()
+            self._server = None
+        if self._shared is not None:
+            self._shared.after_fork()
+
+    def publish(self) -> None:
+        if self._shared is not None and not _is_multiprocess():
+            with self._lock:
+                self._shared.write(_series())
+
+    def serve(self) -> None:
+        with self._lock:
+            if self._server is not None or (self._shared is not None and not self._shared.elect()):
+                return
+            registry = self._client.CollectorRegistry()
+            if _is_multiprocess():
+                importlib.import_module("prometheus_client.multiprocess").MultiProcessCollector(registry)
+            else:
+                registry.register(self)
+            try:
+                self._server = self._client.start_http_server(self._port, self._host, registry)[0]
+            except (OSError, ValueError) as error:
+                if self._shared is not None:
+                    self._shared.resign()
+                # A dying worker frees its lock a moment before its port.
+                self._refusals += 1
+                is_sure = self._refusals > 1 or time.monotonic() < _clock["started"] + 1
+                if is_sure and (self._shared is not None or not _is_multiprocess()):
+                    address = f"GPUEMU_METRICS_ADDRESS={self._host}:{self._port}"
+                    _complain(f"{address} cannot be served: {one_line(error)}{self._advice}")
+
+    def collect(self) -> Iterator[Any]:
+        """This process's default registry, with gpuemu's counters summed over all."""
+        ours = tuple(f"gpuemu_{name}" for name in _COUNTERS)
+        yield from (family for family in self._client.REGISTRY.collect() if family.name not in ours)
+        total = _series() if self._shared is None else self._shared.added_to(_series())
+        make = importlib.import_module("prometheus_client.core").CounterMetricFamily
+        for name, (meaning, labels) in _COUNTERS.items():
+            family = make(f"gpuemu_{name}", meaning, labels=["kernel", *labels])
+            for series, value in total.items():
+                if series[0] == name:
+                    family.add_metric(series[1:], value)
+            yield family
+
+
+_publishers: list[_Publisher | _Endpoint] = []
+_clock = {"started": 0.0, "publish_at": 0.0, "serve_at": 0.0, "failures": 0.0}
 
 
 def start(config: Config) -> None:
     _wait_for_client()
     if config.metrics_address:
-        _serve(*config.metrics_address)
+        _open_endpoint(*config.metrics_address)
 
 
 def publish() -> None:
@@ -71,14 +143,43 @@ def publish() -> None:
             _complain(one_line(error))
 
 
-def _series() -> Iterator[tuple[tuple[str, ...], float]]:
+def _tick() -> None:
+    now = time.monotonic()
+    if now >= _clock["publish_at"] or Tally.failing != _clock["failures"]:
+        started, _clock["failures"] = time.thread_time(), Tally.failing
+        publish()
+        _clock["publish_at"] = now + max(1.0, (time.thread_time() - started) / _PUBLISHING_SHARE)
+    if now >= _clock["serve_at"]:
+        _clock["serve_at"] = now + 1.0
+        _serve()
+
+
+def _serve() -> None:
+    for endpoint in _publishers:
+        try:
+            if isinstance(endpoint, _Endpoint):
+                endpoint.serve()
+        except Exception as error:  # noqa: BLE001 - as when its folder has been cleaned away
+            _complain(one_line(error))
+
+
+def _series() -> Series:
+    series: dict[tuple[str, ...], float] = {}
     for kernel, counts in stats().items():
-        yield ("calls", kernel), counts.calls
-        yield ("check_seconds", kernel), counts.seconds
-        yield ("checks", kernel, "pass"), counts.passed
-        yield ("checks", kernel, "fail"), counts.failed
-        yield ("checks", kernel, "inconclusive"), counts.inconclusive
-        yield from ((("skipped", kernel, reason), count) for reason, count in counts.skipped.items())
+        series |= {
+            ("calls", kernel): counts.calls,
+            ("check_seconds", kernel): counts.seconds,
+            ("checks", kernel, "pass"): counts.passed,
+            ("checks", kernel, "fail"): counts.failed,
+            ("checks", kernel, "inconclusive"): counts.inconclusive,
+            ("verdicts", kernel, "real", "pass"): counts.passed - counts.generated_passed,
+            ("verdicts", kernel, "real", "fail"): counts.failed - counts.generated_failed,
+        }
+        if counts.generated:
+            series["verdicts", kernel, "generated", "pass"] = counts.generated_passed
+            series["verdicts", kernel, "generated", "fail"] = counts.generated_failed
+        series |= {("skipped", kernel, reason): count for reason, count in counts.skipped.items()}
+    return series
 
 
 @functools.cache
@@ -89,32 +190,29 @@ def _wait_for_client() -> None:
 
 def _register(client: ModuleType) -> None:
     try:
-        publisher = _Publisher(client)
+        _add(_Publisher(client))
     except Exception as error:  # noqa: BLE001 - this runs inside the program's own import
         _complain(one_line(error))
-        return
-    _publishers.append(publisher)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=publisher.forget)
     if _is_multiprocess():
-        WORKER.set_tick(publish)
+        WORKER.add_tick(_tick)
 
 
 @functools.cache
-def _serve(host: str, port: int) -> None:
+def _open_endpoint(host: str, port: int) -> None:
     try:
-        client = importlib.import_module("prometheus_client")
-        registry = client.REGISTRY
-        if _is_multiprocess():
-            registry = client.CollectorRegistry()
-            importlib.import_module("prometheus_client.multiprocess").MultiProcessCollector(registry)
-        client.start_http_server(port, host, registry)
+        _add(_Endpoint(host, port))
     except ImportError:
         _complain(f"GPUEMU_METRICS_ADDRESS is set, but {missing_extra('prometheus-client', 'metrics')}")
-    except (OSError, ValueError) as error:
-        # In multiprocess mode, whichever worker came first serves them all.
-        if not (_is_multiprocess() and isinstance(error, OSError)):
-            _complain(f"GPUEMU_METRICS_ADDRESS={host}:{port} cannot be served: {one_line(error)}")
+        return
+    _clock["started"] = time.monotonic()
+    _serve()
+    WORKER.add_tick(_tick)
+
+
+def _add(publisher: _Publisher | _Endpoint) -> None:
+    _publishers.append(publisher)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=publisher.forget)
 
 
 def _is_multiprocess() -> bool:
@@ -123,4 +221,4 @@ def _is_multiprocess() -> bool:
 
 @functools.cache
 def _complain(message: str) -> None:
-    LOG.warning("gpuemu: no metrics: %s", message)
+    say(logging.WARNING, f"no metrics: {message}")

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
-from gpuemu_core.live import checks, frameworks, idle, mapping, metrics, trees
+from gpuemu_core.live import checks, exits, frameworks, idle, mapping, metrics, notices, trees
 from gpuemu_core.live.attempt import Attempt
+from gpuemu_core.live.budget import BUDGET
 from gpuemu_core.live.checks import Check, Finding, Retry
 from gpuemu_core.live.contracts import Request, contract_for
+from gpuemu_core.live.coverage import Coverage
+from gpuemu_core.live.names import family_of
 from gpuemu_core.live.op_calls import OpCheck, OpContract
+from gpuemu_core.live.privacy import described
 from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
 from gpuemu_core.live.reporter import Reporter
-from gpuemu_core.live.sampler import BUDGET
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import KeyOf, write_wrapper
@@ -27,6 +31,7 @@ from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Form, Function, LiveAdapter, Unchecked
 
 SITES: weakref.WeakValueDictionary[str, LiveSite] = weakref.WeakValueDictionary()
+_FAMILIES: weakref.WeakValueDictionary[str, Coverage] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -41,6 +46,11 @@ class LiveSite(Reporter):
         self.gaps: Callable[[], Mapping[str, str]] = dict
         self.token = f"kernel {next(_numbers)}"
         self.tally.samplers.add(self.sampler)
+        if request.kind is not None:
+            # What `auto` finds is too much to promise each its own classes, unless the program waits for them.
+            self.sampler.has_promise = self.mode == "raise"
+            if (family := family_of(self.name)) != self.name:
+                self.sampler.coverage = _FAMILIES.setdefault(family, self.sampler.coverage)
         self._due = threading.local()
         weakref.finalize(self, self.tally.retire, self.sampler).atexit = False
         SITES[self.token] = self
@@ -54,8 +64,12 @@ class LiveSite(Reporter):
         return contract_for(self.kernel, self.request, self.name)
 
     def start(self) -> None:
-        WORKER.start()
+        """From now on it counts as watched."""
+        self.tally.is_watched, self.tally.kind = True, self.request.kind
+        self.tally.is_in_script = self.module == "__main__" and hasattr(sys.modules["__main__"], "__file__")
         idle.note_watching()
+        notices.CENSUS.note_found()
+        _get_ready()
         metrics.start(self.config)
 
     def checked(self, function: Function, key: KeyOf | None = None) -> Function:
@@ -129,7 +143,7 @@ class LiveSite(Reporter):
         """Count one call of this class, and say whether to check it. `checked` does this by itself."""
         next(self.sampler.counter)
         if (unused := vars(self._due).pop("attempt", None)) is not None:
-            unused.settle(0.0)
+            unused.settle()
         self._due.attempt = self._attempt(key)
         return self._due.attempt is not None
 
@@ -142,19 +156,21 @@ class LiveSite(Reporter):
         framework: str,
         precision: str | None = None,
         generated: bool = False,
+        is_private: bool = False,
         reference: Function | None = None,
         record: DeviceRecord | None = None,
     ) -> None:
         """Judge a finished call that wrote to none of its arguments. Nothing is sampled or counted as a call.
 
         The arguments and result are nested as the kernel took and gave them, with numpy arrays or the
-        framework's own at the leaves. `generated` says that they hold no user's data. The judging is done on
-        the worker thread in every mode; in `raise` mode this waits for it and raises ValidationError.
+        framework's own at the leaves. `generated` says that they are made up, and hold no user's data unless
+        `is_private`. The judging is done on the worker thread in every mode; in `raise` mode this waits for
+        it and raises ValidationError.
         `reference` is an eager twin that `bind_reference` has already seen. `record` is what a device saw of
         the call; if it stopped the kernel, the result is not looked at.
         """
         attempt = self._claim()
-        attempt.is_private = not generated
+        attempt.is_generated, attempt.is_private = generated, is_private or not generated
         attempt.observer.precision, attempt.observer.framework = precision, framework
         attempt.observer.record = record or DeviceRecord()
         if attempt.open(lambda: self._open(attempt, args, kwargs, reference)):
@@ -163,6 +179,7 @@ class LiveSite(Reporter):
     def submit_task(self, task: Callable[[], Verdict], forms: Mapping[str, Form], nbytes: int) -> None:
         """As `submit`, for a check that makes its own verdict on the worker and holds `nbytes` until then."""
         attempt = self._claim()
+        attempt.can_wait = self.request.is_bare
 
         def check() -> Check:
             attempt.copier.reserve(nbytes)
@@ -179,15 +196,27 @@ class LiveSite(Reporter):
         """Count and log, once, an error of gpuemu's own. Never raises in `warn` mode."""
         self._claim().refuse(error)
 
+    def noted_gaps(self) -> Mapping[str, str]:
+        try:
+            gaps = dict(self.gaps())
+        except Exception as error:  # noqa: BLE001 - this also runs in the program's own threads
+            gaps = {"its parts": f"error in gpuemu: {described(error)}"}
+        self.tally.note_gaps(self.token, gaps)
+        return gaps
+
     def _claim(self) -> Attempt:
-        return vars(self._due).pop("attempt", None) or Attempt(self)
+        return vars(self._due).pop("attempt", None) or Attempt(self, gaps=self.noted_gaps)
 
     def _attempt(self, key: Hashable) -> Attempt | None:
         if SUSPENDED.get():
             self.sampler.uncount()
             return None
-        reason = self.sampler.decide(key)
-        return None if reason is None else Attempt(self, key, reason)
+        choice = self.sampler.decide(key, WORKER.held / self.config.queue_size)
+        if choice is None:
+            return None
+        if choice.reason in ("first", "sweep"):
+            _get_ready()
+        return Attempt(self, key, choice, self.noted_gaps)
 
     def _open(
         self,
@@ -197,8 +226,12 @@ class LiveSite(Reporter):
         bound_twin: Function | None = None,
     ) -> Check:
         if isinstance(contract := self.contract, OpContract):
+            attempt.can_wait = True
             return mapping.with_result(OpCheck(contract, args, kwargs, attempt.observer), contract.entry)
         attempt.is_twin = contract.twin_of is not None
+        twin = bound_twin or contract.reference
+        if contract.twin_of and (own := contract.twin_of.twin_check(twin, args, kwargs, attempt)) is not None:
+            return cast(Check, own)
         check = ReferenceCheck(contract, args, kwargs, attempt.observer, bound_twin)
         return mapping.with_result(check, contract.entry)
 
@@ -223,12 +256,32 @@ class _Task:
         return Finding(self._task(), framework="torch" if on_gpu else "numpy")
 
 
+def _get_ready() -> None:
+    """A forked worker has neither the thread nor its parent's arrangements for the end."""
+    WORKER.start()
+    WORKER.add_tick(notices.CENSUS.tick)
+    exits.at_end(_finish)
+    exits.outlast_termination()
+
+
+def _finish() -> None:
+    try:
+        WORKER.close()
+    finally:
+        metrics.publish()
+        for site in list(SITES.values()):
+            site.noted_gaps()
+        notices.report_gaps()
+
+
 def _forget_parent() -> None:
     """A forked worker counts its own calls, and checks its own first ones."""
     BUDGET.reset()
-    for tally in list(TALLIES.values()):
+    notices.CENSUS.reset()
+    for tally in dict.fromkeys(list(TALLIES.values())):
         tally.reset()
         for sampler in list(tally.samplers):
+            tally.was_called_before_fork |= sampler.calls > 0
             sampler.reset()
 
 

@@ -5,10 +5,10 @@ from gpuemu_core.infer.signatures import example, identifier, op_for
 from gpuemu_core.live import checks, config, frameworks, staged, trees
 from gpuemu_core.live.attempt import Attempt, Declined
 from gpuemu_core.live.checks import Check, Copier, Finding, Misfit, Retry
-from gpuemu_core.live.config import LOG
 from gpuemu_core.live.contracts import Request, contract_for
 from gpuemu_core.live.decorator import is_checked
 from gpuemu_core.live.keys import KEYS, key_of
+from gpuemu_core.live.log import LOG
 from gpuemu_core.live.observer import Observer, judge_stopped, select
 from gpuemu_core.live.op_calls import expected, rows_of
 from gpuemu_core.live.privacy import described

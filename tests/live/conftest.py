@@ -3,7 +3,7 @@ import os
 import pytest
 
 import gpuemu
-from gpuemu_core.live.sampler import BUDGET
+from gpuemu_core.live.budget import BUDGET
 from gpuemu_core.live.tallies import TALLIES
 
 

@@ -215,7 +215,8 @@ def test_watch_checks_undecorated_code_in_worker_processes(tmp_path):
         tmp_path, "server.py", files={"server.py": SERVER, "kernels.py": KERNELS}, GPUEMU_WATCH=watch
     )
     assert done.stdout == "{'fused': (0, 1), 'softmax': (1, 0), 'Layer.forward': (1, 0)}\n", done.stderr
-    assert len(done.stderr.splitlines()) == 1 and "fused is wrong" in done.stderr
+    assert len(done.stderr.splitlines()) == 2 and "fused is wrong" in done.stderr
+    assert "watching 3 named kernels" in done.stderr
 
 
 def test_watch_reaches_the_main_script_and_reports_each_slip_once(tmp_path):

@@ -155,7 +155,7 @@ HANGING = """
     import gpuemu
     from gpuemu_core.live import worker
 
-    worker._EXIT_WAIT = worker._CANCEL_WAIT = 0.1
+    worker._EXIT_WAIT = worker._PROGRESS_WAIT = worker._CANCEL_WAIT = 0.1
     gpuemu.validate(reference=lambda x: time.sleep(1000))(abs)(np.ones(3))
 """
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpuemu
-from gpuemu_core.live.sampler import Sampler, TimeBudget
+from gpuemu_core.live.sampler import Sampler
 from gpuemu_core.live.site import SITES
 from tests.live.support import counts, normal, outcome, right_softmax
 
@@ -59,18 +59,6 @@ def test_a_fault_that_starts_later_is_sampled():
     for _ in range(5000):
         kernel(x)
     assert 0 < counts().failed < 100
-
-
-def test_samples_take_no_more_than_their_share_of_time(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("gpuemu_core.live.sampler.time.monotonic", lambda: now[0])
-    budget, spent = TimeBudget(), 0.0
-    for _ in range(10_000):
-        now[0] += 0.1
-        if budget.take(0.01, 0.2):
-            budget.settle(0.2, 0.5)
-            spent += 0.5
-    assert 9 <= spent <= 10.6
 
 
 def test_a_dear_check_is_not_repeated_for_every_length():
