@@ -19,6 +19,7 @@ from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.model.verdict import inconclusive
 from gpuemu_core.ops import find_op
 from gpuemu_core.oracle.compare import rejudge
+from gpuemu_core.rerun.asking import rerun
 from gpuemu_core.run.subject import NO_OP
 from gpuemu_core.store.failures import (
     INPUT,
@@ -123,6 +124,8 @@ def reproduce(
         return _of_candidate(
             record, arrays, None if kernel in (record.header.kernel, record.header.target) else kernel
         )
+    if runs_saved_call(record, kernel, op):
+        return _of_saved_call(record, arrays, device)
     try:
         header = open_record(worker, record, kernel, op, device)
     except UsageError as error:
@@ -152,6 +155,24 @@ def reproduce(
     else:
         note = f"This case is now {case.status}, so it is not known to be fixed ({where})"
     return Replay(header, doubted(record, header, case), True, note)
+
+
+def runs_saved_call(record: Record, kernel: str | None, op: str | None) -> bool:
+    return (
+        record.call is not None
+        and op is None
+        and kernel in (None, record.header.kernel, record.header.target)
+    )
+
+
+def _of_saved_call(record: Record, arrays: dict[str, Any], device: str | None) -> Replay:
+    again = rerun(record, device)
+    if again.case.status == "inconclusive" and not again.has_changed:
+        stored = _from_store(record, arrays, "")
+        if stored.case.status == "fail":
+            note = f"{again.note}. This is its stored output from {record.header.place}"
+            return replace(stored, note=note)
+    return Replay(again.header, again.case, again.reran, again.note)
 
 
 def _of_candidate(record: Record, arrays: dict[str, Any], other: str | None) -> Replay:

@@ -13,6 +13,8 @@ import torch
 from gpuemu_core.sdk.kernels import Function
 from gpuemu_core.sdk.live import KEYS, LiveSite, Request, config, frameworks
 from gpuemu_torch.divergence import Target, explain
+from gpuemu_torch.saved.compiler import options_now
+from gpuemu_torch.saved.handing import save_graph
 from gpuemu_torch.snapshots import is_on_host
 
 _EMULATED_QUEUE = 4 << 30  # bytes: an emulated call is replayed in float64, from a copy of the weights
@@ -50,6 +52,7 @@ def checked(
         site.config = replace(site.config, queue_size=max(site.config.queue_size, _EMULATED_QUEUE))
     target = Target(dict(inductor.config), arch)
     site.explain = functools.partial(explain, twin, target, search=site.mode == "raise")
+    site.saving = functools.partial(save_graph, twin, options_now(inductor.config))
     site.start()
     function = site.checked(compiled, functools.partial(_key, changing))
     vars(function)["gpuemu_site"] = site

@@ -116,7 +116,7 @@ class _Operators(ThreadMode):
         kwargs = kwargs or {}
         name, guarded = func.overloadpacket.__name__.rstrip("_"), self._guarded
         given = dict(zip(_parameters(func), args, strict=False)) | kwargs
-        if torch.Tag.nondeterministic_seeded in func.tags and _draws(name, given):
+        if torch.Tag.nondeterministic_seeded in func.tags and draws(name, given):
             raise Unchecked("random")
         for target in _tensors([given.get(written) for written in _written(func)]):
             if _memory(target) not in self._own:
@@ -181,7 +181,7 @@ def _product_size(given: Mapping[str, Any]) -> int:
     return int(left.shape[:-1].numel() * given.get("mat2", given.get("batch2")).shape[-1:].numel())
 
 
-def _draws(name: str, given: Mapping[str, Any]) -> bool:
+def draws(name: str, given: Mapping[str, Any]) -> bool:
     if "rrelu" in name:
         return bool(given.get("training"))
     if "attention" in name:

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Callable, Iterable, Mapping
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset
+from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset, Saver
 from gpuemu_torch.layers.presets import presets
 
 
@@ -32,6 +32,17 @@ def load_live() -> LiveAdapter:
 @hookimpl
 def gpuemu_live_adapters() -> Mapping[str, Callable[[], LiveAdapter]]:
     return {"torch": load_live}
+
+
+def load_saver() -> Saver:
+    from gpuemu_torch.saved.saver import TorchSaver
+
+    return TorchSaver()
+
+
+@hookimpl
+def gpuemu_savers() -> Mapping[str, Callable[[], Saver]]:
+    return {"torch": load_saver}
 
 
 @hookimpl

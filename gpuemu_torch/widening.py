@@ -112,11 +112,16 @@ def computing(arithmetic: Arithmetic) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
-        if "torch._dynamo.eval_frame" in sys.modules:
-            stack.enter_context(torch._guards.tracing(_not_compiling()))
+        stack.enter_context(uncompiled())
         stack.enter_context(OnCpu(arithmetic))
         stack.enter_context(_Widen(arithmetic) if arithmetic.widened else _AsWritten())
         yield
+
+
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    if "torch._dynamo.eval_frame" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch._guards.tracing(_not_compiling())  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import typer
 
 from gpuemu_core import reproduce as replaying
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
-from gpuemu_core.base.files import write_new
+from gpuemu_core.base.files import write_atomically, write_new
 from gpuemu_core.base.terminal import Device, Json, OpName, emit
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.fuzz.shrinking import shrink
@@ -21,6 +21,7 @@ from gpuemu_core.model.options import Job
 from gpuemu_core.model.results import JSON_FORMAT
 from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.project.settings import load_settings
+from gpuemu_core.rerun.asking import shrink_saved_call
 from gpuemu_core.store.failures import Record, Store
 
 Seed = Annotated[str, typer.Argument(help="A failing seed, or a snapshot's path.")]
@@ -63,24 +64,29 @@ def minimize(
         )
     if output is not None and output.exists():
         raise UsageError(f"{output} exists already")
-    with Worker() as worker:
-        header = replaying.open_record(worker, record, kernel, op, device)
-        shrunk = shrink(worker.ask, record.path)
+    path = output or Path(f"test_{identifier(record.header.kernel)}_{record.case.seed:016x}.py")
+    if replaying.runs_saved_call(record, kernel, op):
+        header, shrunk = shrink_saved_call(record, device)
+    else:
+        with Worker() as worker:
+            header = replaying.open_record(worker, record, kernel, op, device)
+            shrunk = shrink(worker.ask, record.path)
+        shrunk = replaying.doubted(record, header, shrunk) if isinstance(shrunk, CaseResult) else shrunk
+        path = output or Path(f"test_{identifier(header.kernel)}_{record.case.seed:016x}.py")
     data = {"format": JSON_FORMAT, **header.to_json(), "seed": format_seed(record.case.seed)}
     if isinstance(shrunk, CaseResult):
-        shrunk = replaying.doubted(record, header, shrunk)
         passes = shrunk.status == "pass"
         text = "This case now passes" if passes else f"This case is {shrunk.status} ({shrunk.message})"
         emit(
             f"{text}, so there is nothing to shrink", {**data, **shrunk.to_json(), "test_file": None}, as_json
         )
         raise typer.Exit(EXIT_PASSED if passes else EXIT_UNJUDGED)
-    path = write_new(
-        output or Path(f"test_{identifier(header.kernel)}_{record.case.seed:016x}.py"), shrunk.test_source
-    )
+    path = write_new(path, shrunk.test_source)
+    if shrunk.beside is not None:
+        write_atomically(path.with_suffix(".npz"), shrunk.beside)
     text = (
         f"{replace(shrunk.case, replay=None)}\nShrunk from {record.case.arguments} "
-        f"in {shrunk.attempts} attempts; wrote {path}"
+        f"in {shrunk.attempts} attempts{shrunk.note}; wrote {path}"
     )
     emit(
         text, {**data, **shrunk.case.to_json(), "attempts": shrunk.attempts, "test_file": str(path)}, as_json

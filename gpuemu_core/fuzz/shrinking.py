@@ -42,6 +42,8 @@ class Shrunk:
     case: CaseResult
     attempts: int
     test_source: str
+    beside: bytes | None = None  # inputs that the test reads from an .npz file of its own name
+    note: str = ""
 
 
 def shrink(ask: Ask, path: Path) -> Shrunk | CaseResult:

@@ -16,7 +16,7 @@ from gpuemu_core.model.options import Options
 from gpuemu_core.model.seeds import format_seed
 
 # Larger inputs are made again from the recipe.
-_MAX_LITERAL_ELEMENTS = 2048
+MAX_LITERAL_ELEMENTS = 2048
 _CARRIED_OPTIONS = ("grad", "arch", "engine", "atol", "rtol", "precision", "calibration", "framework")
 
 _TEMPLATE = '''\
@@ -47,10 +47,10 @@ def render_test(header: Header, case: Case, failure_seed: int) -> str:
     arrays = {name: case.inputs[name] for name in case.shapes if name not in case.op.out}
     # A module's state is drawn again from the seed.
     inputs: dict[str, Any] = {n: x for n, x in case.fixed.items() if n not in (*case.shapes, *case.op.state)}
-    if sum(values.size for values in arrays.values()) <= _MAX_LITERAL_ELEMENTS and all(
+    if sum(values.size for values in arrays.values()) <= MAX_LITERAL_ELEMENTS and all(
         v.size for v in arrays.values()
     ):
-        inputs |= {name: _literal(values) for name, values in arrays.items()}
+        inputs |= {name: literal(values) for name, values in arrays.items()}
         del recipe["values"]
     defaults = {"history": "single", "config": 0, "layouts": {}, "inputs": {}}
     keywords = {
@@ -92,7 +92,7 @@ def _op_source(header: Header, case: Case) -> str:
     return repr(spelling)
 
 
-def _literal(values: np.ndarray) -> Any:
+def literal(values: np.ndarray) -> Any:
     """Nested lists with the fewest digits that round back to the same values."""
     wide = dtypes.widen(values)
     if dtypes.is_float(values.dtype):

@@ -288,4 +288,5 @@ class Attempt:
 def _part_of(whole: Reporter, name: str) -> Reporter:
     part = Reporter(Part, replace(whole.request, name=name, target=None, op_target=None))
     part.public, part.module, part.config, part.mode = whole.public, whole.module, whole.config, whole.mode
+    part.saving = whole.saving
     return part

@@ -5,7 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from gpuemu_core.live.log_lines import shorten
+
 LOG = logging.getLogger("gpuemu")
+LOG.addFilter(shorten)
 
 
 def say(level: int, message: str, **attributes: Any) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +14,22 @@ from gpuemu_core.base.errors import BrokenReference, UsageError, one_line
 from gpuemu_core.live import config, records
 from gpuemu_core.live.checks import QUEUE_FULL, Check, Finding, Misfit
 from gpuemu_core.live.contracts import Request, definition_of, name_of
-from gpuemu_core.live.privacy import described, without_values
+from gpuemu_core.live.log import LOG
+from gpuemu_core.live.log_lines import REPLAY
+from gpuemu_core.live.observer import Observer
+from gpuemu_core.live.op_calls import OpContract
+from gpuemu_core.live.privacy import described, places, without_values
+from gpuemu_core.live.reference_calls import ReferenceContract
 from gpuemu_core.live.sampler import Sampler
+from gpuemu_core.live.saved.calls import Saving
+from gpuemu_core.live.saved.remembering import Remembered
 from gpuemu_core.live.tallies import tally_for
 from gpuemu_core.live.worker import Cancelled
+from gpuemu_core.model.registration import registration_of
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.plugin.live import Mode, Unchecked
+from gpuemu_core.plugin.saving import Unsaved
 
 
 class Reporter:
@@ -30,6 +42,9 @@ class Reporter:
         rate = request.sample_rate if self.config.sample_rate is None else self.config.sample_rate
         self.sampler = Sampler(rate, self.config.time_budget)
         self.explain: Callable[[Finding, Check], Verdict] | None = None  # adds to a failure
+        # For a check of its own kind: the failed call as data. It may raise Unsaved.
+        self.saving: Callable[[Finding, Check], Saving] | None = None
+        self._calls: weakref.WeakKeyDictionary[Check, Remembered] = weakref.WeakKeyDictionary()
         self.signatures: dict[str, None] = {}  # of the calls that were judged without an op
         self.last_bytes = 0
 
@@ -56,20 +71,60 @@ class Reporter:
         self.tally.log_once(logging.WARNING, reason, text, error)
         return reason
 
+    def remember(
+        self,
+        check: Check,
+        kernel: Any,
+        contract: OpContract | ReferenceContract,
+        arguments: tuple[Sequence[Any], Mapping[str, Any]],
+        observer: Observer,
+    ) -> None:
+        """A function that has a name and an op needs nothing saved: a campaign can run it again."""
+        if self.saving is None and not (isinstance(contract, OpContract) and self._is_a_target):
+            with contextlib.suppress(Exception):  # The check stands, and its log line says what is lost.
+                self._calls[check] = Remembered(kernel, contract, arguments, observer, self.config.snapshots)
+
+    @functools.cached_property
+    def _is_a_target(self) -> bool:
+        return bool(self._target and (self.request.op_target or registration_of(self.public)))
+
+    @property
+    def _target(self) -> str | None:
+        return self.request.target or records.spell_kernel(self.public, self.module, self.name)
+
+    def _saved(self, finding: Finding, check: Check) -> Saving | str | None:
+        """Or why the call cannot be made again; or None if the kernel's name is enough for that."""
+        try:
+            if self.saving is not None:
+                return self.saving(finding, check)
+            if (call := self._calls.pop(check, None)) is not None:
+                return call.save(finding, self.request)
+            reason = "its arguments could not be kept"
+        except (Unsaved, Unchecked) as refusal:
+            reason = str(refusal)
+        except Exception as error:  # noqa: BLE001 - the failure is still stored
+            reason = f"saving it raised {described(error)}"
+            LOG.debug("gpuemu: where that came from:\n%s", places(error))
+        return None if self._is_a_target and records.is_flat(self.public, finding, check) else reason
+
     def _store(self, finding: Finding, check: Check) -> list[str]:
         stored, identity = self.tally.records, records.identity_of(finding, check.forms, check.scalars)
-        if identity in stored or len(stored) >= records.MOST_PER_KERNEL:
-            return stored.get(identity, [])
+        if identity in stored:
+            return stored[identity]
+        if len(stored) >= records.MOST_PER_KERNEL:
+            earlier = next((notes for notes in stored.values() if notes and REPLAY in notes[0]), [])
+            return ["only its first failures are stored", *earlier]
         stored[identity] = []
         try:
-            path, replay = records.store_failure(
+            path, note = records.store_failure(
                 finding,
                 check.forms,
                 check.scalars,
                 name=self.name,
-                target=self.request.target or records.spell_kernel(self.public, self.module, self.name),
+                target=self._target,
                 op_target=self.request.op_target,
                 snapshot_bytes=self.config.snapshots,
+                saving=self._saved(finding, check),
             )
         except Exception as error:  # noqa: BLE001 - the failure itself is still reported
             text = one_line(error) if isinstance(error, OSError | UsageError) else described(error)
@@ -81,5 +136,5 @@ class Reporter:
             self.tally.log_once(
                 logging.WARNING, "hook", f"a plugin could not take a failure: {one_line(error)}"
             )
-        stored[identity].append(f"replay with: {replay}")
+        stored[identity].append(note)
         return stored[identity]

@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from gpuemu_core.live import checks, exits, frameworks, idle, mapping, metrics, notices, trees
 from gpuemu_core.live.attempt import Attempt
@@ -227,13 +227,15 @@ class LiveSite(Reporter):
     ) -> Check:
         if isinstance(contract := self.contract, OpContract):
             attempt.can_wait = True
-            return mapping.with_result(OpCheck(contract, args, kwargs, attempt.observer), contract.entry)
-        attempt.is_twin = contract.twin_of is not None
-        twin = bound_twin or contract.reference
-        if contract.twin_of and (own := contract.twin_of.twin_check(twin, args, kwargs, attempt)) is not None:
-            return cast(Check, own)
-        check = ReferenceCheck(contract, args, kwargs, attempt.observer, bound_twin)
-        return mapping.with_result(check, contract.entry)
+            check: Check = OpCheck(contract, args, kwargs, attempt.observer)
+        else:
+            attempt.is_twin = contract.twin_of is not None
+            twin = bound_twin or contract.reference
+            own = contract.twin_of and contract.twin_of.twin_check(twin, args, kwargs, attempt)
+            check = own or ReferenceCheck(contract, args, kwargs, attempt.observer, bound_twin)
+        check = mapping.with_result(check, contract.entry)
+        self.remember(check, self.kernel, contract, (args, kwargs), attempt.observer)
+        return check
 
     def _tracer_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LiveAdapter | None:
         try:

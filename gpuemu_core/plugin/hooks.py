@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from gpuemu_core.plugin.ci import BenchFactory, ExecutorRequest, Gate, LaneFactory
     from gpuemu_core.plugin.device import Engine, Session, SessionRequest
     from gpuemu_core.plugin.live import LiveAdapter, Preset
+    from gpuemu_core.plugin.saving import Saver
 
 PROJECT = "gpuemu"
 hookspec = pluggy.HookspecMarker(PROJECT)
@@ -109,6 +110,11 @@ class Specs:
     @hookspec
     def gpuemu_presets(self) -> Iterable[Preset]:
         """What `GPUEMU_WATCH=auto` checks. Listing them imports no framework."""
+        raise NotImplementedError
+
+    @hookspec
+    def gpuemu_savers(self) -> Mapping[str, Callable[[], Saver]]:
+        """Top-level module to a function that returns what saves its failed live calls, and builds them again."""
         raise NotImplementedError
 
     @hookspec

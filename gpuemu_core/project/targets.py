@@ -68,7 +68,7 @@ def resolve_target(target: str) -> str:
 
 def load_target(target: str, options: Options | None = None) -> Any:
     source, _, name = resolve_target(target).rpartition(":")
-    value: Any = _load_module(source, options or Options())
+    value: Any = load_module(source, options)
     for part in name.split("."):
         if not hasattr(value, part):
             public = [
@@ -112,7 +112,7 @@ def load_op(spelling: str, beside: str | None = None, options: Options | None = 
 
 
 def ops_beside(target: str, options: Options | None = None) -> dict[str, Op]:
-    members = vars(_load_module(target.rpartition(":")[0], options or Options()))
+    members = vars(load_module(target.rpartition(":")[0], options))
     return {name: member for name, member in members.items() if isinstance(member, Op)}
 
 
@@ -159,7 +159,7 @@ def _source_file(source: str) -> Path | None:
     return next((path for path in [*([Path(file)] if file else []), *local] if path.is_file()), None)
 
 
-def _load_module(source: str, options: Options) -> types.ModuleType:
+def load_module(source: str, options: Options | None = None) -> types.ModuleType:
     path = _source_file(source)
     if is_file_target(source) and path is None:
         nearby = [str(other) for other in Path(source).parent.glob("*.py")]
@@ -168,7 +168,7 @@ def _load_module(source: str, options: Options) -> types.ModuleType:
     for folder in (root / "src", root, Path.cwd()):
         _add_to_path(folder)
     try:
-        with suspended(), _device_for_import(path, options):
+        with suspended(), _device_for_import(path, options or Options()):
             return _import_file(path) if path and is_file_target(source) else importlib.import_module(source)
     except UsageError as error:
         raise UsageError(f"{source}: {error}") from error

@@ -54,3 +54,4 @@ from gpuemu_core.plugin.live import (
     Witness,
 )
 from gpuemu_core.plugin.modules import Holder, Mode, Modules, Pair, Slot, Work
+from gpuemu_core.plugin.saving import Saver

@@ -26,7 +26,8 @@ from gpuemu_core.store import tensors
 FORMAT = 1
 SUFFIX = ".safetensors"
 INPUT, OUTPUT, UPSTREAM_GRADIENT, COMPARED = "input.", "output.", "upstream.", "compared."
-_KEY = "gpuemu"
+ARGUMENT = "argument."  # an input of the saved call that no tensor under INPUT holds whole
+_KEY, _SAVED_KEY = "gpuemu", "gpuemu.call"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Record:
     created: str = ""
     checksum: str = ""
     path: Path | None = None
+    call: str | None = None  # A live call as `model.saved` writes it. It is parsed only to be run.
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Store:
             "placements": {name: vars(layout) for name, layout in record.placements.items()},
         }
         path = path or self.path_for(record.header, record.case.seed)
-        write_atomically(path, tensors.encode(arrays, {_KEY: json.dumps(document, allow_nan=False)}))
+        metadata = {_KEY: json.dumps(document, allow_nan=False)}
+        metadata |= {_SAVED_KEY: record.call} if record.call else {}
+        write_atomically(path, tensors.encode(arrays, metadata))
         return path
 
     def paths(self, seed: int | None = None) -> list[Path]:
@@ -102,8 +106,8 @@ def _name_ending(header: Header, grad: bool) -> str:
 
 
 def read_record(path: Path) -> Record:
-    text = tensors.read_metadata(path).get(_KEY)
-    if text is None:
+    metadata = tensors.read_metadata(path)
+    if (text := metadata.get(_KEY)) is None:
         raise UsageError(f"{path} is not a gpuemu failure")
     try:
         document = json.loads(text)
@@ -114,7 +118,8 @@ def read_record(path: Path) -> Record:
         case = CaseResult.from_json({**document["case"], "stored": str(path)})
         header = Header.from_json(document["header"])
         texts = {name: str(document[name]) for name in ("origin", "created", "checksum")}
-        return Record(header, case, dict(document["recipe"]), placements, path=path, **texts)
+        recipe, call = dict(document["recipe"]), metadata.get(_SAVED_KEY)
+        return Record(header, case, recipe, placements, path=path, call=call, **texts)
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -127,6 +132,14 @@ def read_snapshot(record: Record) -> dict[str, np.ndarray]:
     if _checksum(arrays) != record.checksum:
         raise UsageError(f"{record.path} is damaged: its arrays do not match their checksum")
     return arrays
+
+
+def without_call(path: Path) -> bytes:
+    """The file as it may be sent elsewhere: a saved call is a model's code, and no other machine would run it."""
+    content, metadata = path.read_bytes(), tensors.read_metadata(path)
+    if metadata.pop(_SAVED_KEY, None) is None:
+        return content
+    return tensors.encode(tensors.decode(content, path), metadata)
 
 
 def with_prefix(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:

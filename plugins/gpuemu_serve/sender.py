@@ -12,7 +12,8 @@ import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gpuemu_core.sdk.basics import PROJECT, one_line
+from gpuemu_core.sdk.basics import PROJECT, UsageError, one_line
+from gpuemu_core.sdk.campaigns import failures
 from gpuemu_serve.config import SERVER, Destination, destination
 
 _MOST_WAITING = 1024
@@ -98,9 +99,9 @@ class Sender:
     def _deliver(self, path: Path) -> bool:
         """Whether there is no point in trying again."""
         try:
-            content = path.read_bytes()
-        except OSError as error:
-            self._say("unreadable", f"{path} was not sent: {error.strerror}")
+            content = failures.without_call(path)
+        except (OSError, UsageError) as error:
+            self._say("unreadable", f"{path} was not sent: {getattr(error, 'strerror', error)}")
             return True
         try:
             status, text = post(self._to, content)

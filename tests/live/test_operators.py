@@ -59,7 +59,7 @@ def test_no_value_is_stored_or_logged_by_default(caplog):
     (record,) = Store().listing().records
     assert record.origin == "live" and not read_snapshot(record)
     assert record.placements["x"].strides == (1, 3) and record.case.scalars == {"gain": 1.0}
-    assert record.case.verdict.wrong == 12 and record.case.replay in caplog.text
+    assert record.case.verdict.wrong == 12 and f"stored as {record.case.seed:#018x}" in caplog.text
     everything = record.path.read_bytes().decode("latin-1") + caplog.text + repr(gpuemu.stats())
     assert "123456" not in everything and "secret" not in everything
 

@@ -39,7 +39,7 @@ def test_a_failing_part_is_told_under_its_own_name(caplog):
     assert outcome("model.layers.17.mlp") == outcome("model.norm") == (0, 2, 0, {})
     assert [record.kernel for record in caplog.records] == ["model.layers.17.mlp", "model.norm"]
     assert caplog.messages[0].startswith("gpuemu: model.layers.17.mlp is wrong: mismatch")
-    assert "gpuemu reproduce" in caplog.messages[0]
+    assert "stored as 0x" in caplog.messages[0]
 
 
 def test_raise_mode_names_the_part():

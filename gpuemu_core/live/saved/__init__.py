@@ -1,0 +1,1 @@
+"""Saving a failed call as data, and building it again."""

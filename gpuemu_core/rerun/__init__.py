@@ -1,0 +1,1 @@
+"""Making a saved live call again, and shrinking it."""
