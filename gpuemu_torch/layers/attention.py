@@ -37,8 +37,8 @@ class Everywhere:
 class Attend:
     implementation: str
     eager: Function  # the family's own
-    rows: Any = None  # the queries that were kept, of
-    queries: int = 0
+    queries: int  # in the whole call
+    rows: Any  # which of them were kept; None for all
 
     def __call__(
         self, module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any

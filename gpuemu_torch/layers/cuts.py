@@ -15,8 +15,7 @@ from torch.fx.node import map_arg
 
 from gpuemu_core.sdk.kernels import Unchecked
 from gpuemu_torch.guard import _draws as draws
-from gpuemu_torch.layers.eager import kept
-from gpuemu_torch.layers.questions import CACHE, Call, leaves, mapped
+from gpuemu_torch.layers.calls import CACHE, Call, kept, leaves, mapped
 from gpuemu_torch.widening import ThreadMode
 
 ALONE = "cannot run alone"
@@ -41,6 +40,12 @@ class _Step:
     args: Any
     kwargs: Any
 
+    def run(self, values: Mapping[Node, Any]) -> Any:
+        args, kwargs = map_arg((self.args, self.kwargs), values.__getitem__)
+        if self.op == "call_method":
+            return getattr(args[0], self.target)(*args[1:], **kwargs)
+        return self.target(*args, **kwargs)
+
 
 @dataclass(frozen=True)
 class _Form:
@@ -63,7 +68,7 @@ class Cut:
     @property
     def revision(self) -> int:
         """The same for another trace of the same code, at whatever sizes."""
-        steps = (self.steps[node] for node in self.span.nodes if _is_tensor(node))
+        steps = (self.steps[node] for node in self.span.nodes if is_tensor(node))
         parts = [(getattr(s.target, "__name__", s.target), leaves([*s.args], float)) for s in steps]
         return zlib.crc32(repr(parts).encode())
 
@@ -130,17 +135,31 @@ def run(cut: Cut, seed: int, *, varies_scale: bool) -> Call:
     for node in sorted(cut.steps, key=inside.__contains__):
         note(node, 0)
         step = cut.steps[node]
-        args, kwargs = map_arg((step.args, step.kwargs), values.__getitem__)
         # Dispatch modes cannot see into these, which launch Triton kernels among other things.
         with contextlib.nullcontext() if isinstance(step.target, torch._ops.HigherOrderOperator) else guard:
-            function = getattr(args[0], step.target) if step.op == "call_method" else step.target
-            values[node] = function(*args[step.op == "call_method" :], **kwargs)
+            values[node] = step.run(values)
         note(node, -1)
     note(None, 0)
     note(None, -1)
     whole = calls[id(cut.span)]
     whole.given = {path: [calls[id(span)] for span in some] for path, some in cut.given.items()}
     return whole
+
+
+def run_on(cut: Cut, given: Mapping[Node, Any]) -> Any:
+    """The call's result if its arguments are these, for whoever records the steps."""
+    values = {**cut.real, **given}
+
+    def value(node: Node) -> Any:
+        if node not in values:
+            step = cut.steps[node]
+            map_arg((step.args, step.kwargs), value)
+            values[node] = step.run(values)
+        return values[node]
+
+    for node in cut.span.nodes:
+        value(node)
+    return mapped(value, cut.span.call.result, Node)
 
 
 @contextlib.contextmanager
@@ -213,12 +232,12 @@ def _hint(size: Any) -> Any:
     return size
 
 
-def _is_tensor(node: Node) -> bool:
+def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), torch.Tensor)
 
 
 def _is_float(node: Node) -> bool:
-    return _is_tensor(node) and node.meta["example_value"].is_floating_point()
+    return is_tensor(node) and node.meta["example_value"].is_floating_point()
 
 
 def _writes(user: Node, node: Node) -> bool:

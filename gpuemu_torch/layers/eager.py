@@ -21,10 +21,9 @@ from torch.compiler import is_dynamo_compiling
 
 from gpuemu_core.sdk.kernels import SUSPENDED, Unchecked
 from gpuemu_core.sdk.live import frameworks
-from gpuemu_torch import snapshots
 from gpuemu_torch.layers import known, questions
+from gpuemu_torch.layers.calls import CACHE, Call, is_cache, kept, leaves
 from gpuemu_torch.layers.known import LAYERS, Kind, Layer
-from gpuemu_torch.layers.questions import CACHE, Call
 from gpuemu_torch.layers.site import precision_now
 
 _is_jit_tracing = torch._C._get_tracing_state
@@ -80,9 +79,9 @@ def _begin(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Seen
         revision += tuple([id(each.current(module)) for each in layer.functions])
     site = layer.site
     sampler = site.sampler
-    if next(sampler.counter) < sampler.due_at and key in sampler.seen and not _thread.depth:
-        if revision in layer.revisions:
-            return None
+    is_quiet = next(sampler.counter) < sampler.due_at and key in sampler.seen
+    if is_quiet and revision in layer.revisions and not _thread.depth:
+        return None
     sampler.uncount()
     is_due = site.due(key)
     # A layer is blamed only once those inside it have been checked on the same call.
@@ -117,18 +116,12 @@ def _cached_length(own: Mapping[str, Any], kwargs: Mapping[str, Any]) -> int | N
         return None
 
 
-def kept(value: Any) -> Any:
-    """A kernel may write to its arguments."""
-    with snapshots.unobserved():
-        return questions.mapped(lambda tensor: tensor.detach().clone(), value)
-
-
 class _Seen:
     """One call that is checked. A profile function shows what it calls, so nothing of the library is replaced."""
 
     def __init__(self, layer: Layer, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._layer, self._module = layer, module
-        self._precision = precision_now(questions.leaves([tuple(args), kwargs]))
+        self._precision = precision_now(leaves([tuple(args), kwargs]))
         self._survey = questions.survey_of(layer, module)
         self._call = Call(kept(tuple(args)), kept(dict(kwargs)))
         self._awaited: dict[Layer | str, _Callee] = {
@@ -187,7 +180,7 @@ class _Seen:
 
     def _enter(self, frame: types.FrameType) -> None:
         under_way = [label for label, _ in self._open.values()]
-        if frame.f_code.co_name == "update" and questions.is_cache(frame.f_locals.get("self")):
+        if frame.f_code.co_name == "update" and is_cache(frame.f_locals.get("self")):
             if CACHE not in under_way:
                 self._open[frame] = CACHE, _call_in(frame, 1, 2, {})
             return

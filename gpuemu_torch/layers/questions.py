@@ -4,53 +4,29 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from gpuemu_core.sdk.kernels import Function, Unchecked
 from gpuemu_torch.layers import attention, originals
+from gpuemu_torch.layers.calls import CACHE, Call, is_cache, leaves
 from gpuemu_torch.layers.known import EAGER_ATTENTION, Kind, Layer, implementation_of, reference_for
-from gpuemu_torch.layers.site import Question
+from gpuemu_torch.layers.recipes import Recipe, identifier, judged_results, placed
+from gpuemu_torch.layers.site import MISFIT, ROWS, Question
 from gpuemu_torch.layers.stand_ins import Survey
 
-CACHE = "cache"
 _ATTENTION_ARGUMENTS = ("module", "query", "key", "value", "attention_mask")
-_SETTINGS = (int, float, str, type(None), torch.dtype, torch.Size, torch.device, slice)
+_ATTENDING = (Kind.ATTENTION, Kind.ATTENTION_BLOCK)
+# Floats of these names must be consistent, as a sine and its cosine are. They are never generated or varied.
+_STRUCTURAL = ("cos", "sin", "mask", "position", "freq", "rotary", "rope", "bias", "aux", "weight", "scale")
 # Elements of the keys beyond which hidden ones are left out, and then all heads but one.
 _FEW_KEYS, _MANY_KEYS = 2**15, 2**18
 
 
-@dataclass
-class Call:
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    result: Any = None
-    # Calls made on the way whose results the reference takes as given: the cache's, and foreign children's.
-    given: dict[str, list[Call]] = field(default_factory=dict)
-
-
-def mapped(function: Callable[[Any], Any], value: Any, leaf: Any = torch.Tensor) -> Any:
-    if isinstance(value, leaf):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)(mapped(function, part, leaf) for part in value)
-    if type(value) is dict:
-        return {name: mapped(function, part, leaf) for name, part in value.items()}
-    return value
-
-
-def leaves(value: Any, leaf: Any = torch.Tensor) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, value, leaf)
-    return found
-
-
-def is_cache(value: Any) -> bool:
-    return any(base.__name__ == "Cache" for base in type(value).__mro__)
+def is_structural(name: str) -> bool:
+    return any(word in name for word in _STRUCTURAL)
 
 
 def survey_of(layer: Layer, module: Any) -> Survey:
@@ -76,151 +52,78 @@ def named(layer: Layer, call: Call) -> dict[str, Any]:
     return ordered | dict(call.kwargs)
 
 
-def question_for(layer: Layer, module: Any, survey: Survey, call: Call) -> Question:
-    arguments, given = named(layer, call), call.given
-    results, implementation = leaves(call.result), implementation_of(module)
-    if layer.kind in (Kind.ATTENTION, Kind.ATTENTION_BLOCK):
-        attention.refuse_packed(implementation, arguments.get("attention_mask"), arguments)
-        results = results[:1]  # Most kernels give no attention weights.
+def question_for(
+    layer: Layer,
+    module: Any,
+    survey: Survey,
+    call: Call,
+    steps: Callable[[Mapping[str, Any]], Any] | None = None,
+) -> Question:
+    """`steps` is the layer as a compiler traced it, at the shapes of this call."""
+    arguments, given, results = named(layer, call), call.given, judged_results(layer.kind, call.result)
+    ordered, shapes = list(arguments)[: len(call.args)], [each.shape for each in leaves(arguments)]
+    if not results or any(each.element_size() == 1 for each in results):
+        raise Unchecked("its result is quantised, or is no tensor")
+    if layer.kind in _ATTENDING:
+        attention.refuse_packed(implementation_of(module), arguments.get("attention_mask"), arguments)
     if layer.kind is Kind.ATTENTION:
-        arguments, results = _fewer_keys(module, survey, arguments | {"module": None}, results)
+        del arguments[ordered.pop(0)]
+        arguments, results = _fewer_keys(module, survey, arguments, results)
     elif any(map(is_cache, arguments.values())):
         arguments, given = _fewer_cached(module, arguments, given)
     elif layer.function is not None:  # A replacement may have more options than the original.
         arguments = {name: value for name, value in arguments.items() if name in _parameters(layer)[1]}
-    if not results or any(each.element_size() == 1 for each in results):
-        raise Unchecked("its result is quantised, or is no tensor")
 
-    inputs = _Inputs(survey.tensors)
-    spots = {name: inputs.place(value, name) for name, value in arguments.items()}
-    answers = {path: [inputs.place(each.result, f"{path}_result") for each in given.get(path, ())]
-               for path in sorted({*survey.foreign, *given})}  # fmt: skip
-    outputs = {"output" if len(results) == 1 else f"output_{at}": each for at, each in enumerate(results)}
-    for path in answers:
-        for at, each in enumerate(leaves([_passed(path, each) for each in given.get(path, ())])):
-            outputs[_identifier(f"{path}_input_{at}")] = each
+    inputs = dict(survey.tensors)
+    templates = {name: placed(value, name, inputs) for name, value in arguments.items()}
+    outputs = {"result" if len(results) == 1 else f"result_{at}": each for at, each in enumerate(results)}
+    answers = {}
+    for path in sorted({*survey.foreign, *given}):
+        made = given.get(path, [])
+        answers[path] = [placed(each.result, f"{path}_result", inputs) for each in made]
+        passed = leaves([each.passed(path) for each in made])
+        outputs |= {identifier(f"{path}_input_{at}"): each for at, each in enumerate(passed)}
+    recipe = Recipe(
+        layer.kind, templates, ordered, answers, {name: each.dim() for name, each in outputs.items()}
+    )
     queries = _queries(layer, arguments, CACHE in given)
-    if queries:
-        inputs.tensors["rows"] = torch.arange(queries, device="cpu")
-    ordered = list(arguments)[: len(call.args)]
-    reference = _Reference(layer, survey, implementation, spots, ordered, answers, list(outputs), queries)
-    is_attention = layer.kind in (Kind.ATTENTION, Kind.ATTENTION_BLOCK)
+    if steps is not None and not answers and shapes == [each.shape for each in leaves(arguments)]:
+        kernel = functools.partial(recipe.by_steps, steps)
+    else:
+        kernel = functools.partial(recipe.by_kernel, module, layer.function and layer.current(module))
     keys = ("key", "value") if layer.kind is Kind.ATTENTION else ()
     inner, doubt = layer.inner_layers(module), survey.doubt
     return Question(
-        inputs.tensors,
+        inputs | ({ROWS: torch.arange(queries, device="cpu")} if queries else {}),
         outputs,
-        reference,
+        functools.partial(
+            recipe.by_reference, _taking_module(layer), survey.blueprint, _attend(layer, module, queries)
+        ),
+        kernel,
         weights=set(survey.tensors),
-        tokens=queries if is_attention else None,
+        exact=set(filter(is_structural, inputs)),
+        tokens=queries if layer.kind in _ATTENDING else None,
         whole={
             name
-            for name, tensor in inputs.tensors.items()
+            for name, tensor in inputs.items()
             if name in keys or name.startswith(f"{CACHE}_result") or ("mask" in name and tensor.dim() == 2)
         },
         excuse=lambda: "holds a wrong layer" if any(each.has_failed for each in inner) else doubt,
     )
 
 
-@dataclass(frozen=True)
-class _Spot:
-    name: str
+def _taking_module(layer: Layer) -> Function:
+    reference = reference_of(layer)
+    if layer.kind is Kind.ATTENTION:
+        return attention.Everywhere()
+    return reference if layer.function is None else lambda _, *args, **kwargs: reference(*args, **kwargs)
 
 
-class _Unseen:
-    """An object of the program's, which a reference on another thread must not touch."""
-
-    def __init__(self, kind: type) -> None:
-        self._kind = kind.__name__
-
-    def __getattr__(self, name: str) -> Any:
-        raise Unchecked(f"it reads a {self._kind}")
-
-
-class _Cache(_Unseen):
-    def __init__(self, update: Function | None = None) -> None:
-        self._kind, self.update = "cache", update
-
-
-class _Inputs:
-    def __init__(self, weights: Mapping[str, Any]) -> None:
-        self.tensors = dict(weights)
-
-    def place(self, value: Any, name: str) -> Any:
-        if isinstance(value, torch.Tensor):
-            name = _identifier(name)
-            while name in self.tensors:
-                name += "_"
-            self.tensors[name] = value
-            return _Spot(name)
-        if type(value) in (tuple, list):
-            return type(value)(self.place(part, f"{name}_{at}") for at, part in enumerate(value))
-        if type(value) is dict:
-            return {key: self.place(part, f"{name}_{key}") for key, part in value.items()}
-        if is_cache(value):
-            return _Cache()
-        return value if isinstance(value, _SETTINGS) else _Unseen(type(value))
-
-
-class _Reference:
-    """From the flat inputs to the flat results. It keeps none of the program's tensors."""
-
-    def __init__(
-        self,
-        layer: Layer,
-        survey: Survey,
-        implementation: str,
-        arguments: Mapping[str, Any],
-        ordered: Sequence[str],
-        answers: Mapping[str, Sequence[Any]],
-        outputs: Sequence[str],
-        queries: int,
-    ) -> None:
-        self._kind, self._blueprint, self._implementation = layer.kind, survey.blueprint, implementation
-        self._function, self._is_method = reference_of(layer), layer.function is None
-        self._arguments, self._ordered, self._answers = arguments, ordered, answers
-        self._outputs, self._queries = outputs, queries
-        if layer.kind in (Kind.ATTENTION, Kind.ATTENTION_BLOCK):
-            self._eager = reference_for(layer.origin.original, EAGER_ATTENTION, is_method=False)
-
-    def __call__(self, **tensors: Any) -> dict[str, Any]:
-        try:
-            results = self._results(tensors)
-        except (AttributeError, TypeError, KeyError, AssertionError, NotImplementedError) as error:
-            raise Unchecked("the original cannot take this call") from error
-        if len(results) != len(self._outputs):
-            raise Unchecked("the original takes other steps")
-        return dict(zip(self._outputs, results, strict=True))
-
-    def _results(self, tensors: Mapping[str, Any]) -> list[Any]:
-        passed: dict[str, list[Any]] = {path: [] for path in self._answers}
-
-        def answer(path: str, *args: Any, **kwargs: Any) -> Any:
-            if len(passed[path]) >= len(self._answers[path]):
-                raise Unchecked("it bypasses an adapter or a quantised layer")
-            passed[path].append(mapped(torch.clone, _passed(path, Call(args, kwargs))))
-            spots = self._answers[path][len(passed[path]) - 1]
-            return mapped(lambda spot: tensors[spot.name].clone(), spots, _Spot)
-
-        def filled(value: Any) -> Any:
-            return tensors[value.name] if isinstance(value, _Spot) else _Cache(stand_ins[CACHE])
-
-        stand_ins = {path: functools.partial(answer, path) for path in self._answers}
-        module = self._blueprint.build(tensors, stand_ins)
-        kwargs = mapped(filled, dict(self._arguments), (_Spot, _Cache))
-        args = [kwargs.pop(name) for name in self._ordered]
-        if self._kind in (Kind.ATTENTION, Kind.ATTENTION_BLOCK):
-            attend = attention.Attend(self._implementation, self._eager, tensors.get("rows"), self._queries)
-            vars(module)["gpuemu_attend"] = attend
-        if self._kind is Kind.ATTENTION:
-            return [attend(module, *args[1:], **kwargs)[0].transpose(1, 2)]
-        results = leaves(self._function(*[module] * self._is_method, *args, **kwargs))
-        return [*(results[:1] if self._kind is Kind.ATTENTION_BLOCK else results), *leaves(passed)]
-
-
-def _passed(path: str, call: Call) -> list[Any]:
-    """A cache is also passed what it may not need."""
-    return leaves([list(call.args), dict(call.kwargs)])[: 2 if path == CACHE else None]
+def _attend(layer: Layer, module: Any, queries: int) -> Callable[[Any], attention.Attend] | None:
+    if layer.kind not in _ATTENDING:
+        return None
+    eager = reference_for(layer.origin.original, EAGER_ATTENTION, is_method=False)
+    return functools.partial(attention.Attend, implementation_of(module), eager, queries)
 
 
 def _queries(layer: Layer, arguments: Mapping[str, Any], is_cached: bool) -> int:
@@ -248,12 +151,11 @@ def _fewer_keys(
     query, key, value = (arguments.get(name) for name in ("query", "key", "value"))
     if arguments.get("cache") is not None:
         raise Unchecked("paged or packed attention")
-    if not all(isinstance(each, torch.Tensor) and each.dim() == 4 for each in (query, key, value, *results)):
-        raise Unchecked("the original cannot take this call")
+    if not all(isinstance(each, torch.Tensor) and each.dim() == 4 for each in (query, key, value)):
+        raise Unchecked(MISFIT)
     assert query is not None and key is not None and value is not None
     count, arguments = _in_use(module, arguments, query.shape[2], key)
     kept = {"query": query, "key": key[:, :, :count], "value": value[:, :, :count]}
-    results = [each.transpose(1, 2) for each in results]  # as the queries lie
     others = [each for name, part in arguments.items() if name not in kept for each in leaves(part)]
     is_per_head = survey.tensors or any(query.shape[1] in each.shape[:2] for each in others)
     if kept["key"].numel() > _MANY_KEYS and not is_per_head:
@@ -287,7 +189,3 @@ def _signature(function: Function, is_method: bool) -> tuple[Sequence[str], Sequ
     parameters = list(inspect.signature(function).parameters.values())[is_method:]
     ordered = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return ordered, [each.name for each in parameters]
-
-
-def _identifier(name: str) -> str:
-    return re.sub(r"\W|^(?=\d)", "_", name)

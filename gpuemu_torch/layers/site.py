@@ -20,6 +20,7 @@ from gpuemu_core.sdk.live import (
     ReferenceCheck,
     ReferenceContract,
     Request,
+    Retry,
     Rows,
     checks,
     frameworks,
@@ -29,6 +30,8 @@ from gpuemu_torch import snapshots
 # A model has hundreds of layers. With these, a call is judged whole up to 32 to 128 tokens, by its width.
 _NARROWEST, _WIDEST, _THRIFT = 256, 1024, 32
 _MOST_ELEMENTS = 2**22 + 2**20
+MISFIT = "the original cannot take this call"
+ROWS = "rows"  # an input that tells the reference of attention which queries it has
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,9 @@ class Question:
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
     reference: Function  # takes the inputs by name, and gives the outputs by name
+    kernel: Function  # likewise, by the layer's own code and weights, so that a failure can be saved
     weights: Collection[str]
+    exact: Collection[str]  # inputs, such as a mask, that the oracle need not vary
     tokens: int | None  # None: the first input's longest axis counts them. 0: they cannot be judged apart.
     whole: Collection[str]  # inputs that every token needs
     excuse: Callable[[], str | None]  # asked of a failure: why it need not be this layer's
@@ -69,6 +74,8 @@ def precision_now(tensors: list[Any]) -> str | None:
 
 
 class LayerCheck:
+    """`forms` has the shapes at which `kernel` can run. What is judged may have fewer tokens."""
+
     def __init__(self, site: LayerSite, ask: Callable[[], Question], attempt: Attempt) -> None:
         with snapshots.unobserved():
             question = ask()
@@ -78,26 +85,26 @@ class LayerCheck:
                 name: _select(each, rows.of_output(name, each.shape))
                 for name, each in question.outputs.items()
             }
-            weights = {name: _as_weight(inputs.pop(name)) for name in question.weights}
-        if _work(inputs, question) > _MOST_ELEMENTS:
-            raise Unchecked(checks.TOO_LARGE)
-        self._site, self._excuse, self.reference = site, question.excuse, question.reference
-        inputs |= weights
-        signature = inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in inputs])
-        entry = checks.Entry(signature, takes_receiver=False, receiver=None)
+            self.weights = {name: inputs.pop(name) for name in question.weights}
+            if _work(inputs, question) > _MOST_ELEMENTS:
+                raise Unchecked(checks.TOO_LARGE)
+            held = {name: _as_weight(each) for name, each in self.weights.items()}
+            held |= {name: _as_weight(each) for name, each in inputs.items() if name in question.exact}
+        self._site, self._excuse = site, question.excuse
+        self.reference, self.kernel = question.reference, question.kernel
+        names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in inputs | held]
+        entry = checks.Entry(inspect.Signature(names), takes_receiver=False, receiver=None)
         contract = ReferenceContract(
             _unbound, entry, site.name, site.request.adjust, dependent=site.dependent
         )
-        self._check = ReferenceCheck(contract, (), inputs, attempt.observer, question.reference)
-        shapes = {name: tuple(each.shape) for name, each in question.inputs.items()}
+        self._check = ReferenceCheck(contract, (), inputs | held, attempt.observer, question.reference)
         self.forms = {
-            n: replace(form, shape=shapes.get(n, form.shape)) for n, form in self._check.forms.items()
+            name: checks.form_of(each) for name, each in question.inputs.items() if not each.is_complex()
         }
+        self.forms = {n: self.forms[n] for n in (*inputs, *self.weights) if n != ROWS and n in self.forms}
         self.scalars = self._check.scalars
-        # To show that tokens are independent, the reference is run once more on these.
-        self._weights = weights if rows.kept else {}
-        copied = {name: (each, {}) for name, each in inputs.items() if rows.kept and name not in weights}
-        self._copies = attempt.copier.copy(copied) if copied else {}
+        # To show that tokens are independent, the reference is run again on fewer of these.
+        self._copies = attempt.copier.copy({n: (each, {}) for n, each in inputs.items()}) if rows.kept else {}
 
     def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
         outputs, self._outputs = self._outputs, {}
@@ -112,14 +119,27 @@ class LayerCheck:
                 raise Unchecked(reason)
             return findings[0].verdict
 
-        judged = self._rows.judged(verdict, self._evaluate, {n: fetch() for n, fetch in self._copies.items()})
+        try:
+            judged = self._rows.judged(
+                verdict, self._evaluate, {n: fetch() for n, fetch in self._copies.items()}
+            )
+        except Unchecked as reason:
+            if str(reason) == MISFIT and self._rows.kept:  # The next call is judged whole.
+                self._site.dependent.update(axis.name for axis in self._rows.kept)
+                raise Retry(MISFIT) from reason
+            raise
         self._site.has_failed |= judged.status == "fail"
         return replace(findings[0], verdict=judged, example=None)
 
     def _evaluate(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        guarded = frameworks.adapter_named("torch").guarded(lambda arrays: self.reference(**arrays))
-        weights = {name: snapshots.snapshot(each, {})() for name, each in self._weights.items()}
-        return Reference(guarded, adapter_for("torch"), self._site.name).run({**inputs, **weights})[0]
+        live = frameworks.adapter_named("torch")
+        guarded = live.guarded(self.reference)
+        loans = {name: live.lend(each) for name, each in self.weights.items()}
+
+        def run(arrays: Mapping[str, Any]) -> Any:
+            return guarded(**arrays, **{name: loan.borrow(shaken=False) for name, loan in loans.items()})
+
+        return Reference(run, adapter_for("torch"), self._site.name).run(inputs)[0]
 
 
 def _unbound() -> None:
@@ -127,7 +147,7 @@ def _unbound() -> None:
 
 
 def _as_weight(tensor: Any) -> Any:
-    """A large buffer, such as a table of angles, is then lent and not copied."""
+    """The oracle holds it as it is, and a large one is lent and not copied."""
     is_plain = type(tensor) is torch.Tensor and tensor.is_floating_point()
     return torch.nn.Parameter(tensor.detach(), requires_grad=False) if is_plain else tensor
 

@@ -22,14 +22,12 @@ from gpuemu_core.sdk.kernels import SUSPENDED, Unchecked, suspended
 from gpuemu_core.sdk.live import LOG, WORKER, described
 from gpuemu_torch import snapshots
 from gpuemu_torch.layers import cuts, eager, known, models, questions
+from gpuemu_torch.layers.calls import CACHE, Call, is_cache, leaves
 from gpuemu_torch.layers.cuts import Cut, Span
 from gpuemu_torch.layers.known import Kind, Layer
-from gpuemu_torch.layers.questions import CACHE, Call
 from gpuemu_torch.layers.site import Question, precision_now
 from gpuemu_torch.layers.stand_ins import Survey
 
-# Floats of these names must be consistent, as a sine and its cosine are, so they are never generated.
-_STRUCTURAL = ("cos", "sin", "mask", "position", "freq", "rotary", "rope", "bias", "aux", "weight", "scale")
 _QUEUE_WAIT = 30.0
 
 
@@ -133,7 +131,7 @@ def _watched(compilation: _Compilation, tx: Any, fn: Any) -> _Open | str | None:
     if compilation.open:
         outer = compilation.open[-1]
         if "obj" in parts and getattr(callee, "__name__", "") == "update":
-            return CACHE if questions.is_cache(_read(parts["obj"])) and not outer.is_in_cache else None
+            return CACHE if is_cache(_read(parts["obj"])) and not outer.is_in_cache else None
         if path := next((path for path, child in outer.survey.foreign.items() if child is callee), None):
             return path
         for inner in outer.layer.functions:
@@ -164,7 +162,7 @@ def _callee(variable: Any) -> Any:
 
 
 def _modules_in(variables: Mapping[str, Any]) -> list[Any]:
-    return questions.leaves(dict(variables), torch.nn.Module)
+    return leaves(dict(variables), torch.nn.Module)
 
 
 def _since(graph: Any, last: Node | None) -> list[Node]:
@@ -191,8 +189,8 @@ def _ended(
     compilation.notes.pop(layer, None)
     try:
         arguments = questions.named(layer, call)
-        free = [part for name, part in arguments.items() if not any(word in name for word in _STRUCTURAL)]
-        cut = cuts.cut_out(span, watched.given, questions.leaves(free, Node), tx.output)
+        free = [part for name, part in arguments.items() if not questions.is_structural(name)]
+        cut = cuts.cut_out(span, watched.given, leaves(free, Node), tx.output)
     except Unchecked as reason:
         compilation.notes[layer] = reason
         return
@@ -263,4 +261,19 @@ def _question(layer: Layer, note: _Note) -> Question:
     except Exception as error:
         raise Unchecked(cuts.ALONE) from error
     with snapshots.unobserved():
-        return questions.question_for(layer, note.module, note.survey, call)
+        return questions.question_for(
+            layer, note.module, note.survey, call, functools.partial(_again, layer, note)
+        )
+
+
+def _again(layer: Layer, note: _Note, arguments: Mapping[str, Any]) -> Any:
+    traced = questions.named(layer, note.cut.span.call)
+    given = {
+        node: tensor
+        for name, value in arguments.items()
+        for node, tensor in zip(
+            filter(cuts.is_tensor, leaves(traced[name], Node)), leaves(value), strict=False
+        )
+    }
+    with cuts.modes(note.autocasts):
+        return cuts.run_on(note.cut, given)
