@@ -19,6 +19,7 @@ from gpuemu_core.live.tallies import NOT_YET
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import join_compiler
 from gpuemu_core.model.op import Lineage
+from gpuemu_core.model.verdict import inconclusive
 from gpuemu_core.oracle.agreement import Emulation, agreement
 from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.judge import judge

@@ -132,7 +132,7 @@ def _checked_launch(
         nonlocal begun
         sizes = grid(bound) if callable(grid) else grid
         try:
-            begun = Capture(bound, sizes, unlimited=site.mode == "raise")
+            begun = Capture(bound, sizes, unlimited=site.mode == "raise", lends=site.request.is_bare)
         except Exception as error:  # noqa: BLE001 - counted below; the launch goes ahead
             begun = error
         return sizes
@@ -158,11 +158,11 @@ def _checked_launch(
 
 def _judge(site: LiveSite, dependent: set[str], launched: Launched) -> Verdict:
     """On the worker, which also pays for these imports."""
-    from gpuemu_triton.live import replay, roles, written
+    from gpuemu_triton.live import in_part, roles, written
 
     launched = launched.renamed({source.text: name for name, source in site.request.sources.items()})
     analysis = roles.analyse(launched)
+    if site.request.is_bare:
+        return in_part.judge_bare(launched, analysis)
     seen = roles.observation(launched, analysis)
-    if not site.request.is_bare:
-        return written.judge_written(launched, analysis, seen, site.request, dependent)
-    return replay.judge_replay(launched, analysis, seen)
+    return written.judge_written(launched, analysis, seen, site.request, dependent)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ import torch
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.kernels import Fetch, Form, Unchecked
 from gpuemu_core.sdk.live import WORKER, checks, config, frameworks
+from gpuemu_device.buffers import lazy_pages
 from gpuemu_device.torch_cuda.storage import dtype_name, unobserved
+from gpuemu_triton.live.lent import Lent, held_bytes
 
 Path = tuple[int, ...]  # an argument's position, then its position inside tuples
 WRITES = "_gpuemu_writes"  # on a compiled kernel, once it is known: the paths that it may write through
@@ -64,6 +66,9 @@ class Launched:
     fetch_before: Sequence[Fetch]
     fetch_after: Mapping[int, Fetch]
     nbytes: int
+    # The memories that were too large to copy. `before` has zeros for them, and `after` nothing.
+    lent: Mapping[int, Lent] = field(default_factory=dict)
+    lent_after: Mapping[int, Lent] = field(default_factory=dict)
 
     @functools.cached_property
     def before(self) -> list[np.ndarray]:
@@ -101,10 +106,21 @@ class _Stretch:
     device: Any
     low: int
     high: int
+    is_lent: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.high - self.low
+
+    @property
+    def held(self) -> int:
+        return held_bytes(self.size) if self.is_lent else self.size
 
 
 class Capture:
-    def __init__(self, bound: Mapping[str, Any], grid: Sequence[Any], *, unlimited: bool) -> None:
+    def __init__(
+        self, bound: Mapping[str, Any], grid: Sequence[Any], *, unlimited: bool, lends: bool
+    ) -> None:
         self._grid = tuple(map(operator.index, grid))
         if 0 in self._grid:
             raise checks.Retry("empty grid")
@@ -120,20 +136,29 @@ class Capture:
                     raise Unchecked("an argument is in host memory")
                 frameworks.adapter_named("torch").prepare(arrays)
             self._stretches, self._places = _lay_out(tensors)
-            _refuse_oversize(sum(each.high - each.low for each in self._stretches), unlimited)
+            if lends:
+                _lend_largest(self._stretches)
+            _refuse_oversize(sum(each.held for each in self._stretches), unlimited)
+            self._lent = self._lend(range(len(self._stretches)))
             self._before = [_copy(stretch) for stretch in self._stretches]
 
     def finish(self, compiled: Any) -> Launched:
         paths = getattr(compiled, WRITES, self._places)
         written = {place.memory for path, place in self._places.items() if path in paths}
         with unseen():
-            after = {memory: _copy(self._stretches[memory]) for memory in written}
-            sizes = [each.high - each.low for each in self._stretches]
+            after = {memory: _copy(self._stretches[memory]) for memory in written - self._lent.keys()}
+            lent = self._lent, self._lend(written)
             cut = frozenset(
-                at for at, each in enumerate(self._stretches) if sizes[at] < each.storage.nbytes()
+                at for at, each in enumerate(self._stretches) if each.size < each.storage.nbytes()
             )
-        nbytes = sum(sizes) + sum(sizes[memory] for memory in written)
-        return Launched(compiled, self._grid, self._arguments, self._places, cut, self._before, after, nbytes)
+        nbytes = sum(each.held * (1 + (at in written)) for at, each in enumerate(self._stretches))
+        return Launched(
+            compiled, self._grid, self._arguments, self._places, cut, self._before, after, nbytes, *lent
+        )
+
+    def _lend(self, memories: Iterable[int]) -> dict[int, Lent]:
+        chosen = ((at, self._stretches[at]) for at in memories)
+        return {at: Lent.of(each.storage, each.low, each.size) for at, each in chosen if each.is_lent}
 
 
 @contextmanager
@@ -187,6 +212,12 @@ def _lay_out(tensors: Mapping[Path, tuple[str, Any, str]]) -> tuple[list[_Stretc
     return list(stretches.values()), places
 
 
+def _lend_largest(stretches: Sequence[_Stretch]) -> None:
+    """Until the rest can be copied twice."""
+    for stretch in sorted(stretches, key=lambda each: -each.size):
+        stretch.is_lent = 2 * sum(each.held for each in stretches) > config.current().queue_size
+
+
 def _refuse_oversize(nbytes: int, unlimited: bool) -> None:
     """Before anything is copied. It may all be copied twice."""
     limit = config.current().queue_size
@@ -197,7 +228,9 @@ def _refuse_oversize(nbytes: int, unlimited: bool) -> None:
 
 
 def _copy(stretch: _Stretch) -> Fetch:
-    size = stretch.high - stretch.low
+    size = stretch.size
+    if stretch.is_lent:
+        return functools.partial(lazy_pages, size)
     if stretch.device.type == "cuda" and size:
         whole = torch.empty(0, dtype=torch.uint8, device=stretch.device)
         return frameworks.adapter_named("torch").snapshot(

@@ -14,6 +14,7 @@ from gpuemu_core.sdk.basics import KernelFault, Undefined, Unsupported, dtypes, 
 from gpuemu_core.sdk.kernels import Observation, Unchecked, Verdict, adapter_for
 from gpuemu_core.sdk.live import WORKER, Caveats, Emulation, example, judge, op_for
 from gpuemu_device.buffers import Buffer, View
+from gpuemu_device.sanitizer.selection import Selection
 from gpuemu_triton.ir.ordering import depends_on_order
 from gpuemu_triton.ir.program import Program
 from gpuemu_triton.live.capture import Described, Launched, Path, Place
@@ -21,14 +22,18 @@ from gpuemu_triton.live.roles import Analysis
 
 # Seconds for one run, which an exiting program may have to wait out, and for all the runs of one check.
 _ONE_RUN, _ALL_RUNS = 10.0, 60.0
-_TOO_SLOW = "too slow to emulate"
+TOO_SLOW = "too slow to emulate"
 _ORDERED = "its atomics let the order of programs change its results"
 
 
-def judge_replay(launched: Launched, analysis: Analysis, seen: Observation) -> Verdict:
+def judge_replay(
+    launched: Launched, analysis: Analysis, seen: Observation, replayer: Replayer | None = None
+) -> Verdict:
     """For a launch that has no reference, the emulator stands in for one."""
-    replayer, program = Replayer(launched, analysis), analysis.program
-    floats = [place for place in analysis.read if dtypes.is_float(place.dtype)]
+    replayer, program = replayer or Replayer(launched, analysis), analysis.program
+    floats = [
+        place for place in analysis.read if dtypes.is_float(place.dtype) and place.memory not in launched.lent
+    ]
     emulated, record = [], seen.device
     try:
         emulated = replayer.run()
@@ -54,7 +59,7 @@ def judge_replay(launched: Launched, analysis: Analysis, seen: Observation) -> V
             ) from fault
 
     inputs = {place.name: place.over(launched.before) for place in floats}
-    outputs = {place.name: place for place in analysis.written}
+    outputs = {place.name: values for place, values in zip(analysis.written, seen.outputs, strict=True)}
     caveats = Caveats(
         doubt=lambda: _ORDERED if depends_on_order(program) else None,
         emulation=Emulation(emulated, rerun, quantises=program.precision.no_twin is not None),
@@ -83,31 +88,47 @@ class Replayer:
         self._launched, self._analysis = launched, analysis
         self._deadline = time.monotonic() + _ALL_RUNS
         self.warnings: tuple[str, ...] = ()  # of the first run
+        self.selection: Selection | None = None  # of the programs that run
         self._runs = 0
 
     def run(
         self, *, exact: bool = False, changed: Mapping[Place, np.ndarray] | None = None
     ) -> list[np.ndarray]:
         """The written arguments; in float64 if `exact`. `changed` replaces the values of some arguments."""
+        memories = self._memories({place.memory for place in (*self._analysis.written, *(changed or ()))})
+        views = self._views(memories)
+        for place, values in (changed or {}).items():
+            place.over(memories)[...] = dtypes.round_to(values, place.dtype)
+            if exact:
+                views[place].set_exact_values(values)
+        warnings = self._launch(views, exact=exact)
+        self._runs += 1
+        self.warnings = warnings if self._runs == 1 else self.warnings
+        for view in views.values():
+            view.buffer.inexact = False  # The caller knows whether float64 changes this kernel's meaning.
+        return self._results(memories, views, exact=exact)
+
+    def _memories(self, changing: set[int]) -> list[np.ndarray]:
+        return [held.copy() if at in changing else held for at, held in enumerate(self._launched.before)]
+
+    def _views(self, memories: Sequence[np.ndarray]) -> dict[Place, View]:
+        sizes = [held.nbytes for held in self._launched.before]
+        buffers = [Buffer(memory.ctypes.data, size) for memory, size in zip(memories, sizes, strict=True)]
+        return {
+            at: View(buffers[at.memory], at.dtype, at.offset, at.shape, at.strides)
+            for at in self._launched.places.values()
+        }
+
+    def _launch(self, views: Mapping[Place, View], *, exact: bool) -> tuple[str, ...]:
+        """Returns its warnings."""
         if importlib.util.find_spec("llvmlite") is None:
             raise missing_extra("llvmlite, which replaying a launch needs,", "triton")
         from gpuemu_triton.engine.launch import Descriptor, launch
 
         WORKER.stop_if_closed()
         if time.monotonic() > self._deadline:
-            raise Unchecked(_TOO_SLOW)
-        launched, analysis = self._launched, self._analysis
-        touched = {place.memory for place in (*analysis.written, *(changed or ()))}
-        memories = [held.copy() if at in touched else held for at, held in enumerate(launched.before)]
-        buffers = [Buffer(memory.ctypes.data, memory.nbytes) for memory in memories]
-        views = {
-            at: View(buffers[at.memory], at.dtype, at.offset, at.shape, at.strides)
-            for at in launched.places.values()
-        }
-        for place, values in (changed or {}).items():
-            place.over(memories)[...] = dtypes.round_to(values, place.dtype)
-            if exact:
-                views[place].set_exact_values(values)
+            raise Unchecked(TOO_SLOW)
+        launched, program = self._launched, self._analysis.program
 
         def argument(value: Any, path: Path) -> Any:
             if isinstance(value, tuple):
@@ -118,22 +139,23 @@ class Replayer:
 
         arguments = argument(tuple(launched.arguments.values()), ())
         try:
-            result = launch(analysis.program, launched.grid, arguments, exact=exact, timeout=_ONE_RUN)
+            return launch(
+                program, launched.grid, arguments, exact=exact, timeout=_ONE_RUN, selection=self.selection
+            ).warnings
         except Unsupported as error:
             raise Unchecked("the emulator cannot run the kernel") from error
         except KernelFault as fault:
-            if (
-                fault.kind == "timeout"
-            ):  # It ended on the GPU, which is faster and has other devices to hear from.
-                raise Unchecked(_TOO_SLOW) from None
+            # It ended on the GPU, which is faster and has other devices to hear from.
+            if fault.kind == "timeout":
+                raise Unchecked(TOO_SLOW) from None
             raise
-        self._runs += 1
-        self.warnings = result.warnings if self._runs == 1 else self.warnings
-        for buffer in buffers:
-            buffer.inexact = False  # The caller knows whether float64 changes this kernel's meaning.
-        held = [(place, place.over(memories)) for place in analysis.written]
+
+    def _results(
+        self, memories: Sequence[np.ndarray], views: Mapping[Place, View], *, exact: bool
+    ) -> list[np.ndarray]:
         return [
-            _exact(views[place]) if exact and dtypes.is_float(place.dtype) else got for place, got in held
+            exact_values(views[place]) if exact and dtypes.is_float(place.dtype) else place.over(memories)
+            for place in self._analysis.written
         ]
 
 
@@ -141,7 +163,7 @@ def _prints(program: Program) -> bool:
     return any(op.name == "tt.print" for op in program.flow.ops)
 
 
-def _exact(view: View) -> np.ndarray:
+def exact_values(view: View) -> np.ndarray:
     values = view.exact_values()
     assert values is not None
     return values

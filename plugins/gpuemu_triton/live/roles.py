@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
+import numpy as np
+
 from gpuemu_core.sdk.kernels import DeviceRecord, Launch, Observation, Unchecked
 from gpuemu_triton.ir.flow import ACCESSES, ATOMIC_WRITES, LOADS
 from gpuemu_triton.ir.program import Program
@@ -41,8 +43,10 @@ def analyse(launched: Launched) -> Analysis:
     return Analysis(program, places(through(LOADS | ATOMIC_WRITES)), places(written), places(through(LOADS)))
 
 
-def observation(launched: Launched, analysis: Analysis) -> Observation:
-    """Its outputs are the written arguments."""
+def observation(
+    launched: Launched, analysis: Analysis, outputs: list[np.ndarray] | None = None
+) -> Observation:
+    """By default its outputs are the written arguments."""
     launch = Launch(analysis.program.name, launched.grid, integer_constants(launched.compiled.src))
-    outputs = [place.over(launched.after) for place in analysis.written]
+    outputs = outputs or [place.over(launched.after) for place in analysis.written]
     return Observation(outputs, device=DeviceRecord([launch], analysis.program.narrowings))
