@@ -148,6 +148,8 @@ def builtin_named_like(name: str) -> Op | None:
 
 def name_of(kernel: Any) -> str:
     """`softmax`, or `RMSNorm.forward` for a method."""
+    while is_launched(kernel) and is_launched(getattr(kernel, "fn", None)):  # an autotuner has no name
+        kernel = kernel.fn
     twin = frameworks.eager_twin(kernel)
     source = twin[0] if twin else kernel
     qualified = getattr(source, "__qualname__", None) if inspect.isroutine(source) else None

@@ -216,7 +216,9 @@ def _wrap(kernel: Any, site: LiveSite) -> Any:
         else:
             raise UsageError(f"{kernel.__name__} has no forward, call or __call__ method to check")
         return kernel
-    is_function = isinstance(kernel, types.FunctionType | types.MethodType | functools.partial)
+    is_function = isinstance(
+        kernel, types.FunctionType | types.BuiltinFunctionType | types.MethodType | functools.partial
+    )
     return site.checked(kernel) if is_function else proxy_for(kernel, site)
 
 

@@ -22,6 +22,13 @@ def proxy_for(kernel: Any, site: LiveSite) -> Any:
     return _Proxy(kernel, site.checked(kernel), site.checked(as_method) if binds else None)
 
 
+def native_like(native: Any, checked: Function) -> Any:
+    """For the native function's own place: it equals that, and does not become a method in a class."""
+    proxy = _Proxy(native, checked)
+    vars(proxy).update({name: value for name, value in vars(checked).items() if name.startswith("__gpuemu")})
+    return proxy
+
+
 class _Proxy:
     """Keeps the object's attributes and type."""
 

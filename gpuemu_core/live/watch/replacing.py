@@ -7,7 +7,7 @@ import inspect
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from gpuemu_core.live import config, frameworks, wrapper
 from gpuemu_core.live.contracts import Request, builtin_named_like, is_launched
 from gpuemu_core.live.decorator import decorate, is_checked
 from gpuemu_core.live.mapping import split_call
+from gpuemu_core.live.proxy import native_like
 from gpuemu_core.live.watch import members, ufuncs
 from gpuemu_core.live.watch.arrivals import is_foundation
 from gpuemu_core.live.watch.entries import Entry
@@ -74,7 +75,9 @@ def _is_replaced(member: Member) -> bool:
 
 def _checked(member: Member, request: Request, op: Op | str | None) -> Any:
     """The entry's op takes the place of a decorator's or a preset's."""
-    return decorate(wrapper.original(member.value), request, op)
+    kernel = wrapper.original(member.value)
+    checked = decorate(kernel, request, op)
+    return native_like(kernel, checked) if type(kernel) is BuiltinFunctionType else checked
 
 
 def _put(member: Member, new: Any) -> None:
