@@ -16,7 +16,7 @@ from gpuemu_core.sdk.kernels import Function, Unchecked
 from gpuemu_core.sdk.live import checks, trees
 from gpuemu_torch.flex import flex_attention
 from gpuemu_torch.lent import copied
-from gpuemu_torch.widening import ThreadMode, is_widening
+from gpuemu_torch.widening import PRODUCTS, ThreadMode, is_widening
 
 _HALVES = (torch.float16, torch.bfloat16)
 _LISTS, _CONTAINERS = (list, tuple), (list, tuple, dict)
@@ -56,7 +56,7 @@ class Guarded:
         self.__wrapped__ = reference
         self.precision: str | None = None
         self.doubt: str | None = None
-        self.is_strict = True
+        self.is_strict, self.multiplies = True, False
         # The dtypes whose bits the code reinterprets, in order, as seen when it ran in its own dtypes.
         self.reinterpreted: list[Any] = []
 
@@ -88,6 +88,8 @@ class _Functions(TorchFunctionMode):  # type: ignore[misc]
         for device in filter(torch.is_autocast_enabled, _DEVICES):
             self._guarded.narrow(dtypes.canonical(torch.get_autocast_dtype(device)))
             self._guarded.is_strict = False  # Each device has its own rules for it.
+        # What is computed outside torch is not seen.
+        self._guarded.multiplies |= getattr(func, "__name__", "") in ("numpy", "__array__", "tolist")
         # The exception is how vmap calls an autograd function, whose steps are ordinary ones.
         if isinstance(func, torch._ops.HigherOrderOperator) and func.name() != "custom_function_call":
             if func.name() not in _HIGHER_ORDER:
@@ -135,6 +137,7 @@ class _Operators(ThreadMode):
             result = func(*args, **kwargs) if func.namespace in _OWN else self._inside(func, args, kwargs)
         except NotImplementedError as error:
             raise Unchecked(f"{func.overloadpacket.__name__} has no float64 twin") from error
+        guarded.multiplies = guarded.multiplies or _multiplies(func, name, args, result)
         guarded.doubt = guarded.doubt or _doubt(name, given, result)
         if is_tied and isinstance(result, tuple):
             self.tied[_memory(result[1])] = name, result[1]
@@ -174,6 +177,18 @@ class _Operators(ThreadMode):
         args, kwargs = copied((args, kwargs))  # Its body may be native code.
         with self:
             return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def _multiplies(func: Any, name: str, args: Any, result: Any) -> bool:
+    """A product may also be spelt as the sum of an outer one."""
+    if name == "mul":
+        return all(result.numel() > each.numel() for each in _tensors(args))
+    return func.namespace not in _OWN or _names_a_product(name)
+
+
+@functools.cache
+def _names_a_product(name: str) -> bool:
+    return any(word in name for word in PRODUCTS)
 
 
 def _product_size(given: Mapping[str, Any]) -> int:

@@ -24,8 +24,6 @@ aten = torch.ops.aten
 # Elements widened at once: on a CPU they stay in its cache, and on a GPU they keep it busy.
 _CPU_SLICE, _GPU_SLICE = 2**19, 2**22
 _FEWEST_COLUMNS = 64
-# A GPU is used only while this much of it is free, which is many times what a product takes.
-_ROOM = 1 << 30
 
 
 class TorchLoan:
@@ -153,7 +151,7 @@ def _rows(table: Any, axis: int, indices: Any, lowest: int = 0) -> Any:
         if indices.numel() and not lowest <= int(indices.min()) <= int(indices.max()) < size:
             raise IndexError("index out of range in self")
         flat = indices.reshape(-1) % max(1, size)
-        if not snapshots.is_on_host(real) and not _has_room(real.device):
+        if not snapshots.is_on_host(real) and not snapshots.has_room(real.device):
             return None
         step = max(1, _GPU_SLICE * size // max(1, real.numel()))
         parts = [real.index_select(axis, _beside(real, part)).cpu() for part in flat.split(step)]
@@ -185,7 +183,7 @@ def _product(left: Any, right: Any) -> Any:
         result = torch.empty(len(left), real.shape[1], dtype=left.dtype)
         if snapshots.is_on_host(real):
             return _multiply(left, real, result, "cpu", _CPU_SLICE)
-        if _has_room(real.device):
+        if snapshots.has_room(real.device):
             with contextlib.suppress(torch.OutOfMemoryError):
                 return _multiply(left, real, result, real.device, _GPU_SLICE)
         return _multiply(left, real, result, "cpu", _GPU_SLICE)
@@ -227,15 +225,6 @@ def _added(product: Callable[[Any, Any], Any]) -> Callable[..., Any]:
         return found.add_(copied(bias), alpha=beta) if beta else found
 
     return added
-
-
-def _has_room(device: Any) -> bool:
-    """Asks the driver: an allocation that fails makes torch free the program's cache, and wait for the GPU."""
-    if device.type != "cuda":
-        return False
-    free, total = torch.cuda.mem_get_info(device)
-    allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
-    return bool(min(free, allowed) > _ROOM)
 
 
 _SLICED: Mapping[Any, Callable[..., Any]] = {

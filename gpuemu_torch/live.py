@@ -11,13 +11,27 @@ import numpy as np
 import torch
 
 from gpuemu_core.sdk.basics import dtypes
-from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, Loan, NotNow, Selection, Unchecked
+from gpuemu_core.sdk.kernels import (
+    Draws,
+    Fetch,
+    Form,
+    Function,
+    LiveAdapter,
+    Loan,
+    NotNow,
+    Onlooker,
+    Selection,
+    Tracker,
+    Unchecked,
+)
 from gpuemu_core.sdk.live import LiveSite
-from gpuemu_torch import graph_calls, snapshots
+from gpuemu_torch import backward, graph_calls, snapshots
 from gpuemu_torch.arrays import from_numpy
 from gpuemu_torch.as_called import AsCalled
+from gpuemu_torch.draws import TorchDraws
 from gpuemu_torch.guard import Guarded, compile_lock
 from gpuemu_torch.lent import TorchLoan
+from gpuemu_torch.onlooker import TorchOnlooker
 
 _SYMBOLIC = (
     torch.fx.Proxy,
@@ -51,6 +65,9 @@ class TorchLive(LiveAdapter):
         return None
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
+        if backward.has_own_setup(kernel):
+            backward.follow_contexts(kernel, site.checked(kernel.forward))
+            return kernel
         if not isinstance(kernel, torch.nn.Module) or self.eager_twin(kernel) is None:
             return None
         entry = "forward" if _is_compiled_module(kernel) else "_compiled_call_impl"
@@ -64,7 +81,16 @@ class TorchLive(LiveAdapter):
         return issubclass(kind, _SYMBOLIC)
 
     def key_function(self, kind: type) -> Callable[[Any], Hashable]:
-        return lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu)
+        # A class that was first seen in evaluation, or in a checkpoint's first run, has a backward pass to check.
+        is_recording = torch.is_grad_enabled
+        return lambda tensor: (
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.is_cpu,
+            tensor.requires_grad,
+            is_recording(),
+        )
 
     def form(self, array: Any) -> Form:
         if torch.nn.parameter.is_lazy(array):
@@ -73,6 +99,7 @@ class TorchLive(LiveAdapter):
             isinstance(array, _SYMBOLIC)
             or array.is_meta
             or torch._C._functorch.is_functorch_wrapped_tensor(array)
+            or torch._C._functorch.is_legacy_batchedtensor(array)
         ):
             raise NotNow("traced")
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -98,6 +125,18 @@ class TorchLive(LiveAdapter):
                 return dtypes.canonical(torch.get_autocast_dtype(device))
         backend = torch.backends.cuda if "cuda" in devices else torch.backends.mkldnn
         return _FORMATS.get(backend.matmul.fp32_precision)
+
+    def onlooker(self, inputs: Sequence[Any]) -> Onlooker | None:
+        tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+        on_gpu = (each for each in tensors if each.is_cuda and not snapshots.is_on_host(each))
+        return TorchOnlooker(tensors) if any(each.dtype == torch.float32 for each in on_gpu) else None
+
+    def track(self, args: Sequence[Any], arrays: Sequence[Any], *, has_state: bool) -> Tracker | None:
+        has_state = has_state or any(isinstance(each, torch.nn.Module) for each in args)
+        return backward.track(args, arrays, has_state=has_state)
+
+    def draws(self, arrays: Sequence[Any]) -> Draws | None:
+        return TorchDraws(arrays)
 
     def snapshot(self, array: Any, selection: Selection) -> Fetch:
         return snapshots.snapshot(array, selection)

@@ -16,6 +16,8 @@ from gpuemu_core.sdk.kernels import SUSPENDED, Fetch, Selection
 
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CAPTURE_MODE_RELAXED = 2
+# The worker uses a GPU only while this much of it is free, which is many times what it takes.
+_ROOM = 1 << 30
 
 
 def is_on_host(tensor: Any) -> bool:
@@ -56,6 +58,7 @@ def _from_gpu(bits: Any, selection: Selection, dtype: np.dtype[Any]) -> Fetch:
         current.wait_event(held[1])
     device = bits.device
 
+    @functools.cache
     def fetch() -> np.ndarray:
         with _ignoring_captures(), torch.cuda.device(device):
             held.pop().synchronize()
@@ -83,16 +86,26 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def aside(tensor: Any) -> contextlib.AbstractContextManager[None]:
+    return on_gpu(tensor.device) if not is_on_host(tensor) and tensor.is_cuda else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def aside(tensor: Any) -> Iterator[None]:
-    """For the worker's use of the tensor's GPU: on a stream that none of the program's ever waits for."""
-    if is_on_host(tensor) or not tensor.is_cuda:
-        yield
-        return
+def on_gpu(device: Any) -> Iterator[None]:
+    """For the worker's use of a GPU: on a stream that none of the program's ever waits for."""
     # Otherwise this thread would start a context on the first GPU, which may be another process's.
-    torch.cuda.set_device(tensor.device)
-    with _ignoring_captures(), torch.cuda.stream(_side_stream(tensor.device, "references")):
+    torch.cuda.set_device(device)
+    with _ignoring_captures(), torch.cuda.stream(_side_stream(device, "references")):
         yield
+
+
+def has_room(device: Any) -> bool:
+    """Asks the driver: an allocation that fails makes torch free the program's cache, and wait for the GPU."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
+    return bool(min(free, allowed) > _ROOM)
 
 
 @functools.cache

@@ -21,6 +21,23 @@ from gpuemu_core.sdk.kernels import Arithmetic, Jitter, Shuffle, spectral_error
 from gpuemu_torch.deep_errors import add_deep_errors
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+# Parts of the names of operators that may multiply matrices.
+PRODUCTS = (
+    "mm",
+    "matmul",
+    "mv",
+    "dot",
+    "linear",
+    "conv",
+    "attention",
+    "linalg",
+    "cdist",
+    "euclidean",
+    "rnn",
+    "lstm",
+    "gru",
+    "transformer",
+)
 _SHAKEN_AT_ONCE = 2**19
 _MOST_SCORES = 2**22  # of attention, held at once
 _EXACT_POINTWISE = frozenset(

@@ -43,6 +43,8 @@ class Call:
     lent: Mapping[str, Loan] = field(default_factory=dict)  # more inputs, which the reference borrows
     taken: Mapping[str, Part] = field(default_factory=dict)  # of returned values that were too large to copy
     is_of_a_model: bool = False
+    # The inputs whose gradients are judged, in order, each with the part of it that is, if not the whole.
+    differentiated: Mapping[str, Part | None] = field(default_factory=dict)
 
     @property
     def shaken(self) -> Collection[str]:
@@ -129,12 +131,13 @@ def infer_call(reference: Reference, call: Call, promised: Mapping[str, str] | N
     held = {name: x for name, x in call.before.items() if name not in varied and name not in reference.plain}
     inputs = {name: call.before[name] for name in varied}
     results = {name: expected[name] if name in returned else dtypes.widen(expected[name]) for name in kinds}
-    parts = _excerpt(call, inputs, actual, results, sources)
+    parts = {} if call.differentiated else _excerpt(call, inputs, actual, results, sources)
     of_results = {name: _in_whole(call, parts, source) for name, source in sources.items()}
     of_inputs = _rows_for(call, inputs, [*filter(None, of_results.values())])
     inputs = {name: of_inputs[name].of(x) if name in of_inputs else x for name, x in inputs.items()}
     around = [(of_inputs[name], call.before[name]) if name in of_inputs else None for name in varied]
-    adapter = _Holding(reference.adapter, held, around, [of_results.get(name) for name in kinds])
+    kept = [of_results.get(name) for name in kinds]
+    adapter = _Holding(reference.adapter, held, around, kept, list(call.differentiated.values()))
     first = adapter.remember(list(inputs.values()), list(results.values()))
 
     def function(*given: Any) -> list[Any]:
@@ -175,6 +178,8 @@ def _in_whole(call: Call, parts: Mapping[str, Part], source: str) -> Part | None
 
 def _rows_for(call: Call, inputs: Arrays, results: Sequence[Part]) -> dict[str, Part]:
     """Of the inputs, the oracle varies the rows that go with the results that it sees."""
+    if call.differentiated:
+        return {name: part for name, part in call.differentiated.items() if part}
     shapes = {name: x.shape for name, x in inputs.items() if dtypes.is_float(x.dtype)}
     own = parts_of(shapes, _EXCERPT) if _is_large(call, inputs.values()) else {}
     chosen = {name: alike(shape, [r for r in results if r.whole == shape]) for name, shape in shapes.items()}
@@ -220,6 +225,7 @@ def _varied(call: Call, plain: Collection[str]) -> list[str]:
     arrays = {name: array for name, array in call.before.items() if name not in plain}
     floats = [name for name, array in arrays.items() if dtypes.is_float(array.dtype)]
     varied = [name for name in floats if name not in call.constant][:_MOST_VARIED]
+    varied += [name for name in call.differentiated if name not in varied]
     # With no float to vary, as in a model that takes token ids, the oracle would allow for no rounding.
     spare = sorted((name for name in floats if name not in varied), key=lambda name: arrays[name].size)
     varied += spare[: max(0, _FEWEST_VARIED - len(varied))]
@@ -229,7 +235,8 @@ def _varied(call: Call, plain: Collection[str]) -> list[str]:
 class _Holding:
     """An adapter that hands the reference some more arrays than the oracle knows of, through `current`.
 
-    Where the oracle knows only a part of an input, the rest is put `around` it. `kept` are its parts of the results.
+    Where the oracle knows only a part of an input, the rest is put `around` it. `kept` are its parts of the results,
+    and `gradients` those of the gradients.
     """
 
     def __init__(
@@ -238,8 +245,10 @@ class _Holding:
         held: Arrays,
         around: Sequence[tuple[Part, np.ndarray] | None],
         kept: Sequence[Part | None],
+        gradients: Sequence[Part | None],
     ) -> None:
         self._adapter, self._held, self._around, self._kept = adapter, held, around, kept
+        self._gradients = gradients
         self._first: tuple[Sequence[np.ndarray], list[np.ndarray]] | None = None
         self._wide = [dtypes.widen(array) for array in held.values()]
         self.current: dict[str, Any] = {}
@@ -252,7 +261,7 @@ class _Holding:
 
     def remember(self, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The oracle's first run is one that has been made already."""
-        self._first = inputs, self._cut(results)
+        self._first = inputs, _cut(results, self._kept)
         return self._first[1]
 
     def evaluate(self, function: FlatFunction, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> Any:
@@ -268,10 +277,13 @@ class _Holding:
         extended = self._extended.setdefault(
             function, _extended(proxy(function), list(self._held), self.current)
         )
-        return self._cut(self._adapter.evaluate(extended, [*held, *arrays], arithmetic))
+        has_upstream = len(arrays) > len(self._around)
+        results = self._adapter.evaluate(extended, [*held, *arrays], arithmetic)
+        return _cut(results, self._gradients if has_upstream else self._kept)
 
-    def _cut(self, results: Sequence[Any]) -> list[Any]:
-        return [x if part is None else part.of(x) for x, part in itertools.zip_longest(results, self._kept)]
+
+def _cut(results: Sequence[Any], parts: Sequence[Part | None]) -> list[Any]:
+    return [x if part is None else part.of(x) for x, part in itertools.zip_longest(results, parts)]
 
 
 def _surrounded(values: np.ndarray, part: Part, rest: np.ndarray, arithmetic: Arithmetic) -> np.ndarray:

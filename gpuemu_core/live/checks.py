@@ -165,6 +165,10 @@ def elements(shape: Sequence[int], selection: Selection | None = None) -> int:
     return math.prod(len(chosen[axis]) if axis in chosen else size for axis, size in enumerate(shape))
 
 
+def bytes_of(form: Form) -> int:
+    return elements(form.shape) * dtypes.to_numpy(form.dtype).itemsize
+
+
 def framework_of(values: Iterable[Any]) -> LiveAdapter:
     owners = (frameworks.owner(type(value)) for value in values)
     return (
@@ -184,6 +188,11 @@ def cancellable(reference: Function) -> Function:
 def doubt_of(guarded: object) -> Callable[[], str | None]:
     """See `LiveAdapter.guarded`."""
     return lambda: getattr(guarded, "doubt", None)
+
+
+def multiplies(guarded: object) -> Callable[[], bool]:
+    """See `LiveAdapter.guarded`."""
+    return lambda: getattr(guarded, "multiplies", True)
 
 
 def with_number_dtype(value: Any, forms: Mapping[str, Form]) -> Any:

@@ -131,7 +131,7 @@ class OpCheck:
         observer.begin([array for name, array in arrays.items() if name not in op.out])
         if paging is not None:
             self._keep_named_pages(paging, arrays.pop(paging.index))
-        self._inputs = observer.copier.copy(
+        self._inputs = observer.copy_inputs(
             {n: (a, self._selections[n]) for n, a in arrays.items() if n not in op.out}
         )
         self._written = {name: arrays[name] for name in op.written if name in arrays}

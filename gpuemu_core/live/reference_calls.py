@@ -14,11 +14,12 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.infer.calls import Call, Reference, infer_call
 from gpuemu_core.infer.excerpts import Part, parts_of
 from gpuemu_core.infer.signatures import example, identifiers
-from gpuemu_core.live import checks, frameworks, trees, weights
+from gpuemu_core.live import checks, frameworks, masks, trees, weights
 from gpuemu_core.live.checks import MOST_ELEMENTS, Copier, Entry, Finding, Retry, elements
+from gpuemu_core.live.flows import OWN
 from gpuemu_core.live.observer import Observer, judge_stopped
 from gpuemu_core.live.passing import Passing
-from gpuemu_core.live.rows import guessed_rows, in_whole
+from gpuemu_core.live.rows import GRADIENT, guessed_rows, in_whole
 from gpuemu_core.live.state_changes import StateWatch
 from gpuemu_core.model.op import Lineage, Op
 from gpuemu_core.model.verdict import Verdict, inconclusive
@@ -42,6 +43,7 @@ class ReferenceContract:
     dependent: set[str] = field(default_factory=set)
     # For a reference that reads nothing but its arrays, as a graph does: what the oracle learns of it is kept.
     lineage: Lineage | None = None
+    lends: bool = False  # its weights however few they are: it is one of many in a model
 
 
 class ReferenceCheck:
@@ -65,8 +67,8 @@ class ReferenceCheck:
         self.forms = {name: leaf.adapter.form(leaf.array) for name, leaf in leaves.items()}
         self._live = contract.twin_of or checks.framework_of(arrays.values())
         self._live = frameworks.adapter_named(framework) if framework else self._live
-        self._weights = {name for name, leaf in leaves.items() if leaf.adapter.is_weight(leaf.array)}
-        self.forms = dict(sorted(self.forms.items(), key=lambda item: item[0] in self._weights))
+        self.weights = {name for name, leaf in leaves.items() if leaf.adapter.is_weight(leaf.array)}
+        self.forms = dict(sorted(self.forms.items(), key=lambda item: item[0] in self.weights))
         mixes_numpy = framework is None and self._live is not frameworks.NUMPY and self._is_strided()
         self._plain = {n for n, leaf in leaves.items() if mixes_numpy and leaf.adapter is frameworks.NUMPY}
         self._unused = {name for name, leaf in leaves.items() if leaf.index >= self._used}
@@ -75,10 +77,25 @@ class ReferenceCheck:
         for leaf in leaves.values():
             leaf.array = None
 
-        shapes = {name: form.shape for name, form in self.forms.items() if name not in self._weights}
-        self._rows = guessed_rows(shapes, contract.dependent, whole=bool(contract.twin_of), most=_MOST_INPUTS)
+        shapes = {name: form.shape for name, form in self.forms.items() if name not in self.weights}
+        self._rows = guessed_rows(
+            shapes,
+            contract.dependent,
+            whole=bool(contract.twin_of),
+            most=MOST_ELEMENTS if observer.flow else _MOST_INPUTS,
+        )
+        observer.looks_on &= not contract.twin_of  # Its source shows what it may do.
         observer.begin(list(arrays.values()))
-        names, large = list(arrays), weights.large_ones({name: self.forms[name] for name in self._weights})
+        if observer.flow is not None:
+            observer.flow.note_inputs(
+                {n: (a, self._rows.of_input(n)) for n, a in arrays.items()}, self.weights
+            )
+        is_its_own = contract.twin_of or framework or self._rows.kept
+        self._draws = None if is_its_own else self._live.draws(list(arrays.values()))
+        names, large = (
+            list(arrays),
+            weights.large_ones({name: self.forms[name] for name in self.weights}, always=contract.lends),
+        )
         lent = {name: arrays.pop(name) for name in names if name in large}
         self._lent = weights.Weights(lent, self._live, copier, trained=weights.CHANGED in contract.dependent)
         self._before = copier.copy({name: (a, self._rows.of_input(name)) for name, a in arrays.items()})
@@ -89,6 +106,8 @@ class ReferenceCheck:
             [] if self._is_bound else [*shared, self._call[1]], copier, is_twin=bool(contract.twin_of)
         )
         self._run: Function = functools.partial(_run, *self._call, names)
+        self._run = self._draws.given(self._run) if self._draws else self._run
+        self.can_wait = self._lent.are_copies and not self._state.watches_arrays
         if contract.twin_of:
             self._run = contract.twin_of.as_called(self._run, arrays)
             self._shared -= getattr(self._run, "sharing", set())
@@ -126,7 +145,7 @@ class ReferenceCheck:
         )
         self._call = (
             tree.add([list(args), dict(kwargs)], "self"),
-            tree.add(reference, "own") if is_copied else reference,
+            tree.add(reference, OWN) if is_copied else reference,
         )
         self._used = len(tree.leaves)
         for name, value in dropped.items():
@@ -151,13 +170,13 @@ class ReferenceCheck:
         if any(checks.form_of(array).shape != self.forms[name].shape for name, array in now.items()):
             raise Unchecked("an input was resized")
         rows = {name: self._rows.of_output(name, form.shape) for name, form in self._result_forms.items()}
-        if not self._rows.kept:
+        if not self._rows.kept and not self._observer.flow:
             self._taken = _affordable(self._result_forms, self._observer.copier)
             rows |= {name: part.selection for name, part in self._taken.items()}
         self._results = self._observer.copy_results(
             {name: (values[name], rows[name]) for name in rows},
             {name: (array, self._rows.of_input(name)) for name, array in now.items()},
-            _MOST_RESULTS,
+            MOST_ELEMENTS if self._observer.flow else _MOST_RESULTS,
         )
         self._writable = {}
 
@@ -174,17 +193,22 @@ class ReferenceCheck:
 
     def _judge(self, loans: Mapping[str, Loan]) -> Finding:
         contract, observer, is_twin = self._contract, self._observer, bool(self._contract.twin_of)
-        before, results = self._fetched
+        before = {name: fetch() for name, fetch in self._before.items()}
+        results = {name: fetch() for name, fetch in self._results.items()}
+        differentiated = observer.flow.differentiated() if observer.flow else {}
+        before |= {name: np.asarray(loans[name]) for name in differentiated if name in loans}
+        loans = {name: loan for name, loan in loans.items() if name not in before}
         if len(before) == len(self._plain) and (before or not is_twin) and not loans:
             raise Unchecked("no arrays")
         call = Call(
             before,
             after={name: values for name, values in results.items() if name in before},
             returned={name: values for name, values in results.items() if name not in before},
-            constant=self._weights | self._unused,
+            constant=self.weights | self._unused,
             shared=self._shared,
             lent=loans,
             taken=self._taken,
+            differentiated=differentiated,
             is_of_a_model=bool(loans or contract.lineage),
         )
         guarded, shaken = self._live.guarded(checks.cancellable(self._run)), call.shaken
@@ -211,7 +235,10 @@ class ReferenceCheck:
             del eager
             found = infer_call(reference, call, promised)
             outputs = {name: results[source] for name, source in found.sources.items()}
-            formats = [x.dtype.name for x in (*before.values(), *loans.values(), *outputs.values())]
+            formats = [x.dtype.name for x in (*before.values(), *outputs.values())]
+            formats += [loan.dtype.name for loan in loans.values()]
+            if not checks.multiplies(guarded)():
+                observer.rule_out_products(is_certain=is_twin)
             precision = _narrowest(formats, observer.precision, getattr(guarded, "precision", None))
             op = contract.adjust(found.op.changed(precision=precision if is_twin else None))
             op = op.changed(lineage=contract.lineage or op.lineage)
@@ -225,20 +252,20 @@ class ReferenceCheck:
             caveats = Caveats(
                 on_gpu, self._unexplained, doubt, is_inferred=True, keeps_nans=is_strict, is_live=True
             )
+            caveats = replace(caveats, multiplies=checks.multiplies(guarded))
             judged = judge(op, found.inputs, seen, found.adapter, caveats=caveats)
+            draws = self._draws if judged.status == "fail" else None
+            if draws and not masks.are_the_kernels(draws, outputs, lambda: reference.run(before)[0]):
+                raise Unchecked("random")
             for parts in (found.parts, self._taken):
                 kept = {name: parts[at].selection for name, at in found.sources.items() if at in parts}
                 judged = in_whole(judged, kept.get)
-            return judged
+            return in_whole(
+                judged, {GRADIENT + n: part.selection for n, part in differentiated.items() if part}.get
+            )
 
         judged = self._rows.judged(verdict, lambda inputs: reference.run(inputs)[0], before)
         return replace(finding, verdict=judged)
-
-    @functools.cached_property
-    def _fetched(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """The inputs as they were, and the results. A copy from a GPU can be fetched only once."""
-        before = {name: fetch() for name, fetch in self._before.items()}
-        return before, {name: fetch() for name, fetch in self._results.items()}
 
     def _signature(self, sources: Mapping[str, str]) -> str:
         """With the call's real shapes, and the kernel's parameters first."""

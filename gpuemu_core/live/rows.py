@@ -21,6 +21,7 @@ from gpuemu_core.plugin.live import Selection, Unchecked
 # Elements up to which a call is judged whole: if its rows are known to be independent, and if they may not be.
 _WHOLE, _WHOLE_IF_UNSURE = 2**20, 2**22
 _TARGET = 2**18
+GRADIENT = "grad of "  # and the input: what the oracle calls that
 
 # From inputs by name to the reference's outputs by name.
 Evaluate = Callable[[Mapping[str, Any]], Mapping[str, np.ndarray]]
@@ -76,7 +77,12 @@ class Rows:
         # A side effect, or an element that was never written, owes nothing to the reference.
         if not verdict.ok and verdict.kind not in ("input_mutated", "alias", "unwritten"):
             self._confirm(evaluate, inputs)
-        return in_whole(verdict, lambda name: {axis.output(name): rows for axis, rows in self.kept.items()})
+        return in_whole(verdict, self._of_judged)
+
+    def _of_judged(self, name: str) -> Selection:
+        if name.startswith(GRADIENT):
+            return self.of_input(name.removeprefix(GRADIENT))
+        return {axis.output(name): rows for axis, rows in self.kept.items()}
 
     def _confirm(self, evaluate: Evaluate, inputs: Mapping[str, Any]) -> None:
         for axis in reversed(self.kept):

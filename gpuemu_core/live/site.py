@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -13,6 +14,7 @@ from typing import Any
 
 from gpuemu_core.live import checks, exits, frameworks, idle, mapping, metrics, notices, trees
 from gpuemu_core.live.attempt import Attempt
+from gpuemu_core.live.backward import Backward
 from gpuemu_core.live.budget import BUDGET
 from gpuemu_core.live.checks import Check, Finding, Retry
 from gpuemu_core.live.contracts import Request, contract_for
@@ -52,6 +54,7 @@ class LiveSite(Reporter):
             if (family := family_of(self.name)) != self.name:
                 self.sampler.coverage = _FAMILIES.setdefault(family, self.sampler.coverage)
         self._due = threading.local()
+        self.backward = Backward(self, lambda site: site.contract)
         weakref.finalize(self, self.tally.retire, self.sampler).atexit = False
         SITES[self.token] = self
 
@@ -81,11 +84,16 @@ class LiveSite(Reporter):
         if key is None and not SUSPENDED.get() and (tracer := self._tracer_among(args, kwargs)) is not None:
             return tracer.call_traced(self, function, args, kwargs)
         attempt = self.begin(key, lambda: (args, kwargs), is_direct=True)
-        if attempt is None:
+        # A compiler's backend has the backward graph to check.
+        followed = None if self.request.twin else self.backward.follow(key, args, kwargs, attempt)
+        if attempt is None and followed is None:
             return function(*args, **kwargs)
-        with attempt.running():
+        with attempt.running() if attempt else contextlib.nullcontext():
             result = function(*args, **kwargs)
-        attempt.finish(result)
+        if followed is not None:
+            followed.follow(result)
+        if attempt is not None:
+            attempt.finish(result)
         return result
 
     async def call_async(

@@ -39,6 +39,10 @@ class StateWatch:
                 sample = _sample_of(adapter.form(array).shape)
                 self._samples.append((array, adapter, sample, copier.copy({"": (array, sample)})[""]))
 
+    @property
+    def watches_arrays(self) -> bool:
+        return bool(self._arrays)
+
     def after_the_kernel(self) -> None:
         """A twin is the kernel's own code, and would do again whatever the kernel did."""
         if self._is_twin and self._changed():

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gpuemu_core.base import dtypes
 from gpuemu_core.infer.calls import same_bits
-from gpuemu_core.live.checks import Copier, Retry, elements
+from gpuemu_core.live.checks import Copier, Retry, bytes_of, elements
 from gpuemu_core.model.registration import SUSPENDED
 from gpuemu_core.plugin.live import Fetch, Form, LiveAdapter, Loan, Selection
 
@@ -17,10 +17,10 @@ _COPIED_WEIGHTS, _SMALL_WEIGHT = 2**22, 2**14
 CHANGED = "weights changed"
 
 
-def large_ones(weights: Mapping[str, Form]) -> set[str]:
+def large_ones(weights: Mapping[str, Form], *, always: bool) -> set[str]:
     sizes = {name: elements(form.shape) for name, form in weights.items()}
     # On the worker, a copy made now is no older than the weight will be when it is read.
-    is_worth_it = sum(sizes.values()) > _COPIED_WEIGHTS or SUSPENDED.get()
+    is_worth_it = always or sum(sizes.values()) > _COPIED_WEIGHTS or SUSPENDED.get()
     return {name for name, size in sizes.items() if is_worth_it and size > _SMALL_WEIGHT}
 
 
@@ -29,16 +29,19 @@ class Weights:
         self, arrays: Mapping[str, Any], adapter: LiveAdapter, copier: Copier, *, trained: bool
     ) -> None:
         """Weights that are being `trained` will not last. They are copied, if half the queue holds them."""
-        self._adapter, self.names = adapter, set(arrays)
+        self._adapter = adapter
         forms = [adapter.form(array) for array in arrays.values()] if trained else []
-        nbytes = sum(elements(form.shape) * dtypes.to_numpy(form.dtype).itemsize for form in forms)
         self._copies: Mapping[str, Fetch] = {}
-        if trained and not SUSPENDED.get() and 2 * nbytes <= copier.limit:
+        if trained and not SUSPENDED.get() and 2 * sum(map(bytes_of, forms)) <= copier.limit < math.inf:
             self._copies, arrays = copier.copy({name: (array, {}) for name, array in arrays.items()}), {}
         self._loans = {name: adapter.lend(array) for name, array in arrays.items()}
         self._arrays, self._revisions = arrays, [adapter.revision(array) for array in arrays.values()]
         # Not every write is counted, so a few rows are kept too.
         self._rows = copier.copy({name: (array, _ends(array.shape)) for name, array in arrays.items()})
+
+    @property
+    def are_copies(self) -> bool:
+        return not self._loans
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[dict[str, Loan]]:

@@ -84,6 +84,8 @@ class Observation:
     outputs: Sequence[np.ndarray] = ()
     upstream: Sequence[np.ndarray | None] = ()
     gradients: Mapping[str, np.ndarray | None] = field(default_factory=dict)
+    # For an input that was also passed as these others, whose gradients its own then includes.
+    tied: Mapping[str, Sequence[str]] = field(default_factory=dict, kw_only=True)
     device: DeviceRecord = DeviceRecord()
     effects: Effects = Effects()
     error: KernelFault | None = None  # what ended the call, if it was no refusal

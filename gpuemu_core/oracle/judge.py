@@ -43,9 +43,12 @@ def judge(
         allowed = replace(tolerance or tolerance_for(op, inputs), sees_scale=caveats.is_live)
         return _results(op, inputs, seen, adapter, allowed, check_dtypes, caveats.emulation)
 
+    def on_other_inputs(others: Mapping[str, Any]) -> Verdict:
+        return _results(op, others, observation, adapter, tolerance or tolerance_for(op, inputs), False)
+
     if (verdict := misconduct(op, observation)) is None:
         verdict = results(op, observation, check_dtypes)
-    verdict = reviewed(Judged(op, inputs, observation, adapter, caveats, verdict, results))
+    verdict = reviewed(Judged(op, inputs, observation, adapter, caveats, verdict, results, on_other_inputs))
     if verdict.ok and (undone := left_undone(observation)) is not None:
         verdict = undone
     if verdict.ok:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,9 +39,15 @@ def gradient_problem(
     adapter: Adapter,
     upstream: Sequence[np.ndarray | None],
     wrt: Sequence[str],
+    tied: Mapping[str, Sequence[str]] | None = None,
 ) -> Problem:
     """The gradients as one more function, of the inputs and the upstream gradients together."""
     names = _array_names(op, values)
+    groups = [[name, *(tied or {}).get(name, ())] for name in wrt]
+    each = [name for group in groups for name in group]
+
+    def totals(found: Mapping[str, Any]) -> list[Any]:
+        return [functools.reduce(operator.add, map(found.__getitem__, group)) for group in groups]
 
     def function(*arrays: Any) -> Sequence[Any]:
         named = {**values, **dict(zip(names, arrays, strict=False))}
@@ -48,17 +56,16 @@ def gradient_problem(
         if op.builtin and op.builtin.vjp:
             positional, keywords = reference_arguments(op, named)
             found = op.builtin.vjp(tuple(g for g in cotangents if g is not None), *positional, **keywords)
-            return [found[name] for name in wrt]
+            return totals(found)
 
         def forward(*primals: Any) -> Sequence[Any]:
             # A reference may work in place, which autograd allows on a copy only.
             copies = [primal.clone() if hasattr(primal, "is_leaf") else primal for primal in primals]
-            return _call_reference(op, {**named, **dict(zip(wrt, copies, strict=True))})
+            return _call_reference(op, {**named, **dict(zip(each, copies, strict=True))})
 
-        gradients = _runner(op, adapter).vjp(forward, [named[name] for name in wrt])[1](cotangents)
-        return [
-            named[name] * 0 if found is None else found for name, found in zip(wrt, gradients, strict=True)
-        ]
+        gradients = _runner(op, adapter).vjp(forward, [named[name] for name in each])[1](cotangents)
+        pairs = zip(each, gradients, strict=True)
+        return totals({name: named[name] * 0 if found is None else found for name, found in pairs})
 
     inputs = [*(values[name] for name in names), *(given for given in upstream if given is not None)]
     labels = [f"grad of {name}" for name in wrt]

@@ -33,6 +33,7 @@ _TABLE: tuple[Rule[Any], ...] = (
     doubts.reference_misses,
     doubts.overflowed_forward,
     *doubts.OF_A_PASS,
+    caveats.tf32_operands,
     *caveats.OF_A_FAILURE,
 )
 RULES = {each.name: each for each in _TABLE}

@@ -119,7 +119,7 @@ def _backward(
     tolerance: Tolerance,
 ) -> Verdict:
     wrt = list(observation.gradients)
-    problem = gradient_problem(op, inputs, adapter, observation.upstream, wrt)
+    problem = gradient_problem(op, inputs, adapter, observation.upstream, wrt, observation.tied)
     gradients = []
     for name, expected in zip(wrt, problem.expected, strict=True):
         gradient = observation.gradients[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal, Protocol
@@ -15,10 +15,12 @@ from gpuemu_core.model.observation import DeviceRecord, Observation
 
 Function = Callable[..., Any]
 Mode = Literal["warn", "raise", "off"]
-# Waits for a snapshot and returns it. Called once, normally on the worker thread.
+# Waits for a snapshot and returns it. Normally called on the worker thread.
 Fetch = Callable[[], np.ndarray]
 # Keeps these indices, which ascend, along these axes. Empty for the whole array.
 Selection = Mapping[int, Sequence[int]]
+# Is told of a launch: its arguments, and whether it multiplies in tf32.
+LaunchListener = Callable[[Sequence[Any], bool], None]
 
 
 class Unchecked(Exception):
@@ -62,6 +64,68 @@ class Loan(Protocol):
 
         If `shaken`, its values err in a run with jitter, as those of an input do that the oracle varies.
         """
+
+
+class GradientSink(Protocol):
+    """Takes the gradients of one call as they come, by the names that its `Tracker` was given. Each is copied."""
+
+    def upstream(self, name: str, gradient: Any, sign: int = 1) -> None:
+        """Add this to the gradient of a result."""
+
+    def gradient(self, name: str, gradient: Any) -> None:
+        """Add this to the gradient that the call gives an input."""
+
+    def drop(self, name: str) -> None:
+        """This input's gradient is not computed, or cannot be seen."""
+
+    def refuse(self, error: Exception) -> None: ...
+
+    def refuse_if(self, flag: Any, reason: str) -> None:
+        """`flag` is a 0-d array, which nobody waits for."""
+
+    def watching(self) -> AbstractContextManager[object]:
+        """Goes round a step of the backward pass that may launch kernels."""
+
+    def arrived(self) -> None:
+        """The pass is over. In `raise` mode this waits for the verdict, and raises ValidationError."""
+
+
+class Tracker(Protocol):
+    """Follows one call into its backward pass."""
+
+    def takes_gradient(self, array: Any) -> bool: ...
+
+    def before(self, inputs: Mapping[str, Any]) -> None:
+        """Just before the kernel runs: the arrays whose gradients are wanted."""
+
+    def attach(self, results: Mapping[str, Any], returned: Any, sink: GradientSink) -> bool:
+        """`results` are arrays in `returned`. False if no gradient can come. It must keep no array alive."""
+
+
+class Draws(Protocol):
+    """The dropout masks that a kernel got, if it asked the framework for them as its reference does."""
+
+    redrawn: int | None  # While this is set, that mask is a new one in each run.
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        """Of the masks that the reference has asked for."""
+
+    def given(self, reference: Function) -> Function: ...
+
+
+class Onlooker(Protocol):
+    """What can be seen of one call's arithmetic on a real GPU."""
+
+    saw_tf32: bool
+    missed_some: bool  # Native code may have run.
+
+    def watching(self) -> AbstractContextManager[object]: ...
+
+    def launched(self, arguments: Sequence[Any]) -> None:
+        """A kernel whose code is known ran on these."""
+
+    def collect(self, results: Sequence[Any]) -> None: ...
 
 
 class Witness(Protocol):
@@ -160,6 +224,22 @@ class LiveAdapter:
         """None unless gpuemu itself runs the kernels. The witness may copy `limit` bytes."""
         return None
 
+    def onlooker(self, inputs: Sequence[Any]) -> Onlooker | None:
+        """None unless some of these are the framework's own float32 arrays, on a real GPU."""
+        return None
+
+    def launches(self, launched: LaunchListener) -> AbstractContextManager[object]:
+        """A context in which this thread's launches on a real GPU are told of."""
+        return nullcontext()
+
+    def track(self, args: Sequence[Any], arrays: Sequence[Any], *, has_state: bool) -> Tracker | None:
+        """None if no gradient can come. `has_state` says that the kernel may have weights beside its `arrays`."""
+        return None
+
+    def draws(self, arrays: Sequence[Any]) -> Draws | None:
+        """Called in the caller's thread, before the kernel runs."""
+        return None
+
     def snapshot(self, array: Any, selection: Selection) -> Fetch:
         """Start a private copy without waiting for the device. The array may be overwritten next."""
         raise NotImplementedError
@@ -210,6 +290,7 @@ class LiveAdapter:
 
         After a call, the result's attribute `precision` may name a narrow format that the code asked for, and
         its `doubt` a reason why a correct kernel could differ, which makes a failure inconclusive. Its `is_strict`
-        says that the framework promises the dtypes and NaNs of this run to a compiled one.
+        says that the framework promises the dtypes and NaNs of this run to a compiled one, and its `multiplies`,
+        if False, that no step could be a matrix product.
         """
         return reference

@@ -42,14 +42,19 @@ from gpuemu_core.plugin.adapter import (
 from gpuemu_core.plugin.device import SHORT_GRID, Engine, Ration, Sample, Session, SessionRequest
 from gpuemu_core.plugin.emulation import caught_by_name, emulate, find_engines, require_session
 from gpuemu_core.plugin.live import (
+    Draws,
     Fetch,
     Form,
     Function,
+    GradientSink,
+    LaunchListener,
     LiveAdapter,
     Loan,
     NotNow,
+    Onlooker,
     Preset,
     Selection,
+    Tracker,
     Unchecked,
     Witness,
 )

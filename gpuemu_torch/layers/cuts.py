@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from gpuemu_core.sdk.kernels import Unchecked
-from gpuemu_torch.guard import _draws as draws
+from gpuemu_torch.guard import draws
 from gpuemu_torch.layers.calls import CACHE, Call, kept, leaves, mapped
 from gpuemu_torch.widening import ThreadMode
 

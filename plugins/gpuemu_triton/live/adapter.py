@@ -16,6 +16,7 @@ from gpuemu_core.sdk.kernels import (
     DeviceRecord,
     Form,
     Function,
+    LaunchListener,
     LiveAdapter,
     NotNow,
     Unchecked,
@@ -25,6 +26,7 @@ from gpuemu_core.sdk.kernels import (
 from gpuemu_core.sdk.live import KEYS, LiveSite, Retry, judge_stopped
 from gpuemu_device.recording import emulating
 from gpuemu_device.torch_cuda.storage import dtype_name
+from gpuemu_triton.live import onlooker
 from gpuemu_triton.live.capture import Capture, Launched
 
 Judge = Callable[[Launched], Verdict]
@@ -39,6 +41,9 @@ class TritonLive(LiveAdapter):
         from gpuemu_triton.live.witness import CallSession
 
         return CallSession(session, inputs, limit)
+
+    def launches(self, launched: LaunchListener) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if emulating() else onlooker.launches(launched)
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
         """Below any autotuner and heuristics, a launch has its final arguments, and their hooks have run."""

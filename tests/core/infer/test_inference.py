@@ -51,7 +51,9 @@ def test_tf32_is_in_doubt_only_where_a_gpu_hides_it():
     inputs = {"a": normal(8, 64), "b": normal(64, 9)}
     coarse = function({name: x.astype("float16").astype("float32") for name, x in inputs.items()})
     assert judged(function, inputs, coarse).kind == "mismatch"
-    assert judged(function, inputs, coarse, on_gpu=True).rules == ("unseen_tf32",)
+    assert judged(function, inputs, coarse, on_gpu=True).ok
+    scaled = {"output": function(inputs)["output"] * np.float32(1.0005)}
+    assert judged(function, inputs, scaled, on_gpu=True).rules == ("unseen_tf32",)
     assert judged(function, inputs, {"output": coarse["output"] * 1.1}, on_gpu=True).kind == "mismatch"
 
 

@@ -256,6 +256,21 @@ class Examples:
         op = pointwise(lambda x: x + 0.1 * rng.uniform(size=x.shape))
         return lambda atol: gpuemu.check(op, x, x + 5, atol=atol), 1e-3, 0.2
 
+    def tf32_operands():
+        a, b = normal(8, 64), normal(64, 8, seed=1)
+        cut = [(x.view("u4") >> 13 << 13).view(F32) for x in (a, b)]
+        right = cut[0] @ cut[1]
+        return lambda y: judged("matmul", (a, b), y, caveats=Caveats(on_gpu=True)), right, right * 1.2
+
+    def float16_gradient():
+        x, upstream = normal(64, dtype=F16), np.full(64, 2.0**14, F16)
+        right, live = np.where(x > 0, upstream, 0), Caveats(is_live=True)
+
+        def verdict_on(dx):
+            return judged("relu", x, x.clip(0), caveats=live, upstream=[upstream], gradients={"x": dx})
+
+        return verdict_on, spoilt(right, x.argmax(), np.inf), spoilt(right, x.argmax(), 1)
+
     def unseen_tf32():
         a, b = normal(8, 64), normal(64, 8, seed=1)
         right = a.astype(F16).astype(F32) @ b
