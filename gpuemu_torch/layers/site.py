@@ -95,7 +95,7 @@ class LayerCheck:
         names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in inputs | held]
         entry = checks.Entry(inspect.Signature(names), takes_receiver=False, receiver=None)
         contract = ReferenceContract(
-            _unbound, entry, site.name, site.request.adjust, dependent=site.dependent
+            _unbound, entry, site.name, site.request.adjust, dependent=site.dependent, lends=True
         )
         self._check = ReferenceCheck(contract, (), inputs | held, attempt.observer, question.reference)
         self.forms = {
