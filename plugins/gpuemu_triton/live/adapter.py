@@ -149,6 +149,8 @@ def _checked_launch(
         _stopped(site, error, cast(Capture, begun).finish(None).forms if is_fault else None)
         raise
     try:
+        if isinstance(compiled, Exception):  # why it cannot be described
+            raise compiled
         if isinstance(begun, Exception):
             raise begun
         if compiled is None:

@@ -43,7 +43,24 @@ def install() -> None:
         return sampled(*args, **kwargs)
 
     JITFunction.run = run
+    when_imported("torch._inductor.async_compile", _install_in_graphs)
     when_imported("torch._dynamo", lambda _: _hide_from_dynamo(run))
+
+
+def _install_in_graphs(async_compile: Any) -> None:
+    """Generated code calls `wait` once it has defined its kernels."""
+    original = async_compile.AsyncCompile.wait
+
+    @functools.wraps(original)
+    def wait(compiler: Any, scope: dict[str, Any]) -> None:
+        original(compiler, scope)
+        for name, kernel in list(scope.items()):
+            if type(kernel).__name__ == "CachingAutotuner" and kernel.custom_kernel:
+                from gpuemu_triton.live.in_graphs import Watched
+
+                scope[name] = Watched(kernel)
+
+    async_compile.AsyncCompile.wait = wait
 
 
 def _adopt(function: Any, launch: Function) -> Function:

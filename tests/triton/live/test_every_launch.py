@@ -1,16 +1,20 @@
 """GPUEMU_WATCH=auto and Triton. Each test runs in the emulator, and on a real GPU where there is one."""
 
 import contextlib
+import gc
+import types
 
 import pytest
 import torch
 import triton
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.async_compile import AsyncCompile
 
 import gpuemu
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.model.registration import suspended
-from gpuemu_triton.live import capture, every_launch
+from gpuemu_triton.live import adapter, capture, every_launch
+from gpuemu_triton.live.in_graphs import Watched
 from tests.triton.live import kernels
 from tests.triton.live.kernels import fresh, randn
 
@@ -18,6 +22,7 @@ from tests.triton.live.kernels import fresh, randn
 @pytest.fixture(autouse=True, params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", triton.JITFunction.run)
+    monkeypatch.setattr(AsyncCompile, "wait", AsyncCompile.wait)
     monkeypatch.setattr(every_launch, "_runs", {})
     TALLIES.clear()
     every_launch.install()
@@ -85,6 +90,28 @@ def test_dynamo_traces_a_kernel_into_one_graph_that_stays():
     compiled = torch.compile(add, fullgraph=True, backend=backend)
     assert all(torch.equal(compiled(randn(100)), 2 * randn(100)) for _ in range(3))
     assert backend.frame_count == 1 and outcomes() == {"add": (3, 1, 0)}
+
+
+def test_a_users_kernel_inside_inductors_code(device, monkeypatch):
+    kernel = fresh(kernels.add)
+
+    def add(x):
+        out = torch.empty_like(x)
+        kernel[(2,)](x.sin(), x, out, 100, 64, True)
+        return out
+
+    compiled, x = torch.compile(add, fullgraph=True), randn(100)
+    assert torch.allclose(compiled(x), x.sin() + x, atol=1e-6)
+    assert outcomes()["add (compiled)"] == (1, 1, 0) and not any("triton" in name for name in outcomes())
+    if device == "emulated":  # Now as on a GPU, where the launch is copied and replayed.
+        (watched,) = [each for each in gc.get_objects() if type(each) is Watched and "_site" in vars(each)][
+            -1:
+        ]
+        watched._tuner.launchers = [types.SimpleNamespace(config=watched._tuner.configs[0])]
+        monkeypatch.setattr(adapter, "emulating", lambda: None)
+        watched._site.insist(True)
+        compiled(x)
+        assert outcomes()["add (compiled)"] == (2, 2, 0)
 
 
 def test_arguments_are_renamed_for_a_reference():
