@@ -24,20 +24,35 @@ from gpuemu_core.sdk.kernels import (
     Unchecked,
     Witness,
 )
-from gpuemu_core.sdk.live import LiveSite, staged
-from gpuemu_jax import hearing, pallas, traced, twin
+from gpuemu_core.sdk.live import Attempt, Check, LiveSite, staged
+from gpuemu_jax import hearing, jitted, pallas, traced
 from gpuemu_jax.precision import matmul_precision, products_in
+from gpuemu_jax.twin import calls
+from gpuemu_jax.twin.calls import is_jitted
+from gpuemu_jax.twin.flat import is_key
 
 
 class JaxLive(LiveAdapter):
     framework = "jax"
 
     def eager_twin(self, kernel: Any) -> Function | None:
-        return staged.unbound(kernel, kernel.__wrapped__) if twin.is_jitted(kernel) else None
+        return staged.unbound(jitted.unwatched(kernel), kernel.__wrapped__) if is_jitted(kernel) else None
 
-    def bind_reference(self, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
-        with hearing.as_when_watched():
-            return twin.bind(vars(reference)["compiled_as"], args, kwargs)
+    def twin_check(
+        self, twin: Any, args: Sequence[Any], kwargs: Mapping[str, Any], attempt: Attempt
+    ) -> Check:
+        kernel = vars(twin)["compiled_as"]
+        if (trace := vars(twin).get("traced_as")) is None:
+            try:
+                with hearing.as_when_watched():
+                    trace = calls.Traced.of(kernel.trace(*args, **kwargs))
+            except Exception as error:  # The caller is about to get it from the kernel itself.
+                raise Unchecked("the kernel raised") from error
+        named = attempt.site.contract.entry.bind(args, kwargs)[1].arguments
+        return trace.check(calls.split(kernel, args, kwargs)[1], attempt, named)
+
+    def wrap(self, kernel: Any, site: LiveSite) -> Any:
+        return jitted.decorated(kernel, site) if is_jitted(kernel) else None
 
     def owns(self, kind: type) -> bool:
         return kind.__name__ == "ArrayImpl" or self.is_tracer(kind)
@@ -66,7 +81,7 @@ class JaxLive(LiveAdapter):
         self, allowed: str | None, kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> str | None:
         # Only a jitted kernel has a trace to read: any other would have to run twice.
-        if allowed is None or not twin.is_jitted(kernel):
+        if allowed is None or not is_jitted(kernel):
             return allowed
         return products_in(kernel.trace(*args, **kwargs).jaxpr, jax.default_backend())
 
@@ -88,6 +103,8 @@ class JaxLive(LiveAdapter):
         return functools.partial(_fetch, copy)
 
     def as_real(self, array: Any) -> Any:
+        if isinstance(array, jax.core.Tracer) and is_key(array) and array.dtype == jax.random.key_dtype():
+            return jax.random.key_data(array)  # Its words stand for it in the same way.
         # Only a reference's trace may be added to, never the program's.
         is_ours = SUSPENDED.get() or (trace_state_clean() and not isinstance(array, jax.core.Tracer))
         if getattr(array.dtype, "kind", None) != "c" or not is_ours:
@@ -95,6 +112,8 @@ class JaxLive(LiveAdapter):
         return jax.numpy.stack([array.real, array.imag], -1)
 
     def as_complex(self, pairs: Any) -> Any:
+        if pairs.dtype == np.uint32:
+            return jax.random.wrap_key_data(pairs)
         return jax.lax.complex(pairs[..., 0], pairs[..., 1])
 
     def expand(self, value: Any) -> tuple[Mapping[str, Any], Callable[[Mapping[str, Any]], Any]] | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import Adapter, LiveAdapter
+from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset
 
 
 def load() -> Adapter:
@@ -26,6 +27,20 @@ def load_live() -> LiveAdapter:
 @hookimpl
 def gpuemu_live_adapters() -> Mapping[str, Callable[[], LiveAdapter]]:
     return {"jax": load_live}
+
+
+def watch_jit(jax: ModuleType) -> None:
+    from gpuemu_jax import auto
+
+    # These add settings to the keys of JAX's caches. Loaded later, they would have the program traced again.
+    load()
+    load_live()
+    auto.install(jax)
+
+
+@hookimpl
+def gpuemu_presets() -> Iterable[Preset]:
+    return [Preset("jax", watch_jit)]
 
 
 @hookimpl

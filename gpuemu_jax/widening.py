@@ -16,7 +16,7 @@ from jax._src import core as private
 from jax._src.interpreters import partial_eval
 from jax.extend.core import primitives
 
-from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.basics import Undefined, dtypes
 from gpuemu_core.sdk.kernels import Arithmetic, FlatFunction, Spec, Traces, narrowed
 from gpuemu_jax.grid.survey import PallasMachine
 from gpuemu_jax.interpreter.machine import equations_in
@@ -31,7 +31,8 @@ _casts = jax.make_user_context(default_value=None)
 
 def evaluate(function: FlatFunction, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> Sequence[Any]:
     with jax.default_device(jax.devices("cpu")[0]), np.errstate(all="ignore"):
-        if program := _traces.get(function, arrays, arithmetic.widened, _trace):
+        trace = functools.partial(_trace, formats=arithmetic.formats)
+        if program := _traces.get(function, arrays, arithmetic.widened, trace):
             return program(arrays, arithmetic)
         if not arithmetic.widened:
             with jax.enable_x64(any(x.itemsize == 8 for x in arrays)):
@@ -47,7 +48,9 @@ def as_written(x64: bool) -> Iterator[None]:
         yield
 
 
-def _trace(function: FlatFunction, specs: Sequence[Spec], widened: bool) -> Program | None:
+def _trace(
+    function: FlatFunction, specs: Sequence[Spec], widened: bool, formats: Sequence[str]
+) -> Program | None:
     """None for a reference that needs values, as one with Python branches or calls to numpy does.
 
     The types in the jaxpr only decide how its constants were rounded, so the widest that traces is taken.
@@ -59,8 +62,9 @@ def _trace(function: FlatFunction, specs: Sequence[Spec], widened: bool) -> Prog
     attempts += [(narrow, "kept", x64) for narrow in narrowed(specs) for x64 in (True, False)]
     if not widened:
         attempts = [(specs, None, any(spec.dtype == "float64" for spec in specs))]
-    refusals = []
-    for signature, casts, x64 in attempts:
+    refusals, is_as_called = [], not widened
+    while attempts:
+        signature, casts, x64 = attempts.pop(0)
         structs = [jax.ShapeDtypeStruct(spec.shape, dtypes.to_numpy(spec.dtype)) for spec in signature]
         try:
             with jax.enable_x64(x64), _casts(casts):
@@ -71,10 +75,27 @@ def _trace(function: FlatFunction, specs: Sequence[Spec], widened: bool) -> Prog
         except (TypeError, ValueError, AssertionError) as error:
             refusals.append(error)
             continue
+        if not is_as_called and _draws(jaxpr):
+            # A key gives other numbers in float64, so only the kernel's own dtypes give the kernel's.
+            own, is_as_called = _as_called(specs, formats), True
+            attempts = [(own, "kept", jax.config.jax_enable_x64 or any(s.dtype == "float64" for s in own))]
+            continue
         # Without its casts, a reference would read the bits of the wrong format.
         if casts != "dropped" or all(e.primitive.name != "bitcast_convert_type" for e in equations_in(jaxpr)):
             return functools.partial(_run, jaxpr, jax.tree.structure(results))
     raise refusals[0]
+
+
+def _draws(jaxpr: Any) -> bool:
+    return any(equation.primitive.name == "random_bits" for equation in equations_in(jaxpr))
+
+
+def _as_called(specs: Sequence[Spec], formats: Sequence[str]) -> list[Spec]:
+    usual = next(filter(dtypes.is_float, formats), "float32")
+    names = [*[usual] * len(specs), *formats][-len(specs) :] if specs else []
+    return [
+        Spec(s.shape, name) if dtypes.is_float(s.dtype) else s for s, name in zip(specs, names, strict=True)
+    ]
 
 
 def _run(jaxpr: Any, structure: Any, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> Sequence[Any]:
@@ -97,6 +118,8 @@ class _Eager(private.EvalTrace):  # type: ignore[misc]
     def process_primitive(self, primitive: Any, args: Any, params: Any, /) -> Any:
         with private.set_current_trace(private.eval_trace), _casts("kept"):
             step = jax.make_jaxpr(lambda *operands: primitive.bind(*operands, **params))(*args)
+            if _draws(step):
+                raise Undefined("a reference that needs values cannot draw the kernel's random numbers")
             results = [_device_array(result) for result in self._machine.run(step, args)]
         return results if primitive.multiple_results else results[0]
 

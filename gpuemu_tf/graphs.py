@@ -6,20 +6,22 @@ This rests on TensorFlow's eager executor and function graphs, which are private
 from __future__ import annotations
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
-from gpuemu_core.sdk.basics import Undefined
+from gpuemu_core.sdk.basics import Undefined, dtypes
 from gpuemu_core.sdk.kernels import Arithmetic, backward_sum_error
-from gpuemu_tf import unspecified
+from gpuemu_core.sdk.live import Deferred, steps
+from gpuemu_tf import as_is, unspecified
+from gpuemu_tf.operations import WIDER, bodies_of, cast, form_of, is_for_xla, widen
 
-WIDER = {tf.float16: tf.float64, tf.bfloat16: tf.float64, tf.float32: tf.float64, tf.complex64: tf.complex128}
 # They select, move or negate, so rounding never changes their results.
 _EXACT = frozenset(
     [
@@ -53,6 +55,7 @@ _EXACT = frozenset(
         *("SpaceToDepth", "Split", "SplitV", "Squeeze", "StridedSlice", "StridedSliceGrad", "Tile", "TopKV2"),
         *("TensorScatterMax", "TensorScatterMin", "TensorScatterUpdate", "TensorStridedSliceUpdate"),
         *("Transpose", "Unique", "Unpack", "UnsortedSegmentMax", "UnsortedSegmentMin", "ZerosLike"),
+        *("XlaDynamicSlice", "XlaDynamicUpdateSlice", "XlaGather", "XlaPad", "XlaSharding", "XlaSort"),
     ]
 )
 _EXACT_FAMILIES = ("MatrixBandPart", "MatrixDiag", "MatrixSetDiag", "TensorList")
@@ -60,31 +63,50 @@ _SILENT = ("Assert", "NoOp", "PrintV2", "DisableCopyOnRead")
 # In a half format, kernels round these after every term.
 _TERM_BY_TERM = re.compile("AvgPool.*|Cumprod|Cumsum|Range|.*Scatter(Add|Nd|Sub)|.*Segment(Mean|Prod|Sum)")
 _MAX_TRIPS = 100_000
-
-
-@dataclass
-class Cell:
-    """A private stand-in for a variable, so that a reference never changes the user's."""
-
-    value: Any
+# They hand a large input on as it is.
+_PASSING = re.compile("Identity|IdentityN|StopGradient|(Stateless)?(Case|If|While)")
+_WRITING = re.compile("Assign.*VariableOp|Resource(Apply|Scatter|Sparse|Strided).*|Rng.*Skip")
+_BLOCK = 2**20  # elements
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where a graph's steps ran, which only a twin knows."""
+
+    is_twin: bool = False
+    in_xla: bool = False
+    custom_ops: list[str] = field(default_factory=list)  # filled in as they are met
+
+
+@dataclass(frozen=True, eq=False)
 class Step:
+    op: Any
     inputs: Sequence[int]
     outputs: Sequence[int]
-    dtypes: Sequence[Any]
     run: Callable[[Machine, list[Any]], Sequence[Any]]
+    scope: str
+    in_xla: bool
+
+    @functools.cached_property
+    def dtypes(self) -> list[Any]:
+        return [tensor.dtype for tensor in self.op.outputs]
+
+    @functools.cached_property
+    def passes_on(self) -> bool:
+        return bool(_PASSING.fullmatch(self.op.type))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A graph made ready to run. Tensors are known by the ids that they had in it."""
+    """A graph made ready to run, with the functions that it calls spelt out. Tensors are known by number."""
 
     inputs: Sequence[int]
     outputs: Sequence[int]
     steps: Sequence[Step]
-    last_uses: Sequence[Sequence[int]]
+
+    @functools.cached_property
+    def last_uses(self) -> list[set[int]]:
+        return [set(dead).difference(self.outputs) for dead in steps.last_uses(self.steps)]
 
 
 class Machine:
@@ -102,12 +124,26 @@ class Machine:
     def run(self, plan: Plan, arguments: Sequence[Any]) -> list[Any]:
         values = dict(zip(plan.inputs, arguments, strict=True))
         for step, dead in zip(plan.steps, plan.last_uses, strict=True):
-            results = step.run(self, [values[name] for name in step.inputs])
+            operands = [values[name] for name in step.inputs]
+            results = step.run(self, operands if step.passes_on else list(map(self.whole, operands)))
             for name, dtype, result in zip(step.outputs, step.dtypes, results, strict=False):
-                values[name] = result if self.widened or dtype not in WIDER else widen(_cast(result, dtype))
+                is_held = self.widened or dtype not in WIDER or isinstance(result, Deferred)
+                values[name] = result if is_held else widen(cast(result, dtype))
             for name in dead:
                 values.pop(name, None)
         return [values[name] for name in plan.outputs]
+
+    def whole(self, value: Any) -> Any:
+        """A kernel's sums of products are as wrong as if its weights had been rounded."""
+        if not isinstance(value, Deferred):
+            return value
+        wide = np.array(
+            dtypes.widen(value.load({})), copy=True if value.dtype == np.float64 else None, order="C"
+        )
+        for start in range(0, wide.size, _BLOCK) if self.jitter and wide.dtype == np.float64 else ():
+            block = wide.reshape(-1)[start : start + _BLOCK]
+            block *= self.jitter(block.shape)  # type: ignore[misc]
+        return tf.constant(wide)
 
     def rounded(self, value: Any) -> Any:
         """The result of a step that a kernel would round."""
@@ -116,55 +152,93 @@ class Machine:
         return tf.raw_ops.Mul(x=value, y=tf.constant(self.jitter(tuple(value.shape)), tf.float64))
 
 
-def widen(value: Any) -> Any:
-    return _cast(value, WIDER.get(value.dtype, value.dtype))
-
-
 def is_exact(kind: str) -> bool:
     return kind in _EXACT or kind.startswith(_EXACT_FAMILIES) or (kind in _SPECIAL and kind != "Cast")
 
 
-def plan_of(graph: Any) -> Plan:
+def plan_of(graph: Any, origin: Origin | None = None, outputs: Sequence[Any] | None = None) -> Plan:
     """Raises Undefined for a graph that has no float64 equivalent."""
+    count, made = itertools.count(), []
+
+    def spell_out(
+        graph: Any, arguments: Sequence[int], wanted: Sequence[Any], origin: Origin, outer: str
+    ) -> list[int]:
+        numbers = {tensor._id: number for tensor, number in zip(graph.inputs, arguments, strict=True)}
+        for op in _needed(graph, wanted, origin):
+            given, scope = [numbers[tensor._id] for tensor in op.inputs], outer + op.name
+            if op.type.endswith("PartitionedCall"):
+                body, inner = bodies_of(op)["f"], replace(origin, in_xla=origin.in_xla or is_for_xla(op))
+                results = spell_out(
+                    body, given, body.outputs[: len(op.outputs)], inner, scope[: scope.rfind("/") + 1]
+                )
+            else:
+                results = [next(count) for _ in op.outputs]
+                made.append(Step(op, given, results, _runner(op, origin), _layer(scope), origin.in_xla))
+            numbers.update(zip((tensor._id for tensor in op.outputs), results, strict=True))
+        return [numbers[tensor._id] for tensor in wanted]
+
+    inputs = [next(count) for _ in graph.inputs]
+    found = spell_out(graph, inputs, graph.outputs if outputs is None else outputs, origin or Origin(), "")
+    return Plan(inputs, found, made)
+
+
+def _needed(graph: Any, outputs: Sequence[Any], origin: Origin) -> list[Any]:
+    """A twin leaves out what only logs, so a summary or a callback costs no check."""
     given = {tensor._id for tensor in graph.inputs}
-    steps = [
-        Step(
-            [t._id for t in op.inputs],
-            [t._id for t in op.outputs],
-            [t.dtype for t in op.outputs],
-            _runner(op),
-        )
-        for op in graph.get_operations()
-        if op.type not in _SILENT and not (op.outputs and op.outputs[0]._id in given)
-    ]
-    outputs = [tensor._id for tensor in graph.outputs]
-    last = {name: number for number, step in enumerate(steps) for name in step.inputs}
-    last_uses: list[list[int]] = [[] for _ in steps]
-    for name in last.keys() - set(outputs):
-        last_uses[last[name]].append(name)
-    return Plan([tensor._id for tensor in graph.inputs], outputs, steps, last_uses)
+    wanted, kept = {tensor._id for tensor in outputs} - given, []
+    for op in reversed(graph.get_operations()):
+        if op.type in _SILENT or (op.outputs and op.outputs[0]._id in given):
+            continue
+        if not origin.is_twin or writes(op) or any(tensor._id in wanted for tensor in op.outputs):
+            kept.append(op)
+            wanted.update(tensor._id for tensor in op.inputs)
+    return kept[::-1]
+
+
+def writes(op: Any) -> bool:
+    """To a variable."""
+    inner = (each for body in bodies_of(op).values() for each in body.get_operations())
+    return bool(_WRITING.fullmatch(op.type)) or any(map(writes, inner))
+
+
+def _layer(name: str) -> str:
+    """An op's scope. A variable's read and a constant are named as if they were inside the op that takes them."""
+    return re.sub(r"(/[A-Z]\w*)*/\w+$|^\w+$", "", name)
 
 
 Runner = Callable[[Machine, list[Any]], Sequence[Any]]
 
 
-def _runner(op: Any) -> Runner:
-    if special := _SPECIAL.get(op.type.removeprefix("Stateless").removeprefix("Stateful")):
+def _runner(op: Any, origin: Origin) -> Runner:
+    kind, is_stateful = op.type, op.op_def.is_stateful and op.type != "CheckNumerics"
+    if control := _CONTROL.get(kind.removeprefix("Stateless")):
+        return control({key: plan_of(body, origin) for key, body in bodies_of(op).items()})
+    if special := _SPECIAL.get(kind):
         return special(op)
-    if "PyFunc" in op.type or op.type.startswith("Xla") or not hasattr(tf.raw_ops, op.type):
-        raise Undefined(f"a custom op ({op.type}) has no float64 twin")
-    # XLA may draw other numbers from the same seed, so a stateless random op is no better.
-    if (op.op_def.is_stateful and op.type != "CheckNumerics") or op.type.startswith("Stateless"):
-        raise Undefined(f"a random or stateful op ({op.type}) has no float64 twin")
-    return _kernel(op, widened=op.type != "Bitcast")
+    if as_is.is_custom(op):
+        if is_stateful or "PyFunc" in kind or not origin.is_twin:
+            raise Undefined(f"a custom op ({kind}) has no float64 twin")
+        origin.custom_ops.append(f"the custom op {kind}")
+        return as_is.alone(op, in_xla=origin.in_xla, widened=False, is_exact=False)
+    if _WRITING.fullmatch(kind) or kind == "ResourceGatherNd":
+        return as_is.on_variables(op, in_xla=origin.in_xla)
+    # XLA draws other numbers from a seed than TensorFlow's kernels do, so one must know which of them ran.
+    if is_stateful or (kind.startswith("Stateless") and not origin.is_twin):
+        raise Undefined(f"a random or stateful op ({kind}) has no float64 twin")
+    if kind.startswith("Stateless"):
+        return as_is.alone(op, in_xla=origin.in_xla, widened=False, is_exact="Uniform" in kind)
+    if kind.startswith("Xla"):
+        return as_is.alone(op, in_xla=True, widened=True, is_exact=kind in _EXACT)
+    return _kernel(op, widened=kind != "Bitcast")
 
 
 def _kernel(op: Any, *, widened: bool) -> Runner:
     kind, count = op.type, len(op.outputs)
-    forms = [_form(op, widened=True)] * widened + [_form(op, widened=False)]
+    forms = [form_of(op, widened=True)] * widened + [form_of(op, widened=False)]
     is_centre = kind == "Sum" and op.name.startswith("gradient_tape/") and _sums_last_axis(op)
-    exact, drifts = is_exact(kind) or not widened, _TERM_BY_TERM.fullmatch(kind)
+    exact, drifts = is_exact(kind) or not widened or _changes_nothing(op), _TERM_BY_TERM.fullmatch(kind)
     ranks = unspecified.ranking_check(op)
+    only_in_xla = as_is.alone(op, in_xla=True, widened=widened, is_exact=exact)
 
     def run(machine: Machine, operands: list[Any]) -> Sequence[Any]:
         if machine.is_twin:
@@ -173,12 +247,12 @@ def _kernel(op: Any, *, widened: bool) -> Runner:
         # A float64 kernel is not registered for every op that allows one; float32 is the next best.
         for attributes, types in tried:
             try:
-                inputs = [_cast(x, dtype) for x, dtype in zip(operands, types, strict=True)]
+                inputs = [cast(x, dtype) for x, dtype in zip(operands, types, strict=True)]
                 results = execute.quick_execute(kind.encode(), count, inputs, attributes, context.context())
                 break
             except tf.errors.NotFoundError:
                 if attributes is tried[-1][0]:
-                    raise
+                    return only_in_xla(machine, operands)
         if machine.jitter and is_centre and results[0].dtype == tf.float64:
             sizes = np.abs(inputs[0].numpy()).sum(-1).reshape(results[0].shape)
             results = [tf.constant(results[0].numpy() + backward_sum_error(machine.jitter, sizes))]
@@ -189,50 +263,27 @@ def _kernel(op: Any, *, widened: bool) -> Runner:
     return run
 
 
+def _changes_nothing(op: Any) -> bool:
+    """As when random numbers are scaled to lie between 0 and 1. Rounding must not move a dropout's mask."""
+
+    def number(tensor: Any) -> Any:
+        if tensor.op.type == "Sub" and None not in (parts := list(map(number, tensor.op.inputs))):
+            return parts[0] - parts[1]
+        return tf.get_static_value(tensor) if tensor.op.type == "Const" and tensor.shape.rank == 0 else None
+
+    neutral = {"Mul": 1, "AddV2": 0}.get(op.type)
+    return neutral is not None and neutral in map(number, op.inputs)
+
+
 def _sums_last_axis(op: Any) -> bool:
     axes, rank = tf.get_static_value(op.inputs[1]), op.inputs[0].shape.rank
     return bool(rank and axes is not None and np.ravel(axes).tolist() in ([-1], [rank - 1]))
 
 
-def _form(op: Any, *, widened: bool) -> tuple[tuple[Any, ...], list[Any]]:
-    """An op's attributes as the executor takes them, and the dtypes that its inputs must then have."""
-    attributes, types = {}, {}
-    for definition in op.op_def.attr:
-        value = op.get_attr(definition.name)
-        allowed = definition.allowed_values.list.type
-        if definition.type in ("type", "list(type)"):
-            listed = [_widest(t, allowed) if widened else t for t in tf.nest.flatten(value)]
-            types[definition.name] = listed
-            enums = [dtype.as_datatype_enum for dtype in listed]
-            value = enums[0] if definition.type == "type" else enums
-        elif definition.type == "shape":
-            value = execute.make_shape(tf.TensorShape(value), definition.name)
-        elif definition.type == "list(shape)":
-            value = [execute.make_shape(tf.TensorShape(shape), definition.name) for shape in value]
-        attributes[definition.name] = value
-    wanted = []
-    for argument in op.op_def.input_arg:
-        named = argument.type_attr or argument.type_list_attr
-        listed = types[named] if named else [tf.as_dtype(argument.type)]
-        wanted += listed * (attributes[argument.number_attr] if argument.number_attr else 1)
-    return tuple(part for pair in attributes.items() for part in pair), wanted
-
-
-def _widest(dtype: Any, allowed: Sequence[int]) -> Any:
-    choices = (
-        (WIDER[dtype], tf.float32) if dtype in WIDER and dtype.is_floating else (WIDER.get(dtype, dtype),)
-    )
-    return next((wide for wide in choices if not allowed or wide.as_datatype_enum in allowed), dtype)
-
-
-def _cast(value: Any, dtype: Any) -> Any:
-    if isinstance(value, Cell):
-        raise Undefined("an op on a variable has no float64 twin")
-    return value if value.dtype == dtype else tf.raw_ops.Cast(x=value, DstT=dtype)
-
-
 def _constant(op: Any) -> Runner:
-    value = [widen(tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype))]
+    array, dtype = tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype
+    is_weight = dtype.is_floating and array.size > _BLOCK
+    value = [Deferred.of(array) if is_weight else widen(tf.constant(array, dtype))]
     return lambda machine, operands: value
 
 
@@ -241,7 +292,7 @@ def _conversion(op: Any) -> Runner:
     rounds = target in WIDER and source != tf.bool and source.size >= target.size and source != target
 
     def run(machine: Machine, operands: list[Any]) -> Sequence[Any]:
-        converted = _cast(operands[0], WIDER.get(target, target))
+        converted = cast(operands[0], WIDER.get(target, target))
         if machine.is_twin and machine.jitter and source.is_floating and target.is_integer:
             return [unspecified.anywhere_if_outside(operands[0], converted, machine.jitter)]
         return [machine.rounded(converted) if rounds else converted]
@@ -249,48 +300,18 @@ def _conversion(op: Any) -> Runner:
     return run
 
 
-def operations_in(graph: Any) -> Iterator[Any]:
-    for op in graph.get_operations():
-        yield op
-        for body in bodies_of(op).values():
-            yield from operations_in(body)
-
-
-def bodies_of(op: Any) -> dict[Any, Any]:
-    """The graphs of the functions that an op calls, by attribute, or by number where it has a list."""
-    named = {}
-    for definition in op.op_def.attr:
-        if definition.type == "func":
-            named[definition.name] = op.get_attr(definition.name)
-        elif definition.type == "list(func)":
-            named.update(enumerate(op.get_attr(definition.name)))
-    return {key: _graph_of(function.name, op.graph) for key, function in named.items()}
-
-
-def _graph_of(name: str, graph: Any) -> Any:
-    while (found := graph._get_function(name)) is None:
-        graph = graph.outer_graph
-    return found.graph
-
-
-def _call(op: Any) -> Runner:
-    body = plan_of(bodies_of(op)["f"])
-    return lambda machine, operands: machine.run(body, operands)
-
-
-def _if(op: Any) -> Runner:
-    branches = [plan_of(bodies_of(op)[name]) for name in ("else_branch", "then_branch")]
+def _if(bodies: Mapping[Any, Plan]) -> Runner:
+    branches = [bodies["else_branch"], bodies["then_branch"]]
     return lambda machine, operands: machine.run(branches[bool(operands[0])], operands[1:])
 
 
-def _case(op: Any) -> Runner:
-    branches = {number: plan_of(body) for number, body in bodies_of(op).items()}
+def _case(branches: Mapping[Any, Plan]) -> Runner:
     last = branches[len(branches) - 1]
     return lambda machine, operands: machine.run(branches.get(int(operands[0]), last), operands[1:])
 
 
-def _while(op: Any) -> Runner:
-    condition, body = (plan_of(bodies_of(op)[name]) for name in ("cond", "body"))
+def _while(bodies: Mapping[Any, Plan]) -> Runner:
+    condition, body = bodies["cond"], bodies["body"]
 
     def run(machine: Machine, carry: list[Any]) -> Sequence[Any]:
         for _ in range(_MAX_TRIPS):
@@ -304,7 +325,7 @@ def _while(op: Any) -> Runner:
 
 def _assignment(combine: Callable[[Any, Any], Any], op: Any) -> Runner:
     def run(machine: Machine, operands: list[Any]) -> Sequence[Any]:
-        operands[0].value = combine(operands[0].value, operands[1])
+        operands[0].value = combine(machine.whole(operands[0].value), operands[1])
         return []
 
     return run
@@ -312,21 +333,27 @@ def _assignment(combine: Callable[[Any, Any], Any], op: Any) -> Runner:
 
 def _lookup(op: Any) -> Runner:
     rank = op.get_attr("batch_dims")
-    return lambda machine, operands: [tf.gather(operands[0].value, operands[1], axis=rank, batch_dims=rank)]
+
+    def run(machine: Machine, operands: list[Any]) -> Sequence[Any]:
+        table = operands[0].value
+        if not isinstance(table, Deferred):
+            return [tf.gather(table, operands[1], axis=rank, batch_dims=rank)]
+        return [Deferred.of(tf.gather(table.load({}), operands[1], axis=rank, batch_dims=rank).numpy())]
+
+    return run
 
 
+_CONTROL = {"Case": _case, "If": _if, "While": _while}
 _SPECIAL: Mapping[str, Callable[[Any], Runner]] = {
     **dict.fromkeys(("Identity", "IdentityN", "StopGradient"), lambda op: lambda machine, operands: operands),
     "AssignAddVariableOp": functools.partial(_assignment, tf.add),
     "AssignSubVariableOp": functools.partial(_assignment, tf.subtract),
     "AssignVariableOp": functools.partial(_assignment, lambda old, new: new),
-    "Case": _case,
     "Cast": _conversion,
     "Const": _constant,
-    "If": _if,
-    "PartitionedCall": _call,
     "ReadVariableOp": lambda op: lambda machine, operands: [operands[0].value],
     "ResourceGather": _lookup,
-    "VariableShape": lambda op: lambda machine, operands: [tf.shape(operands[0].value, op.outputs[0].dtype)],
-    "While": _while,
+    "VariableShape": lambda op: (
+        lambda machine, operands: [tf.constant(list(operands[0].value.shape), op.outputs[0].dtype)]
+    ),
 }

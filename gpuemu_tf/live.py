@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,9 +15,10 @@ from tensorflow.python.framework.ops import SymbolicTensor
 
 from gpuemu_core.sdk.basics import ValidationError, dtypes
 from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Unchecked
-from gpuemu_core.sdk.live import LiveSite, staged
-from gpuemu_tf import arrays, traced, twin
+from gpuemu_core.sdk.live import Attempt, Check, LiveSite, staged
+from gpuemu_tf import arrays, calls, made_up_weights, traced
 from gpuemu_tf.adapter import matmul_precision
+from gpuemu_tf.twin import GraphProgram
 
 _VARIABLES = (tf.Variable, keras.Variable) if keras.backend.backend() == "tensorflow" else (tf.Variable,)
 # For an axis whose length a graph leaves open. Odd, since kernels go wrong in their tails.
@@ -28,13 +30,22 @@ class TensorFlowLive(LiveAdapter):
     framework = "tf"
 
     def eager_twin(self, kernel: Any) -> Function | None:
-        return staged.unbound(kernel, kernel.python_function) if twin.is_compiled(kernel) else None
+        return staged.unbound(kernel, kernel.python_function) if calls.is_compiled(kernel) else None
 
-    def bind_reference(self, reference: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
-        return twin.bind(vars(reference)["compiled_as"], args, kwargs)
+    def twin_check(
+        self, twin: Any, args: Sequence[Any], kwargs: Mapping[str, Any], attempt: Attempt
+    ) -> Check:
+        concrete, flat = calls.concrete_call(vars(twin)["compiled_as"], args, kwargs)
+        program = GraphProgram.of(concrete, in_xla=vars(twin).get("in_xla", False))
+        named = attempt.site.contract.entry.bind(args, kwargs)[1].arguments
+        return calls.check_of(program, list(map(made_up_weights.handle_for, flat)), attempt, named)
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
         """A layer stays itself, so that a model that holds it calls the check."""
+        if calls.is_compiled(kernel):
+            calls.NAMED.update(
+                filter(None, [getattr(inspect.unwrap(kernel.python_function), "__code__", None)])
+            )
         if not isinstance(kernel, keras.Layer):
             return None
         vars(kernel)["call"] = site.checked(kernel.call)
@@ -71,7 +82,7 @@ class TensorFlowLive(LiveAdapter):
             raise Unchecked("traced")
         # A tensor never changes, and a variable that is assigned to leaves what was read from it alone.
         with record.stop_recording():
-            tensor = tf.convert_to_tensor(array)
+            tensor = tf.convert_to_tensor(made_up_weights.stand_in_for(array))
             for axis, kept in selection.items():
                 tensor = tf.gather(tensor, list(kept), axis=axis)
         return functools.partial(arrays.to_numpy, tensor)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import Adapter, LiveAdapter
+from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset
 
 
 def load() -> Adapter:
@@ -26,6 +27,17 @@ def load_live() -> LiveAdapter:
 @hookimpl
 def gpuemu_live_adapters() -> Mapping[str, Callable[[], LiveAdapter]]:
     return {"tensorflow": load_live}
+
+
+def watch_xla(tensorflow: ModuleType) -> None:
+    from gpuemu_tf import auto
+
+    auto.install()
+
+
+@hookimpl
+def gpuemu_presets() -> Iterable[Preset]:
+    return [Preset("tensorflow", watch_xla)]
 
 
 @hookimpl

@@ -12,8 +12,8 @@ from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import save_context
 
 from gpuemu_core.sdk.kernels import Function, Unchecked
-from gpuemu_core.sdk.live import LiveSite, staged
-from gpuemu_tf import graphs, twin
+from gpuemu_core.sdk.live import LiveSite, ReferenceContract, staged, trees
+from gpuemu_tf import calls, made_up_weights, operations
 from gpuemu_tf.adapter import matmul_precision
 
 _READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", "CheckNumerics", "DisableCopyOnRead")
@@ -31,8 +31,8 @@ def call_traced(site: LiveSite, function: Function, args: Sequence[Any], kwargs:
     result = function(*args, **kwargs)
     if before is not None:
         with call.counting_problems():
-            is_bare = site.request.is_bare and twin.is_compiled(function)
-            if is_bare and twin.concrete_function(function, args, kwargs).variables:
+            is_bare = site.request.is_bare and calls.is_compiled(function)
+            if is_bare and calls.concrete_call(function, args, kwargs)[0].variables:
                 raise Unchecked("variables inside a graph")
             _sample_in_graph(call, [*before, *map(tf.stop_gradient, call.add_result(result))])
     if arrays is not None and site.due(("traced", in_xla, *call.key)):
@@ -48,7 +48,7 @@ def _check_generated(
 ) -> None:
     """Compile the kernel alone, as its caller is compiled, and run it on made-up values.
 
-    Variables and constants have values already, and keep them.
+    Constants keep their values, and so do variables, unless they are still as an initialiser left them.
     """
     places = [place for place, array in enumerate(given) if tf.is_symbolic_tensor(array)]
 
@@ -57,12 +57,48 @@ def _check_generated(
         return call.with_arguments(target, *(new.get(place, array) for place, array in enumerate(given)))
 
     def submit(*args: Any, **kwargs: Any) -> None:
-        call.submit(args, kwargs, result, generated=len(places) == len(given))
+        call.submit(
+            args, kwargs, result, generated=True, is_private=len(places) < len(given), reference=reference
+        )
 
     tensors = [made[place] for place in places]
+    reference: Function | None
     alone = tf.function(lambda *values: calling(function, *values), jit_compile=in_xla)
-    result = staged.run_alone(functools.partial(_run_if_harmless, alone, tensors))
-    calling(submit, *tensors)
+    concrete = staged.run_alone(functools.partial(_harmless, alone, tensors))
+    contract = call.site.contract
+    weights = made_up_weights.for_variables(_variables_on_both_sides(contract, given, concrete))
+    if call.site.request.is_bare and calls.is_compiled(function):
+        reference = staged.unbound(function, function.python_function)
+        vars(reference)["in_xla"] = in_xla
+    else:
+        reference = (
+            weights.seen_by(contract.reference)
+            if isinstance(contract, ReferenceContract) and weights
+            else None
+        )
+    with weights.standing_in():
+        captured = list(map(made_up_weights.handle_for, concrete.captured_inputs))
+        result = staged.run_alone(functools.partial(concrete._call_flat, tensors, captured))
+        calling(submit, *tensors)
+
+
+def _variables_on_both_sides(contract: Any, given: Sequence[Any], concrete: Any) -> list[Any]:
+    """Those that the reference will get from gpuemu. It may have its own copy of any other."""
+    passed = [*given, *trees.arrays_in(contract.entry.receiver)]
+    if not isinstance(contract, ReferenceContract):
+        own = {id(array) for array in _reached_by(contract.op.reference)} if not contract.op.builtin else ()
+        return [array for array in passed if id(array) not in own]
+    if contract.twin_of is not None:
+        return list(concrete.graph.variables)
+    has_self = contract.entry.takes_receiver or contract.entry.receiver is not None
+    return [*(passed if contract.passing.receiver or not has_self else ()), *_reached_by(contract.reference)]
+
+
+def _reached_by(function: Any) -> list[Any]:
+    tree = trees.Tree(functions=True)
+    tree.adopt(function)
+    tree.add(function, "")
+    return [leaf.array for leaf in tree.leaves]
 
 
 def _sample_in_graph(call: staged.StagedCall, tensors: Sequence[Any]) -> None:
@@ -81,17 +117,17 @@ def _sample_in_graph(call: staged.StagedCall, tensors: Sequence[Any]) -> None:
     tf.cond(tf.reshape(due, []), send, lambda: tf.constant(False))
 
 
-def _run_if_harmless(function: Any, tensors: Sequence[Any]) -> Any:
+def _harmless(function: Any, tensors: Sequence[Any]) -> Any:
     concrete = function.get_concrete_function(*tensors)
-    for op in graphs.operations_in(concrete.graph):
-        bodies = graphs.bodies_of(op)
+    for op in operations.operations_in(concrete.graph):
+        bodies = operations.bodies_of(op)
         # Made-up values must not reach a moving average, a random generator or a log.
         if op.op_def.is_stateful and op.type not in _READS and not bodies:
             raise Unchecked("side effects")
         if "cond" in bodies and _compares_floats(bodies["cond"]):
             raise Unchecked("loop that depends on values")
-    return concrete(*tensors)
+    return concrete
 
 
 def _compares_floats(graph: Any) -> bool:
-    return any(tensor.dtype.is_floating for op in graphs.operations_in(graph) for tensor in op.inputs)
+    return any(tensor.dtype.is_floating for op in operations.operations_in(graph) for tensor in op.inputs)

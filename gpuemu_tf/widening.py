@@ -21,7 +21,7 @@ from tensorflow.python.framework import func_graph, op_callbacks
 
 from gpuemu_core.sdk.basics import Undefined
 from gpuemu_core.sdk.kernels import Arithmetic, FlatFunction, Spec, Traces, narrowed
-from gpuemu_tf import graphs
+from gpuemu_tf import graphs, made_up_weights, operations
 from gpuemu_tf.arrays import from_numpy
 
 Program = Callable[[Sequence[np.ndarray], Arithmetic], Sequence[Any]]
@@ -57,7 +57,8 @@ def _trace(function: FlatFunction, specs: Sequence[Spec], widened: bool) -> Prog
             continue  # It would read the bits of the wrong format.
         graph.inputs = [*arguments, *graph.internal_captures]
         graph.outputs = [result for result in results if result is not None]
-        held = [captured(tensor) for tensor in graph.external_captures]
+        with made_up_weights.as_when_traced(graph):
+            held = [_captured(tensor) for tensor in graph.external_captures]
         return functools.partial(_run, graphs.plan_of(graph), held, [y is not None for y in results])
     return None
 
@@ -69,29 +70,26 @@ def _run(
     arrays: Sequence[np.ndarray],
     arithmetic: Arithmetic,
 ) -> Sequence[Any]:
-    arguments = [graphs.widen(from_numpy(values)) for values in arrays]
-    results = iter(graphs.Machine(arithmetic).run(plan, [*arguments, *map(private, held)]))
+    arguments = [operations.widen(from_numpy(values)) for values in arrays]
+    machine = graphs.Machine(arithmetic)
+    results = map(machine.whole, machine.run(plan, [*arguments, *map(_private, held)]))
     return [next(results) if given else None for given in present]
 
 
-def captured(tensor: Any) -> Any:
+def _captured(tensor: Any) -> Any:
     """A tensor that a graph closes over; for a variable, the value that it has now."""
     if tensor.dtype != tf.resource:
         return tensor
-    described = getattr(tensor, "_handle_data", None)
-    if not described or not described.shape_and_type:
+    if (spec := operations.variable_spec(tensor)) is None:
         raise Undefined("a resource that is not a variable has no float64 twin")
-    with record.stop_recording():
-        return graphs.Cell(
-            tf.raw_ops.ReadVariableOp(resource=tensor, dtype=described.shape_and_type[0].dtype)
-        )
+    return operations.Cell(operations.read(made_up_weights.handle_for(tensor), spec.dtype))
 
 
-def private(held: Any, change: Callable[[Any], Any] = lambda value: value) -> Any:
-    """What `captured` gave, in float64 and for one run."""
-    if isinstance(held, graphs.Cell):
-        return graphs.Cell(private(held.value, change))
-    return change(graphs.widen(held))
+def _private(held: Any) -> Any:
+    """What `_captured` gave, in float64 and for one run."""
+    return (
+        operations.Cell(_private(held.value)) if isinstance(held, operations.Cell) else operations.widen(held)
+    )
 
 
 @contextlib.contextmanager
@@ -103,26 +101,16 @@ def _dropping_casts(graph: Any) -> Iterator[None]:
 
     def cast_back(kind: Any, inputs: Any, attributes: Any, outputs: Any, **where: Any) -> Any:
         ours = kind in ("Cast", b"Cast") and where.get("graph") is graph
-        if not ours or inputs[0].dtype != tf.float64 or outputs[0].dtype not in graphs.WIDER:
+        if not ours or inputs[0].dtype != tf.float64 or outputs[0].dtype not in operations.WIDER:
             return None
         with record.stop_recording():  # A tape is about to record the pair as one cast.
-            return [graphs.widen(outputs[0])]
+            return [operations.widen(outputs[0])]
 
     op_callbacks.add_op_callback(cast_back)
     try:
         yield
     finally:
         op_callbacks.remove_op_callback(cast_back)
-
-
-@contextlib.contextmanager
-def taking_over() -> Iterator[graphs.Machine]:
-    """For a reference that has a graph already, and runs it on the machine that is evaluating it."""
-    machine = _machine.get()
-    if machine is None or not tf.executing_eagerly():
-        raise NotImplementedError("this reference needs values")
-    with _using(None):
-        yield machine
 
 
 @contextlib.contextmanager
@@ -139,7 +127,9 @@ def _intercepting(machine: graphs.Machine) -> Iterator[None]:
     """Widens each eager op of this thread as it is called. Other threads' ops pass straight through."""
 
     def execute(runtime: Any, kind: str, name: Any, *rest: Any) -> Any:
-        if _machine.get() is None or not machine.widened or _ON_VARIABLES.search(kind):
+        if _machine.get() is not None and _ON_VARIABLES.search(kind):
+            return original(runtime, kind, name, *map(made_up_weights.handle_for, rest))
+        if _machine.get() is None or not machine.widened:
             return original(runtime, kind, name, *rest)
         if kind == "Bitcast":
             raise NotImplementedError("reinterpreting bits has no float64 equivalent")
@@ -161,5 +151,5 @@ def _widened(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_widened(item) for item in value]
     if isinstance(value, tf.DType):
-        return graphs.WIDER.get(value, value)
-    return graphs.widen(value) if isinstance(value, tf.Tensor | tf.Variable) else value
+        return operations.WIDER.get(value, value)
+    return operations.widen(value) if isinstance(value, tf.Tensor | tf.Variable) else value

@@ -34,7 +34,7 @@ def generate(
         raise Unchecked(TOO_LARGE)
     drawn = _from_domains(contract, args, kwargs) if isinstance(contract, OpContract) and not is_large else {}
     return [
-        dtypes.round_to(drawn[id(array)], form.dtype) if id(array) in drawn else _ordinary(form, position)
+        dtypes.round_to(drawn[id(array)], form.dtype) if id(array) in drawn else ordinary(form, position)
         for position, (array, form) in enumerate(zip(arrays, forms, strict=True))
     ]
 
@@ -61,7 +61,7 @@ def _from_domains(
     }
 
 
-def _ordinary(form: Form, position: int) -> np.ndarray:
+def ordinary(form: Form, position: int) -> np.ndarray:
     """Integers of unknown meaning are 0 or 1, which suits an index, a mask and a length alike."""
     rng, block = Rng(0, "live", position), (min(elements(form.shape), _BLOCK),)
     values = rng.gaussian(block) if dtypes.is_float(form.dtype) else rng.integers(0, 1, block)

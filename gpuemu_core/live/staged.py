@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import ValidationError
 from gpuemu_core.live import made_up_inputs, trees
@@ -50,6 +52,12 @@ class StagedCall:
         self.refuse_beyond(MOST_GENERATED_BYTES)
         return made_up_inputs.generate(self.site.contract, args, kwargs)
 
+    def generate_again(self) -> list[Any]:
+        """As `generate`, once the call is over."""
+        forms = self.forms[self._templates[0][1]]
+        blanks = [np.broadcast_to(np.zeros((), dtypes.to_numpy(form.dtype)), form.shape) for form in forms]
+        return self.generate(*self._built(blanks)[0])
+
     def with_arguments(self, function: Function, *arrays: Any) -> Any:
         args, kwargs = self._built(arrays)[0]
         return function(*args, **kwargs)
@@ -62,6 +70,29 @@ class StagedCall:
         with self.counting_problems():
             (args, kwargs), result = self._built(arrays)
             self.submit(args, kwargs, result, **options)
+
+    def receive_backward(
+        self,
+        arrays: Sequence[Any],
+        upstream: Sequence[Any],
+        gradients: Sequence[Any],
+        *,
+        generated: bool = False,
+    ) -> None:
+        """As `receive`, with a gradient or None for each array of the result, and for each of the arguments."""
+        (args, kwargs), result = self._built(arrays)
+        given, made = arrays[: len(gradients)], arrays[len(gradients) :]
+        flowing = {id(array): each for array, each in zip(made, upstream, strict=True)}
+        self.site.backward.submit(
+            args,
+            kwargs,
+            result,
+            [flowing.get(id(value)) for _, value in trees.results(result)],
+            {id(array): each for array, each in zip(given, gradients, strict=True) if each is not None},
+            framework=self._framework,
+            precision=self.precision,
+            generated=generated,
+        )
 
     @contextlib.contextmanager
     def counting_problems(self) -> Iterator[None]:
@@ -78,8 +109,8 @@ class StagedCall:
         tree = trees.Tree(objects=False)
         template, start = tree.add(value, ""), len(self.forms)
         arrays = [leaf.array for leaf in tree.leaves]
+        self.forms += [leaf.adapter.form(leaf.array) for leaf in tree.leaves]
         for leaf in tree.leaves:
-            self.forms.append(leaf.adapter.form(leaf.array))
             leaf.array = None
         self._templates.append((template, slice(start, len(self.forms))))
         return arrays

@@ -108,13 +108,14 @@ def _problem(
     # An `out` buffer holds poison, which is no input to the answer.
     buffers = {id(values[name]) for name in op.out}
     inputs = [np.zeros_like(array) if id(array) in buffers else array for array in inputs]
+    formats = tuple(array.dtype.name for array in inputs)
 
     def evaluate(arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[np.ndarray]:
         try:
             if op.builtin and arithmetic.jitter is None:
                 with np.errstate(all="ignore"):  # Ours neither narrow nor write, so they need no guarding.
                     return [np.asarray(result) for result in function(*arrays)]
-            results = _runner(op, adapter).evaluate(function, arrays, arithmetic)
+            results = _runner(op, adapter).evaluate(function, arrays, replace(arithmetic, formats=formats))
             return [_numeric(result) for result in results]
         except (Undefined, MemoryError):
             raise

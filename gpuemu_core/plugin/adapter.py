@@ -43,6 +43,8 @@ class Arithmetic:
     underflow: float = 0.0  # With `shuffle`: such a sort takes floats below this for zero.
     # Is told how many elements an operation handles, exact ones too, where the adapter can see that.
     sees: Callable[[int], None] | None = None
+    # The dtypes that the last arrays had before they were widened. Random numbers may be drawn in them.
+    formats: tuple[str, ...] = ()
 
 
 def backward_sum_error(jitter: Jitter, sizes: np.ndarray) -> np.ndarray:

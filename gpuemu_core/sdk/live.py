@@ -1,8 +1,8 @@
 """What a framework needs to check live calls."""
 
 from gpuemu_core.infer.calls import Reference
-from gpuemu_core.infer.signatures import example, identifier, op_for
-from gpuemu_core.live import checks, config, frameworks, staged, trees
+from gpuemu_core.infer.signatures import example, identifier, identifiers, op_for
+from gpuemu_core.live import checks, config, frameworks, made_up_inputs, staged, trees
 from gpuemu_core.live.attempt import Attempt, Declined
 from gpuemu_core.live.checks import Check, Copier, Finding, Misfit, Retry
 from gpuemu_core.live.contracts import Request, contract_for
@@ -12,6 +12,10 @@ from gpuemu_core.live.log import LOG
 from gpuemu_core.live.observer import Observer, judge_stopped, select
 from gpuemu_core.live.op_calls import expected, rows_of
 from gpuemu_core.live.privacy import described
+from gpuemu_core.live.programs import steps
+from gpuemu_core.live.programs.check import OVERWRITTEN, ProgramCheck
+from gpuemu_core.live.programs.found import found_site
+from gpuemu_core.live.programs.program import Deferred, Part, Program, Value, loaded
 from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
 from gpuemu_core.live.rows import Axis, Rows, guessed_rows
 from gpuemu_core.live.site import SITES, LiveSite

@@ -221,6 +221,7 @@ EXACT: dict[str, Rule] = {
     "dynamic_slice": lambda x, *starts, slice_sizes: x[_window(x, starts, slice_sizes)],
     "dynamic_update_slice": _update_slice,
     "gather": _gather,
+    "gpuemu_tangents": lambda *operands, count, **_: operands[:count],
     "iota": _iota,
     "pad": _pad,
     "reduce_window_max": _pool(np.maximum, lowest),

@@ -18,7 +18,7 @@ from gpuemu_jax.interpreter import elementwise, indexing
 
 _INEXACT = {**elementwise.INEXACT, **indexing.INEXACT}
 _RULES = {**elementwise.EXACT, **indexing.EXACT, **_INEXACT}
-_CALLS = (
+CALLS = (
     "jit",
     "call",
     "closed_call",
@@ -44,11 +44,6 @@ _MAX_TRIPS = 100_000
 _FLUSHED, _SMALLEST = ("float32", "bfloat16"), 2.0**-126
 # In a half format, XLA rounds these after every term.
 _TERM_BY_TERM = ("cumprod", "cumsum", "reduce_window_sum", "scatter-add", "scatter-mul", "scatter-sub")
-
-# Calls a jaxpr on arguments of any dtypes, which only this machine can do.
-twin_p = core.Primitive("gpuemu_twin")
-twin_p.multiple_results = True
-twin_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 
 
 class Machine:
@@ -114,6 +109,10 @@ class Machine:
         if self.jitter and self._in_backward and _is_row_sum(equation):
             results = [results[0] + backward_sum_error(self.jitter, np.abs(operands[0]).sum(-1))]
         return self.rounded(equation, results) if inexact else results
+
+    def layer_of(self, stacked: Any, number: int) -> Any:
+        """What one trip of a scan gets."""
+        return stacked[number]
 
     def rounded(self, equation: Any, results: Sequence[Any]) -> Sequence[Any]:
         """The results of a step that a kernel would round."""
@@ -192,7 +191,12 @@ def _in_xla(equation: Any, operands: Sequence[Any]) -> Sequence[Any]:
         getattr(x, "dtype", None) in (np.float64, np.int64, np.uint64, np.complex128) for x in operands
     )
     wide = wide or any(getattr(v.aval.dtype, "itemsize", 0) == 8 for v in equation.outvars)
-    with jax.enable_x64(wide), jax.default_device(jax.devices("cpu")[0]), jax.ensure_compile_time_eval():
+    with (
+        jax.enable_x64(wide),
+        jax.threefry_partitionable(equation.ctx.threefry_partitionable),
+        jax.default_device(jax.devices("cpu")[0]),
+        jax.ensure_compile_time_eval(),
+    ):
         found = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     pairs = zip(found if primitive.multiple_results else [found], equation.outvars, strict=True)
     return [Machine(Arithmetic()).hold(result, variable.aval) for result, variable in pairs]
@@ -222,17 +226,22 @@ def _bitcast(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[A
     return [bits.view(result.dtype).reshape(result.shape)]
 
 
+def body_of(call: Any) -> Any:
+    return next(call.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in call.params)
+
+
+def is_exact_draw(call: Any) -> bool:
+    """A mask, or numbers between 0 and 1, come out the same in any kernel. Rounding must not move a dropout's."""
+    if call.params.get("name") != "_uniform":
+        return bool(call.params.get("name") == "_bernoulli")
+    return [atom.val if isinstance(atom, core.Literal) else None for atom in call.invars[1:]] == [0, 1]
+
+
 def _call(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]:
-    body = next(equation.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in equation.params)
-    return machine.run(body, operands)
-
-
-def _twin(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]:
-    """A kernel's sums of products are as wrong as if the weights that it holds had been rounded."""
-    jaxpr, machine = equation.params["jaxpr"], copy.copy(machine)
-    machine.is_compiled = not machine.widened
-    held = [machine.hold(value, v.aval) for value, v in zip(jaxpr.consts, jaxpr.jaxpr.constvars, strict=True)]
-    return machine.run(jaxpr, operands, machine.rounded(equation, held))
+    if is_exact_draw(equation):
+        machine = copy.copy(machine)
+        machine.jitter, machine.widened = None, False
+    return machine.run(body_of(equation), operands)
 
 
 def _cond(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]:
@@ -269,7 +278,9 @@ def _scan(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]
     order = slice(None, None, -1 if params["reverse"] else 1)
     rows = []
     for step in range(params["length"])[order]:
-        results = machine.run(params["jaxpr"], [*operands[:fixed], *carry, *(x[step] for x in scanned)])
+        results = machine.run(
+            params["jaxpr"], [*operands[:fixed], *carry, *(machine.layer_of(x, step) for x in scanned)]
+        )
         carry = results[:carried]
         rows.append(results[carried:])
     if not rows:
@@ -294,13 +305,12 @@ def _reduce_precision(machine: Machine, equation: Any, operands: list[Any]) -> S
 
 
 _STRUCTURED: dict[str, Callable[[Machine, Any, list[Any]], Sequence[Any]]] = {
-    **dict.fromkeys(_CALLS, _call),
+    **dict.fromkeys(CALLS, _call),
     **dict.fromkeys(_SILENT, lambda *_: []),
     "bitcast_convert_type": _bitcast,
     "cond": _cond,
     "convert_element_type": _convert,
     "custom_linear_solve": _linear_solve,
-    "gpuemu_twin": _twin,
     "reduce_precision": _reduce_precision,
     "scan": _scan,
     "while": _while,

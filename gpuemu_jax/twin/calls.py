@@ -1,0 +1,106 @@
+"""From a call of a jitted function to its check."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_core.sdk.live import Attempt, LiveSite, ProgramCheck
+from gpuemu_jax.twin.program import JaxProgram
+
+_programs: weakref.WeakKeyDictionary[Any, JaxProgram | str] = weakref.WeakKeyDictionary()
+_keys: weakref.WeakKeyDictionary[Any, tuple[Hashable, ...]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """One trace of a jitted function. Its twin thus has the same dtypes, x64 flag and captured values."""
+
+    jaxpr: Any
+    donated: Sequence[bool]
+    consts: Sequence[Any] = ()  # arguments that come before the caller's
+
+    @classmethod
+    def of(cls, traced: Any) -> Traced:
+        return cls(traced.jaxpr, traced._params["donated_invars"], traced._consts)
+
+    @property
+    def key(self) -> tuple[Hashable, ...]:
+        """Its shapes, and enough of its steps to tell two models apart that one `def` serves."""
+        if (key := _keys.get(self.jaxpr)) is None:
+            forms = (
+                (getattr(aval, "shape", ()), str(getattr(aval, "dtype", ""))) for aval in self.jaxpr.in_avals
+            )
+            names = tuple(equation.primitive.name for equation in self.jaxpr.eqns)
+            key = _keys[self.jaxpr] = (f"{hash(names):x}", *dict.fromkeys(forms))
+        return key
+
+    def check(
+        self, dynamic: Any, attempt: Attempt, arguments: Mapping[str, Any] | None = None
+    ) -> ProgramCheck:
+        """`dynamic` holds the arguments that are not static."""
+        flat = [*self.consts, *jax.tree.leaves(dynamic)]
+        if any(isinstance(value, jax.core.Tracer) for value in flat) or len(flat) != len(self.jaxpr.in_avals):
+            raise Unchecked("cannot run alone")
+        program = _program_of(self.jaxpr)
+        overwritten = {
+            at
+            for at, value in enumerate(program.sources)
+            if value < len(flat) and (self.donated[value] or isinstance(flat[value], np.ndarray))
+        }
+        return ProgramCheck(
+            program,
+            program.arrays(flat),
+            program.results,
+            attempt,
+            overwritten=overwritten,
+            arguments=arguments,
+        )
+
+
+def sampled(site: LiveSite, trace: Traced, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call code that was compiled from this trace, and takes no static argument."""
+    attempt = site.sample(trace.key, lambda attempt: trace.check((args, kwargs), attempt))
+    if attempt is None:
+        return run(*args, **kwargs)
+    with attempt.running():
+        result = run(*args, **kwargs)
+    attempt.finish(result)
+    return result
+
+
+def is_jitted(kernel: Any) -> bool:
+    return kernel.__class__.__name__ == "PjitFunction"
+
+
+def static_places(jitted: Any, count: int) -> set[int]:
+    return {number % count for number in jitted._jit_info.static_argnums if -count <= number < count}
+
+
+def split(jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The static arguments and the others, each as (args, kwargs)."""
+    places, names = static_places(jitted, len(args)), jitted._jit_info.static_argnames
+
+    def those(are_static: bool) -> Any:
+        positional = tuple(value for at, value in enumerate(args) if (at in places) is are_static)
+        return positional, {name: value for name, value in kwargs.items() if (name in names) is are_static}
+
+    return those(True), those(False)
+
+
+def _program_of(jaxpr: Any) -> JaxProgram:
+    if (known := _programs.get(jaxpr)) is None:
+        try:
+            known = JaxProgram.of(jaxpr)
+        except Unchecked as reason:
+            known = str(reason)
+        _programs[jaxpr] = known
+    if isinstance(known, str):
+        raise Unchecked(known)
+    return known
