@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
 from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset, Saver
@@ -45,9 +46,15 @@ def gpuemu_savers() -> Mapping[str, Callable[[], Saver]]:
     return {"torch": load_saver}
 
 
+def _watch_graphs(output_graph: ModuleType) -> None:
+    from gpuemu_torch.backend import watch_every_graph
+
+    watch_every_graph(output_graph)
+
+
 @hookimpl
 def gpuemu_presets() -> Iterable[Preset]:
-    return presets()
+    return [Preset("torch._dynamo.output_graph", _watch_graphs), *presets()]
 
 
 @hookimpl

@@ -23,6 +23,7 @@ _LEANING = 3
 # A term that is lost in the rounding of a sum is wholly wrong, and rightly so. Only larger ones count.
 _STANDS_OUT = 8
 _EXPLAINED = 0.75
+_NARROW_MISS = 2  # times the budget: a larger error is one that a fit must explain
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def with_drift(
                 return _described(verdict, fit, problem)
             # Five standard errors, were the rest of the error noise.
             is_suspect = fit.explained * fit.places.size > 25 and abs(fit.amount) > 2 * precision.unit
+            is_suspect = is_suspect and (verdict.score or 0) < _NARROW_MISS
             if is_coarse and is_suspect and (found := _beyond_rounding(fit, problem, outputs, precision)):
                 if verdict.ok:
                     name, count = problem.names[fit.output], outputs[fit.output].size
@@ -94,8 +96,9 @@ def _fits(problem: Problem, outputs: Sequence[np.ndarray]) -> Iterator[_Fit]:
             continue
         slopes: dict[int | None, np.ndarray] = {None: right}
         # The terms of a sum, such as a residual and a layer's result.
-        terms = [at for at in problem.floats if problem.inputs[at].size == output.size]
-        for at in terms if len(problem.floats) > 1 else ():
+        sizes = [problem.inputs[at].size for at in problem.floats]
+        terms = [at for at in problem.floats if [*sizes, output.size].count(problem.inputs[at].size) > 1]
+        for at in terms if len(sizes) > 1 else ():
             if at not in moved:
                 moved[at] = problem.probe(
                     [x * (1 + _STEP) if i == at else x for i, x in enumerate(problem.wide)]
@@ -116,6 +119,8 @@ def _beyond_rounding(
 ) -> _Fit | None:
     """Simulated rounding shows how far the errors may lean: a value that many elements share moves them all."""
     right, dtype = _at(problem.expected[fit.output], fit.places), outputs[fit.output].dtype.name
+    if np.count_nonzero(np.abs(fit.slope) > _STANDS_OUT * precision.unit * np.abs(right)) < _FEWEST:
+        return None
     budget = Budget(problem, [output.dtype.name for output in outputs], precision)
     runs = (problem.probe(budget.shaken(precision.unit), budget.jitter()) for _ in range(ROUNDS))
     simulated = np.array([_at(run[fit.output], fit.places) - right for run in runs if run])

@@ -8,6 +8,7 @@ from gpuemu_core.base.errors import (
     EXIT_UNJUDGED,
     EXIT_USAGE,
     NO_SCHEMA,
+    BrokenReference,
     BuildError,
     KernelFault,
     Kind,

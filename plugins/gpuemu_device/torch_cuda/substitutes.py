@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpuemu_device.torch_cuda.fused_attention import FUSED_ATTENTION
+from gpuemu_torch.fused_attention import FUSED_ATTENTION
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)

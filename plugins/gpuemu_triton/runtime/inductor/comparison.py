@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import clone_preserve_strides
-from torch.utils._pytree import tree_map_only
 
 from gpuemu_core.sdk.basics import KernelFault
-from gpuemu_core.sdk.live import WORKER, LiveSite, Request, config, frameworks, key_of
+from gpuemu_core.sdk.live import WORKER, LiveSite, config
 from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import emulating, this_thread
-from gpuemu_device.torch_cuda.fused_attention import FUSED_ATTENTION
-from gpuemu_device.torch_cuda.storage import tensors_in, unobserved
+from gpuemu_device.torch_cuda.storage import tensors_in
 
 
 def _is_compared(graph: Any) -> bool:
@@ -30,47 +26,12 @@ def _is_compared(graph: Any) -> bool:
 def _compile_forward(
     original: Callable[..., Any], inductor: Any, graph: Any, inputs: Sequence[Any], **kwargs: Any
 ) -> Any:
-    from gpuemu_torch.backend import checked
+    from gpuemu_torch.graphs.sampling import Watching, sampled
 
     compile = functools.partial(original, inductor, **kwargs)
     if not _is_compared(graph):
         return compile(graph, inputs)
-    function = checked(inductor, graph, inputs, compile)
-    return _reporting(function, vars(function)["gpuemu_site"])
-
-
-def _compile_backward(
-    original: Callable[..., Any], graph: Any, inputs: Sequence[Any], *args: Any, **kwargs: Any
-) -> Any:
-    """The graph that autograd traced, on the tensors that the compiled forward graph saved."""
-    if not _is_compared(graph):
-        return original(graph, inputs, *args, **kwargs)
-    steps = copy.deepcopy(graph.graph)  # Inductor rewrites the graph that it is given
-    for node in steps.nodes:
-        node.target = FUSED_ATTENTION.get(node.target, node.target)
-    twin = torch.fx.GraphModule(graph, steps).forward, frameworks.adapter_named("torch")
-    code = original(graph, inputs, *args, **kwargs)
-    if not hasattr(code, "current_callable"):  # it computes nothing
-        return code
-    compiled, name = code.current_callable, f"backward [{torch._guards.CompileContext.current_compile_id()}]"
-    site = LiveSite(_compile_backward, Request(name=name, twin=twin))
-    site.start()
-
-    def run(given: list[Any]) -> Any:
-        if not site.due(key_of(given, {})):
-            return compiled(given)
-        with (
-            unobserved(),
-            torch._C._DisableTorchDispatch(),
-        ):  # compiled code reuses the memory of what was saved
-            before = tree_map_only(torch.Tensor, clone_preserve_strides, given)
-        result = compiled(given)
-        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else None
-        site.submit(before, {}, tuple(result), framework="torch", precision=precision)
-        return result
-
-    code.current_callable = _reporting(run, site)
-    return code
+    return sampled(graph, inputs, compile, Watching(dict(inductor.config), around=_reporting))
 
 
 def _reporting(function: Callable[..., Any], site: LiveSite) -> Callable[..., Any]:
@@ -87,7 +48,6 @@ def _reporting(function: Callable[..., Any], site: LiveSite) -> Callable[..., An
             raise fault
         return result
 
-    vars(run)["gpuemu_site"] = site
     return run
 
 
@@ -101,6 +61,8 @@ def _report(site: LiveSite, failures: int) -> Exception | None:
     reasons = [*counts.skipped, *["a difference could not be judged"] * counts.inconclusive]
     if reasons and not counts.checked:
         session.note(f"the compiled graph {site.name} was not compared with eager code: {reasons[0]}")
+    for layer, reason in site.gaps().items() if counts.checked else ():
+        session.note(f"in the compiled graph {site.name}, {layer} was not compared with eager code: {reason}")
     verdict = counts.last_failure
     if verdict is None or counts.failed == failures:
         return None
@@ -113,5 +75,4 @@ PATCHES: dict[str, Callable[[Any], list[Patch]]] = {
     "torch._inductor.config": lambda _: [
         around(torch._TorchCompileInductorWrapper, "__call__", _compile_forward)
     ],
-    "torch._inductor.compile_fx": lambda module: [around(module, "compile_fx_backward", _compile_backward)],
 }

@@ -1,0 +1,1 @@
+"""Checking what torch.compile has made, whole or part by part."""

@@ -1,0 +1,225 @@
+"""Judging one call of a compiled graph, part by part."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from gpuemu_core.sdk.basics import BrokenReference, Undefined, dtypes
+from gpuemu_core.sdk.kernels import Form, Unchecked, Verdict
+from gpuemu_core.sdk.live import (
+    WORKER,
+    Attempt,
+    Copier,
+    Declined,
+    Finding,
+    LiveSite,
+    Observer,
+    ReferenceCheck,
+    Retry,
+    checks,
+    frameworks,
+)
+from gpuemu_torch.graphs.blame import Blame, layer_of
+from gpuemu_torch.graphs.capture import Capture
+from gpuemu_torch.graphs.draws import drops_unseen
+from gpuemu_torch.graphs.parts import Part
+from gpuemu_torch.graphs.rewrites import made_up_for
+from gpuemu_torch.graphs.source import name_of
+from gpuemu_torch.graphs.sweep import Sweep
+from gpuemu_torch.snapshots import is_on_host
+
+# One call leaves the rest of the queue to other kernels.
+_SHARE_OF_QUEUE = 0.75
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass
+class Graph:
+    """What the checks of one graph share."""
+
+    site: LiveSite
+    sweep: Sweep
+    is_backward: bool
+    doubts_replays: bool = False  # A CUDA graph's replay once differed from the same kernels, uncaptured.
+    blame: Blame = field(default_factory=Blame)
+    may_run_twice: bool = field(init=False)
+    sets_autocast: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        nodes = self.sweep.source.nodes
+        self.may_run_twice = not any(map(_reaches_outside, nodes))
+        self.sets_autocast = any("autocast" in name_of(node) for node in nodes)
+
+    def label(self, layer: str) -> str:
+        return f"{layer}{' (backward)' * self.is_backward}" if layer else self.site.name
+
+    def gaps(self) -> Mapping[str, str]:
+        return {self.label(layer_of(part)): gap for part, gap in self.sweep.gaps().items()}
+
+
+@dataclass
+class Judged:
+    """One part of one call."""
+
+    module: Any
+    forms: Mapping[str, Form]
+    scalars: Mapping[str, Any]
+    finding: Finding
+    precision: str | None
+
+    def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
+        pass
+
+    def judge(self) -> Finding:
+        return self.finding
+
+
+class PartsCheck:
+    forms: Mapping[str, Form] = {}
+    scalars: Mapping[str, Any] = {}
+
+    def __init__(self, graph: Graph, args: Sequence[Any], attempt: Attempt) -> None:
+        self._graph, self._sweep = graph, graph.sweep
+        attempt.is_twin = True
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        self._precision = frameworks.adapter_named("torch").prepare(tensors)
+        self._is_emulated = any(tensor.is_cuda and is_on_host(tensor) for tensor in tensors)
+        is_training = graph.is_backward or torch.is_grad_enabled()
+        self.tap = Capture(self._sweep.source, args, attempt.copier, is_training=is_training)
+        self.tap.may_run_twice, self.tap.doubts_replays = graph.may_run_twice, graph.doubts_replays
+        self._parts = self._choose(attempt)
+        self.tap.begin()
+
+    def _choose(self, attempt: Attempt) -> list[Part]:
+        site, sweep, tap = self._graph.site, self._sweep, self.tap
+        most = attempt.copier.limit * _SHARE_OF_QUEUE
+        room = most - WORKER.held
+        if room < most / 2:
+            raise Retry(checks.QUEUE_FULL)
+        chosen: dict[Part, None] = {}
+        is_full = False
+        for part in sweep.candidates(attempt.reason, repeats_failures=site.mode == "raise"):
+            needed = tap.extra_bytes(part)
+            if needed > most:
+                sweep.missed(part, checks.TOO_LARGE)
+            elif is_full := tap.nbytes + needed > room:
+                break
+            else:
+                tap.want(part)
+                chosen[part] = None
+        sweep.take(self, list(chosen))
+        site.insist(is_full and bool(sweep.waiting()))
+        if not chosen:
+            raise (
+                Retry(checks.QUEUE_FULL)
+                if is_full
+                else Unchecked(checks.TOO_LARGE)
+                if sweep.gaps()
+                else Declined
+            )
+        return list(chosen)
+
+    def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
+        self.tap.end(result)
+        self._graph.doubts_replays |= self.tap.replay_differs
+
+    def judge(self) -> Finding:
+        try:
+            return self._judge()
+        finally:
+            self._sweep.give_back(self)
+            self._graph.site.insist(bool(self._sweep.waiting()))
+
+    def _judge(self) -> Finding:
+        sweep, judged, reasons = self._sweep, dict[Part, Judged](), list[Exception]()
+        for part in self._parts:
+            WORKER.between_parts()
+            try:
+                judged[part] = found = self._judge_part(part)
+            except (Unchecked, BrokenReference, Undefined) as error:
+                reasons.append(error := _cause(error))
+                reason = str(error) if isinstance(error, Unchecked) else "it cannot run in float64"
+                sweep.missed(part, reason, for_good=not isinstance(error, Retry))
+                continue
+            # A mask of zeros, say, is all that a part with no float input will ever give.
+            is_fixed = not any(dtypes.is_float(form.dtype) for form in found.forms.values())
+            if is_fixed and "zeros_would_pass" in found.finding.verdict.rules:
+                sweep.judged(part, is_wrong=False)
+            elif found.finding.verdict.ok:
+                sweep.judged(part, is_wrong=False)
+                found.finding = Finding(found.finding.verdict)  # Its arrays can go.
+            elif found.finding.verdict.status != "fail":
+                sweep.missed(part, "no call could show it right or wrong")
+        verdicts = {part: found.finding.verdict for part, found in judged.items()}
+        passed = [part for part, verdict in verdicts.items() if verdict.ok]
+        failed = {part: v for part, v in verdicts.items() if v.status == "fail" and self._stands(part)}
+        wrong = [
+            (self._graph.label(layer), replace(judged[part].finding, verdict=verdict), judged[part])
+            for layer, (part, verdict) in self._graph.blame(failed, passed, sweep.parts).items()
+        ]
+        if passed or wrong:
+            total, count = (
+                sum(getattr(verdicts[part], name) for part in passed) for name in ("total", "judged")
+            )
+            return Finding(Verdict("pass", total=total, judged=count), framework="torch", parts=wrong)
+        unsure = next((verdict for verdict in verdicts.values() if verdict.status != "fail"), None)
+        if unsure is None:
+            raise reasons[0] if reasons else Retry("a buffer held something else")
+        return Finding(unsure, framework="torch")
+
+    def _judge_part(self, part: Part) -> Judged:
+        if not self._is_emulated and any(map(drops_unseen, part.steps)):
+            raise Unchecked("random")
+        arguments, results = self.tap.arguments(part), self.tap.results(part)
+        (module, contract), copier = self._sweep.twin_of(part), Copier(math.inf)
+        try:
+            check = ReferenceCheck(
+                contract, arguments, {}, Observer(copier, self._precision_of(part), "torch")
+            )
+            check.finish(results, lambda tensor: tensor)
+            finding = check.judge()
+        finally:
+            copier.release()
+        if not finding.verdict.ok:
+            self.tap.confirm_weights(part)
+        return Judged(module, self.tap.forms(part), check.scalars, finding, self._precision_of(part))
+
+    def _precision_of(self, part: Part) -> str | None:
+        """A part does not enter the graph's autocast regions, so their formats are read off its steps."""
+        arrays = self._sweep.source.arrays
+        used = {arrays[step].dtype for step in part.steps if step in arrays and self._graph.sets_autocast}
+        formats = [dtypes.canonical(dtype) for dtype in _HALVES if dtype in used]
+        return max(filter(None, (self._precision, *formats)), key=dtypes.unit, default=None)
+
+    def _stands(self, part: Part) -> bool:
+        """A pass may rewrite some steps so that a buffer rightly holds something else. Those that follow tell."""
+        node, sweep = part.results[0], self._sweep
+        if part.identity not in (each.identity for each in sweep.parts):
+            return False
+        if node.name in sweep.tapped and node not in sweep.source.outputs:
+            if not any(map(self.tap.has, sweep.readers[node])) and not sweep.is_settled(part):
+                sweep.missed(part, "it differed, in a call that could not show why")
+                return False
+            if rewritten := made_up_for(part, sweep, self.tap):
+                sweep.mend(rewritten)
+                return False
+        sweep.judged(part, is_wrong=True)
+        return True
+
+
+def _cause(error: Exception) -> Exception:
+    while isinstance(error, BrokenReference) and isinstance(error.__cause__, Unchecked | BrokenReference):
+        error = error.__cause__
+    return error
+
+
+def _reaches_outside(node: Any) -> bool:
+    """It may talk to other processes, or change state that it finds by name."""
+    namespace = getattr(node.target, "namespace", "aten")
+    is_named = any(isinstance(each, str) for each in (*node.args, *node.kwargs.values()))
+    return "c10d" in namespace or namespace == "symm_mem" or (namespace not in ("aten", "prims") and is_named)

@@ -1,0 +1,85 @@
+"""Seeing the buffers of Inductor's code as it runs.
+
+The kernels stay as they are. The Python that launches them gets a line before each buffer is let go, which hands
+it to the thread's tap, if there is one. That line needs nothing of gpuemu's, so cached code runs without it.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+_TAP = "gpuemu_tap"
+_LOOK_UP = f"{_TAP} = getattr(__import__('threading').current_thread(), {_TAP!r}, None)"
+_TAPPED = re.compile(rf"if {_TAP}: {_TAP}\('([^']+)'")
+_LAUNCHERS = re.compile(r"call|partition_\d+")
+_FILLS_NOTHING = re.compile(r"empty_strided.*|reinterpret_tensor|alloc_from_pool|assert_.*")
+
+
+class Tap(Protocol):
+    def __call__(self, name: str, tensor: Any) -> None: ...
+
+
+def current() -> Any:
+    return getattr(threading.current_thread(), _TAP, None)
+
+
+@contextlib.contextmanager
+def tapping(tap: Tap | None) -> Iterator[None]:
+    before = current()
+    setattr(threading.current_thread(), _TAP, tap)
+    try:
+        yield
+    finally:
+        setattr(threading.current_thread(), _TAP, before)
+
+
+def names_in(code: str) -> set[str]:
+    return set(_TAPPED.findall(code))
+
+
+def with_taps(code: str, names: Mapping[str, Sequence[str]]) -> str:
+    """`names` says what the tap is to call each buffer."""
+    added: dict[int, list[str]] = {}
+
+    def add(statement: ast.stmt, line: str) -> None:
+        added.setdefault(statement.lineno - 1, []).append(line)
+
+    for function in ast.walk(ast.parse(code)):
+        if not isinstance(function, ast.FunctionDef) or not _LAUNCHERS.fullmatch(function.name):
+            continue
+        add(function.body[0], _LOOK_UP)
+        # A buffer that one kernel both makes and overwrites is renamed before it holds anything.
+        filled: set[str] = set()
+        for statement in _statements(function.body):
+            mentioned = [each.id for each in ast.walk(statement) if isinstance(each, ast.Name)]
+            if isinstance(statement, ast.Delete):
+                going = [buffer for buffer in mentioned if buffer in filled]
+                filled.difference_update(going)
+            elif isinstance(statement, ast.Return):
+                going = sorted({*filled, *mentioned})
+            else:
+                going = []
+                filled.update(mentioned if _may_fill(statement) else ())
+            for buffer, name in ((buffer, name) for buffer in going for name in names.get(buffer, ())):
+                add(statement, f"if {_TAP}: {_TAP}({name!r}, {buffer})")
+    lines = code.split("\n")
+    for at in sorted(added, reverse=True):
+        indent = lines[at][: len(lines[at]) - len(lines[at].lstrip())]
+        lines[at:at] = [indent + line for line in added[at]]
+    return "\n".join(lines)
+
+
+def _statements(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in body:
+        yield from _statements(statement.body) if isinstance(statement, ast.With) else [statement]
+
+
+def _may_fill(statement: ast.stmt) -> bool:
+    value = getattr(statement, "value", None)
+    is_plain_call = isinstance(value, ast.Call) and isinstance(value.func, ast.Name)
+    return not (isinstance(value, ast.Name) or (is_plain_call and _FILLS_NOTHING.fullmatch(value.func.id)))  # type: ignore[union-attr]
