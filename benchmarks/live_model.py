@@ -1,58 +1,94 @@
-"""A Hugging Face language model under backend="gpuemu": how many graphs are judged, and any false alarm.
+"""A compiled language model under GPUEMU_WATCH=auto: the layers that are judged, alarms, and memory.
 
-    python -m benchmarks.live_model [--model distilbert/distilgpt2] [--dtype float32 bfloat16]
+    GPUEMU_WATCH=auto python -m benchmarks.live_model [--model 7b] [--device cuda] [--plant layers.17.mlp=scaled]
 
-Exits 1 on an alarm, or if fewer than most graphs were judged.
+Exits 1 unless every layer is judged and exactly the planted ones are wrong. Without the variable it prints only the
+tokens and the peak memory, to compare with.
 """
 
 import argparse
-import logging
+import re
 import sys
+import threading
+import time
+from pathlib import Path
 
 import torch
-import transformers
 
 import gpuemu
+from benchmarks import decoders
+from benchmarks.planted import planting
+from gpuemu_core.live.site import SITES
+from gpuemu_core.live.worker import WORKER
 
-PROMPT = "A kernel that is silently wrong costs more than one that crashes, because"
+MIB = 1 << 20
 
 
-def run(name, dtype, device):
-    """A prefill, then a step of decoding with the cache."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-    compiled = torch.compile(model.to(device).eval(), backend="gpuemu")
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids.to(
-        device
-    )
-    with torch.no_grad():
-        prefill = compiled(tokens)
-        compiled(prefill.logits[:, -1:].argmax(-1), past_key_values=prefill.past_key_values)
-    gpuemu.flush()
+class Peak(threading.Thread):
+    """Of the process's anonymous and pinned memory, which leaves out the libraries' files."""
+
+    def __init__(self):
+        super().__init__(daemon=True)
+        self.base = self.most = self.now()
+        self.start()
+
+    def now(self):
+        return 1024 * sum(
+            map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", Path("/proc/self/status").read_text()))
+        )
+
+    def run(self):
+        while True:
+            self.most = max(self.most, self.now())
+            time.sleep(0.005)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument(
+        "--model", default=decoders.SMOLLM2, help=f"a name, or one of {list(decoders.SHAPES)}"
+    )
+    parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--plant", nargs="*", default=[], metavar="LAYER=FAULT")
     arguments = parser.parse_args()
-    logging.basicConfig()
-    logging.getLogger("gpuemu").setLevel(logging.INFO)
-    shown = set()
-    for dtype in arguments.dtype:
-        run(arguments.model, dtype, arguments.device)
-        for name, found in gpuemu.stats().items():
-            if name not in shown:
-                counts = f"{found.passed} passed, {found.failed} failed, {found.inconclusive} inconclusive"
-                print(
-                    f"{dtype} {name}: {counts}, skipped {dict(found.skipped)}, {found.seconds:.0f} s",
-                    flush=True,
-                )
-                shown.add(name)
-    graphs = list(gpuemu.stats().values())
-    judged, alarms = sum(found.checked > 0 for found in graphs), sum(found.failed for found in graphs)
-    print(f"{judged} of {len(graphs)} graphs judged, {alarms} alarms")
-    return bool(alarms) or 2 * judged <= len(graphs)
+    faults = dict(each.split("=") for each in arguments.plant)
+    if faults:
+        torch._inductor.config.post_grad_custom_post_pass = planting(faults)
+    model = decoders.load(arguments.model, arguments.dtype, arguments.device)
+    print(f"{sum(weight.numel() for weight in model.parameters()) / 1e9:.2f} billion parameters")
+    decode, on_gpu = decoders.Decoder(model, 64), arguments.device == "cuda"
+    prompt = list(range(100, 124))
+    with WORKER._working:  # No check runs until the compiler's own memory has been taken.
+        print("tokens", decode(prompt, 8), flush=True)
+    peak, started = Peak(), time.monotonic()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        allocated = torch.cuda.memory_allocated()
+    for _ in range(4):
+        gpuemu.flush()
+        decode(prompt, 16)
+    gpuemu.flush()
+    extra = f"host {(peak.most - peak.base) / MIB:.0f} MiB"
+    extra += f", GPU {(torch.cuda.max_memory_allocated() - allocated) / MIB:.0f} MiB" if on_gpu else ""
+    print(f"{time.monotonic() - started:.0f} s; peak memory above that after compiling: {extra}")
+    print(f"the largest layer in float64: {decoders.largest_layer(model) / MIB:.0f} MiB")
+    if on_gpu:
+        print("CUDA graphs skipped:", torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])
+    found, gaps = gpuemu.stats(), {}
+    for site in list(SITES.values()):
+        gaps |= site.gaps()
+        if sweep := getattr(getattr(site.gaps, "__self__", None), "sweep", None):
+            counts = found[site.name]
+            print(
+                f"{site.name}: {len(sweep.parts) - len(sweep.gaps())} of {len(sweep.parts)} parts judged; "
+                f"{counts.passed} calls passed, {counts.failed} failed, skipped {dict(counts.skipped)}"
+            )
+    unjudged = [name for name, counts in found.items() if not counts.checked]
+    wrong = sorted(name for name, counts in found.items() if counts.failed and "[" not in name)
+    print(f"{len(found)} names; unjudged: {unjudged}, {gaps}; wrong: {wrong}")
+    is_as_planted = [name.removeprefix("model.") for name in wrong] == sorted(faults)
+    return bool(found) and not (is_as_planted and not unjudged and not gaps)
 
 
 if __name__ == "__main__":

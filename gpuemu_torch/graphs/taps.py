@@ -65,8 +65,9 @@ def with_taps(code: str, names: Mapping[str, Sequence[str]]) -> str:
             else:
                 going = []
                 filled.update(mentioned if _may_fill(statement) else ())
-            for buffer, name in ((buffer, name) for buffer in going for name in names.get(buffer, ())):
-                add(statement, f"if {_TAP}: {_TAP}({name!r}, {buffer})")
+            for buffer in going:
+                for name in names.get(buffer, ()):
+                    add(statement, f"if {_TAP}: {_TAP}({name!r}, {buffer})")
     lines = code.split("\n")
     for at in sorted(added, reverse=True):
         indent = lines[at][: len(lines[at]) - len(lines[at].lstrip())]

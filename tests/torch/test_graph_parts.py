@@ -182,3 +182,58 @@ def test_writes_in_place_are_followed(faults):
     with planted(faults):
         torch.compile(Cached(), backend="gpuemu")(inputs(), torch.ones(2, 5, WIDTH))
     assert wrong() if faults else all_passed()
+
+
+def llama(**more):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 500}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, initializer_range=0.05, **more)
+    return transformers.LlamaForCausalLM(config).bfloat16().cuda()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("faults", [{}, {"layers.1.mlp": "scaled"}])
+@torch.no_grad()
+def test_a_replayed_cuda_graph_is_judged_and_its_cache_written_once(faults, monkeypatch):
+    import transformers
+
+    monkeypatch.setenv("GPUEMU_SAMPLE_RATE", "1")
+    model = llama().eval()
+
+    def decoded(backend):
+        cache, token = transformers.StaticCache(model.config, max_cache_len=32), torch.tensor([[5]]).cuda()
+        model(torch.arange(9).cuda()[None], past_key_values=cache)
+        step = torch.compile(model, backend=backend, mode="reduce-overhead")
+        return [step(token + at, past_key_values=cache).logits.clone() for at in range(6)]
+
+    with planted(faults):
+        assert all(map(torch.equal, decoded("inductor"), decoded("gpuemu")))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert wrong() == {f"model.{layer}" for layer in faults} and not gaps()
+    assert [found.checked for name, found in gpuemu.stats().items() if "[" in name] == [6]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+@pytest.mark.parametrize("make", [llama, lambda: Model(2, rate=0.3).cuda()])
+def test_training_on_a_gpu_is_judged_and_unchanged(make, mode, monkeypatch):
+    monkeypatch.setenv("GPUEMU_SAMPLE_RATE", "1")
+
+    def trained(backend):
+        torch.manual_seed(0)
+        model = make()
+        compiled = torch.compile(model, backend=backend, mode=mode)
+        optimiser, tokens = torch.optim.SGD(model.parameters(), 0.01), torch.arange(16).cuda()[None]
+        for _ in range(4):
+            is_plain = isinstance(model, Model)
+            result = compiled(inputs().cuda()) if is_plain else compiled(tokens, use_cache=False).logits
+            result.float().square().mean().backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            gpuemu.flush()
+        return list(model.parameters())
+
+    assert all(map(torch.equal, trained("inductor"), trained("gpuemu")))
+    assert gaps() == {} and all_passed() and len(gpuemu.stats()) == 2
