@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -12,7 +13,13 @@ from gpuemu_torch.graphs.parts import Part
 from gpuemu_torch.graphs.source import Source, name_of
 
 _JOINS = ("add", "iadd", "add_")
-_WORSE = 4  # A part that is this many times further out than an earlier one has a fault of its own.
+_SLIGHT = 2  # times its budget
+
+
+class _Fault(NamedTuple):
+    layer: str
+    step: Node
+    is_slight: bool  # so it does not explain a gross error in another part
 
 
 def layer_of(part: Part) -> str:
@@ -25,43 +32,49 @@ class Blame:
     """Compiled code may work a residual sum out again wherever it needs it, so one fault can fail several parts."""
 
     def __init__(self) -> None:
-        self._known: dict[
-            Node, tuple[str, float]
-        ] = {}  # a fault's steps: its layer, and the score that it gave
+        self._known: dict[Node, _Fault] = {}  # by the steps that it lies in
 
     def __call__(
-        self, failed: Mapping[Part, Verdict], passed: Collection[Part], parts: Sequence[Part]
+        self, failed: Mapping[Part, Verdict], parts: Sequence[Part]
     ) -> dict[str, tuple[Part, Verdict]]:
         """One part for each layer that is wrong. `parts` are all the graph's."""
-        cleared = {node for part in passed for node in _nodes(part) - set(part.results)}
         found: dict[str, tuple[Part, Verdict]] = {}
-        for part in (part for part in parts if part in failed):
-            verdict, source = failed[part], part.source
-            score = verdict.score or 1 / _WORSE  # An error of scale alone has none.
-            # Had an older step been wrong, an earlier part would have failed first.
-            before = (each for each in parts[: parts.index(part)] if each not in failed)
-            earlier = {step for each in before for step in each.steps if step not in each.results}
-            suspects = _nodes(part) - self._known.keys() - cleared - earlier or set(part.results)
-            known = [self._known[step] for step in reversed(part.steps) if step in self._known]
-            if (term := _scaled_term(part, verdict)) is not None:
-                layer, last = _ending_at(source, term, part), term
-                verdict = verdict.noting(
-                    drift=verdict.details["drift"].replace(part.names[term], "its result")
-                )
-                suspects = set(_readers(part, term))
-            elif part.results[0] in self._known or any(score <= _WORSE * then for _, then in known):
-                layer, last = (self._known.get(part.results[0]) or known[0])[0], part.results[0]
-                suspects = set()
-            else:
-                for other in failed:
-                    suspects = suspects & _nodes(other) if suspects & set(other.steps) else suspects
-                layer, last = _among(
-                    part, suspects, is_scaled=verdict.details.get("scaled") == verdict.output
-                )
-            self._known = dict.fromkeys(suspects & set(part.steps), (layer, score)) | self._known
-            where = f"that value comes from {name_of(last)}{source.places[last]}"
-            found.setdefault(layer, (part, verdict.noting(operation=where)))
+        order = [part for part in parts if part in failed]
+        # A fault that the oracle has put down to one term is the surest, and explains the others' share of it.
+        for part in sorted(order, key=lambda part: _scaled_term(part, failed[part]) is None):
+            fault, verdict = self._fault_of(part, failed[part], parts, order[order.index(part) + 1 :])
+            where = f"that value comes from {name_of(fault.step)}{part.source.places[fault.step]}"
+            found.setdefault(fault.layer, (part, verdict.noting(operation=where)))
         return found
+
+    def _fault_of(
+        self, part: Part, verdict: Verdict, parts: Sequence[Part], later: Sequence[Part]
+    ) -> tuple[_Fault, Verdict]:
+        is_slight = (verdict.score or 0) < _SLIGHT
+        is_scaled = verdict.details.get("scaled") == verdict.output
+        if (term := _scaled_term(part, verdict)) is not None:
+            fault = _Fault(_ending_at(part.source, term, part), term, is_slight)
+            self._known = dict.fromkeys(_readers(part, term), fault) | self._known
+            return fault, verdict.noting(
+                drift=verdict.details["drift"].replace(part.names[term], "its result")
+            )
+        for step in reversed(part.steps):
+            known = self._known.get(step)
+            if known and (step in part.results or (not is_scaled and (is_slight or not known.is_slight))):
+                return known, verdict
+        # Had an older step been wrong, an earlier part would have failed first. A later one that passes clears more.
+        at = parts.index(part)
+        older = {node for each in parts[:at] for node in _nodes(each) - set(each.results)}
+        own = _nodes(part)
+        shared = [each for each in later if not own.isdisjoint(each.steps)]
+        suspects = own - older if is_scaled or not shared else (own & _nodes(shared[0])) - older
+        if not any(step in suspects for step in part.steps):
+            suspects = own - self._known.keys()
+        elif not shared:
+            suspects -= {node for each in parts[at + 1 :] for node in each.steps} - set(part.results)
+        fault = _Fault(*_among(part, suspects, is_scaled=is_scaled), is_slight)
+        self._known = dict.fromkeys(suspects & set(part.steps), fault) | self._known
+        return fault, verdict
 
 
 def _scaled_term(part: Part, verdict: Verdict) -> Node | None:

@@ -160,7 +160,7 @@ class PartsCheck:
         failed = {part: v for part, v in verdicts.items() if v.status == "fail" and self._stands(part)}
         wrong = [
             (self._graph.label(layer), replace(judged[part].finding, verdict=verdict), judged[part])
-            for layer, (part, verdict) in self._graph.blame(failed, passed, sweep.parts).items()
+            for layer, (part, verdict) in self._graph.blame(failed, sweep.parts).items()
         ]
         if passed or wrong:
             total, count = (

@@ -131,6 +131,8 @@ def _names(now: Compilation, lowering: Any, code: str) -> Mapping[str, Sequence[
         array = now.source.arrays.get(now.source.named[origin])
         if array is None or array.dtype != getattr(value_of(node), "dtype", None):
             continue
+        if _buffer(now.boxes.get(node)) is None:
+            node = _as_handed_on(now.source.named[origin], node)
         while (buffer := _buffer(now.boxes.get(node))) is None and name_of(node) in _SAME_ORDER:
             node = node.args[0]  # type: ignore[assignment]
             if node in held or node.op == "placeholder":
@@ -141,6 +143,21 @@ def _names(now: Compilation, lowering: Any, code: str) -> Mapping[str, Sequence[
     for buffer, draw in draws.found_in(made, lambda node: _buffer(now.boxes.get(node), inputs=True), code):
         names[buffer].append(str(draw))
     return names
+
+
+def _as_handed_on(origin: Node, node: Node) -> Node:
+    """A pass may put steps of its own between a value and its readers. What they read then stands for it."""
+    readers, last = {user.name for user in origin.users}, node
+    while (
+        len(last.users) == 1 and not _mark(user := next(iter(last.users)), MADE_FROM) and user.op != "output"
+    ):
+        last = user
+    before, after = value_of(node), value_of(last)
+    is_alike = isinstance(after, torch.Tensor) and (after.dtype, str(after.shape)) == (
+        before.dtype,
+        str(before.shape),
+    )
+    return last if is_alike and all(_mark(user, MADE_FROM) in readers for user in last.users) else node
 
 
 def _buffer(box: Any, *, inputs: bool = False) -> str | None:
