@@ -34,7 +34,7 @@ from gpuemu_core.plugin.live import Form, Tracker, Unchecked
 
 Contract = OpContract | ReferenceContract
 
-# How many more calls of a class are followed after one whose backward pass never came, and for how many classes.
+# How many more calls of a class are followed beyond those that are due, and for how many classes.
 _MOST_TRIES, _MOST_OWED = 3, 256
 # Calls that wait for their backward pass may hold this share of the queue, and after so many seconds give it up.
 _WAITING_SHARE, _PATIENCE = 0.25, 300.0
@@ -55,6 +55,7 @@ class Backward:
     def __init__(self, forward: Reporter, contract: Callable[[Any], Contract]) -> None:
         self._forward, self._contract = weakref.ref(forward), contract
         self._owed: set[Hashable] = set()
+        self._answered: set[Hashable] = set()
         self._tries: collections.Counter[Hashable] = collections.Counter()
         self._turns: collections.Counter[str] = collections.Counter()
         self._dependent = {weights.CHANGED}  # An optimiser's step follows at once.
@@ -153,6 +154,11 @@ class Backward:
             check.flow.let_go()
             check.arrived(generated=generated, is_private=is_private)
 
+    def awaits(self, key: Hashable) -> None:
+        """A trial run has no backward pass, so more calls of a class are followed until one has come."""
+        if key not in self._answered:
+            self.owe(key)
+
     def owe(self, key: Hashable, *, counts: bool = True) -> None:
         """The next call of this class is followed, whether or not it is due."""
         forward = self._forward()
@@ -176,6 +182,10 @@ class Backward:
         site, counting = self._site
         if key is not NO_KEY:
             next(counting.counter)
+        if key not in self._answered and key in self._tries:
+            self._answered.add(key)
+            self._owed.discard(key)
+            self._tries[key] = 0
         self._turns.update(flow.wanted)
         if not all(self._turns[name] for name in flow.left_out):
             self.owe(key)
@@ -199,7 +209,8 @@ class BackwardCheck:
         self._check: Check | None = None
         self._error: Exception | None = None
         self._doubts: list[tuple[str, Callable[[], Any]]] = []
-        self._unclaimed: weakref.finalize[..., Any] = weakref.finalize(self, observer.copier.release)
+        self._unclaimed = weakref.finalize(self, observer.copier.release)
+        self._unclaimed.atexit = False
 
     @property
     def held(self) -> int:
@@ -240,11 +251,7 @@ class BackwardCheck:
             assert tracker is not None
             if tracker.attach(results, result, self):
                 _waiting.add(self)
-                self._unclaimed.detach()
-                self._unclaimed = weakref.finalize(
-                    self, _never_came, self._kernel, self._key, self._observer.copier
-                )
-                self._unclaimed.atexit = False
+                self._kernel.awaits(self._key)
 
     @contextlib.contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -324,11 +331,6 @@ class BackwardCheck:
                 raise
             # If it cannot run at all, the check of the forward pass says so.
             raise Unchecked(NO_GRADIENT) from None
-
-
-def _never_came(kernel: Backward, key: Hashable, copier: Copier) -> None:
-    copier.release()
-    kernel.owe(key)
 
 
 def _has_room(limit: float) -> bool:

@@ -75,9 +75,8 @@ def _key_function(kind: type) -> KeyFunction:
     is_setting = issubclass(kind, enum.Enum | numbers.Number | np.dtype | type)
     if is_setting or kind.__name__.lower() in ("dtype", "device"):
         return lambda value: value
-    if hasattr(
-        kind, "next_functions"
-    ):  # Only an autograd function's context says if a backward pass can come.
+    # Inside an autograd function, only its context says whether a backward pass can come.
+    if hasattr(kind, "next_functions"):
         return lambda context: bool(context.next_functions)
     # Each layer of a model is worth a check of its own; each request's context object is not.
     return id if any("__call__" in vars(base) for base in kind.__mro__) else type

@@ -132,8 +132,8 @@ def hooked(layer, x):
 def after_a_trial_run(layer, x):
     with torch.no_grad():
         layer(x)
-    layer(x)
-    layer(x).sin().sum().backward()
+    trial = layer(x)
+    (layer(x).sin() * trial.detach()).sum().backward()
 
 
 LOOPS = [
