@@ -36,7 +36,9 @@ class AsCalled:
         self.sharing = {name for group in self._groups if len(group) > 1 for name in group}
 
     def __call__(self, arrays: Mapping[str, Any]) -> Any:
-        placed = {name: view for group in self._groups for name, view in _views(group, arrays).items()}
+        # An excerpt of a large call has other shapes, and is left dense.
+        groups = [group for group in self._groups if all(arrays[n].shape == group[n].shape for n in group)]
+        placed = {name: view for group in groups for name, view in _views(group, arrays).items()}
         with torch.set_grad_enabled(self._grad), _cuda_autocast() if self._is_emulated else nullcontext():
             result = self._twin({**arrays, **placed})
         for name, view in placed.items():

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
-from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, Undefined, one_line
 from gpuemu_core.infer.excerpts import Part, alike, furthest_off, parts_of
+from gpuemu_core.infer.holding import Holding
 from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.model.op import Op
-from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction
+from gpuemu_core.plugin.adapter import Adapter, Arithmetic
 from gpuemu_core.plugin.live import Form, Loan, Unchecked
 
 BUFFERS = ("out", "output", "dst", "result")
@@ -137,7 +136,7 @@ def infer_call(reference: Reference, call: Call, promised: Mapping[str, str] | N
     inputs = {name: of_inputs[name].of(x) if name in of_inputs else x for name, x in inputs.items()}
     around = [(of_inputs[name], call.before[name]) if name in of_inputs else None for name in varied]
     kept = [of_results.get(name) for name in kinds]
-    adapter = _Holding(reference.adapter, held, around, kept, list(call.differentiated.values()))
+    adapter = Holding(reference.adapter, held, around, kept, list(call.differentiated.values()))
     first = adapter.remember(list(inputs.values()), list(results.values()))
 
     def function(*given: Any) -> list[Any]:
@@ -230,77 +229,3 @@ def _varied(call: Call, plain: Collection[str]) -> list[str]:
     spare = sorted((name for name in floats if name not in varied), key=lambda name: arrays[name].size)
     varied += spare[: max(0, _FEWEST_VARIED - len(varied))]
     return varied + [name for name in arrays if name not in floats]
-
-
-class _Holding:
-    """An adapter that hands the reference some more arrays than the oracle knows of, through `current`.
-
-    Where the oracle knows only a part of an input, the rest is put `around` it. `kept` are its parts of the results,
-    and `gradients` those of the gradients.
-    """
-
-    def __init__(
-        self,
-        adapter: Adapter,
-        held: Arrays,
-        around: Sequence[tuple[Part, np.ndarray] | None],
-        kept: Sequence[Part | None],
-        gradients: Sequence[Part | None],
-    ) -> None:
-        self._adapter, self._held, self._around, self._kept = adapter, held, around, kept
-        self._gradients = gradients
-        self._first: tuple[Sequence[np.ndarray], list[np.ndarray]] | None = None
-        self._wide = [dtypes.widen(array) for array in held.values()]
-        self.current: dict[str, Any] = {}
-        # Some adapters trace a function once and know it again by its identity. The keys are weak, or a
-        # cycle would keep a model's weights until the collector next runs.
-        self._extended: WeakKeyDictionary[FlatFunction, FlatFunction] = WeakKeyDictionary()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._adapter, name)
-
-    def remember(self, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The oracle's first run is one that has been made already."""
-        self._first = inputs, _cut(results, self._kept)
-        return self._first[1]
-
-    def evaluate(self, function: FlatFunction, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> Any:
-        if self._first is not None and arithmetic == Arithmetic():
-            (inputs, results), self._first = self._first, None
-            if len(inputs) == len(arrays) and all(map(same_bits, map(dtypes.widen, inputs), arrays)):
-                return results
-        arrays = [
-            part if whole is None else _surrounded(part, *whole, arithmetic)
-            for part, whole in itertools.zip_longest(arrays, self._around)
-        ]
-        held = self._wide if arithmetic.widened else list(self._held.values())
-        extended = self._extended.setdefault(
-            function, _extended(proxy(function), list(self._held), self.current)
-        )
-        has_upstream = len(arrays) > len(self._around)
-        results = self._adapter.evaluate(extended, [*held, *arrays], arithmetic)
-        return _cut(results, self._gradients if has_upstream else self._kept)
-
-
-def _cut(results: Sequence[Any], parts: Sequence[Part | None]) -> list[Any]:
-    return [x if part is None else part.of(x) for x, part in itertools.zip_longest(results, parts)]
-
-
-def _surrounded(values: np.ndarray, part: Part, rest: np.ndarray, arithmetic: Arithmetic) -> np.ndarray:
-    whole = rest.astype(values.dtype, order="C")
-    if arithmetic.jitter is not None:  # A result may depend on rows that the oracle cannot vary.
-        for some in np.array_split(whole.reshape(-1), 1 + whole.size // _EXCERPT):
-            some *= arithmetic.jitter(some.shape)
-    whole[part.index] = values
-    return whole
-
-
-def _extended(function: FlatFunction, names: Sequence[str], current: dict[str, Any]) -> FlatFunction:
-    def extended(*given: Any) -> Sequence[Any]:
-        current.update(zip(names, given, strict=False))
-        try:
-            return function(*given[len(names) :])
-        finally:
-            current.clear()
-
-    return extended

@@ -14,6 +14,8 @@ from gpuemu_core.plugin.live import Selection
 Shape = tuple[int, ...]
 
 _ALWAYS_WHOLE = 2**14
+_FEWEST = 4  # along an axis
+_SLACK = 4  # times too many elements are better than cutting another axis
 _BLOCK = 2**16  # Each run of so many elements names one suspect.
 
 _random = random.Random()
@@ -96,10 +98,18 @@ def pick(size: int, count: int, wanted: Sequence[int] = ()) -> list[int]:
     return sorted(list(dict.fromkeys([*first, *ends, *_random.sample(range(size), count)]))[:count])
 
 
+def agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Whether two float64 runs differ by no more than the order of their sums explains."""
+    expected = expected.astype(np.float64, copy=False)
+    scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+    return found.shape == expected.shape and np.allclose(found, expected, 1e-9, 1e-12 * scale, equal_nan=True)
+
+
 def _counts(shape: Shape, most: float) -> dict[int, int]:
-    sizes = list(shape)
-    for axes in (range(len(shape) - 1), range(len(shape))):
-        while math.prod(sizes) > most and (longer := [axis for axis in axes if sizes[axis] > 4]):
-            axis = max(longer, key=sizes.__getitem__)
-            sizes[axis] = max(4, sizes[axis] // 2)
-    return {axis: size for axis, size in enumerate(sizes) if size < shape[axis]}
+    """Outer axes go first: batches and heads are independent, where positions may not be."""
+    sizes, counts = list(shape), {}
+    for axis in range(len(shape)):
+        if math.prod(sizes) > (_SLACK if counts else 1) * most:
+            while math.prod(sizes) > most and sizes[axis] > _FEWEST:
+                sizes[axis] = counts[axis] = max(_FEWEST, sizes[axis] // 2)
+    return counts

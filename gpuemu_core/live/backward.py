@@ -85,6 +85,11 @@ class Backward:
         site.tally.is_watched = True
         return site, counting
 
+    def before(self, key: Hashable) -> None:
+        """A call that is to be followed is not for that reason a new class to the kernel's sampler."""
+        if key in self._owed:
+            self.forward.sampler.see_again(key)
+
     def follow(
         self, key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any], attempt: Attempt | None
     ) -> BackwardCheck | None:
@@ -184,6 +189,7 @@ class Backward:
             next(counting.counter)
         if key not in self._answered and key in self._tries:
             self._answered.add(key)
+            self.before(key)
             self._owed.discard(key)
             self._tries[key] = 0
         self._turns.update(flow.wanted)

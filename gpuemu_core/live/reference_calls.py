@@ -280,7 +280,7 @@ def _affordable(results: Mapping[str, Form], copier: Copier) -> dict[str, Part]:
     width = max((dtypes.to_numpy(form.dtype).itemsize for form in results.values()), default=1)
     most = int(min(_MOST_RESULTS, max(MOST_ELEMENTS, (copier.limit - 2 * copier.held) / (2 * width))))
     shapes = {name: form.shape for name, form in results.items()}
-    return parts_of(shapes, MOST_ELEMENTS // 2) if sum(map(elements, shapes.values())) > most else {}
+    return parts_of(shapes, MOST_ELEMENTS // 4) if sum(map(elements, shapes.values())) > most else {}
 
 
 def _narrowest(names: Sequence[str], *asked: str | None) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.base.errors import BrokenReference, Undefined, UsageError
-from gpuemu_core.infer.excerpts import pick
+from gpuemu_core.infer.excerpts import agree, pick
 from gpuemu_core.live.checks import MOST_ELEMENTS, TOO_LARGE, Retry, elements
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Selection, Unchecked
@@ -164,11 +164,4 @@ def _agrees(
         return array[(slice(None),) * position + (part,)]
 
     fewer = evaluate({**inputs, **{name: cut(inputs[name], at) for name, at in axis.inputs.items()}})
-    for name, values in whole.items():
-        expected = cut(values, axis.output(name)).astype(np.float64)
-        scale = np.abs(expected).max(initial=0, where=np.isfinite(expected))
-        if fewer[name].shape != expected.shape:
-            return False
-        if not np.allclose(fewer[name], expected, rtol=1e-9, atol=1e-12 * scale, equal_nan=True):
-            return False
-    return True
+    return all(agree(fewer[name], cut(values, axis.output(name))) for name, values in whole.items())

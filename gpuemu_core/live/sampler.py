@@ -162,6 +162,12 @@ class Sampler:
                 self.seen.discard(key)
             return True
 
+    def see_again(self, key: Hashable) -> None:
+        """Undoes taking a key out of `seen`, which brings its next call past the wrapper."""
+        with self._lock:
+            if key not in self._owed:
+                self.seen.add(key)
+
     def _duty(self, key: Hashable, is_unseen: bool, is_due: bool) -> Reason | None:
         """Why this call is checked whatever the budget."""
         is_owed = key in self._owed

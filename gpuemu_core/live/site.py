@@ -83,6 +83,7 @@ class LiveSite(Reporter):
         """Where a wrapper sends a call that it cannot wave through. `key` is None if it could not make one."""
         if key is None and not SUSPENDED.get() and (tracer := self._tracer_among(args, kwargs)) is not None:
             return tracer.call_traced(self, function, args, kwargs)
+        self.backward.before(key)
         attempt = self.begin(key, lambda: (args, kwargs), is_direct=True)
         # A compiler's backend has the backward graph to check.
         followed = None if self.request.twin else self.backward.follow(key, args, kwargs, attempt)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -35,6 +36,18 @@ def outcome(name=None):
     """Passed, failed, inconclusive and skipped."""
     found = counts(name)
     return found.passed, found.failed, found.inconclusive, dict(found.skipped)
+
+
+@contextlib.contextmanager
+def tf32_allowed(is_allowed=True):
+    import torch
+
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if is_allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
 
 
 def run_python(folder, *arguments, files=None, **variables):

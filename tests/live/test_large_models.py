@@ -151,3 +151,18 @@ def test_long_attention_is_disturbed_a_head_at_a_time(monkeypatch):
     with computing(Arithmetic(jitter=lambda shape: np.ones(shape))):
         found = F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True)
     torch.testing.assert_close(found, F.scaled_dot_product_attention(q, k, k, mask, enable_gqa=True))
+
+
+def test_probes_run_on_the_excerpt_alone_where_its_rows_are_independent(monkeypatch):
+    monkeypatch.setattr(calls, "_SEEN_WHOLE", 2**16)
+    monkeypatch.setattr(calls, "_EXCERPT", 2**14)
+    heads = []
+
+    def attend(q):
+        heads.append(q.shape[1])
+        return F.scaled_dot_product_attention(q, q.flip(-1), q, is_causal=True)
+
+    q = randn(1, 16, 128, 64).bfloat16()
+    expected = attend(q)
+    gpuemu.validate(reference=attend)(lambda q: expected)(q)
+    assert outcome() == PASSED and heads[:3] == [16, 16, 4] and set(heads[3:]) == {4}
