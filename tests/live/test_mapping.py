@@ -96,6 +96,7 @@ def test_a_path_that_leads_nowhere_is_counted_and_the_call_goes_on(caplog):
         ("x=hidden.__class__", "cannot be read"),
         ("x=print('ran')", "cannot be read"),
         ("hidden", "name=value"),
+        ("eps=1e-5; w=gain", "cannot be read"),
     ],
 )
 def test_a_map_is_parsed_and_never_run(capsys, items, advice):

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import fnmatch
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
 from gpuemu_core.live import exits
-from gpuemu_core.live.watch import arrivals, processes, scripts
+from gpuemu_core.live.watch import arrivals, scripts
 from gpuemu_core.live.watch.entries import Entry, has_wildcard
 from gpuemu_core.live.watch.log import complain, reason
+
+# Whether this process was forked from one that had begun to compute, and so speaks for both.
+_forked_late: list[bool] = []
 
 
 def await_modules(entries: Sequence[Entry]) -> None:
@@ -24,6 +29,8 @@ def await_modules(entries: Sequence[Entry]) -> None:
         arrivals.on_arrival(entry.module, watch.apply)
     for watch in reversed(watches):
         exits.at_end(watch.report)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: _forked_late.append("numpy" in sys.modules))
 
 
 class _Watch:
@@ -34,7 +41,12 @@ class _Watch:
         self._has_arrived = self._has_matched = False
 
     def apply(self, module: ModuleType) -> None:
+        if has_wildcard(self.entry.module.partition(".")[0]) and _is_library(module.__name__):
+            return
         self._has_arrived = True
+        first = self.entry.steps[0][1]
+        if self.entry.has_wildcard and not fnmatch.filter(list(getattr(module, "__dict__", ())), first):
+            return  # Nothing heavy is imported for it.
         try:
             if self._must_wait(module):
                 return
@@ -68,7 +80,7 @@ class _Watch:
 
     def report(self) -> None:
         entry = self.entry
-        if self._has_matched or exits.is_forked():
+        if self._has_matched or any(_forked_late):
             return
         if self._postponed:
             complain(f"{entry} was not checked: {entry.op} was never defined")
@@ -78,10 +90,15 @@ class _Watch:
             )
             complain(f"{entry} matched nothing{advice}")
         elif (missing := _missing_module(entry.module)) is not None:
-            if not processes.is_spawned():  # its parent says so
+            if not exits.is_worker():  # its parent says so
                 complain(f"{entry} was not checked: there is no module {missing!r}")
-        elif "numpy" in sys.modules and not exits.has_workers():  # or else it merely starts those that do
+        elif "numpy" in sys.modules:  # without it, this process merely starts others
             complain(f"{entry} matched nothing: this process never imported such a module")
+
+
+def _is_library(name: str) -> bool:
+    """`*:softmax` means the program's own, and not torch's."""
+    return arrivals.is_foundation(name) or name.partition(".")[0] in sys.stdlib_module_names
 
 
 def _missing_module(pattern: str) -> str | None:

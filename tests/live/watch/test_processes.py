@@ -1,5 +1,8 @@
 """Whole programs, started as an operator would start them."""
 
+from pathlib import Path
+
+from gpuemu_core.live import idle
 from tests.live.support import run_python
 
 TORCH = """
@@ -28,7 +31,7 @@ TORCH = """
 
 
 def test_functions_of_torch_itself(tmp_path):
-    watch = "auto, torch.nn.functional:silu=silu, torch:softmax=log_softmax, torch.nn.functional:gelu"
+    watch = "auto, *:fused=relu, torch.nn.functional:silu=silu, torch:softmax=log_softmax, torch.nn.functional:gelu"
     done = run_python(tmp_path, "main.py", files={"main.py": TORCH}, GPUEMU_WATCH=watch)
     assert done.stdout == "{'silu': (1, 0), 'gelu': (1, 0), 'softmax': (0, 1)}\n", done.stderr
     assert done.returncode == 0, done.stderr
@@ -93,3 +96,26 @@ def test_a_spawned_worker_follows_the_script_and_idle_entries_are_named(tmp_path
         "wave:open matched nothing",
     ):
         assert line in done.stderr
+
+
+FORKING = """
+    import os, sys
+    if os.fork():  # as gunicorn does, before the application is imported
+        sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    import numpy as np
+    from ops import kernel
+    kernel(np.linspace(-1, 1, 7, dtype="float32"))
+"""
+
+
+def test_a_forked_worker_is_watched(tmp_path):
+    watch = "ops:kernel=silu, ops:nothing_*=relu"
+    done = run_python(tmp_path, "main.py", files={"main.py": FORKING, "ops.py": KERNEL}, GPUEMU_WATCH=watch)
+    assert "kernel is wrong" in done.stderr and done.stderr.count("matched nothing") == 1, done.stderr
+    assert "nothing was watched" not in done.stderr
+
+
+def test_a_mode_alone_says_what_else_to_set(tmp_path):
+    line = Path(idle.__file__).with_name("gpuemu_watch.pth").read_text()
+    done = run_python(tmp_path, "-c", line, GPUEMU_MODE="raise")
+    assert done.stderr.count("nothing was watched") == 1 and "GPUEMU_WATCH=auto" in done.stderr
