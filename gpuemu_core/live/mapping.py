@@ -138,7 +138,7 @@ def for_reference(reference: Function, text: str, entry: Entry) -> dict[str, Sou
 def with_result(check: Check, entry: Entry) -> Check:
     """The check, given only the part of the result that the map names."""
     source = entry.sources.get(RESULT) if isinstance(entry, MappedEntry) else None
-    return check if source is None else _OfPart(check, source)  # type: ignore[return-value]
+    return check if source is None else _OfPart(check, source)
 
 
 class _OfPart:
@@ -190,12 +190,12 @@ def _is_constant(text: str, takes_words: bool) -> bool:
 
 def _path(node: ast.expr, text: str, roots: Collection[str]) -> Source:
     steps: list[Callable[[Any], Any]] = []
-    attribute = None
+    attribute: str | None = None
     while not isinstance(node, ast.Name):
         attribute = None
         match node:
-            case ast.Attribute(value=node, attr=attribute) if not attribute.startswith("__"):
-                steps.append(operator.attrgetter(attribute))
+            case ast.Attribute(value=node, attr=name) if not name.startswith("__"):
+                steps.append(operator.attrgetter(attribute := name))
             case ast.Subscript(value=node, slice=index):
                 steps.append(operator.itemgetter(_index(index)))
             case ast.Call(func=ast.Attribute(value=node, attr=name), args=args, keywords=[]) if (

@@ -39,7 +39,7 @@ def on_arrival(pattern: str, callback: Callback) -> None:
     _awaited.append((pattern, callback, set()))
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
-    for name in [name for name in list(sys.modules) if fnmatchcase(name, pattern)]:
+    for name in [name for name in list(sys.modules) if _matches(name, pattern)]:
         if is_loading(spec := getattr(sys.modules.get(name), "__spec__", None)):
             _when_loaded(spec, functools.partial(_arrived, name))
         else:
@@ -51,11 +51,18 @@ def is_foundation(name: str) -> bool:
     return package in _FOUNDATIONS or package.startswith("gpuemu_")
 
 
+def _matches(name: str, pattern: str) -> bool:
+    """`*:softmax` means the program's own, and not torch's."""
+    if pattern.startswith("*") and (is_foundation(name) or name.partition(".")[0] in sys.stdlib_module_names):
+        return False
+    return fnmatchcase(name, pattern)
+
+
 def _arrived(name: str) -> None:
     if sys.modules.get(name) is None:  # its import failed, and may be tried again
         return
     for pattern, callback, given in list(_awaited):
-        if name not in given and fnmatchcase(name, pattern):
+        if name not in given and _matches(name, pattern):
             given.add(name)
             _thread.due.append((name, callback))
     _call_back(name)
@@ -64,7 +71,7 @@ def _arrived(name: str) -> None:
 def _call_back(loaded: str) -> None:
     if _thread.is_calling or not _thread.due:
         return
-    if unfinished := list(_foundations_loading()):
+    if unfinished := [spec for spec in _loading() if is_foundation(spec.name)]:
         _when_loaded(unfinished[-1], functools.partial(_call_back, unfinished[-1].name))
         return
     parent, _, child = loaded.rpartition(".")
@@ -80,12 +87,12 @@ def _call_back(loaded: str) -> None:
         _thread.is_calling = False
 
 
-def _foundations_loading() -> Iterator[ModuleSpec]:
+def _loading() -> Iterator[ModuleSpec]:
     """In this thread, from the innermost."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         spec: Any = frame.f_globals.get("__spec__") if frame.f_code.co_name == "<module>" else None
-        if is_loading(spec) and is_foundation(spec.name):
+        if is_loading(spec):
             yield spec
         frame = frame.f_back
 
@@ -117,7 +124,9 @@ class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name in _thread.finding or name in sys.modules or name.partition(".")[0] == "wrapt":
             return None
-        if not any(fnmatchcase(name, pattern) for pattern, _, _ in _awaited):
+        if not any(_matches(name, pattern) for pattern, _, _ in _awaited):
+            return None
+        if any(spec.name == "wrapt" for spec in _loading()):  # one of its own imports
             return None
         _thread.finding.add(name)
         try:

@@ -41,8 +41,6 @@ class _Watch:
         self._has_arrived = self._has_matched = False
 
     def apply(self, module: ModuleType) -> None:
-        if has_wildcard(self.entry.module.partition(".")[0]) and _is_library(module.__name__):
-            return
         self._has_arrived = True
         first = self.entry.steps[0][1]
         if self.entry.has_wildcard and not fnmatch.filter(list(getattr(module, "__dict__", ())), first):
@@ -94,11 +92,6 @@ class _Watch:
                 complain(f"{entry} was not checked: there is no module {missing!r}")
         elif "numpy" in sys.modules:  # without it, this process merely starts others
             complain(f"{entry} matched nothing: this process never imported such a module")
-
-
-def _is_library(name: str) -> bool:
-    """`*:softmax` means the program's own, and not torch's."""
-    return arrivals.is_foundation(name) or name.partition(".")[0] in sys.stdlib_module_names
 
 
 def _missing_module(pattern: str) -> str | None:

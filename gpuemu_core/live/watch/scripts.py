@@ -10,6 +10,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from gpuemu_core.live.watch import processes
+from gpuemu_core.live.watch.entries import has_wildcard
 
 _MAINS = ("__main__", "__mp_main__")  # the second in a worker that multiprocessing spawned
 
@@ -41,19 +42,21 @@ def _on_call(frame: FrameType, event: str, argument: object) -> Any:
     if script in ("gpuemu", "gpuemu.__main__"):  # `gpuemu run` is yet to start the user's
         return None
     _running.append(script)
-    wanted = [each for each in _waiting if each[0] == "__main__" or fnmatchcase(script, each[0])]
-    return _Stepper(frame, [(name, callback) for _, name, callback in wanted]).on_line(frame, event, argument)
+    return _Stepper(frame, script).on_line(frame, event, argument)
 
 
 class _Stepper:
-    def __init__(self, frame: FrameType, wanted: list[tuple[str, Callable[[ModuleType], None]]]) -> None:
+    def __init__(self, frame: FrameType, script: str) -> None:
         import dis
 
         stored = {each.argval for each in dis.get_instructions(frame.f_code) if each.opname == "STORE_NAME"}
-        self._waiting = [
-            ({name for name in stored if fnmatchcase(name, pattern)} or {pattern}, callback)
-            for pattern, callback in wanted
-        ]
+        self._waiting: list[tuple[set[str], Callable[[ModuleType], None]]] = []
+        for module, pattern, callback in _waiting:
+            if module == "__main__" or fnmatchcase(script, module):
+                names = {name for name in stored if fnmatchcase(name, pattern)}
+                # Tracing slows the program, so it goes on only for a name that must come.
+                is_search = has_wildcard(module + pattern)
+                self._waiting.append((names or {"__name__" if is_search else pattern}, callback))
 
     def on_line(self, frame: FrameType, event: str, argument: object) -> Any:
         for each in list(self._waiting):

@@ -58,7 +58,7 @@ def _install_in_graphs(async_compile: Any) -> None:
             if type(kernel).__name__ == "CachingAutotuner" and kernel.custom_kernel:
                 from gpuemu_triton.live.in_graphs import Watched
 
-                scope[name] = Watched(kernel)
+                scope[name] = Watched(kernel, KIND)
 
     async_compile.AsyncCompile.wait = wait
 

@@ -19,7 +19,6 @@ from gpuemu_core.sdk.kernels import SUSPENDED, NotNow, Unchecked
 from gpuemu_core.sdk.live import LiveSite, Request
 from gpuemu_device.recording import emulating
 from gpuemu_triton.live import adapter
-from gpuemu_triton.live.every_launch import KIND
 
 
 class _Bound(dict[str, Any]):
@@ -34,8 +33,8 @@ def _grid_of(bound: _Bound) -> Sequence[int]:
 class Watched:
     """Stands in for a `CachingAutotuner`."""
 
-    def __init__(self, tuner: Any) -> None:
-        self._tuner, self._has_run = tuner, False
+    def __init__(self, tuner: Any, kind: str) -> None:
+        self._tuner, self._kind, self._has_run = tuner, kind, False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_tuner"], name)
@@ -57,7 +56,7 @@ class Watched:
         function = self._tuner.fn
         passed = [parameter.name for parameter in function.params if not parameter.is_constexpr]
         kernel = types.SimpleNamespace(__module__="torch._inductor", arg_names=passed)
-        site = LiveSite(kernel, Request(name=f"{function.__name__} (compiled)", kind=KIND))
+        site = LiveSite(kernel, Request(name=f"{function.__name__} (compiled)", kind=self._kind))
         site.start()
         return site
 

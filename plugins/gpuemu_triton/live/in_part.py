@@ -195,8 +195,8 @@ class _PartReplayer(Replayer):
     def _exact_pages(self, place: Place, view: View) -> np.ndarray:
         count, end = PAGE // view.itemsize, view.buffer.nbytes // view.itemsize
         values = np.zeros((len(self._numbers[place.memory]), count))
-        for row, first in zip(values, self._numbers[place.memory] * count, strict=True):
-            page = replace(view, offset=int(first), shape=(int(min(count, end - first)),), strides=(1,))
+        for row, first in zip(values, (self._numbers[place.memory] * count).tolist(), strict=True):
+            page = replace(view, offset=first, shape=(min(count, end - first),), strides=(1,))
             row[: page.shape[0]] = exact_values(page)
         return values.reshape(-1)
 

@@ -7,7 +7,7 @@ from tests.live.support import run_python
 
 TORCH = """
     import os, sys
-    assert not {"numpy", "pluggy", "wrapt"} & set(sys.modules)
+    assert not {"numpy", "pluggy"} & set(sys.modules) and sys.gettrace() is None
     import pickle, torch
     from torch.nn.functional import gelu
     assert not {"torch._dynamo", "triton"} & set(sys.modules)
