@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -121,5 +122,18 @@ def reference_for(original: type, member: str, *, is_method: bool = True) -> Fun
         if source.is_as_installed is False:
             raise Unchecked("its file was edited, and it has no built-in")
     if is_method:
-        return originals.methods_of(original)[member]  # type: ignore[no-any-return]
+        return _taking_self(originals.methods_of(original)[member], original)
     return originals.rebound(source.at_import[member])
+
+
+def _taking_self(method: Any, kind: type) -> Function:
+    if inspect.isfunction(method):
+        return method
+    bound = method.__get__(None, kind)  # a static method, or a class's
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return bound(*args, **kwargs)
+
+    receiver = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(call)["__signature__"] = inspect.Signature([receiver, *inspect.signature(bound).parameters.values()])
+    return call
