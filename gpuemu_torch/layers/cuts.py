@@ -77,16 +77,13 @@ def cut_out(
     span: Span, given: Mapping[str, Sequence[Span]], activations: Collection[Node], output: Any
 ) -> Cut:
     """Whatever else the call needs from before it, such as a mask, is computed from the graph's real inputs."""
-    cut, inside = Cut(span, given), set(span.nodes)
+    cut, inside, (depths, lifted) = Cut(span, given), set(span.nodes), _enclosing_graphs(output)
     # What a cache holds came from users.
     cached = {used for each in given.get(CACHE, ()) for node in each.nodes for used in node.all_input_nodes}
     made_up = {node for node in {*activations, *cached} - inside if _is_float(node)}
     calls = [span.call, *(each.call for spans in given.values() for each in spans)]
-    waiting = [
-        *span.nodes,
-        *leaves([[list(each.args), dict(each.kwargs), each.result] for each in calls], Node),
-    ]
-    steps: set[Node] = set()
+    passed = leaves([[list(each.args), dict(each.kwargs)] for each in calls], Node)
+    waiting, steps = [*span.nodes, *passed, *leaves([each.result for each in calls], Node)], {}
     while waiting:
         node = waiting.pop()
         if node in steps or node in cut.generated or node in cut.real:
@@ -95,16 +92,27 @@ def cut_out(
         if node in made_up:
             sizes = tuple(map(_hint, example.shape)), tuple(map(_hint, example.stride()))
             cut.generated[node] = _Form(*sizes, example.dtype, example.device)
-        elif node.op in ("placeholder", "get_attr") or (node not in inside and isinstance(example, _SYMBOLS)):
-            cut.real[node] = _real_value(node, output)
-        elif node.op == "call_module" or len(steps) > len(inside) + _MOST_EARLIER_STEPS:
+        elif node not in inside and isinstance(example, _SYMBOLS):
+            cut.real[node] = _hint(example)
+        elif node in lifted:
+            steps[node] = _Step("call_function", _same, (lifted[node],), {})
+            waiting.append(lifted[node])
+        elif node.op == "get_attr":
+            cut.real[node] = output.nn_modules[node.target]
+        elif node.op == "placeholder" and "grapharg" in node.meta:
+            cut.real[node] = node.meta["grapharg"].example
+        elif node.op in ("placeholder", "call_module") or len(steps) > len(inside) + _MOST_EARLIER_STEPS:
             raise Unchecked(ALONE)
         else:
-            steps.add(node)
+            steps[node] = _Step(node.op, node.target, node.args, node.kwargs)
             waiting += node.all_input_nodes
             if node not in inside:
                 waiting += [user for user in node.users if _writes(user, node) and _precedes(user, span)]
-    cut.steps = {node: _Step(node.op, node.target, node.args, node.kwargs) for node in sorted(steps)}
+    # A number that is passed gets its node only when it is first used, which is inside the call.
+    cut.real |= {node: _hint(node.meta["example_value"]) for node in passed if _is_number(node)}
+    cut.steps = {
+        node: steps[node] for node in sorted(steps, key=lambda node: (depths.index(node.graph), node))
+    }
     return cut
 
 
@@ -183,7 +191,9 @@ class _Harmless(ThreadMode):
             raise Unchecked("random")
         if "c10d" in func.namespace or func.namespace == "symm_mem":
             raise Unchecked("talks to other processes")
-        if func.namespace != "aten" and any(isinstance(value, str) for value in given.values()):
+        if func.namespace not in ("aten", "gpuemu") and any(
+            isinstance(value, str) for value in given.values()
+        ):
             raise Unchecked(f"{func.overloadpacket.__name__} may look up state by name")
         written = [
             given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write
@@ -211,18 +221,21 @@ def _generate(form: _Form, generator: Any, varies_scale: bool) -> Any:
     return tensor
 
 
-def _real_value(node: Node, output: Any) -> Any:
-    example = node.meta.get("example_value")
-    if isinstance(example, _SYMBOLS):
-        return _hint(example)
-    if node.op == "get_attr":
-        return output.nn_modules[node.target]
-    # A subgraph's input has the fake tensor of the graph's own.
-    inputs = output.root_tracer.input_name_to_proxy.values()
-    for each in (node, *(proxy.node for proxy in inputs)):
-        if "grapharg" in each.meta and (each is node or each.meta.get("example_value") is example):
-            return each.meta["grapharg"].example
-    raise Unchecked(ALONE)
+def _enclosing_graphs(output: Any) -> tuple[list[Any], dict[Node, Node]]:
+    """From the outermost, as under checkpointing; and for each input of an inner one, the node that it stands for."""
+    tracers = [output.current_tracer]
+    while tracers[0].parent is not None:
+        tracers.insert(0, tracers[0].parent)
+    lifted = {inner.node: outer.node for each in tracers for outer, inner in each.lifted_freevars.items()}
+    return [each.graph for each in tracers], lifted
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _is_number(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), _SYMBOLS)
 
 
 def _hint(size: Any) -> Any:
@@ -247,4 +260,4 @@ def _writes(user: Node, node: Node) -> bool:
 
 
 def _precedes(node: Node, span: Span) -> bool:
-    return not span.nodes or bool(node < span.nodes[0])
+    return not span.nodes or node.graph is not span.nodes[0].graph or bool(node < span.nodes[0])

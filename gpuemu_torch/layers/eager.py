@@ -44,23 +44,38 @@ def uncompiled(function: Any, *, callees: bool = True) -> Any:
     return function
 
 
-def intercept(kind: type) -> None:
+def intercept(kind: Any) -> None:
     if getattr(kind, "_compiled_call_impl", None) is None:
-        kind._compiled_call_impl = _call  # type: ignore[attr-defined]
+        compile_in_place = kind.compile
+
+        @functools.wraps(compile_in_place)
+        def compile(self: Any, *args: Any, **kwargs: Any) -> None:
+            compile_in_place(self, *args, **kwargs)
+            go_round_compiled(self)
+
+        kind._compiled_call_impl, kind.compile = _calling(), compile
 
 
-def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or (seen := _begin(self, args, kwargs)) is None:
-        return self._call_impl(*args, **kwargs)
-    try:
-        result = self._call_impl(*args, **kwargs)
-    finally:
-        seen.stop()
-    seen.finish(result)
-    return result
+def go_round_compiled(module: Any) -> None:
+    """`module.compile()` gives the instance a `_compiled_call_impl` of its own, which hides the class's."""
+    compiled = vars(module).get("_compiled_call_impl")
+    if inspect.isfunction(compiled) and LAYERS.get(id(module)) is not None:
+        module._compiled_call_impl = types.MethodType(_calling(compiled), module)
 
 
-uncompiled(_call, callees=False)
+def _calling(compiled: Any = None) -> Any:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run = self._call_impl if compiled is None else compiled
+        if is_dynamo_compiling() or (seen := _begin(self, args, kwargs)) is None:
+            return run(*args, **kwargs)
+        try:
+            result = run(*args, **kwargs)
+        finally:
+            seen.stop()
+        seen.finish(result)
+        return result
+
+    return uncompiled(call, callees=False)
 
 
 @uncompiled

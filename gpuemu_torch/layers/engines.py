@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gpuemu_core.sdk.live import is_checked
 from gpuemu_torch.layers import eager, known, originals
 from gpuemu_torch.layers.known import Kind, Layer, Origin
 
@@ -33,7 +34,7 @@ def _adopt(module: Any, holders: list[Any]) -> None:
     for path, each in root.named_modules():
         if isinstance(each, tuple(known.ADOPTERS)) and id(each) not in known.LAYERS:
             origin, name = _origin(type(each)), path.replace("_orig_mod.", "") or type(each).__name__
-            known.register(each, origin and Layer(name, origin))
+            known.register(each, None if origin is None or is_checked(each) else Layer(name, origin))
 
 
 def _origin(kind: type) -> Origin | None:

@@ -45,13 +45,9 @@ class Layer:
 
     def __init__(self, name: str, origin: Origin, function: str | None = None) -> None:
         self.name, self.origin, self.function = name, origin, function
-        self.kind = origin.kind
+        self.kind, self.site = origin.kind, LayerSite(name)
         self.functions: list[Layer] = []
         self.revisions: set[Hashable] = set()
-
-    @functools.cached_property
-    def site(self) -> LayerSite:
-        return LayerSite(self.name)
 
     @functools.cached_property
     def variables(self) -> Mapping[str, Any]:
@@ -71,10 +67,6 @@ class Layer:
             return False
         self.revisions.add(revision)
         return True
-
-    @property
-    def has_failed(self) -> bool:
-        return "site" in vars(self) and self.site.has_failed
 
     def inner_layers(self, module: Any) -> list[Layer]:
         children = [] if self.function else list(module.modules())[1:]

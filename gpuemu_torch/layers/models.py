@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from gpuemu_core.sdk.live import LOG, described
+from gpuemu_core.sdk.live import LOG, described, is_checked
 from gpuemu_torch.layers import attention, eager, known, originals
 from gpuemu_torch.layers.formulas import FORMULAS
 from gpuemu_torch.layers.known import EAGER_ATTENTION, Kind, Layer, Origin
@@ -135,17 +135,19 @@ def _scan(model: _Model, parent: Any, path: str, met: set[int]) -> None:
         if child is None or id(child) in met:
             continue
         met.add(id(child))
+        identity, child = id(child), child._modules.get("_orig_mod", child)  # inside torch.compile's wrapper
         origin = _origin(parent, name, child)
         if origin is not None or isinstance(parent, torch.nn.ModuleList):
-            model.places.append((weakref.ref(parent), name, id(child)))
-        if origin is not None and known.layer_of(child) is None:
+            model.places.append((weakref.ref(parent), name, identity))
+        if origin is not None and known.layer_of(child) is None and not is_checked(child):
             known.register(child, _layer(path + name, origin))
             eager.intercept(type(child))
-        _scan(model, child, path if name == "_orig_mod" else f"{path}{name}.", met)
+            eager.go_round_compiled(child)
+        _scan(model, child, f"{path}{name}.", met)
 
 
 def _origin(parent: Any, name: str, child: Any) -> Origin | None:
-    if isinstance(child, torch.nn.Identity) or "_orig_mod" in child._modules:
+    if isinstance(child, torch.nn.Identity):
         return None
     own = _own_origin(child, parent)
     was = _built[parent].get(name) if parent in _built else _usual.get((type(parent), name))

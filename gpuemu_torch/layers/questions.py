@@ -108,7 +108,7 @@ def question_for(
             for name, tensor in inputs.items()
             if name in keys or name.startswith(f"{CACHE}_result") or ("mask" in name and tensor.dim() == 2)
         },
-        excuse=lambda: "holds a wrong layer" if any(each.has_failed for each in inner) else doubt,
+        excuse=lambda: "holds a wrong layer" if any(each.site.has_failed for each in inner) else doubt,
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from gpuemu_core.sdk.kernels import Function, Unchecked
-from gpuemu_core.sdk.live import trees
+from gpuemu_core.sdk.live import is_checked, trees
 from gpuemu_torch.layers import originals
 from gpuemu_torch.layers.known import Origin, layer_of, reference_for
 
@@ -90,7 +90,7 @@ class Survey:
             origin = Origin(None, type(child))  # type: ignore[arg-type]
         weights = [each for each in child._parameters.values() if each is not None]
         is_plain = all(type(each) in _PLAIN_TENSORS and each.dtype in _FLOATS for each in weights)
-        if origin is None or not is_plain or _intervention(child, origin):
+        if origin is None or not is_plain or is_checked(child) or _intervention(child, origin):
             self.foreign[path] = child
             return path
         return self._read(child, origin, f"{path}.")

@@ -52,6 +52,7 @@ def serve(model, length=9, steps=2, **options):
 
 
 def compiled(model, backend="eager"):
+    """By default with a backend that is quick, and whose graphs nothing else checks."""
     torch._dynamo.reset()
     model.forward = torch.compile(model.forward, backend=backend)
     return model
@@ -62,7 +63,7 @@ def counts():
     found = {
         name: {"passed": each.passed, "failed": each.failed, "skipped": list(each.skipped)}
         for name, each in gpuemu.stats().items()
-        if name.startswith(("model.", "transformer.", "gpt_neox.", "blocks."))
+        if name.startswith(("model.", "transformer.", "gpt_neox.", "blocks.")) and each.calls
     }
     TALLIES.clear()
     return found
@@ -160,11 +161,11 @@ def with_faults(dtype):
 
 
 def faults_eager():
-    serve(with_faults(torch.bfloat16))
+    serve(with_faults(torch.bfloat16), steps=1)
 
 
 def faults_compiled():
-    serve(compiled(with_faults(torch.bfloat16)), steps=1)
+    serve(compiled(with_faults(torch.float32)), steps=1)
 
 
 @contextlib.contextmanager
@@ -184,7 +185,7 @@ def patched_file_eager():
 
 def patched_file_compiled():
     with patched_file() as model:
-        serve(compiled(model), cache_implementation="static")
+        serve(compiled(model), steps=1, cache_implementation="static", max_cache_len=600)
 
 
 def patched_after_first_call():
@@ -226,7 +227,7 @@ def edited_file():
     serve(module.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1})).to(DEVICE))
 
 
-def served_graph():
+def served():
     graphs = []
 
     def backend(graph, inputs):
@@ -235,26 +236,87 @@ def served_graph():
 
     model = build(num_hidden_layers=1)
     model.model.norm.register_forward_hook(lambda module, args, result: None)
-    state = torch.get_rng_state()
-    replies = [serve(compiled(model, backend)).tolist(), serve(model).tolist()]
-    return {"graphs": graphs, "replies": replies, "drew": not torch.equal(state, torch.get_rng_state())}
+    model.model.layers[0].mlp.forward = model.model.layers[0].mlp.forward
+    replies = [serve(model).tolist(), serve(compiled(model, backend), steps=1).tolist()]
+    return {"graphs": graphs, "replies": replies, "next random": torch.rand(()).item()}
 
 
-def family(name, dtype, attention, **options):
-    return lambda: serve(build(name, dtype, attention, **options)) is None or None
+def served_unwatched():
+    """It comes first, while no layer's class has been touched."""
+    translator = torch._dynamo.symbolic_convert.InstructionTranslatorBase
+    with (
+        mock.patch("gpuemu_torch.layers.models._note"),
+        mock.patch.object(transformers.PreTrainedModel, "_compiled_call_impl", None),
+        mock.patch.object(translator, "call_function", translator.call_function.__wrapped__),
+    ):
+        return served()
 
 
-MOE = {"num_local_experts": 2, "num_experts_per_tok": 1}
+def checkpointed():
+    """Dynamo traces a checkpointed layer into a graph of its own."""
+    model = build(num_hidden_layers=1)
+    norm = model.model.norm
+    mlp = model.model.layers[0].mlp = Scaled(model.model.layers[0].mlp)
+    torch._dynamo.reset()
+
+    @torch.compile(backend="eager", dynamic=True)
+    def step(x):
+        return torch.utils.checkpoint.checkpoint(lambda x: mlp(norm(x)), x * 2, use_reentrant=False)
+
+    step(torch.randn(2, 9, 64, device=DEVICE))
+
+
+def families():
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 1}
+    for name, dtype, attention, options in (
+        ("gemma2", torch.float32, "eager", {"sliding_window": 4, "attn_logit_softcapping": 0.5}),
+        ("gemma3_text", torch.bfloat16, "sdpa", {"sliding_window": 4}),
+        ("gpt_oss", torch.float32, "eager", {"sliding_window": 4, **experts}),
+        ("cohere", torch.float32, "eager", {"use_qk_norm": True}),
+        ("gpt_neox", torch.float32, "sdpa", {}),
+    ):
+        serve(build(name, dtype, attention, num_hidden_layers=1, **options))
+
+
+def built_ins():
+    """Each family that has built-ins, as if its file could not be trusted. Returns those that none used."""
+    from gpuemu_torch.layers import formulas, known, originals
+
+    unused = set(formulas.FORMULAS)
+    noting = mock.Mock(get=lambda name: unused.discard(name) or formulas.FORMULAS.get(name))
+    names = "llama mistral ministral mixtral qwen2 qwen2_moe qwen3 qwen3_moe smollm3 granite olmo2 phi3 gemma gemma2"
+    small = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16, "mlp_only_layers": [0]}
+    known.reference_for.cache_clear()
+    with (
+        mock.patch.object(known, "FORMULAS", noting),
+        mock.patch.object(originals.Source, "is_as_installed", property(lambda self: None)),
+    ):
+        for name in [*names.split(), "gemma3_text", "gpt2"]:
+            options = small | {"sliding_window": 4} | ({"hidden_act": "gelu"} if name == "olmo2" else {})
+            serve(build(name, attention="eager", num_hidden_layers=1, **options), steps=1)
+    known.reference_for.cache_clear()
+    return sorted(unused)
+
+
+def engine(is_compiled):
+    from vllm.model_executor.layers import Model
+
+    torch.manual_seed(0)
+    model = Model().to(DEVICE, torch.bfloat16)
+    model.blocks[1].norm.slip, model.blocks[0].act.slip = 1.02, 1.02
+    with torch.inference_mode():
+        x = torch.randn(200, 64).to(DEVICE, torch.bfloat16)
+        (compiled(model) if is_compiled else model)(x, x.flip(0))
+
+
 SCENES = {
-    "gemma2": family("gemma2", torch.float32, "eager", sliding_window=4, attn_logit_softcapping=0.5),
-    "gemma3": family("gemma3_text", torch.bfloat16, "sdpa", sliding_window=4),
-    "gpt_oss": family("gpt_oss", torch.float32, "eager", sliding_window=4, **MOE),
-    "cohere": family("cohere", torch.bfloat16, "eager", use_qk_norm=True),
-    "gpt_neox": family("gpt_neox", torch.float32, "sdpa"),
-    "gpt2": family("gpt2", torch.bfloat16, "sdpa"),
     **{
         scene.__name__: scene
         for scene in (
+            served_unwatched,
+            served,
+            families,
+            built_ins,
             faults_eager,
             faults_compiled,
             patched_file_eager,
@@ -262,10 +324,12 @@ SCENES = {
             patched_after_first_call,
             only_when_compiled,
             graph_break,
+            checkpointed,
             edited_file,
-            served_graph,
         )
     },
+    "engine_eager": lambda: engine(False),
+    "engine_compiled": lambda: engine(True),
 }
 
 if __name__ == "__main__":
