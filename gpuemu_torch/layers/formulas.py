@@ -120,6 +120,7 @@ def attention_block(
 
 _LLAMAS = ("Llama", "Mistral", "Ministral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "SmolLM3")
 _COUSINS = (*_LLAMAS, "Granite", "Olmo2")
+_DENSE = tuple(family for family in _COUSINS if family != "Mixtral")
 _GEMMAS = ("Gemma", "Gemma2", "Gemma3")
 
 
@@ -131,7 +132,7 @@ def _each(families: tuple[str, ...], suffix: str, formula: Function) -> dict[str
 FORMULAS: Mapping[str, Function] = {
     **_each((*_COUSINS, "Phi3"), "RMSNorm", rms_norm),
     **_each(_GEMMAS, "RMSNorm", offset_rms_norm),
-    **_each((*_COUSINS, *_GEMMAS), "MLP", gated_mlp),
+    **_each((*_DENSE, *_GEMMAS), "MLP", gated_mlp),
     **_each((*_COUSINS, "Gemma", "Gemma2", "Phi3"), "RotaryEmbedding", rotary_angles),
     **_each((*_LLAMAS, "Gemma"), "Attention", attention_block),
     **_each((*_COUSINS, *_GEMMAS, "Phi3"), "Attention.apply_rotary_pos_emb", rotate),

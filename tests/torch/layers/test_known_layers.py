@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("torch")
-
 # vLLM's layers in outline: a dispatched forward beside a native one, which calls an operator that dispatches again.
 ENGINE = {
     "ir.py": """
