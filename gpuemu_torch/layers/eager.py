@@ -109,6 +109,24 @@ def _begin(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Seen
         return None
 
 
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """For a compilation inside a checked call, which would take several times as long."""
+    profile = sys.getprofile()
+    if not _is_ours(profile):
+        yield
+        return
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(profile)
+
+
+def _is_ours(profile: Any) -> bool:
+    return isinstance(getattr(profile, "__self__", None), _Seen)
+
+
 def callers() -> list[Any]:
     """The modules whose methods are running, from the outermost."""
     frames, frame = [], inspect.currentframe()
@@ -147,7 +165,7 @@ class _Seen:
         self._made: dict[Layer | str, list[Call]] = {}
         self._error: Exception | None = None
         self._outer: Any = sys.getprofile()
-        if self._awaited and self._outer and not isinstance(getattr(self._outer, "__self__", None), _Seen):
+        if self._awaited and self._outer and not _is_ours(self._outer):
             raise Unchecked("a profiler is running")
         self._names = {"update", *(each.code.co_name for each in self._awaited.values() if each.code)}
         _thread.depth += 1

@@ -99,10 +99,12 @@ def install() -> None:
             return convert(self, *args, **kwargs)
         compilation = _thread.compilation = _Compilation()
         try:
-            result = convert(self, *args, **kwargs)
+            with eager.unprofiled():
+                result = convert(self, *args, **kwargs)
         finally:
             _thread.compilation = None
-        _judge_all(compilation.notes)
+        with eager.unprofiled():
+            _judge_all(compilation.notes)
         return result
 
     translator.call_function, converter.__call__ = call_function, convert_and_check
