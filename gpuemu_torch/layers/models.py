@@ -183,6 +183,8 @@ def _kind_of(kind: type) -> Kind | None:
         return None
     if "ALL_ATTENTION_FUNCTIONS" in originals.names_in(methods["forward"]):
         return Kind.ATTENTION_BLOCK if EAGER_ATTENTION in originals.source_of(kind).at_import else None
+    if not originals.names_in(kind).isdisjoint(("router", "experts")):  # Rounding decides its routes.
+        return None
     return next((found for pattern, found in _NAMES if pattern.search(kind.__name__)), None)
 
 
