@@ -22,6 +22,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+def pytest_sessionfinish():
+    """The tests' kernels go unjudged on purpose, and need no report at exit."""
+    if tallies := sys.modules.get("gpuemu_core.live.tallies"):
+        tallies.TALLIES.clear()
+
+
 @pytest.fixture(autouse=True)
 def private_store(tmp_path, monkeypatch):
     monkeypatch.setenv("GPUEMU_DIR", str(tmp_path / ".gpuemu"))

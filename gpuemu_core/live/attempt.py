@@ -10,6 +10,7 @@ import textwrap
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ from gpuemu_core.plugin.live import NotNow, Unchecked
 NO_KEY = object()
 _MOST_EXAMPLES, _LONGEST_DOUBT = 32, 100
 _MOST_RAISED = 3  # parts whose failures one exception spells out
+# Seconds: what a sample is taken to cost after a sweep, and what no import takes.
+_PART_OF_A_SWEEP, _SLOWEST_IMPORT = 0.5, 5.0
 
 
 class Declined(Exception):
@@ -42,6 +45,18 @@ class _Failure(NamedTuple):
     text: str  # for the program's own eyes
 
 
+class _Running(threading.local):
+    attempt: Callable[[], Attempt | None] | None = None
+
+    def outermost(self) -> Attempt | None:
+        """The attempt whose kernel this thread is running."""
+        found = self.attempt() if self.attempt else None
+        return found if found is not None and found._choice is not None and not found._is_queued else None
+
+
+_running = _Running()
+
+
 class Attempt:
     def __init__(
         self,
@@ -52,7 +67,15 @@ class Attempt:
     ) -> None:
         self.site, self._key, self._choice, self._gaps = site, key, choice, gaps
         self.reason: Reason = choice.reason if choice else "new"
-        self._is_optional = choice is not None and choice.novelty is not None
+        # A layer has those inside it checked on the same call, and first. They go with it, and at its expense.
+        self._outer = _running.outermost()
+        if choice is not None and self._outer is None:
+            _running.attempt = weakref.ref(self)
+        self._is_optional: bool = choice is not None and choice.novelty is not None
+        if self._outer is not None:
+            self._is_optional = self._outer._is_optional and (self._is_optional or choice is None)
+        self._is_dropped = self._is_queued = False
+        self._inner_seconds = self._inner_cpu_seconds = 0.0
         # In `raise` mode nothing waits in the queue.
         self.copier = Copier(site.config.queue_size if site.mode == "warn" else math.inf)
         self.observer = Observer(self.copier)
@@ -99,6 +122,7 @@ class Attempt:
 
     def _queue(self, copy: Callable[[], None]) -> None:
         check, self._check, done = self._check, None, threading.Event()
+        self._is_queued = True
         assert check is not None
 
         def job() -> None:
@@ -121,7 +145,11 @@ class Attempt:
             done.wait()
 
     def _may_be_put_off(self, check: Check) -> bool:
-        if self._choice is None or self.reason != "new" or self.is_generated or self.site.mode != "warn":
+        if self.reason != "new" or self.is_generated or self.site.mode != "warn":
+            return False
+        if self._outer is not None:
+            return self._is_optional and self._outer._may_be_put_off(check)
+        if self._choice is None:
             return False
         can_wait = self._is_optional or self.can_wait or getattr(check, "can_wait", False)
         return can_wait and not self.site.sampler.is_perishable
@@ -129,7 +157,19 @@ class Attempt:
     def settle(self, *, is_judged: bool = False) -> None:
         choice, self._choice = self._choice, None
         if choice is not None:
-            self.site.sampler.settle(choice, self._seconds, self._cpu_seconds, is_judged=is_judged)
+            self.site.sampler.settle(choice, *self._cost(), is_judged=is_judged)
+        elif self._outer is not None:
+            self._outer._inner_seconds += self._seconds
+            self._outer._inner_cpu_seconds += self._cpu_seconds
+
+    def _cost(self) -> tuple[float, float]:
+        return self._seconds + self._inner_seconds, self._cpu_seconds + self._inner_cpu_seconds
+
+    def _is_wanted(self) -> bool:
+        if self._outer is not None:
+            return not self._is_optional or self._outer._is_wanted()
+        self._is_dropped |= self._choice is not None and not self.site.sampler.is_still_wanted(self._choice)
+        return not self._is_dropped
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
@@ -161,7 +201,7 @@ class Attempt:
 
     def _judge(self, check: Check) -> None:
         sampler, modules = self.site.sampler, len(sys.modules)
-        if self._choice is not None and not sampler.is_still_wanted(self._choice):
+        if not self._is_wanted():
             self._end(Declined())
             return
         outcome: Verdict | BaseException
@@ -174,9 +214,10 @@ class Attempt:
                 outcome = self._report(finding, check)
         except BaseException as error:  # noqa: BLE001 - even a reference that calls sys.exit is only counted
             outcome = inconclusive(str(error)) if isinstance(error, Undefined) else error
-        # Neither a sweep nor a check that had to import says what the next one will cost.
-        if self.reason != "sweep" and len(sys.modules) == modules:
-            sampler.note_cost(self._seconds, self._cpu_seconds)
+        if self.reason == "sweep":
+            sampler.note_cost(*(min(each, _PART_OF_A_SWEEP) for each in self._cost()))
+        elif len(sys.modules) == modules or self._cpu_seconds > _SLOWEST_IMPORT:
+            sampler.note_cost(*self._cost())  # An import says nothing of what the next check will cost.
         try:
             self._end(outcome)
         finally:
@@ -223,6 +264,8 @@ class Attempt:
         is_crowded_out = isinstance(outcome, Retry) and str(outcome) == QUEUE_FULL
         if is_crowded_out and not self._is_optional:
             WORKER.hurry()
+        elif is_crowded_out and self._outer is not None:
+            self._outer._is_dropped = True
         if not self._is_begun:
             site.tally.begun()
         # A sweep asks again at the next call, and an optional check was never due.

@@ -16,6 +16,8 @@ _WARM_UP, _WARM_UP_SHARE = 60.0, 0.03
 # New classes may borrow what the budget earns in this many seconds, once: 8 seconds by default. Slow checks have
 # an advance of their own, and one of them counts as a second at most, so that there are a few.
 _ADVANCE, _MOST_BORROWED = 1600.0, 1.0
+# Samples that may be under way at once, and the seconds after which one that never came back is given up.
+_MOST_UNSETTLED, LOST_AFTER = 2, 300.0
 
 
 class Payer(Protocol):
@@ -43,6 +45,7 @@ class TimeBudget:
     def reset(self) -> None:
         self._lock = threading.RLock()
         self._updated = time.monotonic()
+        self._begun: dict[Payer, float] = {}
         self._warm_at: float | None = None
         self._quick, self._slow = _Account(_BURST, _BURST), _Account(0.0, 0.0)
         # A short script is over before these first credits are.
@@ -64,19 +67,32 @@ class TimeBudget:
                     first.turn = first.cost
                     self._account_for(first.turn).credit -= first.turn
 
-    def settle(self, estimate: float, spent: float) -> None:
+    def may_begin(self, paid: float, share: float) -> bool:
+        """Turns that were paid for too cheaply must not all be used before that has shown."""
         with self._lock:
-            self._account_for(estimate).credit += estimate
-            self._account_for(spent).credit -= spent
+            self._earn(share)
+            unsettled = sum(self._updated < begun + LOST_AFTER for begun in self._begun.values())
+            return unsettled < _MOST_UNSETTLED and self._account_for(paid).credit >= -_SLOW
+
+    def begin(self, payer: Payer) -> None:
+        with self._lock:
+            self._begun[payer] = time.monotonic()
+
+    def settle(self, payer: Payer, paid: float, spent: float) -> None:
+        with self._lock:
+            self._begun.pop(payer, None)
+            self._account_for(paid).credit += paid - spent
 
     def may_choose(self, share: float) -> bool:
         """Telling whether a class is new takes time too."""
-        with self._lock:
-            self._earn(share)
-            return self._choosing.credit > 0
+        if self._choosing.credit <= 0 and time.monotonic() > self._updated + _BURST:
+            with self._lock:
+                self._earn(share)
+        return self._choosing.credit > 0
 
     def chose(self, seconds: float) -> None:
         with self._lock:
+            self._warm_at = self._warm_at or time.monotonic() + _WARM_UP  # from the process's first check
             self._choosing.credit -= seconds
 
     def may_catch_up(self, share: float, estimate: float) -> bool:
@@ -84,7 +100,6 @@ class TimeBudget:
         with self._lock:
             self._backlog.cap = max(_BURST, estimate)
             self._earn(share)
-            self._warm_at = self._warm_at or self._updated + _WARM_UP
             return self._backlog.credit >= (estimate if estimate > _SLOW else 0)
 
     def caught_up(self, seconds: float) -> None:

@@ -17,7 +17,7 @@ from gpuemu_core.base.imports import when_imported
 from gpuemu_core.live.config import Config
 from gpuemu_core.live.log import say
 from gpuemu_core.live.shared_counts import Series, SharedCounts
-from gpuemu_core.live.tallies import Tally, stats
+from gpuemu_core.live.tallies import TALLIES, Tally, stats
 from gpuemu_core.live.worker import WORKER
 
 _COUNTERS = {
@@ -27,8 +27,8 @@ _COUNTERS = {
     "skipped": ("Calls that were due and could not be checked.", ("reason",)),
     "check_seconds": ("Time spent copying and judging.", ()),
 }
-# Other processes hear of this one's counts each second, unless that would take more than this share of the time.
-_PUBLISHING_SHARE = 0.0005
+# Other processes hear of this one's counts each second, or less often where it has more kernels than this.
+_KERNELS_A_SECOND = 40
 
 
 class _Publisher:
@@ -146,9 +146,8 @@ def publish() -> None:
 def _tick() -> None:
     now = time.monotonic()
     if now >= _clock["publish_at"] or Tally.failing != _clock["failures"]:
-        started, _clock["failures"] = time.thread_time(), Tally.failing
+        _clock.update(failures=Tally.failing, publish_at=now + max(1.0, len(TALLIES) / _KERNELS_A_SECOND))
         publish()
-        _clock["publish_at"] = now + max(1.0, (time.thread_time() - started) / _PUBLISHING_SHARE)
     if now >= _clock["serve_at"]:
         _clock["serve_at"] = now + 1.0
         _serve()

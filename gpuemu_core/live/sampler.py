@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpuemu_core.live.budget import BUDGET
+from gpuemu_core.live.budget import BUDGET, LOST_AFTER
 from gpuemu_core.live.coverage import Coverage, Novelty
 
 # Keys that are remembered: by one kernel, by all together, and by each however many there are.
@@ -36,14 +36,15 @@ _TERMS = {
 }
 # A kernel whose turn has come lowers its demand for novelty by one step for each so many classes it lets pass.
 _PATIENCE = 3
-_LOST_AFTER = 60.0
 # The share of the queue that checks on the advance may fill. The rest is for those that must be made.
 _ROOM = 0.5
+# Optional checks are worth a busy program's time if they take so many seconds, for so many kernels: not a model's.
+_CHEAP, _FEW = 0.025, 16
 
 # A site's first call; its own wish; a class not checked before; the sample rate; the time budget.
 Reason = Literal["first", "sweep", "new", "sample", "budget"]
 
-_samplers: weakref.WeakSet[Sampler] = weakref.WeakSet()
+_remembered: dict[int, int] = {}  # about how many keys each sampler holds
 _numbers = itertools.count()
 
 
@@ -65,13 +66,15 @@ class Sampler:
         self.is_perishable = False  # A check of it has been lost by waiting.
         self._costs: list[tuple[float, float]] = []  # of the last two checks: seconds, and those of CPU
         self._insists = False
-        _samplers.add(self)
+        _remembered[self._number] = 0
+        weakref.finalize(self, _remembered.pop, self._number).atexit = False
         self.reset()
 
     def reset(self) -> None:
         self.counter = itertools.count()
         self.seen: set[Hashable] = set()
         self.turn: float | None = None
+        self._is_in_line = False
         self._lock = threading.RLock()
         self._random = random.Random()
         self._retries: dict[Hashable, int] = {}
@@ -88,11 +91,11 @@ class Sampler:
 
     @property
     def cost(self) -> float:
-        """One slow check may have waited for a core, so this is the lesser of two."""
-        return min((seconds for seconds, _ in self._costs), default=_GUESS)
+        return self._costs[-1][0] if self._costs else _GUESS
 
     @property
     def _cpu_cost(self) -> float:
+        """One slow check may have had something to compile, so this is the lesser of two."""
         return min((seconds for _, seconds in self._costs), default=_GUESS)
 
     def note_cost(self, seconds: float, cpu_seconds: float) -> None:
@@ -129,7 +132,7 @@ class Sampler:
         """Whether putting more checks off would soon cost one. After the warm-up, an optional one may be lost."""
         if choice.novelty is None:
             return queued > _ROOM
-        is_cheap = self._cpu_cost <= _TERMS[Novelty.TILE_TAIL][1]
+        is_cheap = self._cpu_cost <= _CHEAP and (self.has_promise or len(_remembered) <= _FEW)
         return queued > _ROOM / 2 and is_cheap and BUDGET.is_warming_up
 
     def is_still_wanted(self, choice: Choice) -> bool:
@@ -138,9 +141,9 @@ class Sampler:
 
     def settle(self, choice: Choice, seconds: float, cpu_seconds: float, *, is_judged: bool) -> None:
         with self._lock:
+            self._rests_until = 0.0
             if choice.reason == "budget":
-                BUDGET.settle(choice.paid, seconds)
-                self._rests_until = 0.0
+                BUDGET.settle(self, choice.paid, seconds)
             elif choice.novelty is not None:
                 BUDGET.repay(choice.paid, cpu_seconds)
             self._has_verdict |= is_judged
@@ -188,7 +191,7 @@ class Sampler:
     def _on_advance(self, key: Hashable, queued: float) -> Choice | None:
         if self._rate is not None and self.has_promise:
             return None  # A sample rate takes the place of the time budget.
-        if not (self._can_afford(Novelty.FORM) and BUDGET.may_choose(self.time_share)):
+        if not (BUDGET.may_choose(self.time_share) and self._can_afford(Novelty.FORM)):
             return None
         features = self._unseen(key)
         novelty = min(features.values(), default=Novelty.NONE)
@@ -219,9 +222,12 @@ class Sampler:
         return False
 
     def _in_turn(self, key: Hashable, is_due: bool) -> Choice | None:
-        if self.turn is None and time.monotonic() >= self._rests_until:
-            BUDGET.ask(self, self.time_share)
+        if (self._is_in_line and self.turn is None and not is_due) or time.monotonic() < self._rests_until:
+            return None
         if self.turn is None:
+            self._is_in_line = True
+            BUDGET.ask(self, self.time_share)
+        if self.turn is None or not BUDGET.may_begin(self.turn, self.time_share):
             return None
         features = self._unseen(key)
         has_choice = self._set_aside is not None or len(self.seen) > self._chosen
@@ -236,12 +242,15 @@ class Sampler:
             self.seen = self._set_aside
             self._set_aside = None
         paid, self.turn, self._passed_over = self.turn, None, 0
-        self._rests_until = time.monotonic() + _LOST_AFTER  # until this one is settled
+        self._is_in_line = False
+        BUDGET.begin(self)
         return self._choose(Choice("budget", paid, features=features))
 
     def _choose(self, choice: Choice) -> Choice:
         self.coverage.note(choice.features)
         self._chosen += bool(choice.features)
+        if choice.reason == "budget" or not self._has_verdict:
+            self._rests_until = time.monotonic() + LOST_AFTER  # until it is known what this one cost
         return choice
 
     def _unseen(self, key: Hashable) -> dict[int, Novelty]:
@@ -251,9 +260,12 @@ class Sampler:
         return features
 
     def _remember(self, key: Hashable) -> None:
-        if len(self.seen) >= min(_MOST_KEYS, max(_FEWEST_KEYS, _MOST_KEYS_IN_ALL // len(_samplers))):
-            self.seen.clear()
-            self._chosen = 0
+        held = len(self.seen)
+        if held > _MOST_KEYS or (held and held % _FEWEST_KEYS == 0):
+            _remembered[self._number] = held
+            if held >= _MOST_KEYS or sum(_remembered.values()) > _MOST_KEYS_IN_ALL:
+                self.seen.clear()
+                self._chosen = _remembered[self._number] = 0
         self.seen.add(key)
 
     def _schedule(self) -> None:

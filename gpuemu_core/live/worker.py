@@ -23,7 +23,7 @@ _EXIT_WAIT, _CANCEL_WAIT, _FORK_WAIT = 10.0, 5.0, 2.0
 # It gives kernels' first checks this long in all, and this long to show each step of progress.
 _FIRST_CHECKS_WAIT, _PROGRESS_WAIT = 120.0, 20.0
 # A program is idle if it used less than this share of a core over this many seconds.
-_IDLE_SHARE, _GLANCE = 0.2, 0.1
+_IDLE_SHARE, _GLANCE = 0.05, 0.1
 
 
 class Cancelled(BaseException):
@@ -145,7 +145,10 @@ class Worker:
             with self._changed:
                 self.closed, waiting = True, len(self._unfinished())
         if waiting:
-            say(logging.WARNING, f"the program exited with {waiting} calls unchecked; call gpuemu.flush()")
+            say(
+                logging.WARNING,
+                f"the program exited with {waiting} calls unchecked; gpuemu.flush() waits for all",
+            )
             self.flush(_CANCEL_WAIT)
 
     def _unfinished(self) -> list[_Job]:

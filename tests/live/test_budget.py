@@ -19,7 +19,10 @@ class Server:
         self.now, self.spent, self.checked = 0.0, 0.0, []
 
     def site(self, name, kind="known layer"):
-        return LiveSite(np.copy, Request(name=name, kind=kind))
+        site = LiveSite(np.copy, Request(name=name, kind=kind))
+        site.sampler._random.seed(name)
+        site.sampler.insist(False)  # draws its next sample anew
+        return site
 
     def call(self, site, shape, cost):
         sampler, key = site.sampler, ((shape, (shape[-1], 1), "float32"),)
@@ -89,7 +92,7 @@ def test_hundreds_of_sites_share_one_budget_and_none_starves(server):
         if step == 499:
             warm = server.spent
     assert warm < 3.5 + 500 * 0.005 + 8 + 8 * 2.0  # first calls, the budget, and its two advances
-    assert server.spent - warm < 1500 * 0.005 + 2.0 + 0.1  # what was saved up before
+    assert server.spent - warm < 1500 * 0.005 + 2.0 + 211 * 0.02  # and the turns that were paid for before
     assert len({name for name, _, reason in server.checked if reason == "budget"}) == 211
     assert len({name for name, _, reason in server.checked if reason == "new" and "attention" in name}) == 30
 
@@ -130,9 +133,50 @@ def test_a_busy_program_has_later_classes_put_off_but_not_lost(monkeypatch):
 
 def test_checks_that_were_put_off_take_no_more_than_their_share(server):
     spent = Counter()
+    BUDGET.chose(0.0)
     for step in range(60_000):
         server.now += 0.01
         if BUDGET.may_catch_up(0.005, 0.05):
             BUDGET.caught_up(0.05)
             spent[step < 6000] += 0.05
     assert 2 < spent[True] < 2.8 and spent[False] == pytest.approx(540 * 0.005, abs=0.1)
+
+
+def test_turns_that_were_paid_too_cheaply_do_not_overdraw_the_budget(server):
+    sites = [server.site(f"kernel{n}") for n in range(100)]
+    for site in sites:
+        server.call(site, (4, 4), cost=0.001)
+    for _ in range(500):
+        server.now += 1.0
+        for site in sites:
+            server.call(site, (4, 4), cost=0.2)
+    assert 2 < server.spent < 0.1 + 500 * 0.005 + 0.6
+
+
+def test_checks_inside_a_call_are_judged_first_and_at_its_expense(monkeypatch):
+    monkeypatch.setattr(worker.Worker, "_program_is_idle", lambda self: False)
+    monkeypatch.setattr(BUDGET, "may_catch_up", lambda share, estimate: False)
+    order = []
+
+    def site(name):
+        return LiveSite(
+            right_softmax, Request(reference=lambda x: order.append(name) or x, name=name, kind="layer")
+        )
+
+    inner, outer = site("inner"), site("outer")
+
+    def layer(x):
+        inner.submit([x], {}, x.copy(), framework="numpy")
+        return x.copy()
+
+    kernel = outer.checked(layer)
+    kernel(normal(2, 4))
+    gpuemu.flush()
+    order.clear()
+    monkeypatch.setattr(outer.sampler, "_costs", [])
+    kernel(normal(2, 4, 3))
+    WORKER.add((reached := threading.Event()).set)
+    assert reached.wait(60) and order == []
+    before = gpuemu.stats()
+    assert gpuemu.flush() and list(dict.fromkeys(order)) == ["inner", "outer"]
+    assert outer.sampler.cost == pytest.approx(sum(counts(n).seconds - before[n].seconds for n in before))
