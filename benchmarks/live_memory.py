@@ -25,7 +25,9 @@ def main() -> None:
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     layers = parser.parse_args().layers
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, num_hidden_layers=layers, tie_word_embeddings=True))
+    model = LlamaForCausalLM(
+        LlamaConfig(**sizes, **heads, num_hidden_layers=layers, tie_word_embeddings=True)
+    )
     model.eval().forward = torch.compile(model.forward, backend="eager")
     prompt = torch.randint(49152, (1, 16))
 
@@ -41,7 +43,9 @@ def main() -> None:
     print(f"weights: {sum(each.nbytes for each in weights) >> 20} MiB")
     print(f"largest layer in float64: {8 * max(each.numel() for each in weights) >> 20} MiB")
     print(f"peak memory: {before} MiB unchecked, {peak_mib()} MiB checked")
-    print(f"{counts.passed} of {counts.calls} calls passed, {counts.failed} failed; skipped: {counts.skipped}")
+    print(
+        f"{counts.passed} of {counts.calls} calls passed, {counts.failed} failed; skipped: {counts.skipped}"
+    )
 
 
 if __name__ == "__main__":

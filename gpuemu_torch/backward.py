@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from gpuemu_core.sdk.kernels import GradientSink, NotNow, Unchecked
+from gpuemu_core.sdk.kernels import Function, GradientSink, NotNow, Unchecked
 from gpuemu_torch.snapshots import unobserved
 
 Edge = tuple[Any, int]  # a node, and which of its forward results
@@ -47,27 +47,36 @@ def has_own_setup(kind: Any) -> bool:
     return is_function and kind.setup_context is not torch.autograd.Function.setup_context
 
 
-def follow_contexts(kind: Any, checked: Callable[..., Any]) -> None:
+def follow_contexts(kind: Any, check: Callable[[Function], Function]) -> None:
     """For an autograd function whose `forward` is given no context. `setup_context` gets it just afterwards."""
-    setup = kind.setup_context
+    own_forward, own_setup = kind.forward, kind.setup_context
 
-    @functools.wraps(checked)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return checked(*args, **kwargs)
-        _unclaimed.applying, _unclaimed.attach = True, None
-        try:
-            return checked(*args, **kwargs)
-        finally:
-            _unclaimed.applying = False
+    def marking(function: Function, is_applying: bool) -> Function:
+        @functools.wraps(own_forward)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            _note_applying(is_applying)
+            return function(*args, **kwargs)
+
+        return marked
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> Any:
-        if not torch.compiler.is_compiling() and (attach := vars(_unclaimed).pop("attach", None)):
-            with contextlib.suppress(Exception):
-                attach(ctx)
-        return setup(ctx, inputs, output)
+        _claim(ctx)
+        return own_setup(ctx, inputs, output)
 
-    kind.forward, kind.setup_context = staticmethod(forward), staticmethod(setup_context)
+    # Only the check sees the mark: a kernel that `forward` calls has no context coming.
+    kind.forward = staticmethod(marking(check(marking(own_forward, False)), True))
+    kind.setup_context = staticmethod(setup_context)
+
+
+def _note_applying(is_applying: bool) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _unclaimed.applying, _unclaimed.attach = is_applying, None
+
+
+def _claim(context: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and (attach := vars(_unclaimed).pop("attach", None)):
+        with contextlib.suppress(Exception):
+            attach(context)
 
 
 class TorchTracker:

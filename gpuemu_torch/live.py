@@ -66,7 +66,7 @@ class TorchLive(LiveAdapter):
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
         if backward.has_own_setup(kernel):
-            backward.follow_contexts(kernel, site.checked(kernel.forward))
+            backward.follow_contexts(kernel, site.checked)
             return kernel
         if not isinstance(kernel, torch.nn.Module) or self.eager_twin(kernel) is None:
             return None

@@ -164,6 +164,28 @@ def test_a_loop_is_judged_and_keeps_every_bit(loop, how, fault):
     assert (bool(passed), bool(failed), *rest) == (not fault, bool(fault), 0, {})
 
 
+@pytest.mark.parametrize("how", ["class", "setup"])
+def test_a_decorated_autograd_function_still_compiles(how):
+    layer, x = norm(how=how), inputs()
+    (found,) = torch.autograd.grad(
+        torch.compile(layer, backend="aot_eager", fullgraph=True)(x).sin().sum(), x
+    )
+    assert outcome("norm") == PASSED
+    torch.testing.assert_close(found, torch.autograd.grad(plain(x, layer.weight).sin().sum(), x)[0])
+
+
+@pytest.mark.parametrize("gain", [1, 1.02])
+def test_two_percent_in_bfloat16(gain):
+    @gpuemu.validate("rmsnorm(eps=1e-6)", name="norm")
+    def kernel(x, w):
+        y = plain(x.float(), w.float())
+        return (y * gain - y.detach() * (gain - 1)).to(x.dtype)
+
+    x = inputs(64).bfloat16()
+    kernel(x, nn.Parameter(torch.randn(32).bfloat16())).float().sin().mean().backward()
+    assert outcome(BACKWARD) == (PASSED if gain == 1 else FAILED)
+
+
 def test_a_backward_that_never_comes_holds_nothing():
     layer, x = norm(), inputs()
     gc.disable()
