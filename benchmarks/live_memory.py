@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import resource
+from typing import Any
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -21,11 +22,15 @@ def peak_mib() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=30)
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}  # those of SmolLM2-135M
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    sizes: dict[str, Any] = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "vocab_size": 49152,
+    }  # those of SmolLM2-135M
+    heads: dict[str, Any] = {"num_attention_heads": 9, "num_key_value_heads": 3}
     layers = parser.parse_args().layers
     torch.manual_seed(0)
-    model = LlamaForCausalLM(
+    model: Any = LlamaForCausalLM(
         LlamaConfig(**sizes, **heads, num_hidden_layers=layers, tie_word_embeddings=True)
     )
     model.eval().forward = torch.compile(model.forward, backend="eager")
