@@ -48,6 +48,7 @@ class Layer:
         self.kind, self.site = origin.kind, LayerSite(name)
         self.functions: list[Layer] = []
         self.revisions: set[Hashable] = set()
+        self.traces = 0  # compiled graphs that it is in
 
     @functools.cached_property
     def variables(self) -> Mapping[str, Any]:

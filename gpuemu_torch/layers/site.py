@@ -57,7 +57,7 @@ class LayerSite(LiveSite):
     def ask(self, question: Callable[[], Question], precision: str | None, *, generated: bool) -> None:
         """Judge the call that `due` has just counted."""
         attempt = self._claim()
-        attempt.is_private, attempt.is_generated = not generated, generated
+        attempt.is_generated = generated  # It stays private: the weights are real.
         attempt.observer.precision, attempt.observer.framework = precision, "torch"
         if attempt.open(lambda: LayerCheck(self, question, attempt)):
             attempt.finish(None)

@@ -29,6 +29,8 @@ from gpuemu_torch.layers.site import Question, precision_now
 from gpuemu_torch.layers.stand_ins import Survey
 
 _QUEUE_WAIT = 30.0
+# The same steps over large weights are judged in this many graphs, such as a prefill and a decoding step.
+_MOST_DEAR_TRACES = 2
 
 
 @dataclass
@@ -237,8 +239,12 @@ def _judge(layer: Layer, note: _Note | Exception) -> None:
         site.due("uncut")
         site.error(note)
         return
-    is_due = site.due(tuple((form.shape, form.dtype) for form in note.cut.generated.values()))
-    if not (layer.is_new(note.cut.revision) or is_due):
+    is_new, layer.traces = layer.is_new(note.cut.revision), layer.traces + 1
+    is_dear = layer.kind in (Kind.MLP, Kind.ATTENTION_BLOCK) and site.mode != "raise"
+    if is_dear and not is_new and layer.traces > _MOST_DEAR_TRACES:
+        next(site.sampler.counter)
+        return
+    if not (site.due(tuple((form.shape, form.dtype) for form in note.cut.generated.values())) or is_new):
         return
     # These calls never come again, so they wait for room.
     if WORKER.held > site.config.queue_size / 2:
