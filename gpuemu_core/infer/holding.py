@@ -61,7 +61,7 @@ class Holding:
         if not has_upstream and self._stands_alone(function):
             return self._run(function, arrays, arithmetic)
         arrays = [
-            part if whole is None else _surrounded(part, *whole, arithmetic)
+            part if whole is None else _surrounded(part, whole[0], whole[1], arithmetic)
             for part, whole in itertools.zip_longest(arrays, self._around)
         ]
         return _cut(self._run(function, arrays, arithmetic), self._gradients if has_upstream else self._kept)
