@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import traceback
+import types
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 import wrapt
 
-from gpuemu_core.sdk.kernels import Function
-from gpuemu_torch.graphs.sampling import Watching, sampled
+from gpuemu_core.sdk.kernels import SUSPENDED, Function
+from gpuemu_core.sdk.live import LiveSite, frameworks
+from gpuemu_torch.graphs.sampling import Watching, note_unchecked, sampled
+
+_FOUND = types.SimpleNamespace(kind=None)  # what GPUEMU_WATCH=auto calls a graph, if it is on
 
 
 def compile_and_check(
@@ -28,17 +32,37 @@ def compile_and_check(
 compile_and_check.__name__ = "gpuemu"
 
 
+def watch_every_graph() -> None:
+    _FOUND.kind = "compiled graph"
+    watch_decorated_graphs()
+
+
 @functools.cache
-def watch_every_graph(output_graph: ModuleType) -> None:
-    wrapt.wrap_function_wrapper(output_graph.OutputGraph, "call_user_compiler", _compile)
+def watch_decorated_graphs() -> None:
+    wrapt.wrap_function_wrapper("torch._dynamo.output_graph", "OutputGraph.call_user_compiler", _compile)
 
 
 def _compile(compile: Function, output: Any, args: Any, kwargs: Any) -> Any:
     # What is exported or saved for later must be torch's own object. Compiled autograd takes its inputs in a list.
     is_kept = output.export or getattr(output, "package", None) is not None
+    decorated = _decorated_caller()
     if is_kept or torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+        if _FOUND.kind and not output.export and not SUSPENDED.get():
+            note_unchecked(_FOUND.kind, "it is compiled ahead of time, or by compiled autograd")
         return compile(*args, **kwargs)
-    return sampled(args[0], args[1], compile, Watching(_options_of(output.compiler_fn), "compiled graph"))
+    if decorated is None and _FOUND.kind is None:
+        return compile(*args, **kwargs)
+    kind = None if decorated else _FOUND.kind
+    return sampled(args[0], args[1], compile, Watching(_options_of(output.compiler_fn), kind, decorated))
+
+
+def _decorated_caller() -> LiveSite | None:
+    """The decorator above torch.compile whose call this is. Finding it here costs that call nothing."""
+    for frame, _ in traceback.walk_stack(None):
+        site = frame.f_globals.get("_gpuemu_site")
+        if isinstance(site, LiveSite) and site.request.is_bare and site.request.twin is None:
+            return site if frameworks.adapter_named("torch").eager_twin(site.kernel) is not None else None
+    return None
 
 
 def _options_of(backend: Any) -> dict[str, Any]:

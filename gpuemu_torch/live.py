@@ -65,6 +65,10 @@ class TorchLive(LiveAdapter):
         return None
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
+        if self.eager_twin(kernel) is not None and site.request.is_bare:
+            from gpuemu_torch.backend import watch_decorated_graphs  # Importing Inductor's hooks takes time.
+
+            watch_decorated_graphs()
         if backward.has_own_setup(kernel):
             backward.follow_contexts(kernel, site.checked)
             return kernel

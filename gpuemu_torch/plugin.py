@@ -49,7 +49,7 @@ def gpuemu_savers() -> Mapping[str, Callable[[], Saver]]:
 def _watch_graphs(output_graph: ModuleType) -> None:
     from gpuemu_torch.backend import watch_every_graph
 
-    watch_every_graph(output_graph)
+    watch_every_graph()
 
 
 @hookimpl

@@ -259,6 +259,8 @@ class Attempt:
         self.copier.release()
         while isinstance(outcome, BrokenReference) and isinstance(outcome.__cause__, Unchecked):
             outcome = outcome.__cause__
+        if isinstance(outcome, Unchecked) and str(outcome) in site.left_to_others:
+            outcome = Declined()
         is_judged = isinstance(outcome, Verdict) and outcome.status != "inconclusive"
         self.settle(is_judged=is_judged and not self.is_generated)  # A real call is still to come.
         is_crowded_out = isinstance(outcome, Retry) and str(outcome) == QUEUE_FULL

@@ -47,6 +47,7 @@ class Reporter:
         self._calls: weakref.WeakKeyDictionary[Check, Remembered] = weakref.WeakKeyDictionary()
         self.signatures: dict[str, None] = {}  # of the calls that were judged without an op
         self.last_bytes = 0
+        self.left_to_others: set[str] = set()  # reasons to skip a call that another site judges in its name
 
     def report(self, finding: Finding, check: Check, *, is_private: bool) -> tuple[Verdict, list[str]]:
         """Stores a failure. Returns it as it may be kept and logged, and the lines that follow its message."""

@@ -144,6 +144,12 @@ class LiveSite(Reporter):
         attempt = self._attempt(key)
         return attempt if attempt is not None and attempt.open(functools.partial(make, attempt)) else None
 
+    def count_as(self, other: LiveSite, reason: str) -> None:
+        """It judges the calls that `other` would skip for this reason, and in that one's name."""
+        TALLIES.pop(next(key for key, tally in TALLIES.items() if tally is self.tally))
+        self.name, self.tally = other.name, other.tally
+        other.left_to_others.add(reason)
+
     def insist(self, insists: bool) -> None:
         """While this is on, every call is due whatever the budget, as a "sweep". Any thread may switch it."""
         self.sampler.insist(insists)

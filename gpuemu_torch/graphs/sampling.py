@@ -34,6 +34,8 @@ _RANDOM = ("rand", "bernoulli", "dropout", "normal", "uniform")
 class Watching:
     options: Mapping[str, Any] = field(default_factory=dict)  # Inductor's
     kind: str | None = None  # as in Request
+    # The decorator above torch.compile. It judges the whole function, so only what it is poor at is left to do.
+    decorated: LiveSite | None = None
     # Goes round the function that samples a graph's calls, forward or backward.
     around: Callable[[Function, LiveSite], Function] = lambda function, site: function
 
@@ -60,7 +62,13 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
     forward = _Forward(watching, _graph_name(), is_emulated, options_now(watching.options))
     if (source := _read(graph, forward, forward.name)) is None:
         return compile(graph, example_inputs)  # type: ignore[no-any-return]
-    is_whole = _is_judged_whole(source, tensors, is_emulated)
+    draws = any(map(_may_draw, source.nodes))
+    is_large = sum(each.numel() for each in tensors if isinstance(each, torch.nn.Parameter)) > _FEW_WEIGHTS
+    if (decorated := watching.decorated) and not (draws or is_large or decorated.left_to_others):
+        return compile(graph, example_inputs)  # type: ignore[no-any-return]
+    # An emulated call is sharper whole, since it can then be replayed in float64.
+    has_layers = len(set(source.layers.values()) - {""}) > 1 or len(source.nodes) > _FEW_STEPS
+    is_whole = not (draws or decorated or (is_large if is_emulated else has_layers))
     # Inductor rewrites the graph that it is given.
     twin = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph)) if is_whole else None
     _follow_backward_graphs()
@@ -70,12 +78,16 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
     with inductor.compiling(source) as compilation, uncached if is_training else contextlib.nullcontext():
         compiled: Function = compile(graph, example_inputs)
     is_only_python = isinstance(getattr(compiled, "__self__", compiled), torch.fx.GraphModule)
-    if hasattr(compiled, "gpuemu_site") or is_only_python:
+    if hasattr(compiled, "gpuemu_site") or is_only_python or (decorated and not compilation.tapped):
         return compiled
     key = _key_function(source, example_inputs)
     if twin is None:
         site = _site(forward, forward.name, compiled)
-        function = _in_parts(Graph(site, Sweep(source, compilation.tapped), False), compiled, key)
+        if decorated and (draws or decorated.left_to_others):
+            site.count_as(decorated, "random")  # Its eager run cannot draw what the compiled code drew.
+        function = _in_parts(
+            Graph(site, Sweep(source, compilation.tapped, site.request), False), compiled, key
+        )
     else:
         site = _site(forward, forward.name, compiled, twin)
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability()) if is_emulated else None
@@ -91,12 +103,20 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
 
 def _site(forward: _Forward, name: str, compiled: Function, twin: Any = None) -> LiveSite:
     own = (twin.forward, frameworks.adapter_named("torch")) if twin is not None else None
-    site = LiveSite(compiled if own else _site, Request(name=name, twin=own, kind=forward.watching.kind))
+    asked = decorated.request if (decorated := forward.watching.decorated) else Request()
+    request = replace(asked, name=name, twin=own, kind=forward.watching.kind, target=None)
+    site = LiveSite(compiled if own else _site, request)
     site.saving = functools.partial(_save_part, forward.options)
     if forward.is_emulated:
         site.config = replace(site.config, queue_size=max(site.config.queue_size, _EMULATED_QUEUE))
     site.start()
     return site
+
+
+def note_unchecked(kind: str, reason: str) -> None:
+    site = LiveSite(_site, Request(name=_graph_name(), kind=kind))
+    site.start()
+    site.skip(reason)
 
 
 def _read(graph: Any, forward: _Forward, name: str) -> Source | None:
@@ -150,20 +170,10 @@ def _compile_backward(original: Function, _: object, args: Any, kwargs: Any) -> 
         code = original(*args, **kwargs)
     if getattr(code, "current_callable", None) is not None:  # or it computes nothing
         site = _site(forward, f"backward [{number}]", code.current_callable)
-        graph = Graph(site, Sweep(source, compilation.tapped), is_backward=True)
+        graph = Graph(site, Sweep(source, compilation.tapped, site.request), is_backward=True)
         function = _in_parts(graph, code.current_callable, _key_function(source, ()))
         code.current_callable = forward.watching.around(function, site)
     return code
-
-
-def _is_judged_whole(source: Source, tensors: Sequence[Any], is_emulated: bool) -> bool:
-    """An emulated call is sharper whole, since it can then be replayed in float64."""
-    if any(map(_may_draw, source.nodes)):
-        return False
-    weights = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
-    if is_emulated:
-        return sum(weight.numel() for weight in weights) <= _FEW_WEIGHTS
-    return len(set(source.layers.values()) - {""}) < 2 and len(source.nodes) <= _FEW_STEPS
 
 
 def _may_draw(node: Any) -> bool:

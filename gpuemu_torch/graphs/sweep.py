@@ -30,7 +30,8 @@ class _Progress:
 
 
 class Sweep:
-    def __init__(self, source: Source, tapped: Collection[str]) -> None:
+    def __init__(self, source: Source, tapped: Collection[str], request: Request) -> None:
+        self._request = request
         self.source, self.tapped = source, set(tapped)
         self._lock = threading.RLock()
         self._progress: dict[object, _Progress] = collections.defaultdict(_Progress)
@@ -58,7 +59,7 @@ class Sweep:
         if (key := (part.structure, *part.names.values())) not in self._twins:
             module = part.module()
             contract = contract_for(
-                module, Request(twin=(module.forward, frameworks.adapter_named("torch"))), "it"
+                module, replace(self._request, twin=(module.forward, frameworks.adapter_named("torch"))), "it"
             )
             assert isinstance(contract, ReferenceContract)
             self._twins[key] = module, replace(contract, lineage=Lineage())

@@ -13,6 +13,7 @@ from benchmarks.planted import planting
 from gpuemu_core.live.site import SITES
 from gpuemu_core.live.tallies import TALLIES
 from tests.live.conftest import fresh_counts  # noqa: F401
+from tests.live.support import run_python
 from tests.torch.test_compile import fresh_compiler  # noqa: F401
 
 WIDTH = 256
@@ -237,3 +238,32 @@ def test_training_on_a_gpu_is_judged_and_unchanged(make, mode, monkeypatch):
 
     assert all(map(torch.equal, trained("inductor"), trained("gpuemu")))
     assert gaps() == {} and all_passed() and len(gpuemu.stats()) == 2
+
+
+@pytest.mark.parametrize("faults", [{}, {"layers.0.mlp.1": "scaled"}])
+@torch.no_grad()
+def test_the_decorator_judges_compiled_code_that_draws_random_numbers(faults):
+    with planted(faults):
+        gpuemu.validate(torch.compile(Model(1, rate=0.3)))(inputs())
+    assert wrong() == ({"Model", *faults} if faults else set())
+    found = gpuemu.stats()["Model"]
+    assert (found.calls, found.checked, found.skipped) == (1, 1, {})
+
+
+def test_auto_finds_a_graph_of_any_backend_and_says_so(tmp_path):
+    program = """
+        import torch
+        from torch._dynamo.backends.debugging import aot_eager
+
+        def careless(graph, inputs):
+            next(node for node in graph.graph.nodes if node.target is torch.sin).target = torch.tanh
+            graph.recompile()
+            return aot_eager(graph, inputs)
+
+        def wave(x):
+            return torch.sin(x)
+
+        torch.compile(wave, backend=careless)(torch.randn(8))
+    """
+    said = run_python(tmp_path, "main.py", files={"main.py": program}, GPUEMU_WATCH="auto").stderr
+    assert "watching 1 compiled graph" in said and "wave [0/0] is wrong" in said
