@@ -15,6 +15,7 @@ from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.model.cases import EXTERNAL, CaseResult, Header
 from gpuemu_core.model.options import Job, Options
 from gpuemu_core.model.results import JSON_FORMAT
+from gpuemu_core.model.saved import Saved, parse
 from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.model.verdict import inconclusive
 from gpuemu_core.ops import find_op
@@ -124,8 +125,25 @@ def reproduce(
         return _of_candidate(
             record, arrays, None if kernel in (record.header.kernel, record.header.target) else kernel
         )
-    if runs_saved_call(record, kernel, op):
+    saved = saved_call(record, kernel, op)
+    if saved is not None and not saved.has_campaign:
         return _of_saved_call(record, arrays, device)
+    replay = _of_campaign(worker, record, arrays, kernel, op, device)
+    if saved is not None and (replay.case.status == "inconclusive" or not replay.reran):
+        # The fault may lie in something that only the failing process had.
+        other = _of_saved_call(record, arrays, device)
+        return other if other.reran and other.case.status == "fail" else replay
+    return replay
+
+
+def _of_campaign(
+    worker: Worker,
+    record: Record,
+    arrays: dict[str, Any],
+    kernel: str | None,
+    op: str | None,
+    device: str | None,
+) -> Replay:
     try:
         header = open_record(worker, record, kernel, op, device)
     except UsageError as error:
@@ -157,12 +175,10 @@ def reproduce(
     return Replay(header, doubted(record, header, case), True, note)
 
 
-def runs_saved_call(record: Record, kernel: str | None, op: str | None) -> bool:
-    return (
-        record.call is not None
-        and op is None
-        and kernel in (None, record.header.kernel, record.header.target)
-    )
+def saved_call(record: Record, kernel: str | None, op: str | None) -> Saved | None:
+    """None if it has none, or another kernel or op is asked for."""
+    is_its_own = op is None and kernel in (None, record.header.kernel, record.header.target)
+    return parse(record.call, record.path) if record.call is not None and is_its_own else None
 
 
 def _of_saved_call(record: Record, arrays: dict[str, Any], device: str | None) -> Replay:

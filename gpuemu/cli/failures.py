@@ -14,9 +14,9 @@ from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, Usag
 from gpuemu_core.base.files import write_atomically, write_new
 from gpuemu_core.base.terminal import Device, Json, OpName, emit
 from gpuemu_core.fuzz.isolation import Worker
-from gpuemu_core.fuzz.shrinking import shrink
+from gpuemu_core.fuzz.shrinking import Shrunk, shrink
 from gpuemu_core.fuzz.standalone import identifier
-from gpuemu_core.model.cases import CaseResult
+from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.results import JSON_FORMAT
 from gpuemu_core.model.seeds import format_seed, parse_seed
@@ -64,15 +64,7 @@ def minimize(
         )
     if output is not None and output.exists():
         raise UsageError(f"{output} exists already")
-    path = output or Path(f"test_{identifier(record.header.kernel)}_{record.case.seed:016x}.py")
-    if replaying.runs_saved_call(record, kernel, op):
-        header, shrunk = shrink_saved_call(record, device)
-    else:
-        with Worker() as worker:
-            header = replaying.open_record(worker, record, kernel, op, device)
-            shrunk = shrink(worker.ask, record.path)
-        shrunk = replaying.doubted(record, header, shrunk) if isinstance(shrunk, CaseResult) else shrunk
-        path = output or Path(f"test_{identifier(header.kernel)}_{record.case.seed:016x}.py")
+    header, shrunk = _shrunk(record, kernel, op, device)
     data = {"format": JSON_FORMAT, **header.to_json(), "seed": format_seed(record.case.seed)}
     if isinstance(shrunk, CaseResult):
         passes = shrunk.status == "pass"
@@ -81,7 +73,9 @@ def minimize(
             f"{text}, so there is nothing to shrink", {**data, **shrunk.to_json(), "test_file": None}, as_json
         )
         raise typer.Exit(EXIT_PASSED if passes else EXIT_UNJUDGED)
-    path = write_new(path, shrunk.test_source)
+    path = write_new(
+        output or Path(f"test_{identifier(header.kernel)}_{record.case.seed:016x}.py"), shrunk.test_source
+    )
     if shrunk.beside is not None:
         write_atomically(path.with_suffix(".npz"), shrunk.beside)
     text = (
@@ -111,6 +105,21 @@ def failures(as_json: Json = False) -> None:
         "unreadable": [{"path": str(path), "message": problem} for path, problem in listing.damaged.items()],
     }
     emit("\n".join(lines) or f"No failures in {store.folder}", data, as_json)
+
+
+def _shrunk(
+    record: Record, kernel: str | None, op: str | None, device: str | None
+) -> tuple[Header, Shrunk | CaseResult]:
+    assert record.path is not None
+    saved = replaying.saved_call(record, kernel, op)
+    if saved is None or saved.has_campaign:
+        with Worker() as worker:
+            header = replaying.open_record(worker, record, kernel, op, device)
+            shrunk = shrink(worker.ask, record.path)
+        shrunk = replaying.doubted(record, header, shrunk) if isinstance(shrunk, CaseResult) else shrunk
+        if saved is None or isinstance(shrunk, Shrunk) or shrunk.status != "inconclusive":
+            return header, shrunk
+    return shrink_saved_call(record, device)
 
 
 def _newest(seed: str, kernel: str | None) -> Record | None:

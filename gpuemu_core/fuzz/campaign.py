@@ -158,7 +158,16 @@ class Campaign:
 
         A live failure keeps no values by default: then each family is tried at its shapes and strides.
         """
-        case = self.stored_case(failures.read_record(Path(path)))
+        record, usual = failures.read_record(Path(path)), self.subject.is_live
+        # What the search for a live failure's values has stored counts as that failure.
+        is_live = record.origin == "live" or "drift" in record.case.verdict.details
+        self.subject = replace(self.subject, is_live=is_live)
+        try:
+            return self._replay(self.stored_case(record), ended)
+        finally:
+            self.subject = replace(self.subject, is_live=usual)
+
+    def _replay(self, case: Case, ended: Verdict | None) -> CaseResult:
         is_first = self._first is not None and self._first[0].recipe() == case.recipe()
         if is_first and (failure := self._first_call_failure()) is not None:
             return failure

@@ -81,6 +81,7 @@ class Backward:
             forward.config,
             forward.mode,
         )
+        site.saving = forward.saving
         site.tally.samplers.add(counting)
         site.tally.is_watched = True
         return site, counting
@@ -239,6 +240,8 @@ class BackwardCheck:
                 self.forms, self.scalars = self._check.forms, self._check.scalars
             if str(self._error) not in (TOO_LARGE, QUEUE_FULL):
                 break
+        forward = self._kernel.forward
+        forward.remember(self, getattr(forward, "kernel", forward.public), contract, (args, kwargs), observer)
         if self._tracker is not None:
             self._tracker.before(self.flow.inputs)
 

@@ -152,6 +152,24 @@ class _OfPart:
         return getattr(self._check, name)
 
 
+def follow(root: Any, text: str) -> Any:
+    """What a source's text names, if its parameter is `root`. Raises UsageError or Misfit."""
+    source = _stored(text)
+    return source.read({str(source.root): root})
+
+
+def steps_of(text: str) -> str:
+    """A source's text without its parameter, as Python."""
+    return ast.unparse(ast.parse(text)).removeprefix(str(_stored(text).root))
+
+
+def _stored(text: str) -> Source:
+    try:
+        return _path(ast.parse(text, mode="eval").body, text, re.findall(r"^\w+", text))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise UsageError(f"the path {text[:80]!r} cannot be read") from None
+
+
 def _items(text: str, owner: str) -> dict[str, str]:
     items: dict[str, str] = {}
     for item in split_commas(text):

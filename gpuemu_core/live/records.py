@@ -22,7 +22,6 @@ from gpuemu_core.base.versions import base_versions
 from gpuemu_core.infer.calls import same_bits
 from gpuemu_core.live.checks import Check, Finding
 from gpuemu_core.live.log_lines import REPLAY, clipped
-from gpuemu_core.live.op_calls import OpCheck
 from gpuemu_core.live.privacy import without_values
 from gpuemu_core.live.saved.calls import Saving
 from gpuemu_core.live.saved.names import is_defined_on_import, source_of
@@ -132,8 +131,8 @@ def store_failure(
 
 def is_flat(kernel: Any, finding: Finding, check: Check) -> bool:
     """Whether a signature can spell the call, as a campaign needs."""
-    if isinstance(check, OpCheck) or finding.op is None:
-        return isinstance(check, OpCheck)
+    if finding.op is None or finding.op.reference is not None:
+        return finding.op is not None
     parameters = parameters_of(kernel) or []
     required = {each.name for each in parameters if each.default is each.empty}
     return required <= {*check.forms, *check.scalars} <= {each.name for each in parameters}
@@ -162,7 +161,7 @@ def _header(
         framework=adapter.name,
         device=device,
         device_name=adapter.describe_device(device) if device == "cuda" else platform.machine(),
-        options=Options().to_json(),
+        options=Options(grad=finding.verdict.kind == "gradient").to_json(),
         target=target,
         op_target=op_target,
         source_hash=targets.source_hash(target),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +20,7 @@ from gpuemu_core.live.op_calls import OpContract
 from gpuemu_core.live.privacy import described, places, without_values
 from gpuemu_core.live.reference_calls import ReferenceContract
 from gpuemu_core.live.sampler import Sampler
-from gpuemu_core.live.saved.calls import Saving
+from gpuemu_core.live.saved.calls import Saving, completed
 from gpuemu_core.live.saved.remembering import Remembered
 from gpuemu_core.live.tallies import tally_for
 from gpuemu_core.live.worker import Cancelled
@@ -30,6 +29,8 @@ from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.plugin.live import Mode, Unchecked
 from gpuemu_core.plugin.saving import Unsaved
+
+_CALLS: weakref.WeakKeyDictionary[Check, Remembered] = weakref.WeakKeyDictionary()
 
 
 class Reporter:
@@ -44,7 +45,6 @@ class Reporter:
         self.explain: Callable[[Finding, Check], Verdict] | None = None  # adds to a failure
         # For a check of its own kind: the failed call as data. It may raise Unsaved.
         self.saving: Callable[[Finding, Check], Saving] | None = None
-        self._calls: weakref.WeakKeyDictionary[Check, Remembered] = weakref.WeakKeyDictionary()
         self.signatures: dict[str, None] = {}  # of the calls that were judged without an op
         self.last_bytes = 0
         self.left_to_others: set[str] = set()  # reasons to skip a call that another site judges in its name
@@ -80,14 +80,9 @@ class Reporter:
         arguments: tuple[Sequence[Any], Mapping[str, Any]],
         observer: Observer,
     ) -> None:
-        """A function that has a name and an op needs nothing saved: a campaign can run it again."""
-        if self.saving is None and not (isinstance(contract, OpContract) and self._is_a_target):
+        if self.saving is None:
             with contextlib.suppress(Exception):  # The check stands, and its log line says what is lost.
-                self._calls[check] = Remembered(kernel, contract, arguments, observer, self.config.snapshots)
-
-    @functools.cached_property
-    def _is_a_target(self) -> bool:
-        return bool(self._target and (self.request.op_target or registration_of(self.public)))
+                _CALLS[check] = Remembered(kernel, contract, arguments, observer, self.config.snapshots)
 
     @property
     def _target(self) -> str | None:
@@ -95,18 +90,22 @@ class Reporter:
 
     def _saved(self, finding: Finding, check: Check) -> Saving | str | None:
         """Or why the call cannot be made again; or None if the kernel's name is enough for that."""
+        has_op = self.request.op_target or (self.request.op_target is None and registration_of(self.public))
+        is_a_target = bool(self._target and has_op and not self.request.sources)
+        is_a_target = is_a_target and records.is_flat(self.public, finding, check)
         try:
-            if self.saving is not None:
-                return self.saving(finding, check)
-            if (call := self._calls.pop(check, None)) is not None:
-                return call.save(finding, self.request)
-            reason = "its arguments could not be kept"
+            if self.saving is None and check not in _CALLS:
+                raise Unsaved("its arguments could not be kept")
+            saving = (
+                self.saving(finding, check) if self.saving else _CALLS.pop(check).save(finding, self.request)
+            )
+            return completed(saving, finding, is_a_target)
         except (Unsaved, Unchecked) as refusal:
             reason = str(refusal)
         except Exception as error:  # noqa: BLE001 - the failure is still stored
             reason = f"saving it raised {described(error)}"
             LOG.debug("gpuemu: where that came from:\n%s", places(error))
-        return None if self._is_a_target and records.is_flat(self.public, finding, check) else reason
+        return None if is_a_target else reason
 
     def _store(self, finding: Finding, check: Check) -> list[str]:
         stored, identity = self.tally.records, records.identity_of(finding, check.forms, check.scalars)

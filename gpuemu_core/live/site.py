@@ -262,7 +262,7 @@ class LiveSite(Reporter):
 
 class _Task:
     def __init__(self, task: Callable[[], Verdict], forms: Mapping[str, Form]) -> None:
-        self._task, self.forms = task, forms
+        self.task, self.forms = task, forms
         self.scalars: Mapping[str, Any] = {}
 
     def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
@@ -270,7 +270,7 @@ class _Task:
 
     def judge(self) -> Finding:
         on_gpu = any(form.device != "cpu" for form in self.forms.values())
-        return Finding(self._task(), framework="torch" if on_gpu else "numpy")
+        return Finding(self.task(), framework="torch" if on_gpu else "numpy")
 
 
 def _get_ready() -> None:

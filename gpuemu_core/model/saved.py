@@ -94,6 +94,23 @@ class Bound(_Tagged, frozen=True):
     kwargs: dict[Word, Value] = {}
 
 
+class Read(_Tagged, frozen=True):
+    """A part of an argument, by a path such as `q.transpose(1, 2)`, as a watch's map of arguments gives it."""
+
+    root: Value
+    path: Line
+
+
+class View(_Tagged, frozen=True):
+    """A tensor within the memory of another, which has one axis."""
+
+    framework: Word
+    memory: Value
+    shape: Sizes
+    strides: Sizes
+    offset: Count
+
+
 class Missing(_Tagged, frozen=True):
     """What was left out. Using it is an error."""
 
@@ -136,6 +153,8 @@ class Launch(_Tagged, frozen=True):
     framework: Word
     kernel: Value
     grid: Sizes
+    is_decorated: bool = False  # Its reference is the one that its decorator names today.
+    names: dict[Word, Word] = {}  # from the op's name for an argument to the kernel's
 
 
 class Program(_Tagged, frozen=True):
@@ -148,6 +167,7 @@ class Program(_Tagged, frozen=True):
 Value = (
     None | bool | int | float | str | Array | Use | Special | Items | Table | Constant
     | Named | Instance | Bound | Missing | Graph | Compiled | Launch | Program
+    | Read | View
 )  # fmt: skip
 
 
@@ -181,6 +201,7 @@ class Way(Data, frozen=True):
     what: Line  # for the reader
     kernel: Call
     reference: Call | OpCall | None  # None for the kernel's eager twin, or the emulator's run of a launch
+    result: Line | None = None  # the path to the part of the result that is judged
     is_recording: bool = False  # It shows what ran then, and no edit can change it.
     sources: dict[Line, Line] = {}  # the files that it ran, each with its SHA-256
 
@@ -195,6 +216,11 @@ class Saved(Data, frozen=True):
     precision: Word | None = None
     atol: dict[Word, float] = {}
     rtol: dict[Word, float] = {}
+    gradient: Line | None = None  # that was wrong, if the backward pass failed
+    has_campaign: bool = False  # The kernel has a name and an op, so it is first tried as any campaign's is.
+    # What earlier replays found: a way, a device and a draw that failed; and ways that never showed the fault.
+    shown: tuple[Count, Word, Count] | None = None
+    blind: list[Count] = []
 
 
 class _Versioned(Struct):

@@ -7,11 +7,22 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.model.saved import Call, Compiled, Constant, Graph, Input, Launch, Named, Program, Value
+from gpuemu_core.model.saved import (
+    Call,
+    Compiled,
+    Constant,
+    Graph,
+    Input,
+    Launch,
+    Named,
+    Program,
+    Value,
+    View,
+)
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Function
 
-Own = Constant | Graph | Compiled | Launch | Program
+Own = Constant | Graph | Compiled | Launch | Program | View
 
 
 class Unsaved(Exception):
@@ -97,6 +108,10 @@ class Saver:
         """An expression that makes an input from the numpy array that `values` spells."""
         define("import ml_dtypes  # noqa: F401" * ("float8" in given.dtype or given.dtype == "bfloat16"))
         return f"{values}.astype({given.dtype!r})"
+
+    def backward_source(self, call: str) -> str:
+        """Statements that make the call, and send gradients back to `arrays`."""
+        raise UsageError("no test can be written for this framework's gradients")
 
     def mode_source(self, mode: str | None, device: str) -> str | None:
         """The context that `running` enters, if a test needs one."""

@@ -29,6 +29,12 @@ def live_at(graph: Graph, labels: Sequence[str], count: int) -> list[str]:
     return [label for label in labels[:count] if places[label] in needed]
 
 
+def results_of(call: Call) -> set[str]:
+    graph = graph_of(call)
+    returned = {use.index for use in _uses(graph.result)} if graph else set()
+    return {label for label, at in _places(graph).items() if at in returned} if graph else set()
+
+
 def cut(call: Call, inputs: Mapping[str, Array], outputs: Sequence[str] | None) -> Call:
     """The nodes with those labels become inputs, or the results. What is then not needed is left out."""
     graph = graph_of(call)

@@ -13,7 +13,7 @@ from gpuemu_core.base.errors import UsageError
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.live.saved.values import DRAWS, generated
 from gpuemu_core.model.binding import bind_sizes
-from gpuemu_core.model.saved import Array, Input, OpCall, Saved, Way
+from gpuemu_core.model.saved import Array, Input, Launch, OpCall, Saved, Way
 from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.plugin.live import Form
 from gpuemu_core.rerun.running import Runner, Values
@@ -63,7 +63,7 @@ class Draws:
         """An index counts along some axis of some input. The reference shows which, by refusing a larger one."""
         inputs = self._saved.inputs
         unknown = [at for at, each in enumerate(inputs) if _is_integer(each) and at not in self._stored]
-        if not unknown or isinstance(way.reference, OpCall) or not (way.reference or self._saved.is_twin):
+        if not unknown or isinstance(way.reference, OpCall) or isinstance(way.kernel.function, Launch):
             return dict.fromkeys(
                 unknown, min([size for x in inputs for size in x.shape if size > 1], default=1)
             )
@@ -82,7 +82,7 @@ class Draws:
 
     def _from_op(self, way: Way, family: str) -> dict[int, np.ndarray]:
         """An op knows which values its inputs may have."""
-        if not isinstance(call := way.reference, OpCall) or self.is_exact:
+        if not isinstance(call := way.reference, OpCall) or self.is_exact or not call.inputs:
             return {}
         inputs = self._saved.inputs
         places = {name: value.index for name, value in call.inputs.items() if isinstance(value, Array)}

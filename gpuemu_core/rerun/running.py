@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, Undefined, Unsupported, UsageError, one_line
-from gpuemu_core.live import frameworks, trees
-from gpuemu_core.live.checks import Check, Copier, Entry, Finding, Retry
+from gpuemu_core.live import frameworks, mapping, trees
+from gpuemu_core.live.checks import Check, Copier, Entry, Finding, Retry, form_of
 from gpuemu_core.live.contracts import Request
+from gpuemu_core.live.flows import Flow
 from gpuemu_core.live.observer import Observer
 from gpuemu_core.live.op_calls import OpCheck, OpContract
 from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
 from gpuemu_core.live.saved.building import Builder
 from gpuemu_core.live.saved.savers import saver_for
-from gpuemu_core.live.saved.values import placed
+from gpuemu_core.live.saved.values import generated, placed
 from gpuemu_core.model import saved as data
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.registration import suspended
@@ -49,6 +51,7 @@ class Runner:
         self.device, self._watch = device, watch
         self.builder = Builder(device)
         self._dependent: set[str] = set()
+        self._session: Session | None = None
 
     def run(self, saved: Saved, way: Way, values: Values) -> Finding:
         for _ in range(_ROW_GUESSES):
@@ -64,7 +67,8 @@ class Runner:
 
     def accepts(self, saved: Saved, way: Way, values: Values) -> bool:
         """Whether the reference runs. It checks its indices, where compiled code may not."""
-        if not isinstance(way.reference, Call) and not saved.is_twin:
+        is_a_launch = isinstance(way.kernel.function, data.Launch)
+        if is_a_launch or not (isinstance(way.reference, Call) or saved.is_twin):
             return True
         try:
             with suspended():
@@ -91,6 +95,7 @@ class Runner:
             self.device, [each.dtype for each in saved.inputs], _refuse_fallback
         )
         with calling, session as opened:
+            self._session = opened
             pairs = zip(saved.inputs, values, strict=True)
             yield [placed(given, each, saved.framework, self.device, opened) for given, each in pairs]
 
@@ -104,15 +109,20 @@ class Runner:
                     function, args, kwargs = self.builder.call(way.kernel, arrays)
                 if isinstance(launch := way.kernel.function, data.Launch):
                     return self._launch(saved, way, saver_for(launch.framework), function, args, kwargs)
+                if saved.gradient is not None:
+                    observer.is_direct = False
+                    observer.flow = _flow(saved, arrays, observer.copier)
                 check = self._check(saved, way, arrays, observer)
                 try:
                     with self._watch(), saver.running(saved.mode, self.device), observer.watching():
-                        result = function(*args, **kwargs)
-                        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+                        if observer.flow is not None:
+                            self._differentiate(saved, way, arrays, observer.flow, check)
+                        else:
+                            result = _judged_part(way, function(*args, **kwargs))
                 except Exception:
                     if not observer.is_stopped:
                         raise
-                if not observer.is_stopped:
+                if not observer.is_stopped and observer.flow is None:
                     check.finish(result, lambda array: array)
         except Unchecked:
             observer.copier.release()
@@ -124,6 +134,31 @@ class Runner:
             return check.judge()
         finally:
             observer.copier.release()
+
+    def _differentiate(self, saved: Saved, way: Way, arrays: Sequence[Any], flow: Flow, check: Check) -> None:
+        """The gradient that flowed in was a user's too, and is generated."""
+        inputs, adapter = dict(flow.inputs), adapter_for(saved.framework)
+
+        def forward(*primals: Any) -> list[Any]:
+            given = dict(zip(map(id, inputs.values()), primals, strict=True))
+            function, args, kwargs = self.builder.call(way.kernel, [given.get(id(x), x) for x in arrays])
+            return [each for _, each in trees.results(_judged_part(way, function(*args, **kwargs)))]
+
+        outputs, pullback = adapter.vjp(forward, list(inputs.values()))
+        check.finish(outputs[0] if len(outputs) == 1 else tuple(outputs), lambda array: array)
+        upstream = {}
+        for name, output in flow.results.items():
+            form = form_of(output)
+            if dtypes.is_differentiable(form.dtype):
+                given = data.Input("upstream", form.shape, form.dtype)
+                values = generated(given, "gaussian", "", 1, len(upstream))
+                upstream[id(output)] = placed(given, values, saved.framework, self.device, self._session)
+                flow.add_upstream(name, upstream[id(output)])
+        for name, gradient in zip(
+            inputs, pullback([upstream.get(id(each)) for each in outputs]), strict=True
+        ):
+            if gradient is not None:
+                flow.add_gradient(name, gradient)
 
     def _launch(self, saved: Saved, way: Way, saver: Any, launch: Any, args: Any, kwargs: Any) -> Finding:
         request = _request(saved)
@@ -168,6 +203,21 @@ class Runner:
 
         vars(reference).update({"precision": bound.precision} if hasattr(bound, "precision") else {})  # type: ignore[union-attr]
         return reference
+
+
+def _judged_part(way: Way, result: Any) -> Any:
+    result = asyncio.run(result) if inspect.iscoroutine(result) else result
+    return result if way.result is None else mapping.follow(result, way.result)
+
+
+def _flow(saved: Saved, arrays: Sequence[Any], copier: Copier) -> Flow:
+    """Weights take turns, and that whose gradient was wrong goes first."""
+    pairs = zip(saved.inputs, arrays, strict=True)
+    able = {id(x) for given, x in pairs if dtypes.is_differentiable(given.dtype) and given.place != "numpy"}
+    turns = {
+        x.name: int(not str(saved.gradient).endswith(x.name.removeprefix("self_"))) for x in saved.inputs
+    }
+    return Flow(copier, lambda array: id(array) in able, turns)
 
 
 def _uncompiled(value: Any) -> Any:

@@ -6,6 +6,9 @@ import contextlib
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
 
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.live.checks import Finding
@@ -19,7 +22,6 @@ from gpuemu_core.rerun.running import Runner, Unusable, Values
 from gpuemu_core.store.failures import Record, Store, read_snapshot
 
 _ABOUT_VALUES = ("mismatch", "non_finite")
-_SHOWN = "shown"  # in a record's recipe: the way, the draw and the device of a replay that failed
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Search:
     def outcome(self) -> Outcome:
         today = self._first_usable(is_recording=False)
         if today is not None and today.status == "fail":
-            self._note_shown(today)
+            self._note(shown=(self._saved.ways.index(today.way), self._runner.device, today.draw))
             return self._reproduced(today, "")
         then = self._first_usable(is_recording=True)
         has_changed = today is not None and self._has_changed(today.way)
@@ -65,7 +67,11 @@ class Search:
                 why = self._unusable[0] if self._unusable else "its own code has no name to load it by"
                 return self._reproduced(then, f"; no fix can show in that, and {why}")
             again = self._runner.run(self._saved, today.way, then.values).verdict
-            if again.ok and has_changed and self._runs_what_ran(today.way, then.way):
+            number, blind = self._saved.ways.index(today.way), self._saved.blind
+            was_mended = has_changed and number not in blind and self._runs_what_ran(today.way, then.way)
+            if again.ok and not was_mended and self._shown(today.way) is None:
+                self._note(blind=sorted({*blind, number}))
+            elif again.ok and today.status == "pass":
                 note = (
                     f"This case now passes with {today.way.what}, on values that {then.way.what} still fail"
                 )
@@ -186,15 +192,13 @@ class Search:
         return not self._lacks(today) and then.sources.keys() - _changed(then.sources) <= loaded
 
     def _shown(self, way: Way) -> int | None:
-        shown = self._record.recipe.get(_SHOWN)
-        expected = [self._saved.ways.index(way), self._runner.device]
-        return shown[2] if isinstance(shown, list) and len(shown) == 3 and shown[:2] == expected else None
+        shown = self._saved.shown
+        return shown[2] if shown and shown[:2] == (self._saved.ways.index(way), self._runner.device) else None
 
-    def _note_shown(self, tried: Tried) -> None:
-        """A later pass on these values is then a fix."""
-        if self._shown(tried.way) != tried.draw:
-            shown = [self._saved.ways.index(tried.way), self._runner.device, tried.draw]
-            record = replace(self._record, recipe={**self._record.recipe, _SHOWN: shown})
+    def _note(self, **findings: Any) -> None:
+        """In the record, since they decide what a later pass is worth."""
+        if (saved := msgspec.structs.replace(self._saved, **findings)) != self._saved:
+            record = replace(self._record, call=data.to_text(saved))
             with contextlib.suppress(OSError):
                 Store().save(record, read_snapshot(record), record.path)
 

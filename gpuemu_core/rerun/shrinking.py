@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,10 +53,12 @@ class Shrinker:
 
     def shrink(self) -> Draft:
         self._cut_graph()
-        self._accept(replace(self.best.saved, inputs=[_dense(each) for each in self.best.saved.inputs]))
-        sizes = {size for each in self.best.saved.inputs for size in each.shape if size > 1}
-        for size in sorted(sizes, reverse=True):
-            self._shrink_size(size)
+        # Nothing says how a launch's grid and arguments follow from its arrays.
+        if not isinstance(self.best.way.kernel.function, data.Launch):
+            self._accept(replace(self.best.saved, inputs=[_dense(each) for each in self.best.saved.inputs]))
+            sizes = {size for each in self.best.saved.inputs for size in each.shape if size > 1}
+            for size in sorted(sizes, reverse=True):
+                self._shrink_size(size)
         self._simplify_values()
         return self.best
 
@@ -104,7 +107,8 @@ class Shrinker:
             self._accept(_cut(whole.saved, {}, labels[count - 1 : count]), whole.values)
         whole = self.best
         exact, own = self._labelled(whole)
-        labels = list(exact)[:-1]
+        results = cutting.results_of(whole.way.kernel)
+        labels = [label for label in exact if label not in results]
 
         def ending(count: int) -> bool:
             """A recording's own values are the inputs, so that nothing that it did before counts."""
@@ -165,7 +169,7 @@ class Shrinker:
         for at, given in list(enumerate(self.best.saved.inputs))[:_MOST_SIMPLIFIED]:
             now = self.best.values[at]
             if dtypes.is_float(given.dtype):
-                plain = replace(given, is_weight=False)
+                plain = replace(given, name="x", is_weight=False)
                 simpler = [generated(plain, family, "", 1, 0) for family in ("zeros", "ones", "counting")]
                 simpler.append(dtypes.round_to(np.rint(dtypes.widen(now)), given.dtype))
             else:
@@ -216,8 +220,16 @@ def _resized(saved: Saved, old: int, new: int) -> Saved:
         strides = dict(zip(order, dense_strides(tuple(shape[axis] for axis in order)), strict=True))
         return replace(given, shape=shape, strides=tuple(strides[axis] for axis in range(len(shape))))
 
+    # A trace spells out the products of neighbouring axes, where it flattens them.
+    sizes = {old: new}
+    for given in saved.inputs:
+        for start, stop in itertools.combinations(range(len(given.shape) + 1), 2):
+            if old in (run := given.shape[start:stop]):
+                sizes.setdefault(math.prod(run), math.prod(resized(given).shape[start:stop]))
+    sizes = {a: b for a, b in sizes.items() if a == old or all(a not in x.shape for x in saved.inputs)}
+
     def changed(value: Any) -> Any:
-        if isinstance(value, Array | data.Use | data.Missing | data.Program):
+        if isinstance(value, Array | data.Use | data.Missing | data.Program | data.View):
             return value
         if isinstance(value, data.Graph | data.Compiled):
             inner = "nodes" if isinstance(value, data.Graph) else "function"
@@ -228,9 +240,7 @@ def _resized(saved: Saved, old: int, new: int) -> Saved:
             and all(type(x) is int for x in value.items)
         ):
             is_an_order = sorted(value.items) == list(range(len(value.items)))  # type: ignore[type-var]
-            return (
-                value if is_an_order else replace(value, items=[new if x == old else x for x in value.items])
-            )
+            return value if is_an_order else replace(value, items=[sizes.get(x, x) for x in value.items])
         return new if type(value) is int and value == old >= _SMALLEST_CONSTANT else NotImplemented
 
     return replace(saved, inputs=list(map(resized, saved.inputs)), ways=data.rewritten(saved.ways, changed))

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.fuzz.standalone import MAX_LITERAL_ELEMENTS, identifier, literal
+from gpuemu_core.live import mapping
 from gpuemu_core.live.saved.savers import saver_for
 from gpuemu_core.model import saved as data
 from gpuemu_core.model.saved import Call, OpCall, Value
@@ -50,7 +51,7 @@ _TEMPLATE = '''\
 
 def test_{name}():
 {body}
-    assert gpuemu.stats()[{name!r}].passed
+    assert gpuemu.flush() and gpuemu.stats()[{counted!r}].passed
 
 
 if __name__ == "__main__":
@@ -68,7 +69,9 @@ class _Source:
         if not text or text.startswith("import "):
             self.imports |= dict.fromkeys(text.splitlines())
             return ""
-        return self.definitions.setdefault(text, f"graph_{sum('NAME' in each for each in self.definitions)}")
+        return self.definitions.setdefault(
+            text, f"function_{sum(each.startswith('def NAME') for each in self.definitions)}"
+        )
 
     def call(self, call: Call, function: str | None = None) -> str:
         return f"{function or self.spell(call.function)}({self.arguments(call.args, call.kwargs)})"
@@ -104,9 +107,18 @@ class _Source:
             case data.Bound(function, args, kwargs):
                 self.define("import functools")
                 return f"functools.partial({self.arguments([function, *args], kwargs)})"
+            case data.Read(root, path):
+                return self.spell(root) + mapping.steps_of(path)
             case data.Missing():
                 return "NotImplemented"
-            case data.Constant() | data.Graph() | data.Compiled() | data.Launch() | data.Program():
+            case (
+                data.Constant()
+                | data.Graph()
+                | data.Compiled()
+                | data.Launch()
+                | data.Program()
+                | data.View()
+            ):
                 return saver_for(value.framework).source(value, self.spell, self.define)
         return repr(value)
 
@@ -127,15 +139,17 @@ def render_test(record: Record, draft: Draft, device: str) -> tuple[str, bytes |
     body = "\n".join(lines)
     if device == "emulated":
         body = "with gpuemu.emulate():\n" + textwrap.indent(body, "    ")
+    is_decorated = getattr(draft.way.kernel.function, "is_decorated", False)
     text = _TEMPLATE.format(
         seed=format_seed(record.case.seed),
         remark=_RECORDING * draft.way.is_recording,
         imports="\n".join(sorted(source.imports)),
         definitions="\n\n\n".join(
-            each.replace("NAME", own, 1) if each.startswith("def NAME") else each
+            each.replace("NAME", own) if each.startswith("def NAME") else each
             for each, own in source.definitions.items()
         ),
         name=name,
+        counted=record.header.kernel if is_decorated else name + " (backward)" * (saved.gradient is not None),
         body=textwrap.indent(body, "    "),
     )
     return text, None if is_small else _archive(draft)
@@ -147,32 +161,37 @@ def _checking(source: _Source, draft: Draft, name: str, device: str) -> list[str
     precision = saved.precision or (op.precision if op and saved.is_twin and way.reference else None)
     settings: dict[str, Any] = {"atol": saved.atol, "rtol": saved.rtol, "precision": precision}
     rest = ", ".join(f"{k}={v!r}" for k, v in {"mode": "raise", "name": name, **settings}.items() if v)
-    against = ""
+    against, part = "", mapping.steps_of(way.result or "result")
     if isinstance(way.reference, OpCall):
         spelling = way.reference.op
         against = f"gpuemu.load({spelling!r}), " if ":" in spelling.partition("(")[0] else f"{spelling!r}, "
-    if isinstance(launch := way.kernel.function, data.Launch):
+    if isinstance(launch := way.kernel.function, data.Launch) and launch.is_decorated:
+        lines = [f"kernel = {source.spell(launch)}  # Its decorator checks it."]
+        last = source.call(way.kernel, f"kernel[{launch.grid}]")
+    elif isinstance(launch, data.Launch):
         if isinstance(way.reference, Call):
             against = f"reference={source.spell(way.reference.function)}, "
-        lines = [f"kernel = gpuemu.validate({against}{rest})({source.spell(launch.kernel)})"]
+        lines = [f"kernel = gpuemu.validate({against}{rest})({source.spell(launch)})"]
         last = source.call(way.kernel, f"kernel[{launch.grid}]")
     elif isinstance(way.reference, OpCall):
         given = {**way.reference.inputs, **({"inplace": True} if way.reference.inplace else {})}
         given |= {} if way.reference.out is None else {"out": way.reference.out}
         parameters = [f"{each}=None" if each in ("out", "inplace") else each for each in given]
         lines = [f"\n@gpuemu.validate({against}{rest})\ndef kernel({', '.join(parameters)}):"]
-        lines.append(f"    return {source.call(way.kernel)}\n")
+        lines.append(f"    return {source.call(way.kernel)}{part}\n")
         last = f"kernel({source.arguments([], given)})"
     elif way.reference is not None:
         lines = [f"\ndef reference(arrays):\n    return {source.call(way.reference)}"]
         lines.append(f"\n@gpuemu.validate(reference=reference, {rest})\ndef kernel(arrays):")
-        lines.append(f"    return {source.call(way.kernel)}\n")
+        lines.append(f"    return {source.call(way.kernel)}{part}\n")
         last = "kernel(arrays)"
     else:
         lines = [f"kernel = gpuemu.validate({rest})({source.spell(way.kernel.function)})"]
         last = source.call(way.kernel, "kernel")
-    mode = saver_for(saved.framework).mode_source(saved.mode, device)
-    return [*lines, f"with {mode}:\n    {last}" if mode else last]
+    saver = saver_for(saved.framework)
+    last = last if saved.gradient is None else saver.backward_source(last)
+    mode = saver.mode_source(saved.mode, device)
+    return [*lines, f"with {mode}:\n{textwrap.indent(last, '    ')}" if mode else last]
 
 
 def _literal(values: np.ndarray, source: _Source) -> str:

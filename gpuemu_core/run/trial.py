@@ -14,6 +14,7 @@ from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.registration import suspended
 from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.compare import Tolerance
 from gpuemu_core.oracle.conduct import misconduct
 from gpuemu_core.oracle.judge import VALUE_KINDS, judge
@@ -77,7 +78,9 @@ def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -
         calls = Calls(subject, case)
         if (moved := relocated(subject, case, calls.first)) is not None:
             return try_case(moved, case, tolerance)
-        trial = judge_calls(case, calls.made(), calls.again, subject.adapter, subject.op, tolerance)
+        trial = judge_calls(
+            case, calls.made(), calls.again, subject.adapter, subject.op, tolerance, is_live=subject.is_live
+        )
     except MemoryError as error:
         return Trial(inconclusive(f"out of memory: {error}"))
     verdict = _explained(subject, case, trial.verdict, trial.observation)
@@ -91,12 +94,14 @@ def judge_calls(
     adapter: Adapter,
     op: Op,
     tolerance: Tolerance | None = None,
+    *,
+    is_live: bool = False,
 ) -> Trial:
     """`again` repeats the call, to tell a wrong result from an unsteady one."""
 
     def judged(observation: Observation) -> Verdict:
         with suspended():
-            return judge(op, case.inputs, observation, adapter, tolerance)
+            return judge(op, case.inputs, observation, adapter, tolerance, caveats=Caveats(is_live=is_live))
 
     seen, repeat = made.seen, made.repeat
     verdict = judged(seen)

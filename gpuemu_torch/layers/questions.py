@@ -100,6 +100,7 @@ def question_for(
             recipe.by_reference, _taking_module(layer), survey.blueprint, _attend(layer, module, queries)
         ),
         kernel,
+        lambda: (recipe, module, layer.function and layer.current(module)),
         weights=set(survey.tensors),
         exact=set(filter(is_structural, inputs)),
         tokens=queries if layer.kind in _ATTENDING else None,

@@ -23,11 +23,11 @@ _REFUSALS = (AttributeError, TypeError, LookupError, AssertionError, ValueError,
 
 
 @dataclass(frozen=True)
-class _Spot:
+class Spot:
     name: str
 
 
-class _Unseen:
+class Unseen:
     """An object of the program's, which a reference on another thread must not touch."""
 
     def __init__(self, kind: str) -> None:
@@ -37,7 +37,7 @@ class _Unseen:
         raise Unchecked(f"it reads a {self._kind}")
 
 
-class _Cache(_Unseen):
+class Cache(Unseen):
     def __init__(self, update: Function | None = None) -> None:
         super().__init__("cache")
         self.update = update
@@ -50,14 +50,14 @@ def placed(value: Any, name: str, tensors: dict[str, Any]) -> Any:
         while name in tensors:
             name += "_"
         tensors[name] = value
-        return _Spot(name)
+        return Spot(name)
     if type(value) in (tuple, list):
         return type(value)(placed(part, f"{name}_{at}", tensors) for at, part in enumerate(value))
     if type(value) is dict:
         return {key: placed(part, f"{name}_{key}", tensors) for key, part in value.items()}
     if is_cache(value):
-        return _Cache()
-    return value if isinstance(value, _SETTINGS) else _Unseen(type(value).__name__)
+        return Cache()
+    return value if isinstance(value, _SETTINGS) else Unseen(type(value).__name__)
 
 
 def identifier(name: str) -> str:
@@ -100,7 +100,7 @@ class Recipe:
             if function is not None:
                 return function(*[module] * (self.kind is Kind.ATTENTION), *args, **kwargs)
             children = {path: each for path, each in stand_ins.items() if path != CACHE}
-            return _with_children(module, children)._call_impl(*args, **kwargs)
+            return with_children(module, children)._call_impl(*args, **kwargs)
 
         return self._results(run, tensors)
 
@@ -120,14 +120,14 @@ class Recipe:
                 raise Unchecked("it bypasses an adapter or a quantised layer")
             passed[path].append(mapped(torch.clone, Call(args, kwargs).passed(path)))
             return mapped(
-                lambda spot: tensors[spot.name].clone(), self.answers[path][len(passed[path]) - 1], _Spot
+                lambda spot: tensors[spot.name].clone(), self.answers[path][len(passed[path]) - 1], Spot
             )
 
         def filled(value: Any) -> Any:
-            return tensors[value.name] if isinstance(value, _Spot) else _Cache(stand_ins[CACHE])
+            return tensors[value.name] if isinstance(value, Spot) else Cache(stand_ins[CACHE])
 
         stand_ins = {path: functools.partial(answer, path) for path in self.answers}
-        kwargs = mapped(filled, dict(self.arguments), (_Spot, _Cache))
+        kwargs = mapped(filled, dict(self.arguments), (Spot, Cache))
         args = [kwargs.pop(name) for name in self.ordered]
         results = [*judged_results(self.kind, run(args, kwargs, stand_ins)), *leaves(passed)]
         ranks, wanted = [each.dim() for each in results], list(self.outputs.values())
@@ -145,7 +145,7 @@ def judged_results(kind: Kind, result: Any) -> list[Any]:
     return results[:1] if kind is Kind.ATTENTION_BLOCK else results
 
 
-def _with_children(module: Any, children: Mapping[str, Function]) -> Any:
+def with_children(module: Any, children: Mapping[str, Function]) -> Any:
     if not children:
         return module
     copied = object.__new__(type(module))
@@ -154,7 +154,7 @@ def _with_children(module: Any, children: Mapping[str, Function]) -> Any:
         vars(copied)[name] = types.MethodType(value.__func__, copied) if is_own else value
     vars(copied)["_modules"] = {
         name: children.get(name)
-        or _with_children(
+        or with_children(
             child,
             {path[len(name) + 1 :]: each for path, each in children.items() if path.startswith(f"{name}.")},
         )

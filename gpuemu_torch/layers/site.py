@@ -40,6 +40,7 @@ class Question:
     outputs: Mapping[str, Any]
     reference: Function  # takes the inputs by name, and gives the outputs by name
     kernel: Function  # likewise, by the layer's own code and weights, so that a failure can be saved
+    layer: Callable[[], Any]  # what `saving.save_layer` needs to load the layer by name
     weights: Collection[str]
     exact: Collection[str]  # inputs, such as a mask, that the oracle need not vary
     tokens: int | None  # None: the first input's longest axis counts them. 0: they cannot be judged apart.
@@ -52,6 +53,7 @@ class LayerSite(LiveSite):
         super().__init__(LayerSite, Request(name=name, kind="known layer"))
         self.has_failed = False
         self.dependent: set[str] = set()
+        self.saving = _save
         self.start()
 
     def ask(self, question: Callable[[], Question], precision: str | None, *, generated: bool) -> None:
@@ -61,6 +63,12 @@ class LayerSite(LiveSite):
         attempt.observer.precision, attempt.observer.framework = precision, "torch"
         if attempt.open(lambda: LayerCheck(self, question, attempt)):
             attempt.finish(None)
+
+
+def _save(finding: Finding, check: Any) -> Any:
+    from gpuemu_torch.layers.saving import save_layer
+
+    return save_layer(finding, check)
 
 
 def precision_now(tensors: list[Any]) -> str | None:
@@ -91,7 +99,8 @@ class LayerCheck:
             held = {name: _as_weight(each) for name, each in self.weights.items()}
             held |= {name: _as_weight(each) for name, each in inputs.items() if name in question.exact}
         self._site, self._excuse = site, question.excuse
-        self.reference, self.kernel = question.reference, question.kernel
+        self.reference, self.kernel, self.layer = question.reference, question.kernel, question.layer
+        self.precision = attempt.observer.precision
         names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in inputs | held]
         entry = checks.Entry(inspect.Signature(names), takes_receiver=False, receiver=None)
         contract = ReferenceContract(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import operator
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import torch
 
 from gpuemu_core.sdk.basics import UsageError
@@ -96,6 +98,16 @@ class Writer:
             raise Unsaved(f"{op.removeprefix(operators.CUSTOM)} may look up state by name")
         self.nodes.append(node)
         return data.Use(len(self.nodes) - 1)
+
+    def label_by_content(self) -> None:
+        """The same steps from the same inputs get the same label in every trace."""
+
+        def labelled(value: Any) -> Any:
+            return self.nodes[value.index].label if isinstance(value, data.Use) else NotImplemented
+
+        for at, node in enumerate(self.nodes):
+            digest = hashlib.sha256(repr(data.rewritten(node, labelled)).encode()).hexdigest()
+            self.nodes[at] = msgspec.structs.replace(node, label=f"step_{digest[:12]}")
 
     def call(self, result: data.Value, parameters: Sequence[data.Value] = ()) -> data.Call:
         """Each `Array` among the nodes' arguments becomes a parameter. `parameters` come first."""

@@ -35,6 +35,7 @@ def record(run: Callable[[], Any], inputs: Inputs) -> data.Call:
     finally:
         if recorder.refusal is not None:  # even if the code caught it
             raise Unsaved(recorder.refusal)
+    recorder.writer.label_by_content()
     return recorder.writer.call(graphs.literal(_plain(result), recorder.value_of))
 
 

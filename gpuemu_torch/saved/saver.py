@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,6 +52,8 @@ class TorchSaver(Saver):
                 state[name] = {str(number): hook for number, hook in part.items()}
             elif name in _STATE or not (name in usual or name.startswith("__gpuemu")):
                 state[name] = part
+        if "forward" not in state and _is_patched(type(value)):
+            state["forward"] = types.MethodType(type(value).forward, value)
         return state
 
     def initialise(self, value: Any) -> None:
@@ -66,6 +69,12 @@ class TorchSaver(Saver):
     def built(self, value: Own, build: Callable[[data.Value], Any], device: str) -> Any:
         if isinstance(value, data.Constant):
             return graphs.constant_named(value.name, device)
+        if isinstance(value, data.View):
+            return build(value.memory).as_strided(value.shape, value.strides, value.offset)
+        if isinstance(value, data.Program):
+            from gpuemu_torch.layers.saving import run_layer
+
+            return run_layer
         if isinstance(value, data.Graph):
             return graphs.to_fx(value, build).forward
         if isinstance(value, data.Compiled):
@@ -113,6 +122,11 @@ class TorchSaver(Saver):
                 else f"torch.{value.name}"
             )
             return devices.get(value.name, name)
+        if isinstance(value, data.View):
+            return f"{spell(value.memory)}.as_strided({value.shape}, {value.strides}, {value.offset})"
+        if isinstance(value, data.Program):
+            define("import gpuemu_torch.layers.saving")
+            return "gpuemu_torch.layers.saving.run_layer"
         if isinstance(value, data.Graph):
             return define(graphs.source_of_graph(value, spell))
         assert isinstance(value, data.Compiled)
@@ -129,6 +143,14 @@ class TorchSaver(Saver):
         backend = "" if value.backend is None else f", backend={spell(value.backend)}"
         return f"torch.compile({spell(value.function)}, dynamic={value.dynamic}{backend})"
 
+    def backward_source(self, call: str) -> str:
+        return (
+            "[array.requires_grad_() for array in arrays if array.is_floating_point()]\n"
+            f"results = [each for each in torch.utils._pytree.tree_leaves({call}) if each.requires_grad]\n"
+            "torch.manual_seed(0)\n"
+            "torch.autograd.backward(results, [torch.randn_like(each) for each in results])"
+        )
+
     def mode_source(self, mode: str | None, device: str) -> str | None:
         kind = "cpu" if device == "cpu" else "cuda"
         return f"torch.autocast({kind!r}, torch.{mode})" if mode in _HALVES else None
@@ -137,7 +159,7 @@ class TorchSaver(Saver):
         define("import torch")
         made = f"torch.as_tensor({values}).to(torch.{given.dtype})"
         where = "'cuda'" if device != "cpu" and given.place == "device" else "'cpu'"
-        if given.strides is None or 0 in given.strides:
+        if given.strides in (None, torch.empty(given.shape, device="meta").stride()) or 0 in given.strides:
             return f"{made}.to({where})"
         empty = (
             f"torch.empty_strided({given.shape}, {given.strides}, dtype=torch.{given.dtype}, device={where})"
@@ -148,6 +170,15 @@ class TorchSaver(Saver):
 @functools.cache
 def _usual_attributes() -> frozenset[str]:
     return frozenset({*vars(torch.nn.Module()), "_compiled_call_impl"})
+
+
+def _is_patched(kind: Any) -> bool:
+    """Another process would get the class as its file defines it."""
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    is_torchs = str(getattr(kind.forward, "__globals__", {}).get("__name__")).startswith("torch.")
+    return bool(code and not is_torchs) and all(
+        code.co_qualname != f"{x.__qualname__}.forward" for x in kind.__mro__
+    )
 
 
 def _autocast(mode: str | None, device: str) -> contextlib.AbstractContextManager[object]:

@@ -36,6 +36,11 @@ def gpuemu_live_adapters() -> dict[str, Callable[[], Any]]:
 
 
 @hookimpl
+def gpuemu_savers() -> dict[str, Callable[[], Any]]:
+    return {"triton": lambda: importlib.import_module("gpuemu_triton.live.saved").TritonSaver()}
+
+
+@hookimpl
 def gpuemu_presets() -> list[Preset]:
     return [Preset("triton", lambda _: importlib.import_module("gpuemu_triton.live.every_launch").install())]
 

@@ -9,7 +9,7 @@ from types import MethodType
 from typing import Any, NoReturn
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.live import trees
+from gpuemu_core.live import mapping, trees
 from gpuemu_core.live.saved import names
 from gpuemu_core.live.saved.savers import saver_for, savers
 from gpuemu_core.model import saved as data
@@ -79,9 +79,18 @@ class Builder:
                 return (
                     MethodType(inner, *given) if is_method else functools.partial(inner, *given, **keywords)
                 )
+            case data.Read(root, path):
+                return mapping.follow(self.build(root, arrays), path)
             case data.Missing(what, local):
                 return self._local[local] if local is not None and local < len(self._local) else LeftOut(what)
-            case data.Constant() | data.Graph() | data.Compiled() | data.Launch() | data.Program():
+            case (
+                data.Constant()
+                | data.Graph()
+                | data.Compiled()
+                | data.Launch()
+                | data.Program()
+                | data.View()
+            ):
                 return self._own(value, arrays)
             case data.Use():
                 raise UsageError("a graph's value is used outside the graph")

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from gpuemu_core.base import dtypes
+from gpuemu_core.live.checks import Finding
 from gpuemu_core.live.contracts import Request
 from gpuemu_core.live.saved.describing import Describer, Slot
 from gpuemu_core.live.saved.savers import saver_for
@@ -73,19 +74,32 @@ def saving(
     return Saving(saved, describer.slots)
 
 
+def completed(saving: Saving, finding: Finding, is_a_target: bool) -> Saving:
+    """With what only the failure says. A trace is of the forward pass, so it shows no wrong gradient."""
+    saved, verdict = saving.saved, finding.verdict
+    if verdict.kind == "gradient":
+        if not (ways := [way for way in saved.ways if not way.is_recording]):
+            raise Unsaved("a backward pass needs the kernel at the top level of a file")
+        saved = msgspec.structs.replace(saved, ways=ways, gradient=verdict.output or "")
+    # A test that a campaign writes would not see errors that only lean one way.
+    has_op = finding.op is not None and finding.op.reference is not None
+    has_campaign = is_a_target and has_op and not (verdict.details.get("drift") and not verdict.wrong)
+    return Saving(msgspec.structs.replace(saved, has_campaign=has_campaign), saving.slots)
+
+
 def ways_of(
     describer: Describer, kernel: Made, reference: Made | OpMade | None, framework: str, mode: str | None
 ) -> list[Way]:
     """`reference` is None for compiled code that is judged against its source. Raises Unsaved."""
-    call, can_trace = _call(describer, kernel), saver_for(framework).can_trace
+    call, can_trace = described_call(describer, kernel), saver_for(framework).can_trace
     if reference is None:
         return _of_compiled(describer, call, framework, mode)
-    named = _reference(describer, reference)
-    kept = None if _obstacle(named) else named
+    named = described_reference(describer, reference)
+    kept = None if obstacle_in(named) else named
     references = [kept] if isinstance(kept, OpCall) else [kept, *_traced(describer, named, framework, kept)]
     if not (usable := list(filter(None, references))):
-        raise Unsaved(f"its reference needs {_obstacle(named)}")
-    obstacle, recorded = _obstacle(call), []
+        raise Unsaved(f"its reference needs {obstacle_in(named)}")
+    obstacle, recorded = obstacle_in(call), []
     try:
         if can_trace:
             graph, files = traced(describer, call, framework, mode)
@@ -96,12 +110,12 @@ def ways_of(
             raise Unsaved(f"it needs {obstacle}, and {reason}" if obstacle else str(reason)) from None
     if obstacle and not recorded:
         raise Unsaved(f"it needs {obstacle}")
-    return [*(Way(_today(call), call, each) for each in usable if not obstacle), *recorded]
+    return [*(Way(todays(call), call, each) for each in usable if not obstacle), *recorded]
 
 
 def _of_compiled(describer: Describer, call: Call, framework: str, mode: str | None) -> list[Way]:
-    obstacle = _obstacle(call)
-    ways = [] if obstacle else [Way(_today(call), call, None)]
+    obstacle = obstacle_in(call)
+    ways = [] if obstacle else [Way(todays(call), call, None)]
     compiled = next(data.find(Compiled, call.function), None)
     if compiled is not None and saver_for(framework).can_trace:
         source = data.rewritten(call, lambda part: part.function if part is compiled else NotImplemented)
@@ -118,7 +132,7 @@ def _of_compiled(describer: Describer, call: Call, framework: str, mode: str | N
     return ways
 
 
-def _call(describer: Describer, made: Made) -> Call:
+def described_call(describer: Describer, made: Made) -> Call:
     function = describer.describe(made.function, "self")
     paths = [*made.names, *(f"args_{at}" for at in range(len(made.names), len(made.args)))]
     args = [describer.describe(value, path) for value, path in zip(made.args, paths, strict=False)]
@@ -127,15 +141,15 @@ def _call(describer: Describer, made: Made) -> Call:
     )
 
 
-def _reference(describer: Describer, reference: Made | OpMade) -> Call | OpCall:
+def described_reference(describer: Describer, reference: Made | OpMade) -> Call | OpCall:
     if isinstance(reference, Made):
-        return _call(describer, reference)
+        return described_call(describer, reference)
     op, builtin = reference.op, find_op(reference.op.name)
     is_builtin = builtin is not None and builtin.reference is op.reference
     if (spelling := op.spelling if is_builtin else _op_target(op)) is None:
         if op.reference is None:
             raise Unsaved(f"its op {op.name} is not at the top level of a file")
-        return _call(describer, Made(op.reference, *reference_arguments(op, reference.inputs)))
+        return described_call(describer, Made(op.reference, *reference_arguments(op, reference.inputs)))
     given = {name: value for name, value in reference.inputs.items() if name not in op.omitted}
     # The op's own settings, such as a mode's name, are no user's text.
     inputs = {n: value if type(value) is str else describer.describe(value, n) for n, value in given.items()}
@@ -159,11 +173,11 @@ def _traced(describer: Describer, reference: Any, framework: str, kept: Call | N
         return [traced(describer, reference, framework, None)[0]] if saver_for(framework).can_trace else []
     except Unsaved as reason:
         if kept is None:
-            raise Unsaved(f"its reference needs {_obstacle(reference)}, and {reason}") from None
+            raise Unsaved(f"its reference needs {obstacle_in(reference)}, and {reason}") from None
         return []
 
 
-def _obstacle(call: Call | OpCall) -> str | None:
+def obstacle_in(call: Call | OpCall) -> str | None:
     """Code may never look at an attribute that is left out. It does need its classes and its arguments."""
     direct = data.find(Missing, call, skipping=(Instance,))
     code = (each for each in data.find(Instance, call) for each in (each.kind, *each.methods.values()))
@@ -171,7 +185,7 @@ def _obstacle(call: Call | OpCall) -> str | None:
     return missing and missing.what
 
 
-def _today(call: Call) -> str:
+def todays(call: Call) -> str:
     named = next(data.find(Named, call.function), None)
     return f"today's {named.target}" if named else "today's code"
 

@@ -57,6 +57,15 @@ class Slot:
     array: Any = None  # the program's own, if it is being kept anyway
 
 
+@dataclass(frozen=True)
+class Reading:
+    """The part of the argument `name` that a path leads to."""
+
+    name: str
+    root: Any
+    path: str
+
+
 def slot_for(array: Any) -> Slot:
     """It keeps the array, and reads it when it is asked."""
     adapter = frameworks.owner(type(array)) or frameworks.NUMPY
@@ -99,6 +108,10 @@ class Describer:
             return number(value)
         if type(value) is str:
             return value if self._may_keep(value) else Missing("text")
+        if isinstance(value, data.Data):
+            return value  # type: ignore[return-value]
+        if isinstance(value, Reading):
+            return data.Read(self.describe(value.root, value.name), value.path)
         if value is Ellipsis:
             return Special("...")
         if isinstance(value, Slot | np.number | np.bool_) or frameworks.owner(type(value)):
@@ -114,11 +127,12 @@ class Describer:
         finally:
             del self._open[id(value)]
 
-    def index_of(self, array: Any, path: str = "constant") -> int:
+    def index_of(self, array: Any, path: str = "constant", *, is_weight: bool = False) -> int:
         """Of an array, or of a Slot."""
         if id(array) not in self._indices:
             slot = array if isinstance(array, Slot) else self._copied.get(id(array))
             slot = slot or slot_for(np.asarray(array) if isinstance(array, np.generic) else array)
+            slot = dataclasses.replace(slot, is_weight=True) if is_weight else slot
             self._indices[id(array)] = len(self.inputs), array  # which keeps its id from being used again
             self.inputs.append(self._input(slot, path))
             self.slots.append(slot)

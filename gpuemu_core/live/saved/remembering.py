@@ -8,18 +8,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.infer.calls import BUFFERS
 from gpuemu_core.live import checks, frameworks, trees
-from gpuemu_core.live.checks import Finding, elements
+from gpuemu_core.live.checks import Entry, Finding, elements
 from gpuemu_core.live.contracts import Request
+from gpuemu_core.live.mapping import RESULT, MappedEntry
 from gpuemu_core.live.observer import Observer
 from gpuemu_core.live.op_calls import OpContract
 from gpuemu_core.live.reference_calls import ReferenceContract
 from gpuemu_core.live.saved.calls import Made, OpMade, Saving, saving, ways_of
-from gpuemu_core.live.saved.describing import Describer, Slot, slot_for
+from gpuemu_core.live.saved.describing import Describer, Reading, Slot, slot_for
 from gpuemu_core.model.registration import suspended
 from gpuemu_core.plugin.live import Unchecked
 
@@ -41,6 +43,8 @@ class Remembered:
         self._kernel, self._contract, self._observer, self._snapshots = kernel, contract, observer, snapshots
         self._context = contextvars.copy_context()  # A compiler keeps its settings there.
         args, kwargs = arguments
+        if any(hasattr(type(each), "next_functions") for each in args[:1]):
+            raise Unchecked("an autograd context would keep its whole graph alive")
         # A layer outlives its call, and is read only if the call fails.
         self._receiver = list(args[:1]) if contract.entry.takes_receiver else []
         tree = trees.Tree(objects=isinstance(contract, ReferenceContract))
@@ -83,21 +87,27 @@ class Remembered:
         args, entry, kernel = [*self._receiver, *args], self._contract.entry, self._kernel
         function = getattr(kernel, checks.entry_point(kernel)) if isinstance(kernel, type) else kernel
         positional = [
-            p.name for p in entry.signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD
+            p.name
+            for p in getattr(entry, "own", entry).signature.parameters.values()
+            if p.kind <= p.POSITIONAL_OR_KEYWORD
         ]
         made = Made(function, args, kwargs, ["self"] * len(self._receiver) + positional)
         describer = Describer(finding.framework, keeps_values=bool(self._snapshots), copied=known)
         reference, mode = self._reference(args, kwargs), self._observer.precision
         with suspended():
             ways = ways_of(describer, made, reference, finding.framework, mode)
+        if RESULT in request.sources:
+            ways = [msgspec.structs.replace(way, result=request.sources[RESULT].text) for way in ways]
         is_twin = getattr(self._contract, "twin_of", None) is not None
         return saving(describer, ways, finding.framework, is_twin=is_twin, mode=mode, request=request)
 
     def _reference(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Made | OpMade | None:
         contract = self._contract
         receiver, bound = contract.entry.bind(args, kwargs)
+        read = _readings(contract.entry, args, kwargs)
         if isinstance(contract, OpContract):
             op, inputs, _ = contract.bind(args, kwargs)
+            inputs |= {name: each for name, each in read.items() if inputs.get(name) is not None}
             named = {**getattr(receiver, "__dict__", {}), **bound.arguments, **kwargs}
             out = next((named[name] for name in BUFFERS if checks.is_array(named.get(name))), None)
             return OpMade(op, inputs, out, named.get("inplace") is True or named.get("in_place") is True)
@@ -105,5 +115,21 @@ class Remembered:
             return None
         if contract.passing is None:
             return Made(contract.reference, args, kwargs)
+        bound.arguments.update(read)
         given, keywords = contract.passing.arguments(bound)
         return Made(contract.reference, [receiver] * contract.passing.receiver + given, keywords)
+
+
+def _readings(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Reading]:
+    """What a map makes of the arguments must stay tied to them."""
+    if not isinstance(entry, MappedEntry):
+        return {}
+    receiver, bound = entry.own.bind(args, kwargs)
+    given, found = {"self": receiver, **bound.arguments}, {}
+    for name, source in entry.sources.items():
+        if source.root in given and name != RESULT:
+            root, text = given[source.root], source.text
+            if type(root) is dict and source.attribute:  # one of its `**kwargs`
+                root, text = root.get(source.attribute), text.partition(".")[2]
+            found[name] = Reading(source.root, root, text)
+    return found

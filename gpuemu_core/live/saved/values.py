@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ DRAWS = (
 def generated(given: Input, family: str, pattern: str, bound: int, seed: int) -> np.ndarray:
     """Integers lie from 0 to below `bound`."""
     rng, shape = Rng(seed, given.name, family, pattern), given.shape
-    if not dtypes.is_float(given.dtype):
+    if (usual := _usual(given)) is not None:
+        values = np.broadcast_to(usual, shape)
+    elif not dtypes.is_float(given.dtype):
         limit = 2 if given.dtype == "bool" else min(bound, int(np.iinfo(given.dtype).max) + 1)
         values = _integers(rng, shape, pattern, limit)
     elif not given.is_weight:
@@ -56,6 +59,21 @@ def placed(
         conform(values, layout), layout, device if is_moved else "cpu", session if is_moved else None
     ).array
     return saver_for(framework).as_weight(array) if given.is_weight else array
+
+
+def _usual(given: Input) -> np.ndarray | None:
+    """A correct kernel may take it for granted that a mask is causal, or that its angles are rotary's."""
+    shape, is_float = given.shape, dtypes.is_float(given.dtype)
+    if re.search(r"(attention|attn|causal)_mask", given.name) and len(shape) in (2, 4):
+        shown = (
+            np.tri(*shape[-2:], max(shape[-1] - shape[-2], 0), bool) if len(shape) == 4 else np.array(True)
+        )
+        return np.where(shown, 0, -dtypes.largest(given.dtype)) if is_float else shown
+    found = re.search(r"(?:^|_)(?:(cos)|sin|position_embeddings_(?:(0)|1))_?\d*$", given.name)
+    if found and is_float and len(shape) > 1 and shape[-1] % 2 == 0:
+        half = np.outer(np.arange(shape[-2]) + 1, 1e4 ** -np.linspace(0, 1, shape[-1] // 2, endpoint=False))
+        return np.tile((np.cos if any(found.groups()) else np.sin)(half), 2)  # type: ignore[no-any-return]
+    return None
 
 
 def _integers(rng: Rng, shape: tuple[int, ...], pattern: str, bound: int) -> np.ndarray:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -23,11 +24,13 @@ from gpuemu_core.sdk.kernels import (
     Verdict,
     Witness,
 )
-from gpuemu_core.sdk.live import KEYS, LiveSite, Retry, judge_stopped
+from gpuemu_core.sdk.live import KEYS, Finding, LiveSite, Retry, judge_stopped
+from gpuemu_core.sdk.saving import Saving, Unsaved
 from gpuemu_device.recording import emulating
 from gpuemu_device.torch_cuda.storage import dtype_name
 from gpuemu_triton.live import onlooker
 from gpuemu_triton.live.capture import Capture, Launched
+from gpuemu_triton.live.judging import judge_launch
 
 Judge = Callable[[Launched], Verdict]
 
@@ -59,7 +62,8 @@ class TritonLive(LiveAdapter):
 
 def sampling(site: LiveSite, launch: Function) -> Function:
     """A stand-in for `launch`, which is a kernel's `run`."""
-    sampler, judge_launch = site.sampler, functools.partial(_judge, site, set())
+    sampler, judge = site.sampler, functools.partial(judge_launch, site.request, set())
+    site.saving = functools.partial(_save, site)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("warmup"):
@@ -75,7 +79,7 @@ def sampling(site: LiveSite, launch: Function) -> Function:
             if not _is_trial() and site.due(key):
                 if site.request.kind is not None and emulating() is not None:
                     return _emulated_launch(launch, site, args, kwargs)
-                return _checked_launch(launch, site, judge_launch, args, kwargs)
+                return _checked_launch(launch, site, judge, args, kwargs)
         return launch(*args, **kwargs)
 
     return run
@@ -108,7 +112,9 @@ def _emulated_launch(launch: Function, site: LiveSite, args: Sequence[Any], kwar
     try:
         compiled = launch(*args, **kwargs)
     except BaseException as error:
-        _stopped(site, error, forms)
+        _stopped(
+            site, error, forms, _afterwards(site, args, kwargs) if isinstance(error, KernelFault) else None
+        )
         raise
     if torch.cuda.is_current_stream_capturing():
         site.error(NotNow("capturing a CUDA graph"))
@@ -117,17 +123,32 @@ def _emulated_launch(launch: Function, site: LiveSite, args: Sequence[Any], kwar
     return compiled
 
 
-def _stopped(site: LiveSite, error: BaseException, forms: Mapping[str, Form] | None) -> None:
+def _afterwards(site: LiveSite, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Launched | None:
+    """A launch that the device stopped, with its memory as it left it."""
+    try:
+        given = {name: value for name, value in kwargs.items() if name in site.kernel.arg_names}
+        bound = site.kernel.signature.bind(*args, **given)
+        bound.apply_defaults()
+        grid = kwargs["grid"](dict(bound.arguments)) if callable(kwargs["grid"]) else kwargs["grid"]
+        return Capture(bound.arguments, grid, unlimited=False, lends=True).finish(None)
+    except Exception:  # noqa: BLE001 - the failure is stored without it
+        return None
+
+
+def _stopped(
+    site: LiveSite, error: BaseException, forms: Mapping[str, Form] | None, launched: Launched | None
+) -> None:
     """The caller gets the device's own error, and may well catch it."""
     if isinstance(error, KernelFault) and forms is not None:
         with contextlib.suppress(ValidationError):
-            site.submit_task(functools.partial(judge_stopped, DeviceRecord(findings=[error])), forms, 0)
+            verdict = functools.partial(judge_stopped, DeviceRecord(findings=[error]))
+            site.submit_task(_Task(verdict, launched), forms, 0)
     else:
         site.error(Retry("the kernel raised"))
 
 
 def _checked_launch(
-    launch: Function, site: LiveSite, judge_launch: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
+    launch: Function, site: LiveSite, judge: Judge, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     grid: Any = kwargs.get("grid")
     begun: Capture | Exception = Unchecked("not launched by Triton's compiler")
@@ -146,7 +167,8 @@ def _checked_launch(
         compiled = launch(*args, **{**kwargs, "grid": capturing})
     except BaseException as error:
         is_fault = isinstance(error, KernelFault) and isinstance(begun, Capture)
-        _stopped(site, error, cast(Capture, begun).finish(None).forms if is_fault else None)
+        stopped = cast(Capture, begun).finish(None) if is_fault else None
+        _stopped(site, error, stopped.forms if stopped else None, stopped)
         raise
     try:
         if isinstance(compiled, Exception):  # why it cannot be described
@@ -159,17 +181,24 @@ def _checked_launch(
     except Exception as error:  # noqa: BLE001 - counted and logged once
         site.error(error)
     else:
-        site.submit_task(functools.partial(judge_launch, launched), launched.forms, launched.nbytes)
+        site.submit_task(_Task(functools.partial(judge, launched), launched), launched.forms, launched.nbytes)
     return compiled
 
 
-def _judge(site: LiveSite, dependent: set[str], launched: Launched) -> Verdict:
-    """On the worker, which also pays for these imports."""
-    from gpuemu_triton.live import in_part, roles, written
+@dataclass(frozen=True)
+class _Task:
+    """A launch's verdict, and the launch for the store."""
 
-    launched = launched.renamed({source.text: name for name, source in site.request.sources.items()})
-    analysis = roles.analyse(launched)
-    if site.request.is_bare:
-        return in_part.judge_bare(launched, analysis)
-    seen = roles.observation(launched, analysis)
-    return written.judge_written(launched, analysis, seen, site.request, dependent)
+    verdict: Callable[[], Verdict]
+    launched: Launched | None
+
+    def __call__(self) -> Verdict:
+        return self.verdict()
+
+
+def _save(site: LiveSite, finding: Finding, check: Any) -> Saving:
+    from gpuemu_triton.live.saved import save_launch
+
+    if check.task.launched is None:
+        raise Unsaved("its arguments could not be copied")
+    return save_launch(site, check.task.launched)

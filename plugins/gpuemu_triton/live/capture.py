@@ -85,7 +85,9 @@ class Launched:
         names = {**{name: f"own {name}" for name in names.values()}, **names}
         arguments = {names.get(name, name): value for name, value in self.arguments.items()}
         places = {path: replace(at, name=names.get(at.name, at.name)) for path, at in self.places.items()}
-        return replace(self, arguments=arguments, places=places)
+        # A copy from a GPU can be fetched only once.
+        shared = [functools.partial(self.before.__getitem__, at) for at in range(len(self.before))]
+        return replace(self, arguments=arguments, places=places, fetch_before=shared)
 
     @property
     def is_emulated(self) -> bool:
