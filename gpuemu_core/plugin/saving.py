@@ -52,6 +52,7 @@ class Saver:
     """Offered through the `gpuemu_savers` hook. Override what the framework has."""
 
     can_trace = False
+    has_twin_check = False  # Its compiled code is judged by `twin_check`, and refuses no index.
 
     def described(self, value: Any, describer: Describes, path: str) -> Value:
         """One of the framework's own values as data, or None to decline."""
@@ -85,6 +86,12 @@ class Saver:
 
     def trace(self, run: Callable[[], Any], inputs: Inputs, mode: str | None) -> Call:
         """The operators that `run` calls, as a graph. It runs in the user's process, and must change nothing."""
+        raise NotImplementedError
+
+    def twin_check(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], observer: Any, request: Any
+    ) -> Any:
+        """The `Check` of a call of compiled code against its own source."""
         raise NotImplementedError
 
     def labelled_values(self, function: Function, args: Sequence[Any]) -> dict[str, Any]:

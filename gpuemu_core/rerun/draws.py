@@ -16,7 +16,7 @@ from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.saved import Array, Input, Launch, OpCall, Saved, Way
 from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.plugin.live import Form
-from gpuemu_core.rerun.running import Runner, Values
+from gpuemu_core.rerun.running import Runner, Values, has_own_twin
 from gpuemu_core.store.failures import ARGUMENT, INPUT
 
 # For integers that index nothing, such as positions.
@@ -63,7 +63,8 @@ class Draws:
         """An index counts along some axis of some input. The reference shows which, by refusing a larger one."""
         inputs = self._saved.inputs
         unknown = [at for at, each in enumerate(inputs) if _is_integer(each) and at not in self._stored]
-        if not unknown or isinstance(way.reference, OpCall) or isinstance(way.kernel.function, Launch):
+        is_unchecked = isinstance(way.reference, OpCall) or has_own_twin(self._saved, way)
+        if not unknown or is_unchecked or isinstance(way.kernel.function, Launch):
             return dict.fromkeys(
                 unknown, min([size for x in inputs for size in x.shape if size > 1], default=1)
             )

@@ -70,6 +70,8 @@ class Runner:
         is_a_launch = isinstance(way.kernel.function, data.Launch)
         if is_a_launch or not (isinstance(way.reference, Call) or saved.is_twin):
             return True
+        if has_own_twin(saved, way):
+            return True
         try:
             with suspended():
                 reference = self._reference(saved, way, None)
@@ -112,7 +114,10 @@ class Runner:
                 if saved.gradient is not None:
                     observer.is_direct = False
                     observer.flow = _flow(saved, arrays, observer.copier)
-                check = self._check(saved, way, arrays, observer)
+                if has_own_twin(saved, way):
+                    check = saver.twin_check(function, args, kwargs, observer, _request(saved))
+                else:
+                    check = self._check(saved, way, arrays, observer)
                 try:
                     with self._watch(), saver.running(saved.mode, self.device), observer.watching():
                         if observer.flow is not None:
@@ -218,6 +223,10 @@ def _flow(saved: Saved, arrays: Sequence[Any], copier: Copier) -> Flow:
         x.name: int(not str(saved.gradient).endswith(x.name.removeprefix("self_"))) for x in saved.inputs
     }
     return Flow(copier, lambda array: id(array) in able, turns)
+
+
+def has_own_twin(saved: Saved, way: Way) -> bool:
+    return saved.is_twin and way.reference is None and saver_for(saved.framework).has_twin_check
 
 
 def _uncompiled(value: Any) -> Any:
