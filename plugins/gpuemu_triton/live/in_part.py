@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,7 +30,7 @@ _CHANGED = "a large argument changed before the check"
 _TOO_MANY = "_gpuemu_too_many"  # on a compiled kernel: a number of programs that would be slow to emulate
 _MOST_ROUNDS = 6  # each follows one more level of indices that lie in a large argument
 _FIRST_PROGRAMS, _MOST_PROGRAMS = 2, 1 << 16
-_SECONDS = 1.0  # for one run
+_SECONDS = 0.2  # for one run, of which a difference takes about a hundred
 _checks = itertools.count()
 
 
@@ -58,7 +58,7 @@ def judge_in_part(launched: Launched, analysis: Analysis) -> Verdict:
     if verdict.status == "pass" and replayer.writes_nothing:
         return inconclusive("the programs that were replayed write nothing")
     if is_about_values and replayer.outputs & launched.lent.keys():
-        where = "in a large argument, where positions count only the pages that are written"
+        where = "in a large argument, where a position is a written page and a place in it"
         return replace(verdict, where=where)
     return verdict
 
@@ -88,7 +88,8 @@ class _PartReplayer(Replayer):
         if any(place.memory in launched.lent.keys() & read for place in analysis.written):
             raise Unchecked(checks.TOO_LARGE)  # What it read is gone.
         self.changed: set[int] = set()  # the large ones with a page that is no longer as it was
-        self._room = config.current().queue_size // 4
+        # The oracle may hold several float64 copies of what is fetched.
+        self._room = config.current().queue_size // 64
         self._numbers = {at: np.zeros(0, np.int64) for at in launched.lent}
         self._pages = {at: np.zeros((0, PAGE), np.uint8) for at in launched.lent}
         self._masks: list[np.ndarray] = []
@@ -105,14 +106,8 @@ class _PartReplayer(Replayer):
             dtypes.bits(self._values(place, self._last)) != dtypes.bits(self._values(place, start))
             for place in places
         ]
-        self._last, lent = [], self._launched.lent
-        real = [
-            self._pages[place.memory].reshape(-1).view(dtypes.to_numpy(place.dtype))
-            if place.memory in lent
-            else place.over(self._launched.after)
-            for place in places
-        ]
-        return self._masked(real)
+        self._last, after = [], self._launched.after
+        return self._masked([at.over(after) if at.memory in after else self._fetched(at) for at in places])
 
     @property
     def writes_nothing(self) -> bool:
@@ -143,7 +138,7 @@ class _PartReplayer(Replayer):
             reached = self._reached()
             if all(len(reached[at]) == len(self._numbers[at]) for at in reached):
                 return
-            if PAGE * sum(map(len, reached.values())) > 2 * self._room:
+            if PAGE * sum(map(len, reached.values())) > 16 * self._room:
                 break
             for at, numbers in reached.items():
                 moment = (self._launched.lent_after if at in self.outputs else self._launched.lent)[at]
@@ -180,6 +175,28 @@ class _PartReplayer(Replayer):
             memories.append(held.copy() if at in changing and at not in self._launched.lent else held)
         return memories
 
+    def given(self, place: Place) -> np.ndarray:
+        return self._fetched(place) if place.memory in self._pages else super().given(place)
+
+    def _fetched(self, place: Place) -> np.ndarray:
+        """A page to a row. Flat, the oracle would allow for a sum as long as all of them."""
+        return self._pages[place.memory].view(dtypes.to_numpy(place.dtype))
+
+    def _parts(self, place: Place, view: View, values: np.ndarray) -> Iterator[tuple[View, np.ndarray]]:
+        """Of a large argument, each run of neighbouring pages."""
+        if place.memory not in self._numbers:
+            yield view, values
+            return
+        numbers, count = self._numbers[place.memory], PAGE // view.itemsize
+        edges = np.flatnonzero(np.diff(numbers, prepend=-2, append=-2) != 1).tolist()
+        for first, last in itertools.pairwise(edges):
+            offset = int(numbers[first]) * count
+            size = min((last - first) * count, view.buffer.nbytes // view.itemsize - offset)
+            yield (
+                replace(view, offset=offset, shape=(size,), strides=(1,)),
+                values[first:last].reshape(-1)[:size],
+            )
+
     def _results(
         self, memories: Sequence[np.ndarray], views: Mapping[Place, View], *, exact: bool
     ) -> list[np.ndarray]:
@@ -187,24 +204,17 @@ class _PartReplayer(Replayer):
         for place in self._analysis.written:
             values = self._values(place, memories)
             if exact and dtypes.is_float(place.dtype):
-                is_lent = place.memory in self._numbers
-                values = self._exact_pages(place, views[place]) if is_lent else exact_values(views[place])
+                values = np.zeros(values.shape)
+                for view, part in self._parts(place, views[place], values):
+                    part[...] = exact_values(view)
             results.append(values)
         return self._masked(results)
-
-    def _exact_pages(self, place: Place, view: View) -> np.ndarray:
-        count, end = PAGE // view.itemsize, view.buffer.nbytes // view.itemsize
-        values = np.zeros((len(self._numbers[place.memory]), count))
-        for row, first in zip(values, (self._numbers[place.memory] * count).tolist(), strict=True):
-            page = replace(view, offset=first, shape=(min(count, end - first),), strides=(1,))
-            row[: page.shape[0]] = exact_values(page)
-        return values.reshape(-1)
 
     def _values(self, place: Place, memories: Sequence[np.ndarray]) -> np.ndarray:
         if place.memory not in self._numbers:
             return place.over(memories)
         pages = memories[place.memory].reshape(-1, PAGE)[self._numbers[place.memory]]
-        return pages.reshape(-1).view(dtypes.to_numpy(place.dtype))
+        return pages.view(dtypes.to_numpy(place.dtype))
 
     def _masked(self, results: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,9 +31,7 @@ def judge_replay(
 ) -> Verdict:
     """For a launch that has no reference, the emulator stands in for one."""
     replayer, program = replayer or Replayer(launched, analysis), analysis.program
-    floats = [
-        place for place in analysis.read if dtypes.is_float(place.dtype) and place.memory not in launched.lent
-    ]
+    floats = [place for place in analysis.read if dtypes.is_float(place.dtype)]
     emulated, record = [], seen.device
     try:
         emulated = replayer.run()
@@ -58,7 +56,7 @@ def judge_replay(
                 "no fault was found, but it cannot be run in float64 to compare values"
             ) from fault
 
-    inputs = {place.name: place.over(launched.before) for place in floats}
+    inputs = {place.name: replayer.given(place) for place in floats}
     outputs = {place.name: values for place, values in zip(analysis.written, seen.outputs, strict=True)}
     caveats = Caveats(
         doubt=lambda: _ORDERED if depends_on_order(program) else None,
@@ -98,15 +96,24 @@ class Replayer:
         memories = self._memories({place.memory for place in (*self._analysis.written, *(changed or ()))})
         views = self._views(memories)
         for place, values in (changed or {}).items():
-            place.over(memories)[...] = dtypes.round_to(values, place.dtype)
-            if exact:
-                views[place].set_exact_values(values)
+            for view, part in self._parts(place, views[place], values):
+                view.values()[...] = dtypes.round_to(part, place.dtype)
+                if exact:
+                    view.set_exact_values(part)
         warnings = self._launch(views, exact=exact)
         self._runs += 1
         self.warnings = warnings if self._runs == 1 else self.warnings
         for view in views.values():
             view.buffer.inexact = False  # The caller knows whether float64 changes this kernel's meaning.
         return self._results(memories, views, exact=exact)
+
+    def given(self, place: Place) -> np.ndarray:
+        """An input, in the form in which `run` takes a change to it."""
+        return place.over(self._launched.before)
+
+    def _parts(self, place: Place, view: View, values: np.ndarray) -> Iterator[tuple[View, np.ndarray]]:
+        """Where each part of an argument's values lies."""
+        yield view, values
 
     def _memories(self, changing: set[int]) -> list[np.ndarray]:
         return [held.copy() if at in changing else held for at, held in enumerate(self._launched.before)]

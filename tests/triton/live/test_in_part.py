@@ -14,6 +14,7 @@ from gpuemu_core.live.checks import Retry
 from gpuemu_core.plugin.live import Unchecked
 from gpuemu_triton.live import in_part, replay
 from gpuemu_triton.live.in_part import judge_in_part
+from gpuemu_triton.live.lent import PAGE
 from tests.triton.live import kernels, recorded
 from tests.triton.live.kernels import randn
 
@@ -106,6 +107,21 @@ def test_some_programs_of_a_launch_that_reads_it_all():
     assert judge_in_part(replace(launched, grid=(ROWS + 1,)), analysis).kind == "out_of_bounds"
     analysis.written[0].over(launched.after)[-1] += 0.1
     assert judge_in_part(launched, analysis).status == "fail"
+
+
+def test_the_oracle_is_not_shown_one_long_axis(monkeypatch):
+    """It would allow for a sum of that length, and pass a product of millions of weights that is 30% off."""
+    shapes, judge = [], replay.judge
+
+    def noting_shapes(op, inputs, seen, *args, **kwargs):
+        shapes.extend(each.shape for each in (*inputs.values(), *seen.outputs))
+        return judge(op, inputs, seen, *args, **kwargs)
+
+    monkeypatch.setattr(replay, "judge", noting_shapes)
+    for function in (gather, scatter):
+        _table, launched, analysis = launch(function)
+        judge_in_part(launched, analysis)
+    assert max(map(max, shapes)) == PAGE // 4
 
 
 def test_a_launch_that_is_too_slow_whole_is_judged_in_part(monkeypatch):

@@ -10,7 +10,7 @@ import torch
 import gpuemu
 from gpuemu_core.base import dtypes
 from gpuemu_core.store import tensors
-from gpuemu_triton.live import replay, roles
+from gpuemu_triton.live import capture, in_part, replay, roles
 from tests.triton.live import kernels, recorded
 from tests.triton.live.kernels import randn
 
@@ -40,6 +40,25 @@ def from_the_gpu(name):
 def test_a_gpus_results_are_no_alarm(name):
     verdict = judge_replay(*from_the_gpu(name))
     assert verdict.ok, verdict
+
+
+@pytest.mark.parametrize("name", ["matmul", "int8"])
+def test_the_same_holds_where_the_inputs_are_too_large_to_copy(monkeypatch, name):
+    alive = []
+
+    def lend_inputs(stretches):
+        alive.extend(stretches)
+        for stretch in stretches[:-1]:
+            stretch.is_lent = True
+
+    monkeypatch.setattr(capture, "_lend_largest", lend_inputs)
+    launched, analysis = recorded.small_launch(name)
+    (place,) = analysis.written
+    values = place.over(launched.after)
+    values[...] = tensors.read_arrays(recorded.FILE)[f"{name}/{place.name}"]
+    assert launched.lent and in_part.judge_in_part(launched, analysis).ok
+    values.flat[np.abs(dtypes.widen(values)).argmax()] /= 2
+    assert in_part.judge_in_part(launched, analysis).status == "fail"
 
 
 @pytest.mark.parametrize(
