@@ -21,11 +21,11 @@ def captured(function, launch):
     """One launch as the worker would be handed it, and its analysis."""
     seen = []
 
-    def keep(site, dependent, launched):
+    def keep(request, dependent, launched):
         seen.append((launched, roles.analyse(launched)))
         return Verdict("pass")
 
-    with mock.patch.object(adapter, "_judge", keep):
+    with mock.patch.object(adapter, "judge_launch", keep):
         launch(gpuemu.validate(mode="raise")(kernels.fresh(function)))
     return seen[0]
 
