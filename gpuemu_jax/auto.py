@@ -10,6 +10,7 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -19,7 +20,7 @@ from jax._src.core import trace_state_clean
 
 from gpuemu_core.sdk.kernels import SUSPENDED, Function
 from gpuemu_core.sdk.live import LOG, LiveSite, described, found_site, key_of
-from gpuemu_jax.jitted import Jitted
+from gpuemu_jax.jitted import Jitted, unwatched
 from gpuemu_jax.twin import calls
 
 # Calls that are looked at closely after a check proved nothing, in the hope of another of its class.
@@ -77,9 +78,9 @@ class _Watch:
             self.sampler.uncount()  # `sample` counts it again.
         if SUSPENDED.get() or not trace_state_clean() or config.disable_jit.value or config.no_tracing.value:
             return run(*args, **kwargs)
-        trace = calls.Traced.of(jitted.trace(*args, **kwargs))
-        static, dynamic = calls.split(jitted, args, kwargs)
-        attempt = self.site.sample((*trace.key, _key_of(*static)), functools.partial(trace.check, dynamic))
+        trace = calls.Traced.of(unwatched(jitted).trace(*args, **kwargs))
+        key = (*trace.key, _key_of(*calls.split(jitted, args, kwargs)[0]))
+        attempt = self.site.sample(key, functools.partial(trace.begin_call, jitted, args, kwargs))
         self._note_classes()
         if attempt is None:
             return run(*args, **kwargs)
@@ -110,7 +111,7 @@ def _watched(jitted: Any) -> Any:
 def _stand_in(jitted: Any, watch: _Watch) -> Jitted:
     state = jitted.__getstate__()
     miss = state["cache_miss"]
-    state["cache_miss"] = lambda *args, **kwargs: watch.call(jitted, miss, args, kwargs, is_counted=True)
+    state["cache_miss"] = lambda *args, **kwargs: watch.call(public(), miss, args, kwargs, is_counted=True)
     # The same function and the same cache of executables, but a new class of call is heard of.
     listening = type(jitted).__new__(type(jitted))
     listening.__setstate__(state)
@@ -120,15 +121,17 @@ def _stand_in(jitted: Any, watch: _Watch) -> Jitted:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (sampler := watch.sampler) is None:
-            return watch.call(jitted, run, args, kwargs, is_counted=False)[0]
+            return watch.call(public(), run, args, kwargs, is_counted=False)[0]
         if next(sampler.counter) < sampler.due_at and len(sampler.seen) >= watch.classes:
             return listening(*args, **kwargs)
-        return watch.call(jitted, run, args, kwargs, is_counted=True)[0]
+        return watch.call(public(), run, args, kwargs, is_counted=True)[0]
 
     def ahead(compiled: Function, trace: calls.Traced, *statics: Any) -> Function:
         return functools.partial(calls.sampled, watch.site, trace, compiled)
 
-    return Jitted(jitted, call, ahead)
+    made = Jitted(jitted, call, ahead)
+    public = weakref.ref(made)  # A record names the object that the program has.
+    return made
 
 
 def _identity(function: Any) -> tuple[str, str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from gpuemu_core.sdk.kernels import Function
-from gpuemu_core.sdk.live import LiveSite
+from gpuemu_core.sdk.live import LiveSite, save_program
 from gpuemu_jax.twin import calls
 
 # From a compiled executable, its trace and the arguments that this was made for, to what runs in its place.
@@ -66,6 +66,8 @@ def unwatched(kernel: Any) -> Any:
 
 def decorated(kernel: Any, site: LiveSite) -> Jitted:
     jitted = unwatched(kernel)
+    if site.request.is_bare:
+        site.saving = save_program
 
     def ahead(
         run: Function, trace: calls.Traced, statics: Sequence[Any], named: Mapping[str, Any]

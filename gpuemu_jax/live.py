@@ -49,7 +49,8 @@ class JaxLive(LiveAdapter):
             except Exception as error:  # The caller is about to get it from the kernel itself.
                 raise Unchecked("the kernel raised") from error
         named = attempt.site.contract.entry.bind(args, kwargs)[1].arguments
-        return trace.check(calls.split(kernel, args, kwargs)[1], attempt, named)
+        public = attempt.site.public
+        return trace.begin_call(public if is_jitted(public) else kernel, args, kwargs, attempt, named)
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
         return jitted.decorated(kernel, site) if is_jitted(kernel) else None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset
+from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset, Saver
 
 
 def load() -> Adapter:
@@ -41,6 +41,17 @@ def watch_jit(jax: ModuleType) -> None:
 @hookimpl
 def gpuemu_presets() -> Iterable[Preset]:
     return [Preset("jax", watch_jit)]
+
+
+def load_saver() -> Saver:
+    from gpuemu_jax.saver import JaxSaver
+
+    return JaxSaver()
+
+
+@hookimpl
+def gpuemu_savers() -> Mapping[str, Callable[[], Saver]]:
+    return {"jax": load_saver}
 
 
 @hookimpl

@@ -16,9 +16,8 @@ Runner = Callable[[Any, list[Any]], Sequence[Any]]
 _OPAQUE = ("XlaCallModule", "XlaCustomCall", "XlaCustomCallV2")
 
 
-def is_custom(op: Any) -> bool:
-    is_known = hasattr(tf.raw_ops, op.type) or op.type.startswith("Xla")
-    return not is_known or "PyFunc" in op.type or op.type in _OPAQUE
+def is_custom(kind: str) -> bool:
+    return not (hasattr(tf.raw_ops, kind) or kind.startswith("Xla")) or "PyFunc" in kind or kind in _OPAQUE
 
 
 def alone(op: Any, *, in_xla: bool, widened: bool, is_exact: bool) -> Runner:
@@ -76,6 +75,6 @@ def _run(op: Any, function: Any, operands: Sequence[Any], *, widened: bool) -> l
         x if isinstance(x, tf.Variable) else cast(x, dtype) for x, dtype in zip(operands, types, strict=True)
     ]
     # Random numbers, and kernels of a user's own, belong to the device that the program runs on.
-    is_placed = op.type.startswith("Stateless") or is_custom(op)
+    is_placed = op.type.startswith("Stateless") or is_custom(op.type)
     with suspended(), tf.device(None if is_placed else "CPU:0"):
         return list(function.get_concrete_function(*inputs)(*inputs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import function_type_utils
 
-from gpuemu_core.sdk.kernels import Unchecked
-from gpuemu_core.sdk.live import Attempt, ProgramCheck
+from gpuemu_core.sdk.kernels import Form, Unchecked
+from gpuemu_core.sdk.live import Observer, ProgramCheck, Request
+from gpuemu_core.sdk.saving import Made, Slot, Unsaved
 from gpuemu_tf.twin import GraphProgram, tensors_in
 
 # The code of functions that have a decorator or a named watch, which `auto` leaves to those.
@@ -35,17 +37,39 @@ def concrete_call(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def check_of(
-    program: GraphProgram, flat: Sequence[Any], attempt: Attempt, arguments: Mapping[str, Any] | None = None
+    program: GraphProgram,
+    flat: Sequence[Any],
+    observer: Observer,
+    request: Request,
+    arguments: Mapping[str, Any] | None = None,
 ) -> ProgramCheck:
     """Just before the call."""
     return ProgramCheck(
         program,
         program.arrays(flat, program.variables_now(flat)),
         lambda result: program.made_by(flat, tensors_in(result)),
-        attempt,
+        observer,
+        request,
         overwritten=program.written,
         arguments=arguments,
     )
+
+
+def as_called(kernel: Any, signature: Any, program: GraphProgram, slots: Sequence[Slot]) -> Made:
+    """The call of the user's own function, from the signature of its trace."""
+    known, places = dict(zip(program.sources, slots, strict=True)), itertools.count()
+
+    def argument(given: Any) -> Any:
+        if not isinstance(given, tf.TypeSpec | tf.Variable):
+            return given
+        if type(given) is not tf.TensorSpec or given.dtype.is_complex:
+            raise Unsaved("an argument is no plain tensor")
+        shape = tuple(size or 1 for size in given.shape)
+        return known.get(next(places)) or Slot(Form(shape, given.dtype.name))
+
+    if kernel is None or signature is None:
+        raise Unsaved("its function is not known")
+    return Made(kernel, *tf.nest.map_structure(argument, signature))
 
 
 def _is_method(kernel: Any, args: Sequence[Any]) -> bool:

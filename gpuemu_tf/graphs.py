@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.framework import ops
 
 from gpuemu_core.sdk.basics import Undefined, dtypes
 from gpuemu_core.sdk.kernels import Arithmetic, backward_sum_error
 from gpuemu_core.sdk.live import Deferred, steps
 from gpuemu_tf import as_is, unspecified
-from gpuemu_tf.operations import WIDER, bodies_of, cast, form_of, is_for_xla, widen
+from gpuemu_tf.operations import WIDER, bodies_of, cast, form_of, in_order, is_for_xla, widen
 
 # They select, move or negate, so rounding never changes their results.
 _EXACT = frozenset(
@@ -149,7 +150,10 @@ class Machine:
         """The result of a step that a kernel would round."""
         if self.jitter is None or value.dtype != tf.float64:
             return value
-        return tf.raw_ops.Mul(x=value, y=tf.constant(self.jitter(tuple(value.shape)), tf.float64))
+        if record.could_possibly_record():  # A tape must see the product.
+            return tf.raw_ops.Mul(x=value, y=tf.constant(self.jitter(tuple(value.shape)), tf.float64))
+        values = np.asarray(value._numpy())  # Several times faster than an op.
+        return ops.EagerTensor(np.asarray(values * self.jitter(values.shape)), context.context().device_name)
 
 
 def is_exact(kind: str) -> bool:
@@ -186,7 +190,7 @@ def _needed(graph: Any, outputs: Sequence[Any], origin: Origin) -> list[Any]:
     """A twin leaves out what only logs, so a summary or a callback costs no check."""
     given = {tensor._id for tensor in graph.inputs}
     wanted, kept = {tensor._id for tensor in outputs} - given, []
-    for op in reversed(graph.get_operations()):
+    for op in reversed(in_order(graph)):
         if op.type in _SILENT or (op.outputs and op.outputs[0]._id in given):
             continue
         if not origin.is_twin or writes(op) or any(tensor._id in wanted for tensor in op.outputs):
@@ -215,7 +219,7 @@ def _runner(op: Any, origin: Origin) -> Runner:
         return control({key: plan_of(body, origin) for key, body in bodies_of(op).items()})
     if special := _SPECIAL.get(kind):
         return special(op)
-    if as_is.is_custom(op):
+    if as_is.is_custom(kind):
         if is_stateful or "PyFunc" in kind or not origin.is_twin:
             raise Undefined(f"a custom op ({kind}) has no float64 twin")
         origin.custom_ops.append(f"the custom op {kind}")

@@ -15,7 +15,7 @@ from tensorflow.python.framework.ops import SymbolicTensor
 
 from gpuemu_core.sdk.basics import ValidationError, dtypes
 from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Unchecked
-from gpuemu_core.sdk.live import Attempt, Check, LiveSite, staged
+from gpuemu_core.sdk.live import Attempt, Check, LiveSite, save_program, staged
 from gpuemu_tf import arrays, calls, made_up_weights, traced
 from gpuemu_tf.adapter import matmul_precision
 from gpuemu_tf.twin import GraphProgram
@@ -38,11 +38,16 @@ class TensorFlowLive(LiveAdapter):
         concrete, flat = calls.concrete_call(vars(twin)["compiled_as"], args, kwargs)
         program = GraphProgram.of(concrete, in_xla=vars(twin).get("in_xla", False))
         named = attempt.site.contract.entry.bind(args, kwargs)[1].arguments
-        return calls.check_of(program, list(map(made_up_weights.handle_for, flat)), attempt, named)
+        flat = list(map(made_up_weights.handle_for, flat))
+        check = calls.check_of(program, flat, attempt.observer, attempt.site.request, named)
+        signature = concrete.structured_input_signature
+        check.as_called = functools.partial(calls.as_called, attempt.site.public, signature, program)
+        return check
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
         """A layer stays itself, so that a model that holds it calls the check."""
         if calls.is_compiled(kernel):
+            site.saving = save_program if site.request.is_bare else None
             calls.NAMED.update(
                 filter(None, [getattr(inspect.unwrap(kernel.python_function), "__code__", None)])
             )

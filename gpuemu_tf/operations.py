@@ -41,6 +41,15 @@ def read(handle: Any, dtype: Any) -> Any:
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
 
 
+def as_real(tensor: Any) -> Any:
+    """Complex numbers as pairs."""
+    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], -1) if tensor.dtype.is_complex else tensor
+
+
+def as_complex(pairs: Any) -> Any:
+    return tf.complex(pairs[..., 0], pairs[..., 1])
+
+
 def widen(value: Any) -> Any:
     return cast(value, WIDER.get(value.dtype, value.dtype))
 
@@ -82,6 +91,18 @@ def cast(value: Any, dtype: Any) -> Any:
     return value if value.dtype == dtype else tf.raw_ops.Cast(x=value, DstT=dtype)
 
 
+def in_order(graph: Any) -> list[Any]:
+    """As they were made, except that a loop's gradient gives the loop inputs that are newer than it is."""
+    ordered: dict[Any, None] = {}
+    waiting = graph.get_operations()[::-1]
+    while waiting:
+        if missing := [tensor.op for tensor in waiting[-1].inputs if tensor.op not in ordered]:
+            waiting += missing
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)
+
+
 def operations_in(graph: Any) -> Iterator[Any]:
     for op in graph.get_operations():
         yield op
@@ -92,6 +113,14 @@ def operations_in(graph: Any) -> Iterator[Any]:
 def bodies_of(op: Any) -> dict[Any, Any]:
     """The graphs of the functions that an op calls, by attribute, or by number where it has a list."""
     return {key: function.graph for key, function in _functions_of(op).items()}
+
+
+def functions_in(op: Any) -> Iterator[Any]:
+    """All that it calls, however deep."""
+    for function in _functions_of(op).values():
+        for inner in function.graph.get_operations():
+            yield from functions_in(inner)
+        yield function
 
 
 def _functions_of(op: Any) -> dict[Any, Any]:

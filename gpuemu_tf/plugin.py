@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 
 from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra
-from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset
+from gpuemu_core.sdk.kernels import Adapter, LiveAdapter, Preset, Saver
 
 
 def load() -> Adapter:
@@ -38,6 +38,17 @@ def watch_xla(tensorflow: ModuleType) -> None:
 @hookimpl
 def gpuemu_presets() -> Iterable[Preset]:
     return [Preset("tensorflow", watch_xla)]
+
+
+def load_saver() -> Saver:
+    from gpuemu_tf.saver import TensorFlowSaver
+
+    return TensorFlowSaver()
+
+
+@hookimpl
+def gpuemu_savers() -> Mapping[str, Callable[[], Saver]]:
+    return {"tf": load_saver}
 
 
 @hookimpl

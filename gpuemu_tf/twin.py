@@ -15,12 +15,22 @@ from tensorflow.python.framework import auto_control_deps_utils
 from tensorflow.python.util import nest
 
 from gpuemu_core.sdk.basics import Undefined, dtypes
-from gpuemu_core.sdk.kernels import Arithmetic, Selection, Unchecked
-from gpuemu_core.sdk.live import Deferred, Part, Program, Value, identifiers, loaded, steps
-from gpuemu_tf import graphs
+from gpuemu_core.sdk.kernels import Arithmetic, Form, Unchecked
+from gpuemu_core.sdk.live import Deferred, Keep, Part, Program, Value, identifiers, loaded, steps
+from gpuemu_tf import documents, graphs
 from gpuemu_tf.adapter import matmul_precision
 from gpuemu_tf.arrays import from_numpy, to_numpy
-from gpuemu_tf.operations import Cell, copy_of, operations_in, private_variable, read, variable_spec, widen
+from gpuemu_tf.operations import (
+    Cell,
+    as_complex,
+    as_real,
+    copy_of,
+    operations_in,
+    private_variable,
+    read,
+    variable_spec,
+    widen,
+)
 
 _NOT_UNIQUE = frozenset(
     ["ApproxTopK", "Eig", "Empty", "Qr", "SelfAdjointEigV2", "Svd", "XlaSelfAdjointEig", "XlaSvd"]
@@ -99,12 +109,12 @@ class GraphProgram(Program):
         return {at: read(flat[self.sources[at]], spec.dtype) for at, spec in self.variables.items()}
 
     def arrays(self, flat: Sequence[Any], variables: Mapping[int, Any]) -> list[Any]:
-        return [_real(variables.get(at, flat[source])) for at, source in enumerate(self.sources)]
+        return [as_real(variables.get(at, flat[source])) for at, source in enumerate(self.sources)]
 
     def made_by(self, flat: Sequence[Any], returned: Sequence[Any] | Mapping[int, Any]) -> list[Any]:
         """The outputs, just after the call."""
         after = (read(flat[self.sources[at]], self.variables[at].dtype) for at in self.written)
-        return list(map(_real, [*(returned[at] for at in self.kept), *after]))
+        return list(map(as_real, [*(returned[at] for at in self.kept), *after]))
 
     def lend(self, array: Any) -> Callable[[], Any]:
         return lambda: array  # It shares the variable's memory.
@@ -126,9 +136,7 @@ class GraphProgram(Program):
                 sizes[value] = math.prod(filter(None, dims)) * math.prod(guessed)
         return steps.peak(self.plan.steps, sizes.__getitem__)
 
-    def run(
-        self, inputs: Sequence[Value], arithmetic: Arithmetic, selections: Sequence[Selection]
-    ) -> list[np.ndarray]:
+    def run(self, inputs: Sequence[Value], arithmetic: Arithmetic, keep: Keep) -> list[np.ndarray]:
         machine = graphs.Machine(arithmetic)
         machine.is_twin = True
         with context.eager_mode(), tf.device("CPU:0"):
@@ -143,10 +151,7 @@ class GraphProgram(Program):
             for place, at in enumerate(self.written, len(results)):
                 end = machine.whole(given[at].value)
                 results.append(end - starts[at] if place in self.updates else end)
-            return [
-                loaded(to_numpy(_real(machine.whole(x))), rows)
-                for x, rows in zip(results, selections, strict=True)
-            ]
+            return [keep(at, to_numpy(as_real(machine.whole(x)))) for at, x in enumerate(results)]
 
     def compiled(
         self, inputs: Sequence[Value], wanted: Sequence[int], *, with_variables: bool = False
@@ -172,7 +177,13 @@ class GraphProgram(Program):
         )
         found = function(*(x for at, x in enumerate(given) if at not in own))
         after = [own[at].read_value() for at in self.written] if with_variables else []
-        return [to_numpy(_real(x)) for x in (*found, *after)]
+        return [to_numpy(as_real(x)) for x in (*found, *after)]
+
+    def document(self, forms: Sequence[Form]) -> tuple[dict[str, Any], Sequence[Form]]:
+        return documents.document_of(self.plan, self.inputs, list(map(self._is_complex, range(len(forms)))))
+
+    def is_saved_as_weight(self, place: int) -> bool:
+        return place in self.variables
 
     def parts(self, inputs: Sequence[Value], most_elements: int) -> Iterator[Part]:
         plan, names = self.plan, dict(zip(self.plan.inputs, self.inputs, strict=True))
@@ -231,7 +242,7 @@ class GraphProgram(Program):
     def _tensor(self, at: int, value: Value) -> Any:
         lent = value.lent() if isinstance(value, Deferred) else None
         tensor = from_numpy(loaded(value)) if lent is None else lent
-        return tf.complex(tensor[..., 0], tensor[..., 1]) if self._is_complex(at) else tensor
+        return as_complex(tensor) if self._is_complex(at) else tensor
 
 
 def is_for_xla(concrete: Any) -> bool:
@@ -261,11 +272,6 @@ def _input_names(concrete: Any) -> list[str]:
 
 def _is_numeric(dtype: Any) -> bool:
     return bool(dtype.name in dtypes.NAMES or dtype.is_complex)
-
-
-def _real(tensor: Any) -> Any:
-    """Complex numbers as pairs."""
-    return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], -1) if tensor.dtype.is_complex else tensor
 
 
 def _dims(tensor: Any) -> list[int | None]:

@@ -35,10 +35,11 @@ class Tolerance:
     quick: int = 0  # only so many rounds of probes: enough to confirm a pass, never on its own to accuse
     sums_drift: bool = True  # False leaves out the room for a long sum, as a float64 replay does
     sees_scale: bool = False  # An error of scale fails, even within every element's budget.
+    has_jumps: bool = True  # False lets an element at a jump lie anywhere between its sides.
 
     @property
     def is_plain(self) -> bool:
-        return replace(self, sees_scale=False) == Tolerance()
+        return replace(self, sees_scale=False, has_jumps=True) == Tolerance()
 
     @property
     def is_explicit(self) -> bool:
@@ -105,7 +106,7 @@ def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
             last_rounds = excuses.near_miss.apply(seen) and fits(range(ROUNDS, 3 * ROUNDS))
     for each in excuses.CORNERS if seen.score() > 1 else ():
         seen.excuse(each.name, each.apply(seen))
-    if _holds_candidates(seen):
+    if _holds_candidates(seen) if tolerance.has_jumps else seen.score() <= 1:
         return _passed(seen).needing(*[excuses.near_miss.name] * last_rounds)
     return _appeal(seen)
 

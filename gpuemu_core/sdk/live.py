@@ -15,7 +15,8 @@ from gpuemu_core.live.privacy import described
 from gpuemu_core.live.programs import steps
 from gpuemu_core.live.programs.check import OVERWRITTEN, ProgramCheck
 from gpuemu_core.live.programs.found import found_site
-from gpuemu_core.live.programs.program import Deferred, Part, Program, Value, loaded
+from gpuemu_core.live.programs.program import Deferred, Keep, Part, Program, Value, loaded
+from gpuemu_core.live.programs.saving import save_program
 from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
 from gpuemu_core.live.rows import Axis, Rows, guessed_rows
 from gpuemu_core.live.site import SITES, LiveSite

@@ -268,12 +268,17 @@ def _while(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any
     raise Undefined(f"a loop ran more than {_MAX_TRIPS:,} times")
 
 
-def _scan(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]:
-    params = equation.params
+def scan_counts(params: Any, operands: Sequence[Any]) -> tuple[int, int]:
+    """How many of its operands stay fixed, and how many are carried."""
     if "ft_in" in params:  # JAX 0.11
         fixed, carried, _ = (len(list(part)) for part in params["ft_in"].update(operands).unpack())
-    else:
-        fixed, carried = params["num_consts"], params["num_carry"]
+        return fixed, carried
+    return params["num_consts"], params["num_carry"]
+
+
+def _scan(machine: Machine, equation: Any, operands: list[Any]) -> Sequence[Any]:
+    params = equation.params
+    fixed, carried = scan_counts(params, operands)
     carry, scanned = operands[fixed : fixed + carried], operands[fixed + carried :]
     order = slice(None, None, -1 if params["reverse"] else 1)
     rows = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gpuemu_core.sdk.kernels import Function, Unchecked
-from gpuemu_core.sdk.live import Attempt, LiveSite, ProgramCheck
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.kernels import Form, Function, Unchecked
+from gpuemu_core.sdk.live import Attempt, LiveSite, Observer, ProgramCheck, Request
+from gpuemu_core.sdk.saving import Made, Slot, Unsaved
 from gpuemu_jax.twin.program import JaxProgram
 
 _programs: weakref.WeakKeyDictionary[Any, JaxProgram | str] = weakref.WeakKeyDictionary()
@@ -42,7 +46,7 @@ class Traced:
         return key
 
     def check(
-        self, dynamic: Any, attempt: Attempt, arguments: Mapping[str, Any] | None = None
+        self, dynamic: Any, observer: Observer, request: Request, arguments: Mapping[str, Any] | None = None
     ) -> ProgramCheck:
         """`dynamic` holds the arguments that are not static."""
         flat = [*self.consts, *jax.tree.leaves(dynamic)]
@@ -58,15 +62,66 @@ class Traced:
             program,
             program.arrays(flat),
             program.results,
-            attempt,
+            observer,
+            request,
             overwritten=overwritten,
             arguments=arguments,
         )
 
+    def begin(self, dynamic: Any, attempt: Attempt) -> ProgramCheck:
+        attempt.is_twin = True
+        return self.check(dynamic, attempt.observer, attempt.site.request)
+
+    def begin_call(
+        self,
+        kernel: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        attempt: Attempt,
+        named: Mapping[str, Any] | None = None,
+    ) -> ProgramCheck:
+        """Of the jitted function itself, which a record can then name."""
+        attempt.is_twin, (_, dynamic) = True, split(kernel, args, kwargs)
+        check = self.check(dynamic, attempt.observer, attempt.site.request, named)
+        leaves, structure = jax.tree.flatten(dynamic)
+        # Only an outline is kept, and Python's own numbers.
+        outline = [leaf if type(leaf) in (bool, int, float) else jax.typeof(leaf) for leaf in leaves]
+        places, names = static_places(kernel, len(args)), kernel._jit_info.static_argnames
+        statics = {at: args[at] for at in places}, {name: kwargs[name] for name in names if name in kwargs}
+        sources = [value - len(self.consts) for value in _program_of(self.jaxpr).sources]
+        check.as_called = functools.partial(_as_called, kernel, statics, structure, outline, sources)
+        return check
+
+
+def _as_called(
+    kernel: Any,
+    statics: Any,
+    structure: Any,
+    outline: Sequence[Any],
+    sources: Sequence[int],
+    slots: Sequence[Slot],
+) -> Made:
+    known = dict(zip(sources, slots, strict=True))
+
+    def leaf(at: int, given: Any) -> Any:
+        if type(given) in (bool, int, float):
+            return given
+        if getattr(given.dtype, "name", None) not in dtypes.NAMES:
+            raise Unsaved("an argument is a key, or complex")
+        return known.get(at) or Slot(Form(given.shape, given.dtype.name))
+
+    try:
+        args, kwargs = structure.unflatten(itertools.starmap(leaf, enumerate(outline)))
+    except Exception as error:
+        raise Unsaved("its arguments cannot be built from their shapes") from error
+    rest = iter(args)
+    args = [statics[0][at] if at in statics[0] else next(rest) for at in range(len(args) + len(statics[0]))]
+    return Made(kernel, args, {**kwargs, **statics[1]})
+
 
 def sampled(site: LiveSite, trace: Traced, run: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call code that was compiled from this trace, and takes no static argument."""
-    attempt = site.sample(trace.key, lambda attempt: trace.check((args, kwargs), attempt))
+    attempt = site.sample(trace.key, functools.partial(trace.begin, (args, kwargs)))
     if attempt is None:
         return run(*args, **kwargs)
     with attempt.running():

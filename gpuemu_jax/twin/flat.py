@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import source_info_util
 from jax.extend import core
 
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.live import loaded
 from gpuemu_jax.interpreter.machine import CALLS, body_of, is_exact_draw
 
 # XLA is given more than the bodies of these two.
@@ -96,3 +99,28 @@ def source_line(steps: Sequence[Step]) -> str:
     frames = (source_info_util.user_frame(step.equation.source_info.traceback) for step in reversed(steps))
     frame = next(filter(None, frames), None)
     return f"{frame.file_name.rpartition('/')[2]}:{frame.start_line}" if frame else ""
+
+
+def as_plain(array: Any, aval: Any, *, widened: bool = False) -> Any:
+    """As an array of real numbers: a key as its words, and a complex number as a pair."""
+    if is_key(aval):
+        words = jax.random.key_data(array)
+        return np.asarray(words) if widened else words
+    if not isinstance(array, jax.Array) and not widened:
+        array = np.asarray(array, aval.dtype)  # jit narrows float64, and takes Python's numbers.
+    if aval.dtype.kind == "c":
+        return (jax.numpy if isinstance(array, jax.Array) else np).stack([array.real, array.imag], -1)
+    return array
+
+
+def from_plain(value: Any, aval: Any) -> Any:
+    if not is_key(aval) and aval.dtype.kind != "c":
+        return value
+    array = value if isinstance(value, jax.Array) else loaded(value)
+    if is_key(aval):
+        return jax.random.wrap_key_data(array, impl=aval.dtype._impl)
+    return (
+        jax.lax.complex(array[..., 0], array[..., 1])
+        if isinstance(array, jax.Array)
+        else dtypes.widen(array) @ [1, 1j]
+    )

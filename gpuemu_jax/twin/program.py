@@ -15,11 +15,12 @@ import numpy as np
 from jax.extend import core
 
 from gpuemu_core.sdk.basics import dtypes
-from gpuemu_core.sdk.kernels import Arithmetic, Selection, Unchecked
-from gpuemu_core.sdk.live import Deferred, Part, Program, Value, identifiers, loaded, steps
+from gpuemu_core.sdk.kernels import Arithmetic, Form, Unchecked
+from gpuemu_core.sdk.live import Deferred, Keep, Part, Program, Value, identifiers, loaded, steps
 from gpuemu_jax.interpreter.machine import equations_in
 from gpuemu_jax.precision import narrowest_in
-from gpuemu_jax.twin.flat import Flat, Step, is_key, source_line
+from gpuemu_jax.twin.documents import document_of
+from gpuemu_jax.twin.flat import Flat, Step, as_plain, from_plain, source_line
 from gpuemu_jax.twin.weights import TwinMachine
 
 _NOT_UNIQUE = frozenset(
@@ -153,35 +154,30 @@ class JaxProgram(Program):
         largest = max((math.prod(getattr(aval, "shape", ())) for aval in inner), default=0)
         return steps.peak(self._order, self._size) + 2 * largest
 
-    def run(
-        self, inputs: Sequence[Value], arithmetic: Arithmetic, selections: Sequence[Selection]
-    ) -> list[np.ndarray]:
+    def run(self, inputs: Sequence[Value], arithmetic: Arithmetic, keep: Keep) -> list[np.ndarray]:
         machine, avals = TwinMachine(arithmetic), self.flat.avals
         places = collections.defaultdict(list)
         for at, (value, _) in enumerate(self._signed):
             places[value].append(at)
         results: dict[int, np.ndarray] = {}
 
-        def keep(value: int, array: Any) -> None:
+        def note(value: int, array: Any) -> None:
             values[value] = machine.hold(array, avals[value])
             for at in places.get(value, ()):
-                found = loaded(
-                    as_plain(machine.whole(values[value], avals[value]), avals[value], widened=True),
-                    selections[at],
-                )
-                results[at] = np.asarray(found if self._signed[at][1] > 0 else -found)
+                found = as_plain(machine.whole(values[value], avals[value]), avals[value], widened=True)
+                results[at] = keep(at, np.asarray(found if self._signed[at][1] > 0 else -found))
 
         values: dict[int, Any] = {}
         with jax.default_device(jax.devices("cpu")[0]):
             for value, array in zip(self.sources, inputs, strict=True):
-                keep(value, from_plain(array, avals[value]))
+                note(value, from_plain(array, avals[value]))
             for step, dead in zip(self._order, self._dead, strict=True):
                 operands = [
                     values[each] if each in values else machine.hold(self.flat.literals[each], avals[each])
                     for each in step.inputs
                 ]
                 for value, array in zip(step.outputs, machine.apply(step.equation, operands), strict=True):
-                    keep(value, array)
+                    note(value, array)
                 for value in dead:
                     values.pop(value, None)
         return [results[at] for at in range(len(self.made))]
@@ -202,6 +198,9 @@ class JaxProgram(Program):
         )
         with jax.enable_x64(is_wide), jax.transfer_guard("allow"):
             return list(map(np.asarray, jax.jit(steps_again)(*inputs)))
+
+    def document(self, forms: Sequence[Form]) -> tuple[dict[str, Any], Sequence[Form]]:
+        return {**document_of(self.flat, self.steps, self.sources, self.made), "names": list(self.inputs)}, ()
 
     def parts(self, inputs: Sequence[Value], most_elements: int) -> Iterator[Part]:
         names = dict(zip(self.sources, self.inputs, strict=True))
@@ -228,31 +227,6 @@ class JaxProgram(Program):
             yield Part(
                 label, part, [values[each] for each in taken], [loaded(values[each]) for each in run.outputs]
             )
-
-
-def as_plain(array: Any, aval: Any, *, widened: bool = False) -> Any:
-    """As an array of real numbers: a key as its words, and a complex number as a pair."""
-    if is_key(aval):
-        words = jax.random.key_data(array)
-        return np.asarray(words) if widened else words
-    if not isinstance(array, jax.Array) and not widened:
-        array = np.asarray(array, aval.dtype)  # jit narrows float64, and takes Python's numbers.
-    if aval.dtype.kind == "c":
-        return (jax.numpy if isinstance(array, jax.Array) else np).stack([array.real, array.imag], -1)
-    return array
-
-
-def from_plain(value: Any, aval: Any) -> Any:
-    if not is_key(aval) and aval.dtype.kind != "c":
-        return value
-    array = value if isinstance(value, jax.Array) else loaded(value)
-    if is_key(aval):
-        return jax.random.wrap_key_data(array, impl=aval.dtype._impl)
-    return (
-        jax.lax.complex(array[..., 0], array[..., 1])
-        if isinstance(array, jax.Array)
-        else dtypes.widen(array) @ [1, 1j]
-    )
 
 
 def _inner_equations(own: Sequence[Step]) -> Iterator[Any]:

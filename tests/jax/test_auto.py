@@ -220,6 +220,13 @@ def test_a_decorated_function_is_checked_ahead_of_time_too(bare):
         assert tally(stats) == expected
 
 
+def test_one_wrong_element_of_a_large_output_is_found():
+    with miscompiled(jax.lax.atan_p, lambda right: right.at[1234, 567].add(0.01)):
+        checked, stats = validated(jax.jit(lambda x: jnp.arctan(x[:, None] * x)))
+        checked(jnp.asarray(normal(1500)))
+    assert tally(stats) == (0, 1) and "output[1234, 567]" in stats().last_failure.message
+
+
 @pytest.mark.parametrize("spec", ["bi,ij->bj", "bi,ji->bj", "ij,bi->jb", "ji,bi->jb", "ib,ij->ibj"])
 def test_a_product_in_blocks_is_the_same_product(spec, monkeypatch):
     monkeypatch.setattr("gpuemu_jax.twin.weights._BLOCK", 1000)

@@ -11,14 +11,16 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.infer.signatures import example
-from gpuemu_core.live import frameworks
-from gpuemu_core.live.attempt import Attempt
+from gpuemu_core.live import config, frameworks
 from gpuemu_core.live.checks import Finding, Retry, elements, form_of
+from gpuemu_core.live.contracts import Request
 from gpuemu_core.live.log import LOG
-from gpuemu_core.live.observer import judge_stopped, select
+from gpuemu_core.live.observer import Observer, judge_stopped
 from gpuemu_core.live.privacy import described
-from gpuemu_core.live.programs.judging import Ran, selections_for, verdict_on, wrong_part
+from gpuemu_core.live.programs.judging import Ran, selections_for, verdict_on, whole_run, wrong_part
 from gpuemu_core.live.programs.program import Deferred, Program, Value
+from gpuemu_core.live.saved.calls import Made
+from gpuemu_core.live.worker import WORKER
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.live import Fetch, Form, Selection, Unchecked
 
@@ -35,7 +37,8 @@ class ProgramCheck:
         program: Program,
         arrays: Sequence[Any],
         results: Callable[[Any], Sequence[Any]],
-        attempt: Attempt,
+        observer: Observer,
+        request: Request,
         *,
         overwritten: Collection[int] = (),
         arguments: Mapping[str, Any] | None = None,
@@ -45,9 +48,9 @@ class ProgramCheck:
         `arguments` are the call's, by the names of its parameters.
         """
         self._outputs_of: Callable[[Any], Sequence[Any]] = results
-        self.program, self._observer, self._site = program, attempt.observer, attempt.site
-        attempt.is_twin = True
-        forms = list(map(form_of, arrays))
+        self.program, self._observer, self.request = program, observer, request
+        self._room = config.current().queue_size // 4
+        forms = self.input_forms = list(map(form_of, arrays))
         self.shapes = [form.shape for form in forms]
         data_first = sorted(range(len(forms)), key=lambda at: at in program.weights)
         self.scalars = {n: v for n, v in (arguments or {}).items() if type(v) in (int, float, bool)}
@@ -55,6 +58,8 @@ class ProgramCheck:
             program.inputs[at]: forms[at] for at in data_first if program.inputs[at] not in self.scalars
         }
         self._order = list(arguments or ())
+        # From a Slot for each input, the call of the user's own function. Asked only of a failure.
+        self.as_called: Callable[[Sequence[Any]], Made] | None = None
         if not program.outputs:
             raise Unchecked("computes no array")
         if program.peak(self.shapes) > _MOST_HELD + _COPIES * max(map(elements, self.shapes), default=0):
@@ -71,7 +76,7 @@ class ProgramCheck:
 
     def _to_copy(self, sizes: Sequence[int], order: Sequence[int], needed: set[int]) -> set[int]:
         """All of a small model. Of a large one its data, and whatever will not be there later."""
-        room = self._site.config.queue_size // 4
+        room = self._room
         if sum(sizes[at] for at in needed) > self._observer.copier.limit:
             raise Unchecked(OVERWRITTEN)
         if sum(sizes) <= room:
@@ -86,11 +91,13 @@ class ProgramCheck:
         arrays = dict(zip(self.program.outputs, self._outputs_of(result), strict=True))
         del self._outputs_of  # It may hold the arguments.
         self._result_forms = {name: form_of(array) for name, array in arrays.items()}
-        self._selections = selections_for([form.shape for form in self._result_forms.values()])
-        # Picking rows on a device takes a compilation there, so the worker does it where there is room.
-        room = self._site.config.queue_size // 4
-        self._is_whole = sum(map(_nbytes, self._result_forms.values())) <= room
-        rows = [{} if self._is_whole else selection for selection in self._selections]
+        forms = list(self._result_forms.values())
+        # Outputs that the queue has no room for are cut on the device, where rows can only be drawn at random.
+        has_room = sum(map(_nbytes, forms)) <= max(
+            self._room, (self._observer.copier.limit - WORKER.held) / 2
+        )
+        self._selections = None if has_room else selections_for([form.shape for form in forms])
+        rows = self._selections or [{} for _ in forms]
         self._results = self._observer.copier.copy(
             dict(zip(arrays, zip(arrays.values(), rows, strict=True), strict=True))
         )
@@ -100,14 +107,16 @@ class ProgramCheck:
         if self._observer.is_stopped:
             return Finding(judge_stopped(self._observer.record), framework=program.framework)
         outputs = [fetch() for fetch in self._results.values()]
-        outputs = list(map(select, outputs, self._selections)) if self._is_whole else outputs
         copies = {name: self._copies.pop(name)() for name in list(self._copies)}
         inputs = [
             copies[name] if name in copies else self._borrowed(at) for at, name in enumerate(program.inputs)
         ]
         self._results = {}
-        ran = Ran(program, inputs, outputs, self._selections, self._site.request.adjust)
         try:
+            if self._selections is None:
+                ran = whole_run(program, inputs, outputs, self.request.adjust)
+            else:
+                ran = Ran(program, inputs, outputs, self._selections, self.request.adjust)
             verdict, op = verdict_on(ran, self._observer.record)
         finally:
             # The oracle takes a probe that raises for one outside the function's domain.
@@ -118,7 +127,7 @@ class ProgramCheck:
         given = {**self.forms, **self.scalars}
         named = {name: given[name] for name in (*self._order, *given) if name in given}
         text = example(named, self._result_forms).text
-        results = dict(zip(program.outputs, outputs, strict=True))
+        results = dict(zip(program.outputs, ran.outputs, strict=True))
         finding = Finding(
             verdict, op.changed(signature=text, reference=None), program.framework, copies, results
         )
@@ -130,7 +139,7 @@ class ProgramCheck:
             try:
                 self.program.culprit = wrong_part(ran) or ""
             except Exception as error:  # noqa: BLE001 - the failure stands without a name
-                LOG.debug("gpuemu: no layer of %s could be named: %s", self._site.name, described(error))
+                LOG.debug("gpuemu: no layer could be named: %s", described(error))
         if self._is_lost:
             self.program.culprit = None
         culprit = self.program.culprit

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import CodeType, SimpleNamespace
 
 from gpuemu_core.live.contracts import Request
+from gpuemu_core.live.programs.saving import save_program
 from gpuemu_core.live.site import LiveSite
 
 
@@ -13,5 +14,6 @@ def found_site(name: str, module: str, code: CodeType | None) -> LiveSite:
     site = LiveSite(
         SimpleNamespace(__module__=module, __code__=code), Request(name=name, kind="jitted function")
     )
+    site.saving = save_program
     site.start()
     return site

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -14,6 +12,7 @@ import numpy as np
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, Undefined
+from gpuemu_core.infer import excerpts
 from gpuemu_core.infer.signatures import example, op_for
 from gpuemu_core.live.checks import MOST_ELEMENTS, elements
 from gpuemu_core.live.programs.program import DEFERRED_BEYOND, Deferred, Program, Value, loaded
@@ -22,18 +21,16 @@ from gpuemu_core.model.observation import DeviceRecord, Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.caveats import Caveats
-from gpuemu_core.oracle.judge import judge
-from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction
+from gpuemu_core.oracle.judge import judge, tolerance_for
+from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction, Jitter
 from gpuemu_core.plugin.live import Selection
 
 # The oracle spends several runs on each input that it varies. Rounding in the rest is allowed for as jitter.
 _MOST_VARIED, _MOST_VARIED_IN_A_MODEL = 8, 3
-# What is kept of outputs that are too large to be judged whole, in all and at least of each.
-_KEPT, _KEPT_OF_EACH = 2**20, 2**10
+# Elements of the outputs beyond which the oracle sees an excerpt, and the size of that.
+_WHOLE, _KEPT = 2**21, 2**19
 # Of the values between layers that naming one may bring to the host.
 _MOST_SHOWN = 2**26
-
-_random = random.Random()
 
 
 @dataclass(frozen=True)
@@ -47,11 +44,34 @@ class Ran:
     adjust: Callable[[Op], Op] = lambda op: op  # applies the decorator's tolerances
 
 
-def selections_for(shapes: Sequence[Sequence[int]]) -> list[Selection]:
+def selections_for(
+    shapes: Sequence[Sequence[int]], suspects: Mapping[str, Any] | None = None
+) -> list[Selection]:
     """Rows of every output, so that none goes unseen. The twin computes them all, so any rows will do."""
-    if sum(map(elements, shapes)) <= MOST_ELEMENTS:
-        return [{} for _ in shapes]
-    return [_rows(shape, max(_KEPT // len(shapes), _KEPT_OF_EACH)) for shape in shapes]
+    named = {str(at): tuple(shape) for at, shape in enumerate(shapes)}
+    parts = excerpts.parts_of(named, _KEPT, suspects) if sum(map(elements, shapes)) > _WHOLE else {}
+    return [parts[name].selection if name in parts else {} for name in named]
+
+
+def whole_run(
+    program: Program, inputs: Sequence[Value], outputs: Sequence[np.ndarray], adjust: Callable[[Op], Op]
+) -> Ran:
+    """Large outputs are compared whole once, one at a time, and the rows that differ most are among those kept."""
+    shapes, suspects = [output.shape for output in outputs], {}
+
+    def compare(at: int, expected: np.ndarray) -> np.ndarray:
+        actual = outputs[at]
+        if at in program.updates:
+            actual = dtypes.widen(actual) - dtypes.widen(loaded(inputs[program.updates[at]]))
+        suspects[str(at)] = excerpts.furthest_off(actual, expected)
+        return np.zeros(())
+
+    if any(selections_for(shapes)):
+        # If the twin cannot run, the judge finds that out and says so.
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            program.run([_held(value, None) for value in inputs], Arithmetic(), compare)
+    selections = selections_for(shapes, suspects)
+    return Ran(program, inputs, list(map(loaded, outputs, selections)), selections, adjust)
 
 
 def verdict_on(ran: Ran, record: DeviceRecord | None = None) -> tuple[Verdict, Op]:
@@ -60,7 +80,11 @@ def verdict_on(ran: Ran, record: DeviceRecord | None = None) -> tuple[Verdict, O
     op = op_for(example(varied, dict(zip(twin.names, twin.actual, strict=True))), twin.reference, "eager")
     op = ran.adjust(op.changed(precision=twin.precision))
     seen = Observation(twin.actual, device=record or DeviceRecord())
-    verdict = judge(op, varied, seen, cast(Adapter, twin), check_dtypes=False, caveats=Caveats(is_live=True))
+    # Adam's step is steep near zero, and the search for the two sides of a jump would never settle.
+    tolerance = replace(tolerance_for(op, varied), has_jumps=not program.updates)
+    verdict = judge(
+        op, varied, seen, cast(Adapter, twin), tolerance, check_dtypes=False, caveats=Caveats(is_live=True)
+    )
     if verdict.ok and program.unjudged:
         verdict = inconclusive(f"all else is right, but {program.unjudged[0]} can only be run as it is")
     if verdict.status == "fail" and (
@@ -73,13 +97,8 @@ def verdict_on(ran: Ran, record: DeviceRecord | None = None) -> tuple[Verdict, O
 def wrong_part(ran: Ran) -> str | None:
     """The first part that is wrong by itself. The program is compiled anew for this, which can hide a fault."""
     for part in ran.program.parts(ran.inputs, _MOST_SHOWN):
-        selections = selections_for([output.shape for output in part.outputs])
-        outputs = list(map(loaded, part.outputs, selections))
         with contextlib.suppress(BrokenReference, Undefined):
-            if (
-                verdict_on(Ran(part.program, part.inputs, outputs, selections, ran.adjust))[0].status
-                == "fail"
-            ):
+            if verdict_on(whole_run(part.program, part.inputs, part.outputs, ran.adjust))[0].status == "fail":
                 return part.label
     return None
 
@@ -119,18 +138,14 @@ class _Twin:
     def reference(self, *arrays: np.ndarray) -> list[np.ndarray]:
         WORKER.stop_if_closed()
         ran, given = self._ran, dict(zip(self.varied, arrays, strict=True))
-        inputs = [given[at] if at in given else self._held(value) for at, value in enumerate(ran.inputs)]
-        results = ran.program.run(inputs, self._arithmetic, ran.selections)
+        inputs = [
+            given[at] if at in given else _held(value, self._arithmetic.jitter)
+            for at, value in enumerate(ran.inputs)
+        ]
+        results = ran.program.run(
+            inputs, self._arithmetic, lambda at, array: loaded(array, ran.selections[at])
+        )
         return [self._updated(at, x) if at in self._starts else x for at, x in enumerate(results)]
-
-    def _held(self, value: Value) -> Value:
-        """A kernel's sums of products are as wrong as if its weights had been rounded."""
-        if isinstance(value, Deferred):
-            return value
-        if value.size > DEFERRED_BEYOND:
-            return Deferred.of(value)
-        wide, jitter = dtypes.widen(value), self._arithmetic.jitter
-        return np.asarray(wide * jitter(wide.shape)) if jitter and dtypes.is_float(value.dtype) else wide
 
     def _updated(self, at: int, change: np.ndarray) -> np.ndarray:
         start, jitter = self._starts[at], self._arithmetic.jitter
@@ -142,6 +157,16 @@ class _Twin:
         # The sum is rounded to the weights' own format, whatever the other steps compute in.
         share = _step_error(dtypes.unit(start.dtype.name)) / _step_error(self._unit)
         return np.asarray(change + end * share * (jitter(end.shape) - 1)) if jitter else change
+
+
+def _held(value: Value, jitter: Jitter | None) -> Value:
+    """A kernel's sums of products are as wrong as if its weights had been rounded."""
+    if isinstance(value, Deferred):
+        return value
+    if value.size > DEFERRED_BEYOND:
+        return Deferred.of(value)
+    wide = dtypes.widen(value)
+    return np.asarray(wide * jitter(wide.shape)) if jitter and dtypes.is_float(value.dtype) else wide
 
 
 def _step_error(unit: float) -> float:
@@ -171,19 +196,6 @@ def _varied(program: Program, inputs: Sequence[Value]) -> list[int]:
         (at for at in floats if 1 < inputs[at].size <= MOST_ELEMENTS), key=lambda at: inputs[at].size
     )
     return spare[:1]
-
-
-def _rows(shape: Sequence[int], most: int) -> Selection:
-    counts = list(shape)
-    while math.prod(counts) > most and max(counts) > 2:
-        longest = counts.index(max(counts))
-        counts[longest] = max(2, counts[longest] // 2)
-    # The ends are where masks and padding go wrong.
-    return {
-        axis: sorted([0, size - 1, *_random.sample(range(1, size - 1), count - 2)])
-        for axis, (size, count) in enumerate(zip(shape, counts, strict=True))
-        if count < size
-    }
 
 
 def _in_whole(verdict: Verdict, rows: Selection) -> Verdict:

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuemu_core.live.observer import select
 from gpuemu_core.plugin.adapter import Arithmetic
-from gpuemu_core.plugin.live import Selection
+from gpuemu_core.plugin.live import Form, Selection
 
 # Elements beyond which an input stays in its own dtype until a step reads it.
 DEFERRED_BEYOND = 2**12
@@ -37,6 +37,8 @@ class Deferred:
 
 
 Value = np.ndarray | Deferred
+# From the number of an output and its values to those that are wanted.
+Keep = Callable[[int, np.ndarray], np.ndarray]
 
 
 def loaded(value: Value, selection: Selection | None = None) -> np.ndarray:
@@ -69,10 +71,8 @@ class Program:
         self.fleeting: set[int] = set()  # inputs that were seen to be gone before their check
         self.culprit: str | None = None  # the part that a failure was traced to; empty if to none
 
-    def run(
-        self, inputs: Sequence[Value], arithmetic: Arithmetic, selections: Sequence[Selection]
-    ) -> list[np.ndarray]:
-        """The selected rows of each output. Jitter applies to a Deferred input too."""
+    def run(self, inputs: Sequence[Value], arithmetic: Arithmetic, keep: Keep) -> list[np.ndarray]:
+        """What `keep` leaves of each output, which it gets as soon as that is made. Jitter applies to a Deferred input too."""
         raise NotImplementedError
 
     def peak(self, shapes: Sequence[Sequence[int]]) -> int:
@@ -87,6 +87,12 @@ class Program:
         """Compiles the program again so that it shows what passes between its layers, and runs it."""
         return iter(())
 
-    def saved(self, shapes: Sequence[Sequence[int]]) -> Mapping[str, Any]:
-        """As JSON, without the values of its inputs and weights. Raises Unchecked if it has no such form."""
+    def document(self, forms: Sequence[Form]) -> tuple[dict[str, Any], Sequence[Form]]:
+        """Its steps as JSON, and the forms of the constants that were made into further inputs.
+
+        Raises Unsaved for a step that has no such form.
+        """
         raise NotImplementedError
+
+    def is_saved_as_weight(self, place: int) -> bool:
+        return place in self.weights
