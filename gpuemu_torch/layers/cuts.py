@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from torch.fx.node import map_arg
 from gpuemu_core.sdk.kernels import Unchecked
 from gpuemu_torch.guard import draws
 from gpuemu_torch.layers.calls import CACHE, Call, kept, leaves, mapped
+from gpuemu_torch.layers.known import Kind
 from gpuemu_torch.widening import ThreadMode
 
 ALONE = "cannot run alone"
@@ -23,6 +25,12 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_EARLIER_STEPS = 600  # for a mask or the angles; more would be the model itself
 _LARGEST_COPY = 2**20
 _BLOCK = 262_147  # A large tensor repeats this many values. It is prime, so no two nearby rows are alike.
+# Of the rows from the last, or of an activation's elements: small enough to show an epsilon, large enough to saturate.
+_SCALES = {
+    Kind.NORM: (2.0**-6, 8.0, 1.0, 2.0**-9, 256.0),
+    Kind.ACTIVATION: (1.0, 4.0, 0.25, 1.0, 16.0),
+    Kind.MLP: (1.0, 4.0, 0.25),
+}
 
 
 @dataclass
@@ -116,10 +124,10 @@ def cut_out(
     return cut
 
 
-def run(cut: Cut, seed: int, *, varies_scale: bool) -> Call:
+def run(cut: Cut, seed: int, kind: Kind) -> Call:
     """Nothing that the program can see is written to, and no random number of its is drawn."""
     generator = torch.Generator().manual_seed(seed)
-    values = {node: _generate(form, generator, varies_scale) for node, form in cut.generated.items()}
+    values = {node: _generate(form, generator, kind) for node, form in cut.generated.items()}
     for node, value in cut.real.items():
         is_state = type(value) is torch.Tensor and value.numel() <= _LARGEST_COPY
         values[node] = value.clone() if is_state else value
@@ -207,17 +215,19 @@ def _memory(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
 
 
-def _generate(form: _Form, generator: Any, varies_scale: bool) -> Any:
+def _generate(form: _Form, generator: Any, kind: Kind) -> Any:
     extent = 1 + sum((size - 1) * stride for size, stride in zip(form.shape, form.strides, strict=True))
     extent *= 0 not in form.shape
     block = torch.randn(min(extent, _BLOCK), generator=generator, dtype=torch.float32, device="cpu")
     memory = block.to(form.device, form.dtype).repeat(-(-extent // _BLOCK))
     tensor = memory.as_strided(form.shape, form.strides)
-    if varies_scale and form.shape and 0 not in form.strides:
-        # From rows so small that a norm's epsilon shows, to those in which an activation saturates.
-        count = max(1, tensor.numel() // max(1, form.shape[-1]))
-        scales = torch.tensor([2.0**-6, 8.0, 1.0, 2.0**-9, 0.25], device="cpu").repeat(count)[:count].flip(0)
-        tensor.mul_(scales.to(form.device, form.dtype).view(*form.shape[:-1], 1))
+    if kind in _SCALES and form.shape and tensor.numel() and 0 not in form.strides:
+        shape = form.shape if kind is Kind.ACTIVATION else (*form.shape[:-1], 1)
+        count, scales = (
+            math.prod(shape),
+            torch.tensor(_SCALES[kind], device="cpu").to(form.device, form.dtype),
+        )
+        tensor.mul_(scales.repeat(-(-count // len(scales)))[:count].flip(0).view(shape))
     return tensor
 
 

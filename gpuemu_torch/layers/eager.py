@@ -66,7 +66,13 @@ def go_round_compiled(module: Any) -> None:
 def _calling(compiled: Any = None) -> Any:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         run = self._call_impl if compiled is None else compiled
-        if is_dynamo_compiling() or (seen := _begin(self, args, kwargs)) is None:
+        if is_dynamo_compiling():
+            return run(*args, **kwargs)
+        layer = LAYERS.get(id(self))
+        if layer is not None and layer.rest.is_on and not _thread.depth:
+            next(layer.site.sampler.counter)
+            return run(*args, **kwargs)
+        if (seen := _begin(self, args, kwargs)) is None:
             return run(*args, **kwargs)
         try:
             result = run(*args, **kwargs)
@@ -90,7 +96,7 @@ def _begin(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Seen
     key: tuple[Any, ...] = first.shape, first.dtype, len(args)  # type: ignore[union-attr]
     revision: tuple[Any, ...] = id(own.get("forward") or type(module).forward), len(own["_forward_hooks"])
     if layer.functions:
-        key += (_cached_length(own, kwargs),)
+        key += (cached_length(own.get("layer_idx"), kwargs),)
         revision += tuple([id(each.current(module)) for each in layer.functions])
     site = layer.site
     sampler = site.sampler
@@ -140,11 +146,11 @@ def _is_real(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not frameworks.adapter_named("torch").is_tracer(type(value))
 
 
-def _cached_length(own: Mapping[str, Any], kwargs: Mapping[str, Any]) -> int | None:
+def cached_length(index: int | None, kwargs: Mapping[str, Any]) -> int | None:
     cache: Any = kwargs.get("cache")
     cache = kwargs.get("past_key_values") if cache is None else cache
     try:
-        return None if cache is None else cache.layers[own["layer_idx"]].keys.shape[-2]
+        return None if cache is None else cache.layers[index].keys.shape[-2]
     except (AttributeError, LookupError, TypeError):
         return None
 

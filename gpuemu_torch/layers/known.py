@@ -13,6 +13,7 @@ from typing import Any
 from gpuemu_core.sdk.kernels import Function, Unchecked
 from gpuemu_torch.layers import originals
 from gpuemu_torch.layers.formulas import FORMULAS
+from gpuemu_torch.layers.rest import Rest
 from gpuemu_torch.layers.site import LayerSite
 
 EAGER_ATTENTION = "eager_attention_forward"
@@ -48,6 +49,7 @@ class Layer:
         self.kind, self.site = origin.kind, LayerSite(name)
         self.functions: list[Layer] = []
         self.revisions: set[Hashable] = set()
+        self.rest = Rest()  # that of its model, if it has one
         self.traces = 0  # compiled graphs that it is in
 
     @functools.cached_property

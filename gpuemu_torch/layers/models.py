@@ -6,6 +6,7 @@ import functools
 import re
 import types
 import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from gpuemu_core.sdk.live import LOG, described, is_checked
 from gpuemu_torch.layers import attention, eager, known, originals
 from gpuemu_torch.layers.formulas import FORMULAS
 from gpuemu_torch.layers.known import EAGER_ATTENTION, Kind, Layer, Origin
+from gpuemu_torch.layers.rest import Rest
 from gpuemu_torch.layers.stand_ins import own_attributes
 
 _NAMES = (
@@ -37,6 +39,7 @@ class _Model:
     # For each known layer: its parent, its name there, and its id.
     places: list[tuple[weakref.ref[Any], str, int]] = field(default_factory=list)
     is_scanned: bool = False
+    rest: Rest = field(default_factory=Rest)
 
 
 _models: dict[int, _Model] = {}
@@ -55,7 +58,7 @@ def watch_models(module: types.ModuleType) -> None:
 
 def refresh_all() -> None:
     for model in list(_models.values()):
-        _refresh(model)
+        _refresh(_outermost(model))
 
 
 def _noting(method: Any, *, is_copy: bool) -> Any:
@@ -102,20 +105,39 @@ def _is_setting(value: Any) -> bool:
 
 
 def _call(self: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_dynamo_compiling():
-        _refresh(_models.get(id(self)))
-    return self._call_impl(*args, **kwargs)
+    if is_dynamo_compiling() or (rest := _begin(self, args, kwargs)) is None:
+        return self._call_impl(*args, **kwargs)
+    try:
+        return self._call_impl(*args, **kwargs)
+    finally:
+        rest.end()
 
 
 eager.uncompiled(_call, callees=False)
+eager.uncompiled(Rest.end)
 
 
 @eager.uncompiled
-def _refresh(model: _Model | None) -> None:
-    while model is not None and model.outer is not None and model.outer.root() is not None:
+def _begin(root: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Rest | None:
+    if (model := _models.get(id(root))) is None or (model := _outermost(model)).rest.is_in_pass:
+        return None
+    if torch.jit.is_tracing():
+        return None
+    shapes = [each.shape for each in (*args, *kwargs.values()) if type(each) is torch.Tensor]
+    length = eager.cached_length(0, kwargs)
+    model.rest.begin((*shapes, length if type(length) is int else None))
+    if not model.rest.is_on:
+        _refresh(model)
+    return model.rest
+
+
+def _outermost(model: _Model) -> _Model:
+    while model.outer is not None and model.outer.root() is not None:
         model = model.outer
-    if model is None:
-        return
+    return model
+
+
+def _refresh(model: _Model) -> None:
     for place, name, identity in model.places:
         if (parent := place()) is None or id(parent._modules.get(name)) != identity:
             break
@@ -140,7 +162,8 @@ def _scan(model: _Model, parent: Any, path: str, met: set[int]) -> None:
         if origin is not None or isinstance(parent, torch.nn.ModuleList):
             model.places.append((weakref.ref(parent), name, identity))
         if origin is not None and known.layer_of(child) is None and not is_checked(child):
-            known.register(child, _layer(path + name, origin))
+            known.register(child, layer := _layer(path + name, origin))
+            layer.rest = model.rest
             eager.intercept(type(child))
             eager.go_round_compiled(child)
         _scan(model, child, f"{path}{name}.", met)

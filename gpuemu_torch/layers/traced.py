@@ -260,10 +260,9 @@ def _judge(layer: Layer, note: _Note | Exception) -> None:
 
 
 def _question(layer: Layer, note: _Note) -> Question:
-    seed, varies_scale = zlib.crc32(layer.name.encode()), layer.kind in (Kind.NORM, Kind.ACTIVATION)
     try:
         with suspended():
-            call = cuts.run(note.cut, seed, varies_scale=varies_scale)
+            call = cuts.run(note.cut, zlib.crc32(layer.name.encode()), layer.kind)
     except Unchecked:
         raise
     except Exception as error:

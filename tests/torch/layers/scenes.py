@@ -198,6 +198,16 @@ def patched_after_first_call():
     pickle.loads(pickle.dumps(model))
 
 
+def late_length():
+    """Long after the warm-up, when the layers no longer look at each pass."""
+    model = build(num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda module, args, y: y * 1.02 if y.shape[1] == 33 else y)
+    with torch.no_grad():
+        for length in [4] * 70 + [33]:
+            model(torch.full((1, length), 3, device=DEVICE))
+    return gpuemu.stats()["model.norm"].calls
+
+
 def only_when_compiled():
     def forward(self, x):
         scale = 1.05 if torch.compiler.is_compiling() else 1
@@ -322,6 +332,7 @@ SCENES = {
             patched_file_eager,
             patched_file_compiled,
             patched_after_first_call,
+            late_length,
             only_when_compiled,
             graph_break,
             checkpointed,

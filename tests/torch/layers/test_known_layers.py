@@ -127,6 +127,10 @@ def test_every_built_in_was_held_against_its_family(scenes):
     assert scenes["built_ins"]["result"] == []
 
 
+def test_every_call_is_counted(scenes):
+    assert scenes["late_length"]["result"] == 71
+
+
 def test_the_program_runs_as_it_would_unwatched(scenes):
     assert not scenes["served_unwatched"]["layers"]
     assert len(scenes["served"]["result"]["graphs"]) == 1
@@ -160,6 +164,7 @@ def test_classes_and_functions_that_were_replaced_in_the_file(scenes, name):
     ("name", "wrong"),
     [
         ("patched_after_first_call", {"0.mlp", "norm"}),
+        ("late_length", {"norm"}),
         ("only_when_compiled", {"0.mlp"}),
         ("graph_break", {"0.self_attn.attention_interface"}),
         ("checkpointed", {"0.mlp"}),
