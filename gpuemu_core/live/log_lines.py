@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import re
 
 MOST_CHARACTERS = 480  # of a line, apart from its replay command
-REPLAY = "replay with: "
+REPLAY, CALLED = "replay with: ", "called with "
 _SEPARATOR = "; "
-_SHORTEST_PART = 40
+_SHORTEST_PART = 60
+_FOLDERS = re.compile(r"(?<= )/\S*/(?=[^/\s]+/[^/\s]+\.py:\d)")
 
 
 def clipped(text: str, limit: int) -> str:
@@ -17,17 +19,17 @@ def clipped(text: str, limit: int) -> str:
 
 
 def short(line: str) -> str:
-    """The longest parts give way first, and a command is never cut."""
+    """Folders give way first, then a call's later arguments, then the longest parts. A command is never cut."""
     text, marker, command = line.partition(REPLAY)
     if len(text) <= MOST_CHARACTERS:
         return line
-    parts = text.split(_SEPARATOR)
+    text = _FOLDERS.sub("…/", text)
+    excess = len(text) - MOST_CHARACTERS
+    parts = [_fewer(part, excess) if part.startswith(CALLED) else part for part in text.split(_SEPARATOR)]
     for limit in range(MOST_CHARACTERS, _SHORTEST_PART, -4):
-        if sum(min(len(part), limit) + len(_SEPARATOR) for part in parts) <= MOST_CHARACTERS:
+        if len(text := _SEPARATOR.join(clipped(part, limit) for part in parts)) <= MOST_CHARACTERS:
             break
-    return (
-        clipped(_SEPARATOR.join(clipped(part, limit) for part in parts), MOST_CHARACTERS) + marker + command
-    )
+    return clipped(text, MOST_CHARACTERS) + marker + command
 
 
 def shorten(record: logging.LogRecord) -> bool:
@@ -35,3 +37,10 @@ def shorten(record: logging.LogRecord) -> bool:
     if record.levelno > logging.DEBUG and len(message := record.getMessage()) > MOST_CHARACTERS:
         record.msg, record.args = "%s", ("\n".join(map(short, message.split("\n"))),)
     return True
+
+
+def _fewer(arguments: str, excess: int) -> str:
+    ends = [found.start() for found in re.finditer(r", (?=[^\s,\]]+=)", arguments)]
+    if excess <= 0 or not ends:
+        return arguments
+    return arguments[: max([ends[0], *(end for end in ends if end + 3 <= len(arguments) - excess)])] + ", …"

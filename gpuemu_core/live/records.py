@@ -92,6 +92,8 @@ def store_failure(
             arrays |= _arguments(saving, finding, room) if arrays else {}
         except (UsageError, UnicodeError) as error:
             call, saving = None, one_line(error)
+        else:
+            saving = saving.doubt
     if arrays:
         judged = {n: finding.inputs[n].shape for n in forms if isinstance(finding.inputs.get(n), np.ndarray)}
         forms = {n: replace(form, shape=judged.get(n, form.shape)) for n, form in forms.items()}
@@ -101,7 +103,7 @@ def store_failure(
         replay += f" --kernel {shlex.quote(target or name)}"
     comparison = finding.verdict.comparison if arrays else None
     if isinstance(saving, str) and not (comparison and rejudge(comparison).status == "fail"):
-        kept = "GPUEMU_SNAPSHOTS=1 would keep its output to judge again"
+        kept = "GPUEMU_SNAPSHOTS=1 would keep its output"
         note = f"stored as {format_seed(seed)}, but it cannot be run again: {saving}"
         note, replay = note + f"; {kept}" * (not snapshot_bytes and bool(finding.verdict.comparison)), ""
     else:

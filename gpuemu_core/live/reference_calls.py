@@ -155,6 +155,10 @@ class ReferenceCheck:
         self.scalars = {name: value for name, value in _numbers(bound.arguments) if name not in dropped}
         self._order = list(bound.arguments)
 
+    @property
+    def mode(self) -> str | None:
+        return self._observer.precision
+
     def _is_strided(self) -> bool:
         return adapter_for(self._live.framework).strided
 

@@ -14,7 +14,7 @@ from gpuemu_core.live import config, records
 from gpuemu_core.live.checks import QUEUE_FULL, Check, Finding, Misfit
 from gpuemu_core.live.contracts import Request, definition_of, name_of
 from gpuemu_core.live.log import LOG
-from gpuemu_core.live.log_lines import REPLAY
+from gpuemu_core.live.log_lines import CALLED, REPLAY
 from gpuemu_core.live.observer import Observer
 from gpuemu_core.live.op_calls import OpContract
 from gpuemu_core.live.privacy import described, places, without_values
@@ -52,7 +52,7 @@ class Reporter:
     def report(self, finding: Finding, check: Check, *, is_private: bool) -> tuple[Verdict, list[str]]:
         """Stores a failure. Returns it as it may be kept and logged, and the lines that follow its message."""
         shown = without_values(finding.verdict, check.forms) if is_private else finding.verdict
-        notes = [*shown.diagnosis, f"called with {records.describe_call(check.forms, check.scalars)}"]
+        notes = [*shown.diagnosis, CALLED + records.describe_call(check.forms, check.scalars)]
         notes += filter(None, [shown.details.get("operation")])
         notes += [f"it would pass as {other}" for other in filter(None, [shown.details.get("passes_as")])]
         return replace(shown, comparison=None), notes + self._store(finding, check)

@@ -1,5 +1,6 @@
 """What a framework needs to save a failed live call, and to build it again."""
 
+from gpuemu_core.live.saved.building import Builder
 from gpuemu_core.live.saved.calls import (
     Made,
     OpMade,

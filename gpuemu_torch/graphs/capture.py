@@ -32,7 +32,7 @@ class Capture:
     def __init__(self, source: Source, args: Sequence[Any], copier: Copier, *, is_training: bool) -> None:
         self._source, self._copier = source, copier
         self._args = dict(zip(source.inputs, args, strict=True))
-        self._sizes = source.sizes_of(args)
+        self.sizes = source.sizes_of(args)
         weights = {node: arg for node, arg in self._args.items() if isinstance(arg, torch.nn.Parameter)}
         self.weights = {weight.untyped_storage()._cdata for weight in weights.values()}
         self._is_weight = set(weights)
@@ -146,12 +146,12 @@ class Capture:
         if isinstance(node, str):
             name, _, told_by = node.split("#")[:3]
             array = self._source.arrays.get(self._source.named[name])
-            return _SEEDS_BYTES if told_by in ("cpu", "cuda") or array is None else array.nbytes(self._sizes)
+            return _SEEDS_BYTES if told_by in ("cpu", "cuda") or array is None else array.nbytes(self.sizes)
         if isinstance(arg := self._args.get(node), torch.Tensor):
             share = min(1, 3 / arg.shape[0]) if node in self._lent else 1
             return int(arg.numel() * arg.element_size() * share)
         array = self._source.arrays.get(node)
-        return array.nbytes(self._sizes) if array and self._source.is_known(array.shape) else 0
+        return array.nbytes(self.sizes) if array and self._source.is_known(array.shape) else 0
 
     def _is_number(self, key: Key) -> bool:
         return key in self._args or key in self._source.sizes
@@ -160,7 +160,7 @@ class Capture:
         if node in self._args:
             return self._args[node]
         if node in self._source.sizes:
-            return numbers([self._source.sizes[node]], self._sizes)[0]
+            return numbers([self._source.sizes[node]], self.sizes)[0]
         self._values(node)
         if node in self._lent:
             return self._lent[node]
@@ -178,7 +178,7 @@ class Capture:
             return form
         array = self._source.arrays[key]
         return replace(
-            form, shape=numbers(array.shape, self._sizes), strides=numbers(array.strides, self._sizes)
+            form, shape=numbers(array.shape, self.sizes), strides=numbers(array.strides, self.sizes)
         )
 
     def _values(self, key: Key) -> np.ndarray:

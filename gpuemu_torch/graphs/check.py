@@ -29,7 +29,7 @@ from gpuemu_torch.graphs.capture import Capture
 from gpuemu_torch.graphs.draws import drops_unseen
 from gpuemu_torch.graphs.parts import Part
 from gpuemu_torch.graphs.rewrites import made_up_for
-from gpuemu_torch.graphs.source import name_of
+from gpuemu_torch.graphs.source import Sizes, name_of
 from gpuemu_torch.graphs.sweep import Sweep
 from gpuemu_torch.snapshots import is_on_host
 
@@ -66,7 +66,8 @@ class Graph:
 class Judged:
     """One part of one call."""
 
-    module: Any
+    part: Part
+    sizes: Sizes
     forms: Mapping[str, Form]
     scalars: Mapping[str, Any]
     finding: Finding
@@ -176,7 +177,7 @@ class PartsCheck:
         if not self._is_emulated and any(map(drops_unseen, part.steps)):
             raise Unchecked("random")
         arguments, results = self.tap.arguments(part), self.tap.results(part)
-        (module, contract), copier = self._sweep.twin_of(part), Copier(math.inf)
+        contract, copier = self._sweep.twin_of(part)[1], Copier(math.inf)
         try:
             check = ReferenceCheck(
                 contract, arguments, {}, Observer(copier, self._precision_of(part), "torch")
@@ -187,7 +188,9 @@ class PartsCheck:
             copier.release()
         if not finding.verdict.ok:
             self.tap.confirm_weights(part)
-        return Judged(module, self.tap.forms(part), check.scalars, finding, self._precision_of(part))
+        return Judged(
+            part, self.tap.sizes, self.tap.forms(part), check.scalars, finding, self._precision_of(part)
+        )
 
     def _precision_of(self, part: Part) -> str | None:
         """A part does not enter the graph's autocast regions, so their formats are read off its steps."""

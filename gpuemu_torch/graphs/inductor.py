@@ -20,7 +20,7 @@ import wrapt
 from torch.fx import Node
 
 from gpuemu_core.sdk.live import LOG, described
-from gpuemu_torch.graphs import cuda_graphs, draws, taps
+from gpuemu_torch.graphs import cuda_graphs, draws, lowered, taps
 from gpuemu_torch.graphs.source import HOLDS, MADE_FROM, Source, name_of, value_of
 
 _SAME_ORDER = frozenset({"view", "reshape", "_unsafe_view", "alias", "clone", "squeeze", "unsqueeze"})
@@ -32,6 +32,7 @@ _thread = threading.local()
 class Compilation:
     source: Source
     tapped: set[str] = field(default_factory=set)  # what its code hands to a tap
+    lowered: str | None = None  # its graph as the passes left it
     boxes: dict[Node, Any] = field(default_factory=dict)  # Inductor's value for each node, while it compiles
 
 
@@ -108,6 +109,7 @@ def _own_digest() -> str:
 
 def _load(now: Compilation, run: Callable[[], Any], code: Any, *rest: Any) -> Any:
     now.tapped |= taps.names_in(code.source_code or "")
+    now.lowered = lowered.comment_in(code.source_code or "")
     return run()
 
 
@@ -115,10 +117,24 @@ def _generate(now: Compilation, run: Callable[[], Any], lowering: Any) -> Any:
     wrapper, kernels = run()
     if not (lowering.cpp_wrapper or lowering.aot_mode) and isinstance(getattr(wrapper, "value", 0), str):
         try:
-            wrapper.value = taps.with_taps(wrapper.value, _names(now, lowering, wrapper.value))
+            names = _names(now, lowering, wrapper.value)
+            wrapper.value = taps.with_taps(wrapper.value, names)
+            wrapper.value += _as_lowered(now, lowering.graph, names)
         except Exception as error:  # noqa: BLE001 - the graph is then judged whole
             LOG.warning("gpuemu: a compiled graph cannot be checked layer by layer: %s", described(error))
     return wrapper, kernels
+
+
+def _as_lowered(now: Compilation, graph: Any, names: Mapping[str, Sequence[str]]) -> str:
+    tapped = collections.defaultdict(list)
+    for node in graph.nodes:
+        for origin in names.get(_buffer(now.boxes.get(node)) or "", ()):
+            tapped[origin].append(node)
+    try:
+        return f"\n{lowered.comment_for(graph, now.source, tapped)}\n"
+    except Exception as error:  # noqa: BLE001 - a failure is then saved without it
+        LOG.debug("gpuemu: the graph that Inductor's passes left is not kept: %s", described(error))
+        return ""
 
 
 def _names(now: Compilation, lowering: Any, code: str) -> Mapping[str, Sequence[str]]:

@@ -14,14 +14,14 @@ import torch
 import wrapt
 
 from gpuemu_core.sdk.kernels import SUSPENDED, Function
-from gpuemu_core.sdk.live import Finding, LiveSite, Request, config, frameworks
+from gpuemu_core.sdk.live import LiveSite, Request, config, frameworks
 from gpuemu_torch.graphs import inductor, taps
 from gpuemu_torch.graphs.check import Graph, PartsCheck
 from gpuemu_torch.graphs.divergence import Target, explain
+from gpuemu_torch.graphs.saving import Compiled, save_part, save_whole
 from gpuemu_torch.graphs.source import Source, name_of
 from gpuemu_torch.graphs.sweep import Sweep
 from gpuemu_torch.saved.compiler import options_now
-from gpuemu_torch.saved.handing import save_graph
 from gpuemu_torch.snapshots import is_on_host
 
 _EMULATED_QUEUE = 4 << 30  # bytes: an emulated call is replayed in float64, from a copy of the weights
@@ -94,8 +94,11 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
         site.explain = functools.partial(
             explain, twin, Target(watching.options, arch), search=site.mode == "raise"
         )
-        site.saving = functools.partial(save_graph, twin, forward.options)
         function = site.checked(compiled, lambda args, kwargs: key(args))
+    made = Compiled(source, forward.options, compilation.lowered)
+    site.saving = (
+        functools.partial(save_part, made) if twin is None else functools.partial(save_whole, made, twin)
+    )
     function = watching.around(function, site)
     vars(function).update(gpuemu_site=site, gpuemu_forward=forward)
     return function
@@ -106,7 +109,6 @@ def _site(forward: _Forward, name: str, compiled: Function, twin: Any = None) ->
     asked = decorated.request if (decorated := forward.watching.decorated) else Request()
     request = replace(asked, name=name, twin=own, kind=forward.watching.kind, target=None)
     site = LiveSite(compiled if own else _site, request)
-    site.saving = functools.partial(_save_part, forward.options)
     if forward.is_emulated:
         site.config = replace(site.config, queue_size=max(site.config.queue_size, _EMULATED_QUEUE))
     site.start()
@@ -125,10 +127,6 @@ def _read(graph: Any, forward: _Forward, name: str) -> Source | None:
     except Exception as error:  # noqa: BLE001 - counted and logged; the program must still compile
         _site(forward, name, graph).error(error)
         return None
-
-
-def _save_part(options: Mapping[str, Any], finding: Finding, check: Any) -> Any:
-    return save_graph(check.module, options, finding, check, mode=check.precision)
 
 
 def _in_parts(graph: Graph, compiled: Function, key: Callable[[Sequence[Any]], Hashable]) -> Function:
@@ -170,6 +168,7 @@ def _compile_backward(original: Function, _: object, args: Any, kwargs: Any) -> 
         code = original(*args, **kwargs)
     if getattr(code, "current_callable", None) is not None:  # or it computes nothing
         site = _site(forward, f"backward [{number}]", code.current_callable)
+        site.saving = functools.partial(save_part, Compiled(source, forward.options, compilation.lowered))
         graph = Graph(site, Sweep(source, compilation.tapped, site.request), is_backward=True)
         function = _in_parts(graph, code.current_callable, _key_function(source, ()))
         code.current_callable = forward.watching.around(function, site)

@@ -21,6 +21,8 @@ _INCIDENTAL = re.compile(
     r".*(path|dir|trace|debug|log|dump|sav|cach|remote|profil|aot_|sleep|thread|worker|cudagraph|store_).*"
 )
 
+_GENERATORS = (("cpp", "CppOverrides"), ("cpp", "CppVecOverrides"), ("triton", "TritonOverrides"))
+
 
 def options_now(patches: Mapping[str, Any]) -> dict[str, Any]:
     """Inductor's settings that are not its defaults. Each thread has its own, so call this where it compiles."""
@@ -51,6 +53,16 @@ def saved_compiler(
             lowerings[name] = named
         elif name and not name.startswith(operators.CUSTOM):
             lacks.append(f"the lowering of {'.'.join(str(op).split('.')[:2])}")
+    if any(_foreign("torch._inductor.decomposition", "decompositions")):
+        lacks.append("a decomposition")
+    for module, kind in _GENERATORS:
+        members = getattr(
+            getattr(sys.modules.get(f"torch._inductor.codegen.{module}"), kind, None), "__dict__", {}
+        )
+        functions = {name: getattr(each, "__func__", each) for name, each in members.items()}
+        lacks += [
+            f"{kind}.{n}" for n, each in functions.items() if inspect.isfunction(each) and not _is_ours(each)
+        ]
     return data.Compiled("torch", function, kept, lowerings=lowerings, lacks=sorted(set(lacks)), **more)
 
 

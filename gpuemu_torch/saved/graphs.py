@@ -14,6 +14,7 @@ import torch
 
 from gpuemu_core.sdk.basics import UsageError
 from gpuemu_core.sdk.saving import Describer, Unsaved, data, number, source_of
+from gpuemu_torch.fused_attention import FUSED_ATTENTION
 from gpuemu_torch.saved import operators
 
 LABEL = "gpuemu_label"  # in a node's meta
@@ -163,7 +164,7 @@ def from_fx(module: Any, given: Sequence[data.Value], describer: Describer | Non
     raise Unsaved("its graph has no output")
 
 
-def to_fx(graph: data.Graph, build: Callable[[data.Value], Any]) -> Any:
+def to_fx(graph: data.Graph, build: Callable[[data.Value], Any], *, to_compile: bool = False) -> Any:
     """torch.fx writes source for a graph. No stored text reaches it but names on the list, and checked words."""
     made, attributes = torch.fx.Graph(), dict[str, Any]()
     values = [made.placeholder(f"x{at}") for at in range(graph.parameters)]
@@ -179,7 +180,7 @@ def to_fx(graph: data.Graph, build: Callable[[data.Value], Any]) -> Any:
                 return {argument(key): argument(part) for key, part in items.items()}
             case data.Graph():
                 name = f"graph{len(attributes)}"
-                attributes[name] = to_fx(value, build)
+                attributes[name] = to_fx(value, build, to_compile=to_compile)
                 return made.get_attr(name)
             case data.Constant() if isinstance(found := build(value), (*_CONSTANTS, torch.device)):
                 return found
@@ -199,6 +200,8 @@ def to_fx(graph: data.Graph, build: Callable[[data.Value], Any]) -> Any:
             raise UsageError(f"{node.op} is not given a tensor")
         if node.op.startswith(operators.ATTRIBUTE):
             target, args = getattr, (args[0], target)
+        if target in FUSED_ATTENTION and not to_compile:
+            target = _on_any_device(target)
         kind = "call_method" if isinstance(target, str) else "call_function"
         values.append(made.create_node(kind, target, args, kwargs, name=f"v{len(values)}"))
         values[-1].meta[LABEL] = node.label
@@ -221,6 +224,13 @@ def labelled_values(module: Any, args: Sequence[Any]) -> Mapping[str, Any]:
 
     Keeping(module).run(*args)
     return found
+
+
+def _on_any_device(attention: Any) -> Callable[..., Any]:
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        return (attention if args[0].is_cuda else FUSED_ATTENTION[attention])(*args, **kwargs)
+
+    return attend
 
 
 def _short_name(node: Any) -> str:

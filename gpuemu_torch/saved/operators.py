@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import math
 import operator
@@ -36,18 +37,25 @@ _ATTRIBUTES = ("T", "mT", "H", "mH", "data", "real", "imag", "shape", "values", 
 _HIGHER_ORDER = ("cond", "while_loop")
 
 
+@functools.cache
+def _name_of_operator(target: Any) -> str | None:
+    name = str(target)
+    prefix = OPERATOR if name.partition(".")[0] in _NAMESPACES else CUSTOM
+    return prefix + name if _operator(prefix, name) is target else None
+
+
 def name_of(target: Any) -> str | None:
     """Of a function. `CUSTOM` starts that of an operator which the program registered."""
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        name = str(target)
-        prefix = OPERATOR if name.partition(".")[0] in _NAMESPACES else CUSTOM
-        return prefix + name if _operator(prefix, name) is target else None
+        return _name_of_operator(target)
     return _names().get(id(target))
 
 
 def target_of(name: str) -> Any:
     """A function, or the name of a method or an attribute. Raises UsageError for what is not on the list."""
     prefix, rest = name[: name.find(".") + 1], name.partition(".")[2]
+    if rest.startswith(("prims.", "inductor.")):
+        importlib.import_module("torch._inductor.lowering")  # which adds some of its own
     if prefix == METHOD:
         found = rest if _is_method(rest) else None
     elif prefix == ATTRIBUTE:

@@ -78,7 +78,10 @@ class TorchSaver(Saver):
         if isinstance(value, data.Graph):
             return graphs.to_fx(value, build).forward
         if isinstance(value, data.Compiled):
-            return compiler.compiled(value, build(value.function), build)
+            source = value.function
+            is_graph = isinstance(source, data.Graph)
+            function = graphs.to_fx(source, build, to_compile=True).forward if is_graph else build(source)  # type: ignore[arg-type]
+            return compiler.compiled(value, function, build)
         return super().built(value, build, device)
 
     def as_weight(self, array: Any) -> Any:

@@ -31,6 +31,14 @@ class Saving:
     saved: Saved
     slots: Sequence[Slot]  # one for each of its inputs
 
+    @property
+    def doubt(self) -> str | None:
+        """Why a replay would probably not show the fault."""
+        lacks = [each for compiled in data.find(Compiled, self.saved.ways) for each in compiled.lacks]
+        if not lacks or any(way.is_recording for way in self.saved.ways):
+            return None
+        return f"it needs {lacks[0]}, which is not at the top level of a file"
+
 
 @dataclass(frozen=True)
 class Made:
@@ -180,8 +188,11 @@ def _traced(describer: Describer, reference: Any, framework: str, kept: Call | N
 def obstacle_in(call: Call | OpCall) -> str | None:
     """Code may never look at an attribute that is left out. It does need its classes and its arguments."""
     direct = data.find(Missing, call, skipping=(Instance,))
-    code = (each for each in data.find(Instance, call) for each in (each.kind, *each.methods.values()))
-    missing = next(direct, None) or next(data.find(Missing, list(code), skipping=(Instance,)), None)
+    code: list[Any] = []
+    for each in data.find(Instance, call):
+        hooks = [part for name, part in each.state.items() if "forward" in name]
+        code += [each.kind, *each.methods.values(), *hooks]
+    missing = next(direct, None) or next(data.find(Missing, code, skipping=(Instance,)), None)
     return missing and missing.what
 
 
