@@ -25,11 +25,16 @@ _callbacks: list[Callable[[], None]] = []
 _process = _Process(is_forked=False)
 
 
-def at_end(callback: Callable[[], None]) -> None:
-    """Runs once in this process, and in each that is forked from it. The last one given runs first."""
+def at_end(callback: Callable[[], None], *, is_late: bool = False) -> None:
+    """Runs once in this process, and in each that is forked from it. A late one may be added by another."""
     _hook()
-    if callback not in _callbacks:
-        _callbacks.append(callback)
+    if callback in _callbacks:
+        return
+    _callbacks.insert(len(_callbacks) if is_late else 0, callback)
+    if not (is_late or _process.has_ended):
+        # Ahead of the frameworks that have been imported by now, which checks still need.
+        atexit.unregister(_end)
+        atexit.register(_end)
 
 
 def is_asked_for() -> bool:
@@ -75,7 +80,7 @@ def _end() -> None:
         return
     _process.has_ended = _process.is_ending = True
     try:
-        for callback in _callbacks[::-1]:
+        for callback in _callbacks:
             callback()
     finally:
         _process.is_ending = False

@@ -133,7 +133,7 @@ class Sampler:
         if choice.novelty is None:
             return queued > _ROOM
         is_cheap = self._cpu_cost <= _CHEAP and (self.has_promise or len(_remembered) <= _FEW)
-        return queued > _ROOM / 2 and is_cheap and BUDGET.is_warming_up
+        return queued > _ROOM / 5 and is_cheap and BUDGET.is_warming_up
 
     def is_still_wanted(self, choice: Choice) -> bool:
         """Checks can turn out dearer than they were thought to be when this one was queued."""

@@ -7,6 +7,7 @@ from gpuemu_core.live.attempt import Attempt, Declined
 from gpuemu_core.live.checks import Check, Copier, Finding, Misfit, Retry
 from gpuemu_core.live.contracts import Request, contract_for
 from gpuemu_core.live.decorator import is_checked
+from gpuemu_core.live.exits import at_end
 from gpuemu_core.live.keys import KEYS, key_of
 from gpuemu_core.live.log import LOG
 from gpuemu_core.live.observer import Observer, judge_stopped, select

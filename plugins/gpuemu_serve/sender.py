@@ -6,7 +6,6 @@ import collections
 import encodings.idna  # noqa: F401 - or the first connection imports it, and a fork could catch that half done
 import http.client
 import logging
-import multiprocessing.util
 import os
 import threading
 from pathlib import Path
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 
 from gpuemu_core.sdk.basics import PROJECT, UsageError, one_line
 from gpuemu_core.sdk.campaigns import failures
+from gpuemu_core.sdk.live import at_end
 from gpuemu_serve.config import SERVER, Destination, destination
 
 _MOST_WAITING = 1024
@@ -129,8 +129,11 @@ def send_later(path: Path) -> None:
     key = (os.getpid(), destination())
     if key not in _senders:
         _senders[key] = Sender(key[1])
-        # Unlike atexit, this also runs in multiprocessing's workers. Late, so that the checker drains first.
-        multiprocessing.util.Finalize(None, _senders[key].finish, exitpriority=-1000)
+        at_end(_finish, is_late=True)  # The checks in the queue may still find failures.
     _senders[key].add(path)
-    if not threading.main_thread().is_alive():
-        _senders[key].finish()
+
+
+def _finish() -> None:
+    for (process, _), sender in list(_senders.items()):
+        if process == os.getpid():
+            sender.finish()
