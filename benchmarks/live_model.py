@@ -57,7 +57,7 @@ def main():
         torch._inductor.config.post_grad_custom_post_pass = planting(faults)
     model = decoders.load(arguments.model, arguments.dtype, arguments.device)
     print(f"{sum(weight.numel() for weight in model.parameters()) / 1e9:.2f} billion parameters")
-    decode, on_gpu = decoders.Decoder(model, 64), arguments.device == "cuda"
+    decode, on_gpu = decoders.Decoder(model, 96), arguments.device == "cuda"
     prompt = list(range(100, 124))
     with WORKER._working:  # No check runs until the compiler's own memory has been taken.
         print("tokens", decode(prompt, 8), flush=True)

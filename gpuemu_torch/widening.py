@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from gpuemu_core.sdk.kernels import Arithmetic, Jitter, Shuffle, spectral_error
 from gpuemu_torch.deep_errors import add_deep_errors
+from gpuemu_torch.grouped import grouped_product
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 # Parts of the names of operators that may multiply matrices.
@@ -70,7 +71,6 @@ _EXACT_POINTWISE = frozenset(
 )
 _INEXACT_OTHERS = frozenset(
     [
-        "_grouped_mm",
         "_log_softmax",
         "_safe_softmax",
         "_softmax",
@@ -172,6 +172,8 @@ class OnCpu(TorchFunctionMode):  # type: ignore[misc]
             # Its Python floats would be rounded before any dispatch mode saw them.
             made = func(*args, **kwargs)
             return func(*args, **{**kwargs, "dtype": torch.float64}) if made.is_floating_point() else made
+        if self._arithmetic.widened and name.removesuffix(".default").lstrip("_") == "grouped_mm":
+            return grouped_product(*args, **kwargs)
         if self._arithmetic.jitter and name == "scaled_dot_product_attention":
             return _unfused_attention(*args, **kwargs)
         return func(*args, **kwargs)
@@ -299,7 +301,7 @@ def _widened(value: Any) -> Any:
 
 
 def _as_wide_as_it_runs(func: Any, args: Any, kwargs: Any) -> Any:
-    """A few of torch's operators, such as the grouped product of a mixture of experts, stop at float32."""
+    """A few of torch's operators stop at float32."""
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from gpuemu_core.sdk.live import (
     ReferenceCheck,
     Retry,
     checks,
+    described,
     frameworks,
 )
 from gpuemu_torch.graphs.blame import Blame, layer_of
@@ -145,6 +147,9 @@ class PartsCheck:
             except (Unchecked, BrokenReference, Undefined) as error:
                 reasons.append(error := _cause(error))
                 reason = str(error) if isinstance(error, Unchecked) else "it cannot run in float64"
+                if isinstance(error, BrokenReference):
+                    text = f"{self._graph.label(layer_of(part))} cannot run in float64: {described(error)}"
+                    self._graph.site.tally.log_once(logging.INFO, part.structure, text, error)
                 sweep.missed(part, reason, for_good=not isinstance(error, Retry))
                 continue
             # A mask of zeros, say, is all that a part with no float input will ever give.

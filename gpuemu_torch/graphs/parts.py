@@ -68,6 +68,8 @@ class Part:
         for node in self.steps:
             copy = copies[node] = graph.node_copy(node, copies.__getitem__)
             copy.target = FUSED_ATTENTION.get(copy.target, copy.target)
+            if node.target is torch.ops.aten.view.default and not source.memory[node] & written:
+                copy.target = torch.ops.aten.reshape.default  # A CPU may lay its operand out otherwise.
             if own := [draw for draw in self.draws if draw.node == node.name]:
                 copy.args = ([told[draw] for draw in own], *copy.args)
                 copy.op, copy.target = "call_function", redrawing(copy.target, own)
