@@ -20,7 +20,7 @@ from jax._src.core import trace_state_clean
 
 from gpuemu_core.sdk.kernels import SUSPENDED, Function
 from gpuemu_core.sdk.live import LOG, LiveSite, described, found_site, key_of
-from gpuemu_jax.jitted import Jitted, unwatched
+from gpuemu_jax.jitted import Jitted
 from gpuemu_jax.twin import calls
 
 # Calls that are looked at closely after a check proved nothing, in the hope of another of its class.
@@ -78,7 +78,7 @@ class _Watch:
             self.sampler.uncount()  # `sample` counts it again.
         if SUSPENDED.get() or not trace_state_clean() or config.disable_jit.value or config.no_tracing.value:
             return run(*args, **kwargs)
-        trace = calls.Traced.of(unwatched(jitted).trace(*args, **kwargs))
+        trace = calls.Traced.for_call(jitted, args, kwargs)
         key = (*trace.key, _key_of(*calls.split(jitted, args, kwargs)[0]))
         attempt = self.site.sample(key, functools.partial(trace.begin_call, jitted, args, kwargs))
         self._note_classes()

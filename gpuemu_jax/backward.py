@@ -58,7 +58,7 @@ class Backward:
         self._upstream = flow if self._entered else None
         flows = tuple(flow.is_used)
         wanted = [at for at, is_so in enumerate(flow.is_perturbed) if is_so and not self._types[at].weak_type]
-        with self._call.counting_problems():
+        with self._call.counting_problems(is_backward=True):
             if wanted and any(flows) and self._is_due(("traced", flows, *flow.is_perturbed)):
                 self._check_generated(wanted, flows)
 
@@ -117,10 +117,10 @@ class Backward:
         def receive(values: list[Any]) -> None:
             rest = iter(values[count:])
             found = [np.asarray(next(rest)) if is_so else None for is_so in present]
-            with self._call.counting_problems():
+            with self._call.counting_problems(is_backward=True):
                 self._call.receive_backward(values[:count], found[:results], found[results:])
 
-        with self._call.counting_problems():
+        with self._call.counting_problems(is_backward=True):
             self._call.refuse_beyond(staged.MOST_SENT_BYTES // 2)
             arrays = [*upstream.values, *(each for each in flowing if each is not None)]
             alone.sample_in_graph(

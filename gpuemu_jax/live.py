@@ -25,7 +25,7 @@ from gpuemu_core.sdk.kernels import (
     Witness,
 )
 from gpuemu_core.sdk.live import Attempt, Check, LiveSite, staged
-from gpuemu_jax import hearing, jitted, pallas, traced
+from gpuemu_jax import hearing, jitted, modules, pallas, traced
 from gpuemu_jax.precision import matmul_precision, products_in
 from gpuemu_jax.twin import calls
 from gpuemu_jax.twin.calls import is_jitted
@@ -45,7 +45,7 @@ class JaxLive(LiveAdapter):
         if (trace := vars(twin).get("traced_as")) is None:
             try:
                 with hearing.as_when_watched():
-                    trace = calls.Traced.of(kernel.trace(*args, **kwargs))
+                    trace = calls.Traced.for_call(kernel, args, kwargs)
             except Exception as error:  # The caller is about to get it from the kernel itself.
                 raise Unchecked("the kernel raised") from error
         named = attempt.site.contract.entry.bind(args, kwargs)[1].arguments
@@ -118,15 +118,11 @@ class JaxLive(LiveAdapter):
         return jax.lax.complex(pairs[..., 0], pairs[..., 1])
 
     def expand(self, value: Any) -> tuple[Mapping[str, Any], Callable[[Mapping[str, Any]], Any]] | None:
-        """A registered pytree, such as a Flax or Equinox module."""
-        if isinstance(value, tuple | list | dict) or jax.tree_util.all_leaves([value]):
-            return None
-        leaves, structure = jax.tree.flatten_with_path(value)
-        names = [jax.tree_util.keystr(path, simple=True, separator="_") for path, _ in leaves]
-        if len(set(names)) < len(names):
-            names = list(map(str, range(len(names))))
-        parts = {name: leaf for name, (_, leaf) in zip(names, leaves, strict=True)}
-        return parts, lambda made: structure.unflatten(made[name] for name in names)
+        """A module of Flax or Equinox, or any other registered pytree."""
+        return modules.expanded(value) if modules.is_bound(value) else modules.of_pytree(value)
+
+    def weight_of(self, layer: Any, name: str) -> Any | None:
+        return modules.weight_of(layer, name)
 
     def drain(self) -> None:
         if trace_state_clean():

@@ -47,7 +47,7 @@ class JaxSaver(Saver):
         observer: Observer,
         request: Request,
     ) -> Check:
-        trace = calls.Traced.of(function.trace(*args, **kwargs))
+        trace = calls.Traced.for_call(function, args, kwargs)
         return trace.check(calls.split(function, args, kwargs)[1], observer, request)
 
     def source(self, value: Own, spell: Callable[[data.Value], str], define: Callable[[str], str]) -> str:

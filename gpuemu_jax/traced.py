@@ -58,7 +58,7 @@ def call_traced(site: LiveSite, function: Function, args: Sequence[Any], kwargs:
 def _with_trace(kernel: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Function:
     """A twin that need not trace the kernel again on one of XLA's threads."""
     twin = staged.unbound(kernel, kernel.__wrapped__)
-    vars(twin)["traced_as"] = calls.Traced.of(kernel.trace(*args, **kwargs))
+    vars(twin)["traced_as"] = calls.Traced.for_call(kernel, args, kwargs)
     return twin
 
 

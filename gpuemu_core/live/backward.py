@@ -125,6 +125,10 @@ class Backward:
             sampler.settle(choice, cost, cost, is_judged=True)
         return choice is not None
 
+    def error(self, error: Exception) -> None:
+        """Count a backward pass that was due and could not be checked."""
+        Attempt(self._site[0]).refuse(error)
+
     def submit(
         self,
         args: Sequence[Any],

@@ -95,15 +95,13 @@ class StagedCall:
         )
 
     @contextlib.contextmanager
-    def counting_problems(self) -> Iterator[None]:
+    def counting_problems(self, *, is_backward: bool = False) -> Iterator[None]:
         try:
             yield
-        except Unchecked as reason:
-            self.site.skip(str(reason))
         except ValidationError:
             raise
         except Exception as error:  # noqa: BLE001 - counted and logged; it must not fail the user's program
-            self.site.error(error)
+            (self.site.backward if is_backward else self.site).error(error)
 
     def _add(self, value: Any) -> list[Any]:
         tree = trees.Tree(objects=False)

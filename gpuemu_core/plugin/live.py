@@ -282,6 +282,10 @@ class LiveAdapter:
         """
         return None
 
+    def weight_of(self, layer: Any, name: str) -> Any | None:
+        """The array that a layer keeps under this name, if `getattr` would not give it."""
+        return None
+
     def drain(self) -> None:
         """Called by `gpuemu.flush()`: wait until every call that has been made is submitted."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import pjit
 
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.kernels import Form, Function, Unchecked
@@ -33,6 +34,12 @@ class Traced:
     @classmethod
     def of(cls, traced: Any) -> Traced:
         return cls(traced.jaxpr, traced._params["donated_invars"], traced._consts)
+
+    @classmethod
+    def for_call(cls, jitted: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
+        """From JAX's cache, if it is there. `jitted.trace` takes five times as long, to describe the arguments."""
+        found = pjit._infer_params(jitted._fun, jitted._jit_info, tuple(args), dict(kwargs))[0]
+        return cls(found.params["jaxpr"], found.params["donated_invars"], found.consts)
 
     @property
     def key(self) -> tuple[Hashable, ...]:

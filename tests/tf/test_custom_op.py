@@ -53,7 +53,9 @@ def test_the_decorator_finds_it(kernels, caller):
         assert tally(stats) == expected
 
 
-def test_a_bare_decorator_never_passes_a_custom_op_against_itself(kernels):
-    checked, stats = validated(tf.function(kernels[1]))
+def test_a_bare_decorator_never_passes_a_custom_op_against_itself(kernels, caplog):
+    caplog.set_level("INFO", "gpuemu")
+    checked, stats = validated(tf.function(lambda x: tf.tanh(kernels[1](x))))
     checked(X)
-    assert stats().checked == 0 and "ScaledNorm" in next(iter(stats().skipped))
+    assert (stats().checked, stats().inconclusive) == (0, 1)
+    assert "all else is right, but the custom op ScaledNorm" in caplog.text
