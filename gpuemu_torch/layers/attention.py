@@ -96,10 +96,8 @@ def refuse_packed(implementation: str, mask: Any, arguments: Mapping[str, Any]) 
     if any(arguments.get(name) is not None for name in _PAGED):
         raise Unchecked("paged or packed attention")
     positions = arguments.get("position_ids")
-    can_pack = (
-        implementation not in ("eager", "sdpa") and mask is None and isinstance(positions, torch.Tensor)
-    )
-    if can_pack and "flash" in implementation and bool((positions.diff() != 1).any()):
+    can_pack = "flash" in implementation and mask is None
+    if can_pack and isinstance(positions, torch.Tensor) and bool((positions.diff() != 1).any()):
         raise Unchecked("paged or packed attention")
 
 

@@ -28,11 +28,12 @@ def watch_base(module: types.ModuleType) -> None:
             eager.intercept(base)
 
 
-def _adopt(module: Any, holders: list[Any]) -> None:
-    """Names it, and all its like, by their paths in the outermost module that holds it."""
-    root = next((each for each in holders if any(inner is module for inner in each.modules())), module)
+def _adopt(module: Any, root: Any) -> None:
+    """Names it, and all its like, by their paths."""
     for path, each in root.named_modules():
-        if isinstance(each, tuple(known.ADOPTERS)) and id(each) not in known.LAYERS:
+        if any(known.ADOPTERS.get(base) is _adopt for base in type(each).__mro__) and not known.layer_of(
+            each
+        ):
             origin, name = _origin(type(each)), path.replace("_orig_mod.", "") or type(each).__name__
             known.register(each, None if origin is None or is_checked(each) else Layer(name, origin))
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_core.sdk.live import LOG, described
 from gpuemu_torch.layers import originals
 from gpuemu_torch.layers.formulas import FORMULAS
 from gpuemu_torch.layers.rest import Rest
@@ -78,8 +79,9 @@ class Layer:
 
 # By id: this is read on every call, and a module may define equality.
 LAYERS: dict[int, Layer | None] = {}
-# For each base class whose instances are not met before their first call: who names and watches them.
-ADOPTERS: dict[type, Callable[[Any, list[Any]], None]] = {}
+# For each base class whose instances are not met before their first call: who watches them, given one
+# and the outermost module that holds it.
+ADOPTERS: dict[type, Callable[[Any, Any], None]] = {}
 
 
 def layer_of(module: Any) -> Layer | None:
@@ -88,9 +90,13 @@ def layer_of(module: Any) -> Layer | None:
 
 def adopt(module: Any, holders: Callable[[], list[Any]]) -> Layer | None:
     """For a module that is not in `LAYERS`. `holders` gives the modules whose calls are under way."""
-    for base, adopter in ADOPTERS.items():
-        if isinstance(module, base):
-            adopter(module, holders())
+    if adopter := next((ADOPTERS[base] for base in type(module).__mro__ if base in ADOPTERS), None):
+        holding = (each for each in holders() if any(inner is module for inner in each.modules()))
+        try:
+            adopter(module, next(holding, module))
+        except Exception as error:  # noqa: BLE001 - it must not reach the request
+            LOG.warning("gpuemu: %s goes unchecked: %s", type(module).__name__, described(error))
+    register(module, layer_of(module))
     return layer_of(module)
 
 

@@ -56,6 +56,23 @@ def watch_models(module: types.ModuleType) -> None:
     base._compiled_call_impl = _call
 
 
+def watch_file(module: types.ModuleType) -> None:
+    """Its layers may also be used outside any model of transformers."""
+    for kind in originals.remember(module).members:
+        is_candidate = kind.__name__.endswith("Attention") or any(p.search(kind.__name__) for p, _ in _NAMES)
+        if issubclass(kind, torch.nn.Module) and is_candidate:
+            known.ADOPTERS[kind] = _adopt
+            eager.intercept(kind)
+
+
+def _adopt(module: Any, root: Any) -> None:
+    if (origin := _own_origin(module, None)) is not None:
+        model = _Model(weakref.ref(root))
+        if root is module:
+            _watch(model, module, type(module).__name__, origin)
+        _scan(model, root, f"{type(module).__name__}." * (root is module), set())
+
+
 def refresh_all() -> None:
     for model in list(_models.values()):
         _refresh(_outermost(model))
@@ -161,12 +178,16 @@ def _scan(model: _Model, parent: Any, path: str, met: set[int]) -> None:
         origin = _origin(parent, name, child)
         if origin is not None or isinstance(parent, torch.nn.ModuleList):
             model.places.append((weakref.ref(parent), name, identity))
-        if origin is not None and known.layer_of(child) is None and not is_checked(child):
-            known.register(child, layer := _layer(path + name, origin))
-            layer.rest = model.rest
-            eager.intercept(type(child))
-            eager.go_round_compiled(child)
+        _watch(model, child, path + name, origin)
         _scan(model, child, f"{path}{name}.", met)
+
+
+def _watch(model: _Model, module: Any, name: str, origin: Origin | None) -> None:
+    if origin is not None and known.layer_of(module) is None and not is_checked(module):
+        known.register(module, layer := _layer(name, origin))
+        layer.rest = model.rest
+        eager.intercept(type(module))
+        eager.go_round_compiled(module)
 
 
 def _origin(parent: Any, name: str, child: Any) -> Origin | None:
@@ -183,11 +204,12 @@ def _origin(parent: Any, name: str, child: Any) -> Origin | None:
 
 def _own_origin(module: Any, parent: Any) -> Origin | None:
     """By its class, or by the class whose name its own has taken in the parent's file."""
-    kind = type(module)
-    source = originals.source_of(type(parent))
-    if _kind_of(kind) is None and source.name.startswith("transformers."):
-        taken = [source.at_import.get(name) for name, value in source.variables.items() if value is kind]
-        taken = [each for each in taken if isinstance(each, type) and each is not kind]
+    kind: type = type(module)
+    home = next((base for base in type(parent).__mro__ if base.__module__.startswith("transformers.")), None)
+    if _kind_of(kind) is None and home is not None:
+        source = originals.source_of(home)
+        names = [name for name, value in source.variables.items() if value is kind]
+        taken = [each for each in map(source.at_import.get, names) if isinstance(each, type)]
         kind = taken[0] if len(taken) == 1 else kind
     found = _kind_of(kind)
     return None if found is None else Origin(found, kind)

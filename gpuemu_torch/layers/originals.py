@@ -80,7 +80,7 @@ def names_in(code_owner: Any) -> frozenset[str]:
     return frozenset(name for function in functions for name in _names(function.__code__))
 
 
-def rebound(function: types.FunctionType, depth: int = 0) -> types.FunctionType:
+def rebound(function: Any, depth: int = 0) -> types.FunctionType:
     """With its file's original globals, and so for the functions that it decorates."""
     source = _SOURCES.get(function.__globals__.get("__name__", ""))
     is_known = source is not None and source.variables is function.__globals__

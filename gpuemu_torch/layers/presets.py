@@ -19,7 +19,7 @@ def presets() -> list[Preset]:
     return [
         Preset("transformers.activations", _remember),
         Preset("transformers.pytorch_utils", _remember),
-        Preset("transformers.models.*.modeling_*", _remember),
+        Preset("transformers.models.*.modeling_*", _watch_file),
         Preset("transformers.modeling_utils", _watch_models),
         *(Preset(name, _watch_engine) for name in _ENGINE_BASES),
         Preset("torch._dynamo", _watch_tracing),
@@ -30,6 +30,12 @@ def _remember(module: ModuleType) -> None:
     from gpuemu_torch.layers import originals
 
     originals.remember(module)
+
+
+def _watch_file(module: ModuleType) -> None:
+    from gpuemu_torch.layers import models
+
+    models.watch_file(module)
 
 
 def _watch_models(module: ModuleType) -> None:

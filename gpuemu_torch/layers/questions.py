@@ -90,7 +90,9 @@ def question_for(
     if steps is not None and not answers and shapes == [each.shape for each in leaves(arguments)]:
         kernel = functools.partial(recipe.by_steps, steps)
     else:
-        kernel = functools.partial(recipe.by_kernel, module, layer.function and layer.current(module))
+        kernel = functools.partial(
+            recipe.by_kernel, module, layer.current(module) if layer.function else None
+        )
     keys = ("key", "value") if layer.kind is Kind.ATTENTION else ()
     inner, doubt = layer.inner_layers(module), survey.doubt
     return Question(
@@ -142,8 +144,9 @@ def _in_use(module: Any, arguments: Mapping[str, Any], queries: int, key: Any) -
     if key.numel() > _FEW_KEYS and count != key.shape[-1] and all(each is mask for each in others):
         is_causal = arguments.get("is_causal") is None and getattr(module, "is_causal", False)
         count = attention.keys_in_use(implementation_of(module), mask, queries, count, is_causal)
-    is_cut = count < key.shape[2] and mask is not None
-    return count, {**arguments, **({"attention_mask": mask[..., :count]} if is_cut else {})}
+    if count < key.shape[2] and mask is not None:
+        return count, {**arguments, "attention_mask": mask[..., :count]}
+    return count, dict(arguments)
 
 
 def _fewer_keys(

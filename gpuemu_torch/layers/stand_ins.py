@@ -98,7 +98,7 @@ class Survey:
 
 def own_attributes(module: Any) -> dict[str, Any]:
     plain = {name: value for name, value in vars(module).items() if name not in _MACHINERY}
-    return plain | module._parameters | module._buffers | module._modules
+    return {**plain, **module._parameters, **module._buffers, **module._modules}
 
 
 def _attributes(module: Any, origin: Origin) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import json
 import pickle
 import sys
 import types
+from collections import OrderedDict
 from unittest import mock
 
 import torch
@@ -198,6 +199,14 @@ def patched_after_first_call():
     pickle.loads(pickle.dumps(model))
 
 
+def outside_a_model():
+    config = transformers.LlamaConfig(**SIZES)
+    parts = {"norm": llama.LlamaRMSNorm(64), "mlp": llama.LlamaMLP(config)}
+    own = nn.Sequential(OrderedDict(blocks=nn.Sequential(OrderedDict(parts)))).to(DEVICE)
+    parts["mlp"].forward = types.MethodType(swapped_gates, parts["mlp"])
+    own(torch.randn(2, 9, 64, device=DEVICE))
+
+
 def late_length():
     """Long after the warm-up, when the layers no longer look at each pass."""
     model = build(num_hidden_layers=1)
@@ -252,13 +261,16 @@ def served():
 
 
 def served_unwatched():
-    """It comes first, while no layer's class has been touched."""
+    """It comes first, while no activation's class has been touched."""
     translator = torch._dynamo.symbolic_convert.InstructionTranslatorBase
     with (
         mock.patch("gpuemu_torch.layers.models._note"),
-        mock.patch.object(transformers.PreTrainedModel, "_compiled_call_impl", None),
+        contextlib.ExitStack() as stack,
         mock.patch.object(translator, "call_function", translator.call_function.__wrapped__),
     ):
+        for kind in (transformers.PreTrainedModel, *vars(llama).values()):
+            if isinstance(kind, type) and "_compiled_call_impl" in vars(kind):
+                stack.enter_context(mock.patch.object(kind, "_compiled_call_impl", None))
         return served()
 
 
@@ -332,6 +344,7 @@ SCENES = {
             patched_file_eager,
             patched_file_compiled,
             patched_after_first_call,
+            outside_a_model,
             late_length,
             only_when_compiled,
             graph_break,
