@@ -66,7 +66,8 @@ def watch_file(module: types.ModuleType) -> None:
 
 
 def _adopt(module: Any, root: Any) -> None:
-    if (origin := _own_origin(module, None)) is not None:
+    refresh_all()  # It may be part of a model that has not been called.
+    if known.layer_of(module) is None and (origin := _own_origin(module, None)) is not None:
         model = _Model(weakref.ref(root))
         if root is module:
             _watch(model, module, type(module).__name__, origin)
