@@ -83,7 +83,7 @@ class OpContract:
         for param in self.op.inputs if receiver is not None else ():
             spellings = attribute_names(self.op, param)
             if param.name not in self.op.pinned and not self.entry.signature.parameters.keys() & spellings:
-                found = (getattr(receiver, spelling, None) for spelling in spellings)
+                found = (_attribute(receiver, spelling, None) for spelling in spellings)
                 if (value := next((v for v in found if _is_kept(param, v)), None)) is not None:
                     kept[param.name] = value
         try:
@@ -260,9 +260,15 @@ def _unusable(op: Op, receiver: Any) -> list[str]:
         for param in op.inputs
         if receiver is not None and param.name in op.omitted and param.name not in op.pinned
         for name in attribute_names(op, param)
-        if is_array(value := getattr(receiver, name, "absent"))
+        if is_array(value := _attribute(receiver, name, "absent"))
         or (value is None and param.default is not None)
     ]
+
+
+def _attribute(receiver: Any, name: str, default: Any) -> Any:
+    held = (adapter.weight_of(receiver, name) for adapter in frameworks.adapters())
+    found = next((array for array in held if array is not None), None)
+    return getattr(receiver, name, default) if found is None else found
 
 
 def _is_kept(param: Param, value: Any) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_core.sdk.kernels import SUSPENDED, Function, Unchecked
 from gpuemu_core.sdk.live import LOG, described
 from gpuemu_torch.layers import originals
 from gpuemu_torch.layers.formulas import FORMULAS
@@ -90,6 +90,8 @@ def layer_of(module: Any) -> Layer | None:
 
 def adopt(module: Any, holders: Callable[[], list[Any]]) -> Layer | None:
     """For a module that is not in `LAYERS`. `holders` gives the modules whose calls are under way."""
+    if SUSPENDED.get():  # It is a copy of gpuemu's own.
+        return None
     if adopter := next((ADOPTERS[base] for base in type(module).__mro__ if base in ADOPTERS), None):
         holding = (each for each in holders() if any(inner is module for inner in each.modules()))
         try:
