@@ -37,6 +37,7 @@ def three(x, w, eps=1e-6):
 
 def by_hand(seen):
     """What somebody would write for each kernel, to check only new shapes."""
+    is_recording = torch.is_grad_enabled
 
     def numpy_one(x):
         if (x.shape, x.strides, x.dtype) not in seen:
@@ -44,12 +45,24 @@ def by_hand(seen):
         return one(x)
 
     def torch_one(x):
-        if (x.shape, x.stride(), x.dtype) not in seen:
-            seen.add((x.shape, x.stride(), x.dtype))
+        key = (x.shape, x.stride(), x.dtype, x.requires_grad, is_recording())
+        if key not in seen:
+            seen.add(key)
         return one(x)
 
     def torch_three(x, w, eps=1e-6):
-        key = (x.shape, x.stride(), x.dtype, w.shape, w.stride(), w.dtype, eps)
+        key = (
+            x.shape,
+            x.stride(),
+            x.dtype,
+            w.shape,
+            w.stride(),
+            w.dtype,
+            eps,
+            x.requires_grad,
+            w.requires_grad,
+            is_recording(),
+        )
         if key not in seen:
             seen.add(key)
         return three(x, w, eps)

@@ -9,7 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpuemu_core.live import exits
+from gpuemu_core.live import exits, frameworks
 from gpuemu_core.live.log import say
 from gpuemu_core.live.names import listed
 from gpuemu_core.live.tallies import NOT_YET, TALLIES, KernelStats, Tally
@@ -18,6 +18,7 @@ _KINDS = ("compiled graph", "Triton kernel", "jitted function", "known layer")
 _NAMED = "named kernel"
 # Seconds without a new kernel before they are counted; and before that is said again, four times longer each time.
 _SETTLE, _FIRST_PAUSE = 5.0, 60.0
+_LONGEST_COMPILE = 300.0
 _MOST_LINES = 12
 _EXITING = "the program exited first"
 
@@ -34,8 +35,12 @@ class _Census:
         self._found_at = time.monotonic()
 
     def tick(self) -> None:
-        if self._found_at is not None and time.monotonic() >= max(
-            self._found_at + _SETTLE, self._quiet_until
+        found_at, now = self._found_at, time.monotonic()
+        if found_at is None or now < max(found_at + _SETTLE, self._quiet_until):
+            return
+        # A model's layers are found as it is traced, and its graph only once that has been compiled.
+        if now > found_at + _LONGEST_COMPILE or not any(
+            each.is_compiling() for each in frameworks.adapters()
         ):
             self.announce()
 

@@ -286,6 +286,10 @@ class LiveAdapter:
         """The array that a layer keeps under this name, if `getattr` would not give it."""
         return None
 
+    def is_compiling(self) -> bool:
+        """Whether another thread is compiling, so that more kernels are about to be found. It must not wait."""
+        return False
+
     def drain(self) -> None:
         """Called by `gpuemu.flush()`: wait until every call that has been made is submitted."""
 

@@ -43,10 +43,13 @@ def test_what_is_watched_is_said_once_it_has_settled(caplog, monkeypatch):
     monkeypatch.setattr(notices, "CENSUS", notices._Census())
     monkeypatch.setattr(notices.CENSUS, "note_found", lambda: None)
     at(0, *["known layer"] * 4, *["Triton kernel"] * 7)
-    at(3, *["compiled graph"] * 3)
-    at(10)
-    at(11, "compiled graph")
+    with monkeypatch.context() as compiling:
+        compiling.setattr(notices.frameworks.NUMPY, "is_compiling", lambda: True)
+        at(20)
+        at(23, *["compiled graph"] * 3)
     at(30)
+    at(31, "compiled graph")
+    at(50)
     assert caplog.messages == ["gpuemu: watching 3 compiled graphs, 7 Triton kernels and 4 known layers"]
     at(100)
     assert caplog.messages[1:] == [
