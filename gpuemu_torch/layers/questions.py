@@ -87,12 +87,11 @@ def question_for(
         layer.kind, templates, ordered, answers, {name: each.dim() for name, each in outputs.items()}
     )
     queries = _queries(layer, arguments, CACHE in given)
+    function = layer.current(module) if layer.function else None
     if steps is not None and not answers and shapes == [each.shape for each in leaves(arguments)]:
         kernel = functools.partial(recipe.by_steps, steps)
     else:
-        kernel = functools.partial(
-            recipe.by_kernel, module, layer.current(module) if layer.function else None
-        )
+        kernel = functools.partial(recipe.by_kernel, module, function)
     keys = ("key", "value") if layer.kind is Kind.ATTENTION else ()
     inner, doubt = layer.inner_layers(module), survey.doubt
     return Question(
@@ -102,7 +101,7 @@ def question_for(
             recipe.by_reference, _taking_module(layer), survey.blueprint, _attend(layer, module, queries)
         ),
         kernel,
-        lambda: (recipe, module, layer.function and layer.current(module)),
+        lambda: (recipe, module, function),
         weights=set(survey.tensors),
         exact=set(filter(is_structural, inputs)),
         tokens=queries if layer.kind in _ATTENDING else None,
