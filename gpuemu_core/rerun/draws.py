@@ -13,7 +13,7 @@ from gpuemu_core.base.errors import UsageError
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.live.saved.values import DRAWS, generated
 from gpuemu_core.model.binding import bind_sizes
-from gpuemu_core.model.saved import Array, Input, Launch, OpCall, Saved, Way
+from gpuemu_core.model.saved import Array, Input, Launch, OpCall, Read, Saved, Way, find
 from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.plugin.live import Form
 from gpuemu_core.rerun.running import Runner, Values, has_own_twin
@@ -33,7 +33,7 @@ class Draws:
         self.guesses_integers = any(
             _is_integer(each) and at not in self._stored for at, each in enumerate(saved.inputs)
         )
-        self._bounds: dict[int, int] | None = None
+        self._bounds: dict[int, int] = {}
 
     @property
     def numbers(self) -> range:
@@ -45,10 +45,13 @@ class Draws:
             return "its own inputs, with generated values for those that the snapshot had no room for"
         return "its own inputs" if self.is_exact else "generated values"
 
+    def prepare(self, way: Way) -> None:
+        """Raises whatever shows that the way does not fit its inputs."""
+        self._bounds = self._find_bounds(way)
+        self._from_op(way, DRAWS[0][0])
+
     def values(self, way: Way, number: int) -> Values | None:
         """None if the reference does not take them."""
-        if self._bounds is None:
-            self._bounds = self._find_bounds(way)
         family, pattern = DRAWS[number]
         known = self._from_op(way, family) | self._stored
         values = [
@@ -84,6 +87,8 @@ class Draws:
     def _from_op(self, way: Way, family: str) -> dict[int, np.ndarray]:
         """An op knows which values its inputs may have."""
         if not isinstance(call := way.reference, OpCall) or self.is_exact or not call.inputs:
+            return {}
+        if any(find(Read, call)):  # A map makes its inputs from the kernel's.
             return {}
         inputs = self._saved.inputs
         places = {name: value.index for name, value in call.inputs.items() if isinstance(value, Array)}

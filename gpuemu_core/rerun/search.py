@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from gpuemu_core.adapters import adapter_for
+from gpuemu_core.base.errors import UsageError, one_line
 from gpuemu_core.live.checks import Finding
 from gpuemu_core.live.saved.names import source_of
 from gpuemu_core.model import saved as data
@@ -109,8 +110,9 @@ class Search:
         shown = self._shown(way)
         try:
             self._runner.builder.load(way)
+            self._draws.prepare(way)
         except Exception as error:
-            raise Unusable(str(error)) from error
+            raise Unusable(str(error) if isinstance(error, UsageError) else one_line(error)) from error
         for number in sorted(self._draws.numbers, key=lambda number: number != shown):
             if (values := self._draws.values(way, number)) is None:
                 continue

@@ -6,6 +6,7 @@ It travels as a comment in the generated code, since nothing else comes back fro
 from __future__ import annotations
 
 import base64
+import hashlib
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +17,13 @@ import torch
 from torch.fx import Node
 
 from gpuemu_core.sdk.saving import Unsaved, data
+from gpuemu_torch import snapshots
 from gpuemu_torch.graphs.source import HOLDS, MADE_FROM, Source, name_of, value_of
 from gpuemu_torch.saved import graphs, operators
 
 _COMMENT = "# gpuemu_lowered: "
 _LOST = "lost"  # a node that no record may hold
+_LARGEST_CONSTANT = 4096
 _RESHAPE = "ops.aten.reshape.default"
 
 
@@ -30,6 +33,7 @@ class Lowered(msgspec.Struct):
     taps: dict[str, tuple[list[int], list[int] | None]]
     masks: dict[str, int]  # for a dropout of the source, the value that says what it keeps
     bases: dict[int, int]  # for a view, or the result of a write, the value whose memory it has
+    constants: dict[int, str]  # the digest of each
 
 
 def comment_for(graph: Any, source: Source, tapped: Mapping[str, Sequence[Node]]) -> str:
@@ -39,7 +43,7 @@ def comment_for(graph: Any, source: Source, tapped: Mapping[str, Sequence[Node]]
     sizes = {
         str(value_of(node)): at for node, at in numbers.items() if isinstance(value_of(node), torch.SymInt)
     }
-    masks, bases = {}, {}
+    masks, bases, constants = {}, {}, {}
 
     def use(value: Any) -> data.Value:
         size = value_of(value) if isinstance(value, Node) else value
@@ -56,7 +60,13 @@ def comment_for(graph: Any, source: Source, tapped: Mapping[str, Sequence[Node]]
         try:
             label = marks[HOLDS] if _is_same(source, marks.get(HOLDS), node) else None
             op = operators.name_of(node.target) or _LOST
-            writer.add(op, node.args, node.kwargs, use, label=label, writes=writes)
+            args, kwargs = node.args, node.kwargs
+            if node.op == "get_attr" and _is_small(held := getattr(graph.owning_module, node.target, None)):
+                constants[at] = _digest(held)
+                if held.dim() == 0:  # It is as much a part of the code as a Python number.
+                    op, kwargs = "ops.aten.full.default", {"dtype": held.dtype, "device": value_of(node).device}
+                    args = ([], _elements(held))
+            writer.add(op, args, kwargs, use, label=label, writes=writes)
         except Unsaved:
             writer.nodes.append(data.Node(_LOST, list(map(use, node.all_input_nodes)), writes=writes))
         if (writes or getattr(node.target, "is_view", False)) and node.all_input_nodes:
@@ -78,7 +88,7 @@ def comment_for(graph: Any, source: Source, tapped: Mapping[str, Sequence[Node]]
     result = data.Items(
         "tuple", [use(x) if isinstance(x, Node) else None for x in graph.output_node().args[0]]
     )
-    lowered = Lowered(data.Graph("torch", len(inputs), writer.nodes, result), taps, masks, bases)
+    lowered = Lowered(data.Graph("torch", len(inputs), writer.nodes, result), taps, masks, bases, constants)
     return _COMMENT + base64.b64encode(zlib.compress(msgspec.json.encode(lowered))).decode()
 
 
@@ -114,6 +124,12 @@ class Slice:
         elif node not in self._source.sizes:
             places, shape = self._lowered.taps.get(node.name) or ([self._output_for(node)], None)
             self._given |= dict.fromkeys(places, lambda: made(shape))
+
+    def give_constant(self, tensor: Any, value: data.Value) -> None:
+        """One of the source's, which has become an input."""
+        for at, digest in self._lowered.constants.items() if _is_small(tensor) else ():
+            if digest == _digest(tensor):
+                self._given[at] = lambda: value
 
     def give_mask(self, origin: str, value: data.Value) -> None:
         if origin in self._lowered.masks:
@@ -189,6 +205,19 @@ class Slice:
     def _add(self, node: data.Node) -> data.Use:
         self.writer.nodes.append(node)
         return data.Use(len(self.writer.nodes) - 1)
+
+
+def _is_small(value: Any) -> Any:
+    return type(value) is torch.Tensor and value.numel() <= _LARGEST_CONSTANT
+
+
+def _elements(tensor: Any) -> Any:
+    with snapshots.unobserved():
+        return tensor.tolist()
+
+
+def _digest(tensor: Any) -> str:
+    return hashlib.sha256(repr((tensor.dtype, _elements(tensor))).encode()).hexdigest()
 
 
 def _is_same(source: Source, origin: str | None, node: Node) -> bool:

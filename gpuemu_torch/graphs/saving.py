@@ -90,6 +90,8 @@ def _saved(
     try:
         piece = Slice(compiled.lowered, compiled.source) if compiled.lowered else None
         if piece is not None:
+            for at, slot in enumerate(describer.slots):
+                piece.give_constant(slot.array, data.Array(at))
             result = lowered(piece)
             piece.writer.imports = source.function.imports  # type: ignore[union-attr]
             recorded = piece.writer.call(result)

@@ -159,6 +159,8 @@ def from_fx(module: Any, given: Sequence[data.Value], describer: Describer | Non
                 writer.imports = list({*writer.imports, *home_of(node.target, files[::-1])})
             if describer is not None and not describer.keeps_values:
                 args = _without_lists(name, args)
+            if op == "torch.tensor" and isinstance(args[0], torch.Tensor):
+                op = "torch.as_tensor"
             label = node.meta.get(LABEL, node.name)
             values[node] = writer.add(op, args, node.kwargs, other, label=label, writes=_writes(node, name))
     raise Unsaved("its graph has no output")

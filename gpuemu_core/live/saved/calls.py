@@ -67,11 +67,17 @@ def saving(
     mode: str | None = None,
     request: Request | None = None,
 ) -> Saving:
-    request = request or Request()
+    request, inputs = request or Request(), describer.inputs
+    if any(slot.form.device == "emulated" for slot in describer.slots):
+        # Seen from this thread, which has no emulated device, a module's tensors are on the CPU.
+        inputs = [
+            msgspec.structs.replace(each, place="device") if slot.array is not None and not slot.is_numpy else each
+            for each, slot in zip(inputs, describer.slots, strict=True)
+        ]
     saved = Saved(
         data.VERSION,
         framework,
-        describer.inputs,
+        inputs,
         [msgspec.structs.replace(way, sources=_hashes(way)) for way in ways],
         is_twin,
         mode,

@@ -64,12 +64,10 @@ def is_defined_on_import(module: types.ModuleType, path: str) -> bool:
 
 
 def _may_be_named(value: Any) -> bool:
-    if not (callable(value) or isinstance(value, enum.Enum) or hasattr(value, "signature")):
-        return False
     home = getattr(value, "__module__", None) or type(value).__module__
-    if isinstance(value, functools.partial) or not trees.is_library(home):
-        return not isinstance(value, functools.partial)
-    return any(saver.admits(value) for saver in savers())
+    if trees.is_library(home):
+        return any(saver.admits(value) for saver in savers())
+    return callable(value) or isinstance(value, enum.Enum) or hasattr(type(value), "run")
 
 
 def _places(value: Any) -> Iterator[tuple[Any, str]]:
