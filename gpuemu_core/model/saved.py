@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import keyword
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -21,6 +22,8 @@ VERSION = 1
 MOST_BYTES = 16 << 20  # of the JSON
 MOST_DEPTH = 48
 MOST_INPUT_BYTES = 32 << 30
+# The only text among values: too poor to spell a path, a command or an expression.
+SETTING = re.compile(r"[A-Za-z0-9_ ,.>-]{0,64}")
 
 Word = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]{0,255}\Z")]
 Dotted = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_.]{0,255}\Z")]
@@ -299,6 +302,10 @@ def _check(value: Any, arrays: int, uses: int, depth: int) -> None:
     # These names become keywords in generated source.
     if isinstance(value, Node | Call | Bound) and any(map(keyword.iskeyword, value.kwargs)):
         raise ValueError("an argument is named with a keyword")
+    if isinstance(value, Items | Table | Instance | Bound | Node | Call | OpCall):
+        held = [each for part in parts_of(value) if isinstance(part, list | dict) for each in parts_of(part)]
+        if not all(SETTING.fullmatch(x) for x in held if isinstance(x, str)):
+            raise ValueError("it holds text that is not a setting")
     if isinstance(value, Graph):
         for at, part in enumerate([*value.nodes, value.result]):
             _check(part, 0, value.parameters + at, depth + 2)

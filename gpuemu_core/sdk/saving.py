@@ -9,10 +9,10 @@ from gpuemu_core.live.saved.calls import (
     described_reference,
     obstacle_in,
     saving,
-    todays,
+    ways_to_run,
 )
 from gpuemu_core.live.saved.describing import Describer, Slot, number, slot_for
 from gpuemu_core.live.saved.names import is_defined_on_import, source_of
-from gpuemu_core.live.saved.tracing import Raised, traced
+from gpuemu_core.live.saved.tracing import traced
 from gpuemu_core.model import saved as data
 from gpuemu_core.plugin.saving import Describes, Inputs, Own, Unsaved

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
-from gpuemu_core.sdk.live import LOG, Finding, config
+from gpuemu_core.sdk.live import Finding, config
 from gpuemu_core.sdk.saving import (
     Describer,
     Made,
-    Raised,
     Saving,
     Slot,
     Unsaved,
     data,
     described_call,
-    obstacle_in,
     saving,
     traced,
+    ways_to_run,
 )
 from gpuemu_torch.layers import recipes
 from gpuemu_torch.layers.calls import mapped
@@ -46,23 +45,8 @@ def save_layer(finding: Finding, check: Any) -> Saving:
     patches = [list(each.methods.values()) for each in code if isinstance(each, data.Instance)]
     kinds = [each.kind if isinstance(each, data.Instance) else each for each in code[::-1]]
     names = [each.target for each in data.find(data.Named, [patches, kinds], skipping=(data.Instance,))]
-    obstacle, ways = obstacle_in(call), []
-    # What the record holds is traced if it runs, since that touches nothing of the program's.
-    for each in (call, _local(describer, check.kernel, arrays)):
-        try:
-            graph, files = traced(describer, each, "torch", check.precision)
-        except Unsaved as reason:
-            obstacle = obstacle or (str(reason) if isinstance(reason, Raised) and each is call else None)
-            refusal = reason
-            LOG.debug("gpuemu: a layer could not be traced: %s", reason)
-        else:
-            what, sources = "the operators that it ran then", dict.fromkeys(files, "")
-            ways.append(data.Way(what, graph, reference, is_recording=True, sources=sources))
-            break
-    if obstacle is None:
-        ways.insert(0, data.Way(f"today's {names[0]}" if names else "today's code", call, reference))
-    if not ways:
-        raise Unsaved(f"it needs {obstacle}, and {refusal}")
+    what, real = f"today's {names[0] if names else 'code'}", _local(describer, check.kernel, arrays)
+    ways = ways_to_run(describer, call, real, [reference], "torch", check.precision, what)
     return saving(describer, ways, "torch", is_twin=False, mode=check.precision)
 
 

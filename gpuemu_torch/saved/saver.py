@@ -46,7 +46,7 @@ class TorchSaver(Saver):
     def state_of(self, value: Any) -> Mapping[str, Any] | None:
         if not isinstance(value, torch.nn.Module):
             return None
-        usual, state = _usual_attributes(), {}
+        usual, state = _usual_attributes(), dict[str, Any]()
         for name, part in list(vars(value).items()):
             if name.startswith("_forward_") and name in usual and part:
                 state[name] = {str(number): hook for number, hook in part.items()}
@@ -179,8 +179,10 @@ def _is_patched(kind: Any) -> bool:
     """Another process would get the class as its file defines it."""
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     is_torchs = str(getattr(kind.forward, "__globals__", {}).get("__name__")).startswith("torch.")
-    return bool(code and not is_torchs) and all(
-        code.co_qualname != f"{x.__qualname__}.forward" for x in kind.__mro__
+    return (
+        code is not None
+        and not is_torchs
+        and all(code.co_qualname != f"{x.__qualname__}.forward" for x in kind.__mro__)
     )
 
 

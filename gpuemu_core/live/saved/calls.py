@@ -71,7 +71,9 @@ def saving(
     if any(slot.form.device == "emulated" for slot in describer.slots):
         # Seen from this thread, which has no emulated device, a module's tensors are on the CPU.
         inputs = [
-            msgspec.structs.replace(each, place="device") if slot.array is not None and not slot.is_numpy else each
+            msgspec.structs.replace(each, place="device")
+            if slot.array is not None and not slot.is_numpy
+            else each
             for each, slot in zip(inputs, describer.slots, strict=True)
         ]
     saved = Saved(
@@ -105,7 +107,7 @@ def ways_of(
     describer: Describer, kernel: Made, reference: Made | OpMade | None, framework: str, mode: str | None
 ) -> list[Way]:
     """`reference` is None for compiled code that is judged against its source. Raises Unsaved."""
-    call, can_trace = described_call(describer, kernel), saver_for(framework).can_trace
+    call = described_call(describer, kernel)
     if reference is None:
         return _of_compiled(describer, call, framework, mode)
     named = described_reference(describer, reference)
@@ -113,23 +115,50 @@ def ways_of(
     references = [kept] if isinstance(kept, OpCall) else [kept, *_traced(describer, named, framework, kept)]
     if not (usable := list(filter(None, references))):
         raise Unsaved(f"its reference needs {obstacle_in(named)}")
-    obstacle, recorded = obstacle_in(call), []
-    try:
-        if can_trace:
-            graph, files = traced(describer, call, framework, mode)
-            what = "the operators that it ran then"
-            recorded = [Way(what, graph, usable[-1], is_recording=True, sources=dict.fromkeys(files, ""))]
-    except Unsaved as reason:
-        if obstacle or isinstance(reason, Raised):
-            raise Unsaved(f"it needs {obstacle}, and {reason}" if obstacle else str(reason)) from None
+    return ways_to_run(describer, call, call, usable, framework, mode, _todays(call))
+
+
+def ways_to_run(
+    describer: Describer,
+    call: Call,
+    real: Call,
+    references: Sequence[Call | OpCall],
+    framework: str,
+    mode: str | None,
+    what: str,
+) -> list[Way]:
+    """`call` by name, if it runs on what the record holds; and its trace, or else that of `real`."""
+    obstacle, recorded, refusal = obstacle_in(call), [], ""
+    for as_saved in (True, False) if saver_for(framework).can_trace else ():
+        try:
+            graph, files = traced(describer, call if as_saved else real, framework, mode, as_saved=as_saved)
+        except Unsaved as reason:
+            is_broken = as_saved and isinstance(reason, Raised)
+            obstacle = obstacle or ("more than a record holds of its arguments" if is_broken else None)
+            refusal = f", and {reason}"
+            if real is call and not any(each.local is not None for each in data.find(Missing, call)):
+                break
+        else:
+            obstacle = None if as_saved else obstacle
+            sources = dict.fromkeys(files, "")
+            recorded = [
+                Way(
+                    "the operators that it ran then",
+                    graph,
+                    references[-1],
+                    is_recording=True,
+                    sources=sources,
+                )
+            ]
+            break
     if obstacle and not recorded:
-        raise Unsaved(f"it needs {obstacle}")
-    return [*(Way(todays(call), call, each) for each in usable if not obstacle), *recorded]
+        raise Unsaved(f"it needs {obstacle}{refusal}")
+    return [*(Way(what, call, each) for each in references if not obstacle), *recorded]
 
 
 def _of_compiled(describer: Describer, call: Call, framework: str, mode: str | None) -> list[Way]:
     obstacle = obstacle_in(call)
-    ways = [] if obstacle else [Way(todays(call), call, None)]
+    ways = [] if obstacle else [Way(_todays(call), call, None)]
     compiled = next(data.find(Compiled, call.function), None)
     if compiled is not None and saver_for(framework).can_trace:
         source = data.rewritten(call, lambda part: part.function if part is compiled else NotImplemented)
@@ -202,7 +231,7 @@ def obstacle_in(call: Call | OpCall) -> str | None:
     return missing and missing.what
 
 
-def todays(call: Call) -> str:
+def _todays(call: Call) -> str:
     named = next(data.find(Named, call.function), None)
     return f"today's {named.target}" if named else "today's code"
 

@@ -14,7 +14,7 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.infer.calls import BUFFERS
 from gpuemu_core.live import checks, frameworks, trees
-from gpuemu_core.live.checks import Entry, Finding, elements
+from gpuemu_core.live.checks import Copier, Entry, Finding, elements
 from gpuemu_core.live.contracts import Request
 from gpuemu_core.live.mapping import RESULT, MappedEntry
 from gpuemu_core.live.observer import Observer
@@ -40,7 +40,12 @@ class Remembered:
         observer: Observer,
         snapshots: int,
     ) -> None:
-        self._kernel, self._contract, self._observer, self._snapshots = kernel, contract, observer, snapshots
+        self._kernel, self._contract, self._mode, self._snapshots = (
+            kernel,
+            contract,
+            observer.precision,
+            snapshots,
+        )
         self._context = contextvars.copy_context()  # A compiler keeps its settings there.
         args, kwargs = arguments
         if any(hasattr(type(each), "next_functions") for each in args[:1]):
@@ -55,13 +60,13 @@ class Remembered:
         held = trees.Tree()
         if snapshots:
             held.add([self._receiver, contract.entry.receiver], "")
-        slots = self._slots([*arrays, *(leaf.array for leaf in held.leaves)])
+        slots = self._slots([*arrays, *(leaf.array for leaf in held.leaves)], observer.copier)
         self._given = slots[: len(arrays)]
         self._given = [slot if slot.is_weight else replace(slot, array=None) for slot in self._given]
         self._held = slots[len(arrays) :]
 
-    def _slots(self, arrays: Sequence[Any]) -> list[Slot]:
-        slots, copier = list(map(slot_for, arrays)), self._observer.copier
+    def _slots(self, arrays: Sequence[Any], copier: Copier) -> list[Slot]:
+        slots = list(map(slot_for, arrays))
         passing = {at: slot.form for at, slot in enumerate(slots) if not slot.is_weight}
         nbytes = sum(elements(form.shape) * dtypes.to_numpy(form.dtype).itemsize for form in passing.values())
         copies = {}
@@ -93,7 +98,7 @@ class Remembered:
         ]
         made = Made(function, args, kwargs, ["self"] * len(self._receiver) + positional)
         describer = Describer(finding.framework, keeps_values=bool(self._snapshots), copied=known)
-        reference, mode = self._reference(args, kwargs), self._observer.precision
+        reference, mode = self._reference(args, kwargs), self._mode
         with suspended():
             ways = ways_of(describer, made, reference, finding.framework, mode)
         if RESULT in request.sources:

@@ -53,15 +53,22 @@ class _Inputs:
         return self._describer.index_of(array) if known is None else known
 
 
-def traced(describer: Describer, call: Call, framework: str, mode: str | None) -> tuple[Call, set[str]]:
-    """The call as a graph, and the files whose code ran. Raises Unsaved."""
+def traced(
+    describer: Describer, call: Call, framework: str, mode: str | None, *, as_saved: bool = False
+) -> tuple[Call, set[str]]:
+    """The call as a graph, and the files whose code ran. Raises Unsaved.
+
+    With `as_saved`, it gets only what another process could load.
+    """
     saver, places = saver_for(framework), {slot.form.device for slot in describer.slots}
     # Only the program's own thread has the emulated device.
     device = "cuda" if "cuda" in places else "cpu"
     with saver.aside(device, [slot.array for slot in describer.slots]):
         inputs = _Inputs(describer, call, framework, device)
         try:
-            built = Builder(device, describer.loaded, describer.local).call(call, inputs.by_index)
+            built = Builder(device, describer.loaded, () if as_saved else describer.local).call(
+                call, inputs.by_index
+            )
             function, args, kwargs = _with_own_variables(*built)
             modules: set[str] = set()
 
@@ -74,7 +81,7 @@ def traced(describer: Describer, call: Call, framework: str, mode: str | None) -
             raise
         except Exception as error:  # noqa: BLE001 - the user's code, on arguments that it has not seen
             kind = Unsaved if "emulated" in places else Raised
-            raise kind(f"it does not run without what a record leaves out ({described(error)})") from None
+            raise kind(f"on generated values it raises {described(error)}") from None
     return graph, set(filter(None, (names.source_of(sys.modules.get(name)) for name in modules)))
 
 
