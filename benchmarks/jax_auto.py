@@ -6,6 +6,7 @@ GPUEMU_WATCH=auto python -m benchmarks.jax_auto [--width 1024] [--layers 24]
 from __future__ import annotations
 
 import argparse
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import jax
 import jax.numpy as jnp
 
 import gpuemu
+from gpuemu_jax.jitted import unwatched
 
 _VOCABULARY = 8192
 
@@ -77,7 +79,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--layers", type=int, default=24)
     given = parser.parse_args()
-    if not hasattr(jax.jit, "__wrapped__"):
+    if unwatched(model := jax.jit(decoder)) is model:
         parser.error("set GPUEMU_WATCH=auto")
 
     def total(arrays: list[Any]) -> Any:
@@ -85,16 +87,17 @@ def main() -> None:
 
     for count in (1, 300):
         arrays = [jnp.ones(8) + at for at in range(count)]
-        plain, watched = jax.jit.__wrapped__(total), jax.jit(total)
+        watched = jax.jit(functools.partial(total))
+        plain = unwatched(watched)
         watched(arrays)
         gpuemu.flush()
         times = [seconds_a_call(lambda f=f, arrays=arrays: f(arrays)) * 1e6 for f in (plain, watched)]  # type: ignore[misc]
         print(f"a call with {count} arrays: {times[0]:.1f} µs plain, {times[1]:.1f} µs watched")
 
     params, ids = make_weights(given.width, given.layers), jnp.arange(16)[None] * 37
-    jax.jit.__wrapped__(decoder)(params, ids).block_until_ready()
+    unwatched(model)(params, ids).block_until_ready()
     started = time.perf_counter()
-    extra = extra_memory(lambda: (jax.jit(decoder)(params, ids), gpuemu.flush()))
+    extra = extra_memory(lambda: (model(params, ids), gpuemu.flush()))
     counts, size = gpuemu.stats()["decoder"], sum(each.size for each in jax.tree.leaves(params))
     print(f"{size / 1e6:.0f}M parameters on {jax.devices()[0].device_kind}: {counts.passed} passed, ", end="")
     print(f"{counts.failed} failed, {counts.inconclusive} inconclusive, skipped {dict(counts.skipped)}")

@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
-from types import ModuleType
+from types import FrameType
 from typing import Any
 
 from jax._src import config, pjit
@@ -26,20 +26,25 @@ from gpuemu_jax.twin import calls
 # Calls that are looked at closely after a check proved nothing, in the hope of another of its class.
 _PATIENCE = 16
 _NOT_THE_PROGRAM = ("jax._src", "jaxlib", "gpuemu_")
+_ENTRIES = (
+    ("jax._src.traceback_util", "reraise_with_filtered_traceback"),
+    ("jax._src.api", "jit"),
+    ("jax._src.api", "<lambda>"),
+    ("jax._src.pjit", "pjit"),
+)
 _watches: dict[Hashable, _Watch] = {}
 _by_source: dict[str, _Watch] = {}
 _creating = threading.Lock()
 
 
-def install(jax: ModuleType) -> None:
-    plain, eagerly = jax.jit, pjit.jit_p.impl
+def install() -> None:
+    """Below `jax.jit`, which a library may have taken by name before this runs."""
+    plain, eagerly = pjit.make_jit, pjit.jit_p.impl
 
     @functools.wraps(plain)
-    def jit(*args: Any, **kwargs: Any) -> Any:
+    def make_jit(*args: Any, **kwargs: Any) -> Any:
         made = plain(*args, **kwargs)
-        if str(sys._getframe(1).f_globals.get("__name__")).startswith(_NOT_THE_PROGRAM):
-            return made
-        return _watched(made) if args else lambda function: _watched(made(function))
+        return _watched(made) if _is_the_programs(sys._getframe(1)) else made
 
     def transformed(*args: Any, **params: Any) -> Any:
         """What `grad` or `vmap` made of a jitted function, outside any other: its backward pass, for one."""
@@ -49,9 +54,15 @@ def install(jax: ModuleType) -> None:
         trace = calls.Traced(params["jaxpr"], params["donated_invars"])
         return calls.sampled(watch.site, trace, functools.partial(eagerly, **params), *args)
 
-    jit.__module__ = jax.__name__  # where pickle finds it
-    vars(jax)["jit"] = jit
+    pjit.make_jit = make_jit
     pjit.jit_p.def_impl(transformed)
+
+
+def _is_the_programs(frame: FrameType) -> bool:
+    """Whether the caller of `jit` is outside JAX, whose own functions are jitted by the thousand."""
+    while frame.f_back and (frame.f_globals.get("__name__"), frame.f_code.co_name) in _ENTRIES:
+        frame = frame.f_back
+    return not str(frame.f_globals.get("__name__")).startswith(_NOT_THE_PROGRAM)
 
 
 class _Watch:

@@ -35,7 +35,7 @@ def watch_jit(jax: ModuleType) -> None:
     # These add settings to the keys of JAX's caches. Loaded later, they would have the program traced again.
     load()
     load_live()
-    auto.install(jax)
+    auto.install()
 
 
 @hookimpl

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import pickle
 import tracemalloc
 
 import jax
@@ -15,6 +14,7 @@ from jax._src import pjit
 
 import gpuemu
 from gpuemu_jax import auto, plugin
+from gpuemu_jax.jitted import unwatched
 from tests.adapters.counting import tally, validated
 from tests.jax.faults import miscompiled, two_per_cent_off
 from tests.live.conftest import fresh_counts  # noqa: F401
@@ -27,7 +27,7 @@ PASSED, FAILED = (1, 0, 0, {}), (0, 1, 0, {})
 @pytest.fixture
 def watching(monkeypatch):
     monkeypatch.setenv("GPUEMU_SAMPLE_RATE", "0")
-    for owner, name in ((jax, "jit"), (pjit.jit_p, "impl")):
+    for owner, name in ((pjit, "make_jit"), (pjit.jit_p, "impl")):
         monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setattr(auto, "_watches", {})
     monkeypatch.setattr(auto, "_by_source", {})
@@ -108,9 +108,9 @@ class TestAuto:
             """Its words."""
             return x * n
 
-        plain, watched = (
-            jit(f, static_argnums=1, donate_argnums=0) for jit in (jax.jit.__wrapped__, jax.jit)
-        )
+        watched = jax.jit(static_argnums=1, donate_argnums=0)(f)
+        plain = unwatched(watched)
+        assert plain is not watched
         assert isinstance(watched, type(plain)) and isinstance(watched, jax.stages.Wrapped)
         assert (watched.__wrapped__, watched.__doc__, watched.__name__) == (f, f.__doc__, "f")
         assert inspect.signature(watched) == inspect.signature(f) and repr(watched) == repr(plain)
@@ -119,7 +119,7 @@ class TestAuto:
             isinstance(watched.trace(X, 2), jax.stages.Traced) and watched.eval_shape(X, 2).shape == X.shape
         )
         assert jax.export.export(watched)(X, 2).in_avals[0].shape == X.shape
-        assert pickle.loads(pickle.dumps(jax.jit)) is jax.jit
+        assert watched.__reduce_ex__(4)[0] is plain.__reduce_ex__(4)[0]
         given = X + 0
         np.testing.assert_array_equal(copy.deepcopy(watched)(given, 2), X * 2)
         assert given.is_deleted() and outcome() == PASSED
@@ -185,7 +185,7 @@ class TestAuto:
 
         with miscompiled(jax.lax.atan_p, lambda right: right if is_right else right * 1.5):
             compiled = jax.jit(parallel).lower(params, x).compile()
-        validated(jax.jit.__wrapped__(lambda x: x.sum()))[0](x)  # The oracle's own tables are made once.
+        validated(jax.jit(lambda x: x.sum()))[0](x)  # The oracle's own tables are made once.
         gpuemu.flush()
         tracemalloc.start()
         try:
