@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from gpuemu_core.sdk.kernels import Function, Unchecked
+from gpuemu_core.sdk.live import Lineage
 from gpuemu_torch.layers import attention, originals
 from gpuemu_torch.layers.calls import CACHE, Call, is_cache, leaves
 from gpuemu_torch.layers.known import EAGER_ATTENTION, Kind, Layer, implementation_of, reference_for
@@ -110,8 +111,14 @@ def question_for(
             for name, tensor in inputs.items()
             if name in keys or name.startswith(f"{CACHE}_result") or ("mask" in name and tensor.dim() == 2)
         },
+        lineage=_lineage(layer.origin.original, layer.function, tuple(inputs)),
         excuse=lambda: "holds a wrong layer" if any(each.site.has_failed for each in inner) else doubt,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _lineage(original: type, function: str | None, inputs: tuple[str, ...]) -> Lineage:
+    return Lineage()
 
 
 def _taking_module(layer: Layer) -> Function:

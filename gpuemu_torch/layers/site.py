@@ -15,6 +15,7 @@ from gpuemu_core.sdk.live import (
     Attempt,
     Axis,
     Finding,
+    Lineage,
     LiveSite,
     Reference,
     ReferenceCheck,
@@ -45,6 +46,7 @@ class Question:
     exact: Collection[str]  # inputs, such as a mask, that the oracle need not vary
     tokens: int | None  # None: the first input's longest axis counts them. 0: they cannot be judged apart.
     whole: Collection[str]  # inputs that every token needs
+    lineage: Lineage  # Layers that share one are probed once for what the oracle must know of their formula.
     excuse: Callable[[], str | None]  # asked of a failure: why it need not be this layer's
 
 
@@ -104,7 +106,13 @@ class LayerCheck:
         names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in inputs | held]
         entry = checks.Entry(inspect.Signature(names), takes_receiver=False, receiver=None)
         contract = ReferenceContract(
-            _unbound, entry, site.name, site.request.adjust, dependent=site.dependent, lends=True
+            _unbound,
+            entry,
+            site.name,
+            site.request.adjust,
+            dependent=site.dependent,
+            lends=True,
+            lineage=question.lineage,
         )
         self._check = ReferenceCheck(contract, (), inputs | held, attempt.observer, question.reference)
         self.forms = {
