@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -136,7 +136,7 @@ class Runner:
             observer.copier.release()
             raise Unusable(str(error) if isinstance(error, UsageError) else one_line(error)) from error
         try:
-            return check.judge()
+            return cast(Finding, check.judge())
         finally:
             observer.copier.release()
 
@@ -151,7 +151,7 @@ class Runner:
 
         outputs, pullback = adapter.vjp(forward, list(inputs.values()))
         check.finish(outputs[0] if len(outputs) == 1 else tuple(outputs), lambda array: array)
-        upstream = {}
+        upstream: dict[int, Any] = {}
         for name, output in flow.results.items():
             form = form_of(output)
             if dtypes.is_differentiable(form.dtype):

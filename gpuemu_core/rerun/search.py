@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base.errors import UsageError, one_line
 from gpuemu_core.live.checks import Finding
+from gpuemu_core.live.log_lines import clipped
 from gpuemu_core.live.saved.names import source_of
 from gpuemu_core.model import saved as data
 from gpuemu_core.model.saved import Saved, Way
@@ -55,8 +55,18 @@ class Search:
         self._runner, self._record, self._saved = runner, record, saved
         self._draws = Draws(runner, saved, read_snapshot(record), record.case.seed)
         self._unusable: list[str] = []
+        self._most_draws: int | None = None
 
     def outcome(self) -> Outcome:
+        """Most faults show on the first values. A recording's turn should not wait for all the others."""
+        if len(self._draws.numbers) > 1 and any(way.is_recording for way in self._saved.ways):
+            self._most_draws = 1
+            if (found := self._outcome()).failure is not None:
+                return found
+        self._most_draws, self._unusable = None, []
+        return self._outcome()
+
+    def _outcome(self) -> Outcome:
         today = self._first_usable(is_recording=False)
         if today is not None and today.status == "fail":
             self._note(shown=(self._saved.ways.index(today.way), self._runner.device, today.draw))
@@ -74,7 +84,7 @@ class Search:
                 self._note(blind=sorted({*blind, number}))
             elif again.ok and today.status == "pass":
                 note = (
-                    f"This case now passes with {today.way.what}, on values that {then.way.what} still fail"
+                    f"This case now passes with {today.way.what}, on values that its recording still fails on"
                 )
                 return Outcome(again, note, has_changed=True)
             said = "passes" if again.ok else "is not shown to fail"
@@ -101,7 +111,7 @@ class Search:
                         return tried
                     first = first or tried
             except Unusable as reason:
-                self._unusable.append(f"{way.what} cannot be run ({reason})")
+                self._unusable.append(f"{way.what} cannot be run ({clipped(str(reason), 300)})")
         return first
 
     def _try(self, way: Way) -> Tried:
@@ -113,7 +123,7 @@ class Search:
             self._draws.prepare(way)
         except Exception as error:
             raise Unusable(str(error) if isinstance(error, UsageError) else one_line(error)) from error
-        for number in sorted(self._draws.numbers, key=lambda number: number != shown):
+        for number in sorted(self._draws.numbers, key=lambda number: number != shown)[: self._most_draws]:
             if (values := self._draws.values(way, number)) is None:
                 continue
             tried = Tried(way, self._runner.run(self._saved, way, values), number, values)
@@ -177,16 +187,12 @@ class Search:
         )
 
     def _has_changed(self, way: Way) -> bool:
-        """The files that it ran, or the compiler."""
+        """The files that it ran. Another version of a compiler proves nothing until a replay has failed."""
         recordings = [
             each for each in self._saved.ways if each.is_recording and any(data.find(data.Named, way))
         ]
         sources = {name: digest for each in (way, *recordings) for name, digest in each.sources.items()}
-        header = self._record.header
-        now = adapter_for(self._saved.framework).versions()
-        is_upgraded = any(header.versions.get(name, version) != version for name, version in now.items())
-        is_new_compiler = self._saved.is_twin and is_upgraded and header.device == self._runner.device
-        return bool(_changed(sources)) or is_new_compiler
+        return bool(_changed(sources))
 
     def _runs_what_ran(self, today: Way, then: Way) -> bool:
         """A patch from a file that is as it was, and is not even imported now, has not been mended."""

@@ -221,7 +221,7 @@ def _resized(saved: Saved, old: int, new: int) -> Saved:
         return replace(given, shape=shape, strides=tuple(strides[axis] for axis in range(len(shape))))
 
     # A trace spells out the products of neighbouring axes, where it flattens them.
-    sizes = {old: new}
+    sizes: dict[Any, Any] = {old: new}
     for given in saved.inputs:
         for start, stop in itertools.combinations(range(len(given.shape) + 1), 2):
             if old in (run := given.shape[start:stop]):
@@ -246,8 +246,12 @@ def _resized(saved: Saved, old: int, new: int) -> Saved:
     return replace(saved, inputs=list(map(resized, saved.inputs)), ways=data.rewritten(saved.ways, changed))
 
 
+def _first_part(shape: Sequence[int]) -> Any:
+    return (*map(slice, shape), ...)
+
+
 def _corner(values: np.ndarray, given: Input, old: int, new: int) -> np.ndarray:
-    corner = np.array(values[(*map(slice, given.shape), ...)])
+    corner = np.array(values[_first_part(given.shape)])
     is_an_index = np.issubdtype(corner.dtype, np.integer) and corner.size and new <= corner.max() < old
     return corner % new if is_an_index else corner
 
@@ -259,7 +263,7 @@ def _is_alike(before: Draft, finding: Finding) -> bool:
     old, new = before.finding.verdict.comparison, finding.verdict.comparison
     if old is None or new is None or old.name != new.name or old.actual.ndim != new.actual.ndim:
         return old is None and new is None
-    corner = (*map(slice, new.actual.shape), ...)
+    corner = _first_part(new.actual.shape)
     if old.actual[corner].shape != new.actual.shape or not math.prod(new.actual.shape):
         return False
     pairs = [

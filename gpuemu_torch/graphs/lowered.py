@@ -10,7 +10,7 @@ import hashlib
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import torch
@@ -43,7 +43,7 @@ def comment_for(graph: Any, source: Source, tapped: Mapping[str, Sequence[Node]]
     sizes = {
         str(value_of(node)): at for node, at in numbers.items() if isinstance(value_of(node), torch.SymInt)
     }
-    masks, bases, constants = {}, {}, {}
+    masks, bases, constants = {}, dict[int, int](), {}
 
     def use(value: Any) -> data.Value:
         size = value_of(value) if isinstance(value, Node) else value
@@ -61,10 +61,14 @@ def comment_for(graph: Any, source: Source, tapped: Mapping[str, Sequence[Node]]
             label = marks[HOLDS] if _is_same(source, marks.get(HOLDS), node) else None
             op = operators.name_of(node.target) or _LOST
             args, kwargs = node.args, node.kwargs
-            if node.op == "get_attr" and _is_small(held := getattr(graph.owning_module, node.target, None)):
+            held: Any = getattr(graph.owning_module, node.target, None) if node.op == "get_attr" else None
+            if _is_small(held):
                 constants[at] = _digest(held)
                 if held.dim() == 0:  # It is as much a part of the code as a Python number.
-                    op, kwargs = "ops.aten.full.default", {"dtype": held.dtype, "device": value_of(node).device}
+                    op, kwargs = (
+                        "ops.aten.full.default",
+                        {"dtype": held.dtype, "device": value_of(node).device},
+                    )
                     args = ([], _elements(held))
             writer.add(op, args, kwargs, use, label=label, writes=writes)
         except Unsaved:
@@ -166,7 +170,7 @@ class Slice:
         )
 
     def _output_for(self, node: Node) -> int:
-        outputs = self._graph.result.items  # type: ignore[union-attr]
+        outputs = cast(data.Items, self._graph.result).items
         at = self._source.outputs.index(node) if node in self._source.outputs else len(outputs)
         if at >= len(outputs) or not isinstance(found := outputs[at], data.Use):
             raise Unsaved(f"nothing holds {node.name}")
@@ -221,7 +225,7 @@ def _digest(tensor: Any) -> str:
 
 
 def _is_same(source: Source, origin: str | None, node: Node) -> bool:
-    array, value = source.arrays.get(source.named.get(origin or "")), value_of(node)  # type: ignore[arg-type]
+    array, value = source.arrays.get(source.named.get(origin or "")), value_of(node)
     if array is None or not isinstance(value, torch.Tensor):
         return False
     return bool(array.dtype == value.dtype and list(map(str, array.shape)) == list(map(str, value.shape)))

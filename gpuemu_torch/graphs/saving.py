@@ -142,7 +142,7 @@ def _as_compiled(
     module: Any, count: int, finding: Finding, check: Any, describer: Describer
 ) -> dict[str, data.Value]:
     """Takes a twin's own steps out of it. Each dropout gets its mask as an input; returns those, by its name."""
-    graph, masks = module.graph, {}
+    graph, masks = module.graph, dict[str, data.Value]()
     originals = {substitute: operator for operator, substitute in FUSED_ATTENTION.items()}
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         node.target = torch.clone if node.target is private_copy else originals.get(node.target, node.target)

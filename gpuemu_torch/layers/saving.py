@@ -40,7 +40,8 @@ def save_layer(finding: Finding, check: Any) -> Saving:
         reference = traced(describer, _local(describer, check.reference, arrays), "torch", None)[0]
     except Unsaved as reason:
         raise Unsaved(f"its reference cannot be traced, since {reason}") from None
-    call = _by_name(describer, *check.layer(), arrays)
+    recipe, module, function = check.layer()
+    call = _by_name(describer, recipe, module, function, arrays)
     code = [call.function, *call.args[1:3]]
     patches = [list(each.methods.values()) for each in code if isinstance(each, data.Instance)]
     kinds = [each.kind if isinstance(each, data.Instance) else each for each in code[::-1]]

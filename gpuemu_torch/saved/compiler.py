@@ -46,9 +46,9 @@ def saved_compiler(
                 kept[name] = described
         elif _is_plain(name, value):
             kept[name] = value
-    lowerings = {}
+    lowerings: dict[str, data.Value] = {}
     for op, lowering in _foreign("torch._inductor.lowering", "lowerings"):
-        name = operators.name_of(op)
+        name = operators.name_of(op) or ""
         if name and (named := describer.name_of(inspect.unwrap(lowering)) or describer.name_of(lowering)):
             lowerings[name] = named
         elif name and not name.startswith(operators.CUSTOM):

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -67,8 +68,6 @@ def project(tmp_path, monkeypatch):
 
 def layers(scale="1"):
     """The file as a fresh process would import it."""
-    import sys
-
     Path("layers.py").write_text(LAYERS.replace("SCALE", scale))
     sys.modules.pop("layers", None)
     return gpuemu.load("layers.py:__dict__")
@@ -97,7 +96,7 @@ def test_a_fix_to_a_layer_shows_against_its_trace():
     record = stored()
     layers("1")
     status, reply = again(record)
-    assert status == "pass" and "that the operators that it ran then still fail" in reply["note"]
+    assert status == "pass" and "its recording still fails on" in reply["note"]
 
 
 def test_a_patch_that_only_the_server_had_replays_and_is_never_called_fixed():
@@ -128,6 +127,22 @@ def test_code_that_reads_its_values_leaves_none_in_a_trace(caplog):
     module.weight = nn.Parameter(torch.tensor([4242.0]))
     module(torch.randn(5))
     assert stored().call is None and "depends on its values" in caplog.text
+
+
+@torch.no_grad()
+def test_a_layer_inside_compiled_code_is_saved_with_all_its_attributes():
+    class Norm(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.weight, self.gain = nn.Parameter(torch.ones(8)), gain
+
+        @gpuemu.validate("rmsnorm(eps=1e-5)")
+        def forward(self, x):
+            return nn.functional.rms_norm(x, (8,), self.weight, 1e-5) * self.gain
+
+    layers = [Norm(1), Norm(1.5), Norm(1)]
+    torch.compile(layers[1], backend="eager")(torch.randn(3, 8))
+    assert again(stored())[0] == "fail"
 
 
 def test_a_wrong_gradient_replays():

@@ -112,7 +112,9 @@ def ways_of(
         return _of_compiled(describer, call, framework, mode)
     named = described_reference(describer, reference)
     kept = None if obstacle_in(named) else named
-    references = [kept] if isinstance(kept, OpCall) else [kept, *_traced(describer, named, framework, kept)]
+    references: list[Any] = (
+        [kept] if isinstance(kept, OpCall) else [kept, *_traced(describer, named, framework, kept)]
+    )
     if not (usable := list(filter(None, references))):
         raise Unsaved(f"its reference needs {obstacle_in(named)}")
     return ways_to_run(describer, call, call, usable, framework, mode, _todays(call))
@@ -228,7 +230,7 @@ def obstacle_in(call: Call | OpCall) -> str | None:
         hooks = [part for name, part in each.state.items() if "forward" in name]
         code += [each.kind, *each.methods.values(), *hooks]
     missing = next(direct, None) or next(data.find(Missing, code, skipping=(Instance,)), None)
-    return missing and missing.what
+    return missing.what if missing else None
 
 
 def _todays(call: Call) -> str:

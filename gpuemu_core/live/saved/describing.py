@@ -238,7 +238,8 @@ def _state_of(value: Any) -> Mapping[str, Any] | None:
     for saver in savers():
         if (state := saver.state_of(value)) is not None:
             return state
-    if trees.is_plain(type(value)) and isinstance(getattr(value, "__dict__", None), dict):
+    kind: Any = type(value)
+    if trees.is_plain(kind) and isinstance(getattr(value, "__dict__", None), dict):
         return {name: part for name, part in vars(value).items() if not name.startswith("__gpuemu")}
     if dataclasses.is_dataclass(value) and not isinstance(value, dict):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import gc
+import inspect
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,8 +25,10 @@ from gpuemu_core.live.op_calls import OpContract
 from gpuemu_core.live.reference_calls import ReferenceContract
 from gpuemu_core.live.saved.calls import Made, OpMade, Saving, saving, ways_of
 from gpuemu_core.live.saved.describing import Describer, Reading, Slot, slot_for
+from gpuemu_core.live.wrapper import original
 from gpuemu_core.model.registration import suspended
 from gpuemu_core.plugin.live import Unchecked
+from gpuemu_core.plugin.saving import Unsaved
 
 # The check itself copies the inputs twice and the results once, and must not find the queue full.
 _SHARE_OF_QUEUE = 0.2
@@ -90,6 +95,8 @@ class Remembered:
         )
         args, kwargs = trees.build(self._template, arrays)
         args, entry, kernel = [*self._receiver, *args], self._contract.entry, self._kernel
+        if self._receiver and type(args[0]) is types.SimpleNamespace:
+            args[0] = _owner_of(args[0], kernel)
         function = getattr(kernel, checks.entry_point(kernel)) if isinstance(kernel, type) else kernel
         positional = [
             p.name
@@ -138,3 +145,30 @@ def _readings(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
                 root, text = root.get(source.attribute), text.partition(".")[2]
             found[name] = Reading(source.root, root, text)
     return found
+
+
+def _owner_of(kept: types.SimpleNamespace, kernel: Any) -> Any:
+    """A compiled graph hands on only those attributes of `self` that the check reads. They tell whose they are."""
+
+    def identity(value: Any) -> Any:
+        adapter = frameworks.owner(type(value))
+        return (
+            adapter.memory_of(value) if adapter else value if isinstance(value, int | float | str) else None
+        )
+
+    def is_kernel(method: Any) -> bool:
+        return original(getattr(method, "__func__", method)) is kernel
+
+    name, objects = getattr(kernel, "__name__", ""), gc.get_objects()
+    if isinstance(kernel, type):
+        found = [each for each in objects if issubclass(type(each), kernel)]
+    else:
+        kinds = {
+            kind for kind in set(map(type, objects)) if is_kernel(inspect.getattr_static(kind, name, None))
+        }
+        found = [each for each in objects if type(each) in kinds]
+        found += [each.__self__ for each in objects if type(each) is types.MethodType and is_kernel(each)]
+    for each in found:
+        if all(identity(getattr(each, key, None)) == identity(value) for key, value in vars(kept).items()):
+            return each
+    raise Unsaved("the object that it was called on is gone")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -45,7 +45,8 @@ class _Inputs:
                 each, values.generated(each, "gaussian", "zeros", 1, 0), framework, device
             )
         self.by_index = [arrays.get(at) for at in range(len(describer.inputs))]
-        self.given, self.private = list(arrays.values()), [arrays[at] for at in made]
+        self.given: Sequence[Any] = list(arrays.values())
+        self.private: Sequence[Any] = [arrays[at] for at in made]
         self._indices = {id(array): at for at, array in arrays.items()}
 
     def index_of(self, array: Any) -> int:

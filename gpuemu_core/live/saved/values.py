@@ -72,7 +72,7 @@ def _usual(given: Input) -> np.ndarray | None:
     found = re.search(r"(?:^|_)(?:(cos)|sin|position_embeddings_(?:(0)|1))_?\d*$", given.name)
     if found and is_float and len(shape) > 1 and shape[-1] % 2 == 0:
         half = np.outer(np.arange(shape[-2]) + 1, 1e4 ** -np.linspace(0, 1, shape[-1] // 2, endpoint=False))
-        return np.tile((np.cos if any(found.groups()) else np.sin)(half), 2)  # type: ignore[no-any-return]
+        return np.tile((np.cos if any(found.groups()) else np.sin)(half), 2)
     return None
 
 
