@@ -15,6 +15,7 @@ from gpuemu_torch.layers import attention, originals
 from gpuemu_torch.layers.calls import CACHE, Call, is_cache, leaves
 from gpuemu_torch.layers.known import EAGER_ATTENTION, Kind, Layer, implementation_of, reference_for
 from gpuemu_torch.layers.recipes import Recipe, identifier, judged_results, placed
+from gpuemu_torch.layers.saving import save_layer
 from gpuemu_torch.layers.site import MISFIT, ROWS, Question
 from gpuemu_torch.layers.stand_ins import Survey
 
@@ -102,7 +103,7 @@ def question_for(
             recipe.by_reference, _taking_module(layer), survey.blueprint, _attend(layer, module, queries)
         ),
         kernel,
-        lambda: (recipe, module, function),
+        functools.partial(save_layer, recipe, module, function),
         weights=set(survey.tensors),
         exact=set(filter(is_structural, inputs)),
         tokens=queries if layer.kind in _ATTENDING else None,

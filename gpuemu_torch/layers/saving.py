@@ -29,7 +29,7 @@ _CACHE = data.Special("...")  # No layer is passed an ellipsis.
 _PLAIN = (Kind.NORM, Kind.ACTIVATION, Kind.MLP, Kind.ROTARY)
 
 
-def save_layer(finding: Finding, check: Any) -> Saving:
+def save_layer(recipe: Recipe, module: Any, function: Any, finding: Finding, check: Any) -> Saving:
     """Raises Unsaved."""
     describer = Describer(keeps_values=bool(config.current().snapshots))
     arrays = {}
@@ -40,7 +40,6 @@ def save_layer(finding: Finding, check: Any) -> Saving:
         reference = traced(describer, _local(describer, check.reference, arrays), "torch", None)[0]
     except Unsaved as reason:
         raise Unsaved(f"its reference cannot be traced, since {reason}") from None
-    recipe, module, function = check.layer()
     call = _by_name(describer, recipe, module, function, arrays)
     code = [call.function, *call.args[1:3]]
     patches = [list(each.methods.values()) for each in code if isinstance(each, data.Instance)]

@@ -41,7 +41,7 @@ class Question:
     outputs: Mapping[str, Any]
     reference: Function  # takes the inputs by name, and gives the outputs by name
     kernel: Function  # likewise, by the layer's own code and weights, so that a failure can be saved
-    layer: Callable[[], Any]  # what `saving.save_layer` needs to load the layer by name
+    save: Callable[[Finding, LayerCheck], Any]  # a failure as data
     weights: Collection[str]
     exact: Collection[str]  # inputs, such as a mask, that the oracle need not vary
     tokens: int | None  # None: the first input's longest axis counts them. 0: they cannot be judged apart.
@@ -68,9 +68,7 @@ class LayerSite(LiveSite):
 
 
 def _save(finding: Finding, check: Any) -> Any:
-    from gpuemu_torch.layers.saving import save_layer
-
-    return save_layer(finding, check)
+    return check.save(finding, check)
 
 
 def precision_now(tensors: list[Any]) -> str | None:
@@ -101,7 +99,7 @@ class LayerCheck:
             held = {name: _as_weight(each) for name, each in self.weights.items()}
             held |= {name: _as_weight(each) for name, each in inputs.items() if name in question.exact}
         self._site, self._excuse = site, question.excuse
-        self.reference, self.kernel, self.layer = question.reference, question.kernel, question.layer
+        self.reference, self.kernel, self.save = question.reference, question.kernel, question.save
         self.precision = attempt.observer.precision
         names = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in inputs | held]
         entry = checks.Entry(inspect.Signature(names), takes_receiver=False, receiver=None)

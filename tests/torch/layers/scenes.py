@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import flash_attention_mask, sdpa_mask
 from transformers.models.llama import modeling_llama as llama
 
 import gpuemu
@@ -300,6 +300,23 @@ def families():
         serve(build(name, dtype, attention, num_hidden_layers=1, **options))
 
 
+def like_flash(module, query, key, value, padding, scaling=None, sliding_window=None, **options):
+    """It is given only the padding, and counts its causal mask and its window from the last key."""
+    behind = torch.arange(key.shape[2] - query.shape[2], key.shape[2])[:, None] - torch.arange(key.shape[2])
+    allowed = ((behind >= 0) & (behind < (sliding_window if module.layer_idx == 0 else 99))).to(DEVICE)
+    allowed = allowed if padding is None else allowed & padding[:, None, None, :].bool()
+    mixed = nn.functional.scaled_dot_product_attention(
+        query, key, value, allowed, scale=scaling, enable_gqa=True
+    )
+    return mixed.transpose(1, 2), None
+
+
+def forgotten_window():
+    transformers.AttentionInterface.register("varlen", like_flash)
+    transformers.AttentionMaskInterface.register("varlen", flash_attention_mask)
+    serve(build("mistral", attention="varlen", sliding_window=4))
+
+
 def built_ins():
     """Each family that has built-ins, as if its file could not be trusted. Returns those that none used."""
     from gpuemu_torch.layers import formulas, known, originals
@@ -346,6 +363,7 @@ SCENES = {
             patched_after_first_call,
             outside_a_model,
             late_length,
+            forgotten_window,
             only_when_compiled,
             graph_break,
             checkpointed,
