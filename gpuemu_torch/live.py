@@ -84,6 +84,13 @@ class TorchLive(LiveAdapter):
     def is_tracer(self, kind: type) -> bool:
         return issubclass(kind, _SYMBOLIC)
 
+    def is_compiling(self) -> bool:
+        lock = compile_lock()
+        if lock is not None and lock.acquire(blocking=False):
+            lock.release()
+            return False
+        return lock is not None
+
     def key_function(self, kind: type) -> Callable[[Any], Hashable]:
         # A class that was first seen in evaluation, or in a checkpoint's first run, has a backward pass to check.
         is_recording = torch.is_grad_enabled
