@@ -53,7 +53,7 @@ class Decoder:
 
         # Dynamo would give two decoders one compilation.
         step.__code__ = step.__code__.replace()
-        self._model, self._is_static = model, model.device.type == "cuda"
+        self.model, self._is_static = model, model.device.type == "cuda"
         self._cache = (
             transformers.StaticCache(model.config, max_cache_len=longest) if self._is_static else None
         )
@@ -62,11 +62,11 @@ class Decoder:
 
     @torch.no_grad()
     def __call__(self, prompt, count):
-        cache = self._cache if self._is_static else transformers.DynamicCache(config=self._model.config)
+        cache = self._cache if self._is_static else transformers.DynamicCache(config=self.model.config)
         if self._is_static:
             cache.reset()
-        tokens, made = torch.tensor([prompt], device=self._model.device), []
+        tokens, made = torch.tensor([prompt], device=self.model.device), []
         for step in [self._prefill] + [self._step] * (count - 1):
             made.append(int(step(tokens, cache)[0, -1].argmax()))
-            tokens = torch.tensor([made[-1:]], device=self._model.device)
+            tokens = torch.tensor([made[-1:]], device=self.model.device)
         return made

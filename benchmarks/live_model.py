@@ -19,7 +19,6 @@ import gpuemu
 from benchmarks import decoders
 from benchmarks.planted import planting
 from gpuemu_core.live.site import SITES
-from gpuemu_core.live.worker import WORKER
 
 MIB = 1 << 20
 
@@ -29,7 +28,7 @@ class Peak(threading.Thread):
 
     def __init__(self):
         super().__init__(daemon=True)
-        self.base = self.most = self.now()
+        self.most = self.now()
         self.start()
 
     def now(self):
@@ -59,19 +58,15 @@ def main():
     print(f"{sum(weight.numel() for weight in model.parameters()) / 1e9:.2f} billion parameters")
     decode, on_gpu = decoders.Decoder(model, 96), arguments.device == "cuda"
     prompt = list(range(100, 124))
-    with WORKER._working:  # No check runs until the compiler's own memory has been taken.
-        print("tokens", decode(prompt, 8), flush=True)
     peak, started = Peak(), time.monotonic()
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        allocated = torch.cuda.memory_allocated()
+    print("tokens", decode(prompt, 8), flush=True)
     for _ in range(4):
         gpuemu.flush()
         decode(prompt, 16)
     gpuemu.flush()
-    extra = f"host {(peak.most - peak.base) / MIB:.0f} MiB"
-    extra += f", GPU {(torch.cuda.max_memory_allocated() - allocated) / MIB:.0f} MiB" if on_gpu else ""
-    print(f"{time.monotonic() - started:.0f} s; peak memory above that after compiling: {extra}")
+    used = f"host {peak.most / MIB:.0f} MiB"
+    used += f", GPU {torch.cuda.max_memory_reserved() / MIB:.0f} MiB" if on_gpu else ""
+    print(f"{time.monotonic() - started:.0f} s; peak memory: {used}")
     print(f"the largest layer in float64: {decoders.largest_layer(model) / MIB:.0f} MiB")
     if on_gpu:
         print("CUDA graphs skipped:", torch._dynamo.utils.counters["inductor"]["cudagraph_skips"])

@@ -8,6 +8,7 @@ plain requests too, which overstates that cost by their share of the time.
 """
 
 import argparse
+import contextlib
 import random
 import statistics
 import time
@@ -30,6 +31,20 @@ def timed(decode, prompt, count):
     return time.perf_counter() - started, tokens
 
 
+@contextlib.contextmanager
+def unwatched(model):
+    """The layers' classes are as their library made them, so a plain request pays for no wrapper."""
+    kinds = {type(layer) for layer in model.modules()}
+    wrappers = {kind: vars(kind).get("_compiled_call_impl") for kind in kinds}
+    wrappers = {kind: wrapper for kind, wrapper in wrappers.items() if wrapper}
+    for kind in wrappers:
+        kind._compiled_call_impl = None
+    with suspended():
+        yield
+    for kind, wrapper in wrappers.items():
+        kind._compiled_call_impl = wrapper
+
+
 def serve(watched, plain, requests, seconds, rng):
     """For each request: whether it was watched, which it was, and its time."""
     served, ends = [], time.monotonic() + seconds
@@ -37,7 +52,7 @@ def serve(watched, plain, requests, seconds, rng):
         at = rng.randrange(len(requests))
         is_plain = rng.random() < PLAIN_SHARE and WORKER._working.acquire(blocking=False)
         if is_plain:
-            with suspended():
+            with unwatched(plain.model):
                 served.append((False, at, timed(plain, *requests[at])[0]))
             WORKER._working.release()
         else:
@@ -64,14 +79,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=300, help="after the first minute")
     arguments = parser.parse_args()
     model, rng = decoders.load(arguments.model, arguments.dtype, arguments.device), random.Random(0)
-    count = 24 if arguments.device == "cuda" else 4
+    count = 32 if arguments.device == "cuda" else 4
     requests = [([rng.randrange(1000) for _ in range(length)], count) for length in range(5, 60, 7)]
     watched, plain = decoders.Decoder(model, 96), decoders.Decoder(model, 96)
-    with suspended():
+    with unwatched(model):
         expected = [plain(*request) for request in requests]
-    with WORKER._working:  # The first minute starts when the compiler has finished.
-        print("same replies:", [watched(*request) for request in requests] == expected, flush=True)
+    print("same replies:", [watched(*request) for request in requests] == expected, flush=True)
     first = serve(watched, plain, requests, 60, rng)
+    gpuemu.flush()
     spent = sum(found.seconds for found in gpuemu.stats().values())
     warm = serve(watched, plain, requests, arguments.seconds, rng)
     usual = {
@@ -85,7 +100,7 @@ def main():
     print(
         f"{torch.get_num_threads()} threads; {count / statistics.fmean(usual.values()):.0f} tokens a second, plain"
     )
-    print(f"first minute: {loss(first, usual):.1%} lost; checks took {spent:.1f} s")
+    print(f"first minute: {loss(first, usual):.1%} lost; the first checks took {spent:.1f} s")
     print(
         f"once warm: {loss(warm, usual):.2%} ± {margin:.2%} lost (95%, {len(warm)} requests in {BATCHES} batches)"
     )

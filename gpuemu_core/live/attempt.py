@@ -172,7 +172,8 @@ class Attempt:
         return not self._is_dropped
 
     @contextlib.contextmanager
-    def _timed(self) -> Iterator[None]:
+    def timed(self) -> Iterator[None]:
+        """What is done inside is charged to the time budget."""
         started, cpu = time.perf_counter(), time.thread_time()
         try:
             yield
@@ -182,7 +183,7 @@ class Attempt:
 
     def _step(self, step: Callable[[], None]) -> bool:
         try:
-            with self._timed():
+            with self.timed():
                 step()
         except Exception as error:  # noqa: BLE001 - counted and logged; it must not reach the request
             self.refuse(error)
@@ -206,7 +207,7 @@ class Attempt:
             return
         outcome: Verdict | BaseException
         try:
-            with self._timed():
+            with self.timed():
                 WORKER.stop_if_closed()
                 finding = check.judge()
                 if finding.example and len(self.site.signatures) < _MOST_EXAMPLES:

@@ -152,4 +152,4 @@ def _amount(error: np.ndarray, slope: np.ndarray, noise: np.ndarray) -> float:
 
 
 def _at(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return array.reshape(-1)[places].astype(np.float64)
+    return np.asarray(array.reshape(-1)[places], np.float64)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.kernels import Fetch, Form, Unchecked
-from gpuemu_core.sdk.live import Copier, Retry, checks, frameworks
+from gpuemu_core.sdk.live import Attempt, Retry, checks, frameworks
 from gpuemu_torch.arrays import from_numpy, without_repeats
 from gpuemu_torch.graphs.parts import Part
 from gpuemu_torch.graphs.source import Source, numbers
@@ -23,14 +24,15 @@ _SMALL_WEIGHT = 2**16  # elements
 _SEEDS_BYTES = 1 << 12
 
 # A value of the call: a node's, or that of a graph's input afterwards, or what tells a draw.
-Key = Node | tuple[Node] | str
+Key: TypeAlias = Node | tuple[Node] | str
 
 
 class Capture:
     """It is the call's tap too."""
 
-    def __init__(self, source: Source, args: Sequence[Any], copier: Copier, *, is_training: bool) -> None:
-        self._source, self._copier = source, copier
+    def __init__(self, source: Source, args: Sequence[Any], attempt: Attempt, *, is_training: bool) -> None:
+        self._source, self._copier, self._attempt = source, attempt.copier, attempt
+        self._is_timed = False
         self._args = dict(zip(source.inputs, args, strict=True))
         self.sizes = source.sizes_of(args)
         weights = {node: arg for node, arg in self._args.items() if isinstance(arg, torch.nn.Parameter)}
@@ -80,7 +82,18 @@ class Capture:
         if key is None or key in self._copies:
             return
         if is_on_host(tensor) or not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
-            self._copy(key, tensor)
+            with self.timed():
+                self._copy(key, tensor)
+
+    @contextlib.contextmanager
+    def timed(self) -> Iterator[None]:
+        """For work in the midst of the program's call, which the budget would not see."""
+        was_timed, self._is_timed = self._is_timed, True
+        try:
+            with contextlib.nullcontext() if was_timed else self._attempt.timed():
+                yield
+        finally:
+            self._is_timed = was_timed
 
     def lose(self, reason: str) -> None:
         self._lost[None] = Retry(reason)

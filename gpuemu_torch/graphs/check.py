@@ -93,7 +93,7 @@ class PartsCheck:
         self._precision = frameworks.adapter_named("torch").prepare(tensors)
         self._is_emulated = any(tensor.is_cuda and is_on_host(tensor) for tensor in tensors)
         is_training = graph.is_backward or torch.is_grad_enabled()
-        self.tap = Capture(self._sweep.source, args, attempt.copier, is_training=is_training)
+        self.tap = Capture(self._sweep.source, args, attempt, is_training=is_training)
         self.tap.may_run_twice, self.tap.doubts_replays = graph.may_run_twice, graph.doubts_replays
         self._parts = self._choose(attempt)
         self.tap.begin()
@@ -144,8 +144,8 @@ class PartsCheck:
             WORKER.between_parts()
             try:
                 judged[part] = found = self._judge_part(part)
-            except (Unchecked, BrokenReference, Undefined) as error:
-                reasons.append(error := _cause(error))
+            except (Unchecked, BrokenReference, Undefined) as raised:
+                reasons.append(error := _cause(raised))
                 reason = str(error) if isinstance(error, Unchecked) else "it cannot run in float64"
                 if isinstance(error, BrokenReference):
                     text = f"{self._graph.label(layer_of(part))} cannot run in float64: {described(error)}"

@@ -23,7 +23,8 @@ _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def tappable(cudagraphify: Callable[..., Boxed], _: object, args: Any, kwargs: Any) -> Boxed:
     """Goes round Inductor's `cudagraphify`."""
-    kernels, replay = args[0], cudagraphify(*args, **kwargs)
+    kernels: Boxed = args[0]
+    replay = cudagraphify(*args, **kwargs)
     written, device = set(kwargs.get("mutated_input_idxs", ())), kwargs.get("device_index")
 
     def run(inputs: list[Any]) -> Sequence[Any]:
@@ -33,7 +34,7 @@ def tappable(cudagraphify: Callable[..., Boxed], _: object, args: Any, kwargs: A
             return replay(inputs)
 
         def uncaptured() -> Sequence[Any]:
-            with _same_random_numbers(device):
+            with tap.timed(), _same_random_numbers(device):
                 return kernels(_copies(inputs, written, tap.weights))
 
         try:
@@ -45,8 +46,9 @@ def tappable(cudagraphify: Callable[..., Boxed], _: object, args: Any, kwargs: A
             seen = None
         with taps.tapping(None):
             results = replay(inputs)
-        if seen is not None and not (is_steady and _are_same(seen, results)):
-            tap.note_difference(is_steady=is_steady)
+        with tap.timed():
+            if seen is not None and not (is_steady and _are_same(seen, results)):
+                tap.note_difference(is_steady=is_steady)
         return results
 
     return run

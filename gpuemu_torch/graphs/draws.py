@@ -151,7 +151,7 @@ class _Redrawing(ThreadMode):
 
     def _next(self, shape: Sequence[int]) -> tuple[Any, bool]:
         draw, told = next(self._draws, (None, None))
-        if draw is None:
+        if draw is None or told is None:
             raise Unchecked("random")
         if draw.told_by in ("cpu", "cuda"):
             seed = int(told.flatten()[draw.seed])

@@ -142,7 +142,8 @@ def _names(now: Compilation, lowering: Any, code: str) -> Mapping[str, Sequence[
     nodes = [node for node in lowering.graph.nodes if node in now.boxes]
     # A pass gives the marks of a node that it replaces to all that it puts there.
     holders = {origin: node for node in nodes if (origin := _mark(node, HOLDS)) in now.source.named}
-    held, names = set(holders.values()), collections.defaultdict(list)
+    held = set(holders.values())
+    names: dict[str, list[str]] = collections.defaultdict(list)
     for origin, node in holders.items():
         array = now.source.arrays.get(now.source.named[origin])
         if array is None or array.dtype != getattr(value_of(node), "dtype", None):
@@ -150,7 +151,7 @@ def _names(now: Compilation, lowering: Any, code: str) -> Mapping[str, Sequence[
         if _buffer(now.boxes.get(node)) is None:
             node = _as_handed_on(now.source.named[origin], node)
         while (buffer := _buffer(now.boxes.get(node))) is None and name_of(node) in _SAME_ORDER:
-            node = node.args[0]  # type: ignore[assignment]
+            node = node.args[0]
             if node in held or node.op == "placeholder":
                 break
         if buffer is not None and buffer not in lowering.mutated_buffers and not names[buffer]:

@@ -35,6 +35,12 @@ class Part:
         return self.results, self.inputs
 
     @functools.cached_property
+    def varies(self) -> bool:
+        """Whether one of its sizes is symbolic."""
+        arrays = filter(None, map(self.source.arrays.get, (*self.inputs, *self.results)))
+        return any(not isinstance(size, int) for array in arrays for size in array.shape)
+
+    @functools.cached_property
     def names(self) -> dict[Node, str]:
         """Alike in every layer."""
         names: dict[Node, str] = {}

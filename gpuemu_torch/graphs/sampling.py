@@ -68,7 +68,8 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
         return compile(graph, example_inputs)  # type: ignore[no-any-return]
     # An emulated call is sharper whole, since it can then be replayed in float64.
     has_layers = len(set(source.layers.values()) - {""}) > 1 or len(source.nodes) > _FEW_STEPS
-    is_whole = not (draws or decorated or (is_large if is_emulated else has_layers))
+    has_own_kernel = any("triton_kernel" in name_of(node) for node in source.nodes)
+    is_whole = not (draws or decorated or has_own_kernel or (is_large if is_emulated else has_layers))
     # Inductor rewrites the graph that it is given.
     twin = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph)) if is_whole else None
     _follow_backward_graphs()

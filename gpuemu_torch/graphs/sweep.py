@@ -1,4 +1,4 @@
-"""Which parts of a graph a sampled call judges: all of them once, and after that one of each kind in turn."""
+"""Which parts of a graph a sampled call judges: all of them once, and after that a few of each kind in turn."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from gpuemu_torch.graphs.source import Source
 _MOST_TRIES = 3
 # A graph of no more parts than this is judged in full at each new class of call.
 _FEW = 48
+_SAMPLED = 6  # parts, within the time budget
 
 
 @dataclass
@@ -86,12 +87,16 @@ class Sweep:
         if reason in ("first", "sweep"):
             return
         yield from (part for part in self.parts if repeats_failures and self._of(part).is_wrong)
-        kinds = set()
-        for part in by_turn:
-            is_thorough = reason == "sample" or (reason == "new" and len(self.parts) <= _FEW)
-            if is_thorough or part.structure not in kinds:
-                kinds.add(part.structure)
-                yield part
+        if reason == "sample" or (reason == "new" and len(self.parts) <= _FEW):
+            yield from by_turn
+            return
+        oldest = list({part.structure: part for part in reversed(by_turn)}.values())
+        if reason == "new":
+            yield from oldest
+            return
+        # Small samples hold a server up less. Every other one goes to the kernels that a new length changes.
+        oldest.sort(key=lambda part: (self._turn % 2 and not part.varies, self._of(part).turn))
+        yield from oldest[:_SAMPLED]
 
     def take(self, check: object, parts: Sequence[Part]) -> None:
         with self._lock:
