@@ -223,9 +223,13 @@ def _is_view(node: Node) -> bool:
 def _layer(node: Node) -> str:
     """`model.layers.17.mlp`, from whatever Dynamo calls it."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    path = _ROOT.sub("", next(reversed(stack.values()))[0]) if stack else ""
-    words = re.findall(r"\w+", re.sub(r"\[?slice\([^)]*\)\]?|getattr|[LG]\['\w+'\]", "", path))
-    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+    layer: list[str] = []
+    for path, _ in stack.values():
+        text = re.sub(r"\[?slice\([^)]*\)\]?|getattr|[LG]\['\w+'\]", "", _ROOT.sub("", path))
+        words = [word for word in re.findall(r"\w+", text) if word not in ("_modules", "_orig_mod")]
+        # A module that layers share, or that a global holds, goes by the layer that calls it.
+        layer = words if words[: len(layer)] == layer else layer + words[-1:]
+    return ".".join(layer)
 
 
 def _place(node: Node) -> str:
