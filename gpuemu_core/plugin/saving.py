@@ -44,6 +44,8 @@ class Inputs(Protocol):
     given: Sequence[Any]  # those of the call
     private: Sequence[Any]  # those of them that hold generated values. No other may be written to.
 
+    is_reference: bool  # It is written for the CPU, and may make arrays without saying where.
+
     def index_of(self, array: Any) -> int:
         """Any other array that the code reaches becomes an input too."""
 

@@ -37,7 +37,9 @@ def save_layer(recipe: Recipe, module: Any, function: Any, finding: Finding, che
         slot = check.weights[name] if name in check.weights else Slot(form)
         arrays[name] = data.Array(describer.index_of(slot, name, is_weight=name in check.weights))
     try:
-        reference = traced(describer, _local(describer, check.reference, arrays), "torch", None)[0]
+        reference = traced(
+            describer, _local(describer, check.reference, arrays), "torch", None, is_reference=True
+        )[0]
     except Unsaved as reason:
         raise Unsaved(f"its reference cannot be traced, since {reason}") from None
     call = _by_name(describer, recipe, module, function, arrays)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
 from gpuemu_core.sdk.live import trees
@@ -29,8 +30,9 @@ _ATTENTION = "scaled_dot_product_attention"
 
 def record(run: Callable[[], Any], inputs: Inputs) -> data.Call:
     recorder = _Recorder(inputs)
+    devices = [each.device for each in _tensors(inputs.given) if each.is_cuda and inputs.is_reference]
     try:
-        with _Functions(recorder), recorder:
+        with _Functions(recorder, next(iter(devices), None)), recorder:
             result = run()
     finally:
         if recorder.refusal is not None:  # even if the code caught it
@@ -115,12 +117,15 @@ class _Recorder(ThreadMode):
 
 
 class _Functions(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _Recorder, device: Any) -> None:
+        """With `device`, every tensor is made there."""
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._device = recorder, device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, recorder = kwargs or {}, getattr(func, "__name__", ""), self._recorder
+        if self._device is not None and func in _device_constructors():
+            kwargs = {**kwargs, "device": self._device}
         if name in _ESCAPES:
             recorder.refuse(_READS_VALUES)
         if isinstance(func, torch._ops.HigherOrderOperator) and name != "custom_function_call":

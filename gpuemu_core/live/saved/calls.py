@@ -215,7 +215,11 @@ def _op_target(op: Op) -> str | None:
 def _traced(describer: Describer, reference: Any, framework: str, kept: Call | None) -> list[Call]:
     """In case its file cannot be loaded where the record is run."""
     try:
-        return [traced(describer, reference, framework, None)[0]] if saver_for(framework).can_trace else []
+        return (
+            [traced(describer, reference, framework, None, is_reference=True)[0]]
+            if saver_for(framework).can_trace
+            else []
+        )
     except Unsaved as reason:
         if kept is None:
             raise Unsaved(f"its reference needs {obstacle_in(reference)}, and {reason}") from None

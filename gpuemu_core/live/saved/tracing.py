@@ -32,6 +32,8 @@ class Raised(Unsaved):
 
 
 class _Inputs:
+    is_reference = False
+
     def __init__(self, describer: Describer, call: Call, framework: str, device: str) -> None:
         self._describer = describer
         used = {array.index for array in data.find(data.Array, call)}
@@ -55,7 +57,13 @@ class _Inputs:
 
 
 def traced(
-    describer: Describer, call: Call, framework: str, mode: str | None, *, as_saved: bool = False
+    describer: Describer,
+    call: Call,
+    framework: str,
+    mode: str | None,
+    *,
+    as_saved: bool = False,
+    is_reference: bool = False,
 ) -> tuple[Call, set[str]]:
     """The call as a graph, and the files whose code ran. Raises Unsaved.
 
@@ -66,6 +74,7 @@ def traced(
     device = "cuda" if "cuda" in places else "cpu"
     with saver.aside(device, [slot.array for slot in describer.slots]):
         inputs = _Inputs(describer, call, framework, device)
+        inputs.is_reference = is_reference
         try:
             built = Builder(device, describer.loaded, () if as_saved else describer.local).call(
                 call, inputs.by_index
