@@ -45,19 +45,19 @@ def largest_layer(model):
 
 
 class Decoder:
-    """Greedy decoding. On a GPU the cache is static, and a step is a CUDA graph."""
+    """Greedy decoding. With a static cache the prefill is eager, as in `generate`. On a GPU, a step is a CUDA graph."""
 
-    def __init__(self, model, longest):
+    def __init__(self, model, longest, *, is_static=False):
         def step(tokens, cache):
             return model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
 
         # Dynamo would give two decoders one compilation.
         step.__code__ = step.__code__.replace()
-        self.model, self._is_static = model, model.device.type == "cuda"
+        self.model, self._is_static = model, is_static or model.device.type == "cuda"
         self._cache = (
             transformers.StaticCache(model.config, max_cache_len=longest) if self._is_static else None
         )
-        self._step = torch.compile(step, mode="reduce-overhead" if self._is_static else None)
+        self._step = torch.compile(step, mode="reduce-overhead" if model.device.type == "cuda" else None)
         self._prefill = step if self._is_static else self._step
 
     @torch.no_grad()

@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
 PLANTED = {"model.layers.6.post_attention_layernorm", "model.layers.17.mlp", "model.layers.25.self_attn"}
 APPS = {
@@ -42,6 +43,16 @@ def ask(port, message):
         return json.load(answer)
 
 
+def wait_until_idle(workers):
+    def ticks():
+        return sum(sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) for pid in workers)
+
+    before = -100
+    while (now := ticks()) - before > 30:
+        before = now
+        time.sleep(3)
+
+
 def serve(run):
     """The replies to each message, from both workers, and what the server wrote."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -63,6 +74,7 @@ def serve(run):
                     ):
                         replies.add((message, answer["reply"]))
                         workers.add(answer["worker"])
+            wait_until_idle(workers)
         finally:
             server.send_signal(signal.SIGTERM)
             server.wait()

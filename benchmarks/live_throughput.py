@@ -77,11 +77,12 @@ def main():
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seconds", type=float, default=300, help="after the first minute")
+    parser.add_argument("--static", action="store_true", help="a static cache on a CPU too")
     arguments = parser.parse_args()
     model, rng = decoders.load(arguments.model, arguments.dtype, arguments.device), random.Random(0)
     count = 32 if arguments.device == "cuda" else 4
     requests = [([rng.randrange(1000) for _ in range(length)], count) for length in range(5, 60, 7)]
-    watched, plain = decoders.Decoder(model, 96), decoders.Decoder(model, 96)
+    watched, plain = (decoders.Decoder(model, 96, is_static=arguments.static) for _ in range(2))
     with unwatched(model):
         expected = [plain(*request) for request in requests]
     print("same replies:", [watched(*request) for request in requests] == expected, flush=True)

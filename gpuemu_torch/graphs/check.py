@@ -15,6 +15,7 @@ from gpuemu_core.sdk.kernels import Form, Unchecked, Verdict
 from gpuemu_core.sdk.live import (
     WORKER,
     Attempt,
+    Cancelled,
     Copier,
     Declined,
     Finding,
@@ -141,9 +142,13 @@ class PartsCheck:
     def _judge(self) -> Finding:
         sweep, judged, reasons = self._sweep, dict[Part, Judged](), list[Exception]()
         for part in self._parts:
-            WORKER.between_parts()
             try:
+                WORKER.between_parts()
                 judged[part] = found = self._judge_part(part)
+            except Cancelled:
+                if not judged:
+                    raise
+                break  # The program is exiting, and what has been found so far is still told.
             except (Unchecked, BrokenReference, Undefined) as raised:
                 reasons.append(error := _cause(raised))
                 reason = str(error) if isinstance(error, Unchecked) else "it cannot run in float64"
