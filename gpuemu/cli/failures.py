@@ -77,7 +77,10 @@ def minimize(
         output or Path(f"test_{identifier(header.kernel)}_{record.case.seed:016x}.py"), shrunk.test_source
     )
     if shrunk.beside is not None:
-        write_atomically(path.with_suffix(".npz"), shrunk.beside)
+        if (beside := path.with_suffix(".npz")).exists():
+            path.unlink()
+            raise UsageError(f"{beside} exists already; name another test with --output")
+        write_atomically(beside, shrunk.beside)
     text = (
         f"{replace(shrunk.case, replay=None)}\nShrunk from {record.case.arguments} "
         f"in {shrunk.attempts} attempts{shrunk.note}; wrote {path}"

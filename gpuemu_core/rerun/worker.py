@@ -48,9 +48,12 @@ def handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> dict[str,
     outcome = Search(runner, record, saved).outcome()
     place = DEFAULT_ARCH if device == "emulated" else adapter.describe_device(device)
     header = replace(record.header, device=device, device_name=place)
+    # A snapshot's shapes are those of the rows that were judged.
+    whole = {each.name: each.shape for each in saved.inputs if each.name in record.case.shapes}
+    case = replace(_case(record, outcome.verdict), shapes={**record.case.shapes, **whole})
     reply = {
         "header": header.to_json(),
-        "case": _case(record, outcome.verdict).to_json(),
+        "case": case.to_json(),
         "note": f"{outcome.note} ({header.kernel}, {header.place})",
         "reran": outcome.reran,
         "has_changed": outcome.has_changed,

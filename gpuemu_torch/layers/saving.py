@@ -34,7 +34,7 @@ def save_layer(recipe: Recipe, module: Any, function: Any, finding: Finding, che
     describer = Describer(keeps_values=bool(config.current().snapshots))
     arrays = {}
     for name, form in check.forms.items():
-        slot = check.weights[name] if name in check.weights else Slot(form)
+        slot = check.weights[name] if name in check.weights else Slot(form, fetch=check.whole.get(name))
         arrays[name] = data.Array(describer.index_of(slot, name, is_weight=name in check.weights))
     try:
         reference = traced(

@@ -26,6 +26,7 @@ from gpuemu_core.sdk.live import (
     checks,
     frameworks,
 )
+from gpuemu_core.sdk.saving import slots_at_the_call
 from gpuemu_torch import snapshots
 
 # A model has hundreds of layers. With these, a call is judged whole up to 32 to 128 tokens, by its width.
@@ -118,6 +119,10 @@ class LayerCheck:
         }
         self.forms = {n: self.forms[n] for n in (*inputs, *self.weights) if n != ROWS and n in self.forms}
         self.scalars = self._check.scalars
+        # A snapshot has all the tokens.
+        cut = [n for n in self.forms if n not in self.weights] if site.config.snapshots and rows.kept else []
+        slots = slots_at_the_call([question.inputs[n] for n in cut], attempt.copier, site.config.snapshots)
+        self.whole = {name: slot.fetch for name, slot in zip(cut, slots, strict=True)}
         # To show that tokens are independent, the reference is run again on fewer of these.
         self._copies = attempt.copier.copy({n: (each, {}) for n, each in inputs.items()}) if rows.kept else {}
 

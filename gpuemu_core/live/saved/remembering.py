@@ -65,20 +65,12 @@ class Remembered:
         held = trees.Tree()
         if snapshots:
             held.add([self._receiver, contract.entry.receiver], "")
-        slots = self._slots([*arrays, *(leaf.array for leaf in held.leaves)], observer.copier)
+        slots = slots_at_the_call(
+            [*arrays, *(leaf.array for leaf in held.leaves)], observer.copier, snapshots
+        )
         self._given = slots[: len(arrays)]
         self._given = [slot if slot.is_weight else replace(slot, array=None) for slot in self._given]
         self._held = slots[len(arrays) :]
-
-    def _slots(self, arrays: Sequence[Any], copier: Copier) -> list[Slot]:
-        slots = list(map(slot_for, arrays))
-        passing = {at: slot.form for at, slot in enumerate(slots) if not slot.is_weight}
-        nbytes = sum(elements(form.shape) * dtypes.to_numpy(form.dtype).itemsize for form in passing.values())
-        copies = {}
-        if self._snapshots and nbytes <= min(self._snapshots, _SHARE_OF_QUEUE * copier.limit):
-            with contextlib.suppress(Unchecked):
-                copies = copier.copy({str(at): (arrays[at], {}) for at in passing})
-        return [replace(s, fetch=copies.get(str(at))) if at in passing else s for at, s in enumerate(slots)]
 
     def save(self, finding: Finding, request: Request) -> Saving:
         """Raises Unsaved."""
@@ -130,6 +122,18 @@ class Remembered:
         bound.arguments.update(read)
         given, keywords = contract.passing.arguments(bound)
         return Made(contract.reference, [receiver] * contract.passing.receiver + given, keywords)
+
+
+def slots_at_the_call(arrays: Sequence[Any], copier: Copier, snapshots: int) -> list[Slot]:
+    """Those that are not weights are copied now, if snapshots are on and the queue has room to spare."""
+    slots = list(map(slot_for, arrays))
+    passing = {at: slot.form for at, slot in enumerate(slots) if not slot.is_weight}
+    nbytes = sum(elements(form.shape) * dtypes.to_numpy(form.dtype).itemsize for form in passing.values())
+    copies = {}
+    if snapshots and nbytes <= min(snapshots, _SHARE_OF_QUEUE * copier.limit):
+        with contextlib.suppress(Unchecked):
+            copies = copier.copy({str(at): (arrays[at], {}) for at in passing})
+    return [replace(s, fetch=copies.get(str(at))) if at in passing else s for at, s in enumerate(slots)]
 
 
 def _readings(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Reading]:
