@@ -1,4 +1,4 @@
-"""The example chat server, with three faults put into its process: two in compiled code, and one in a layer's source."""
+"""The example chat server, with three faults: two in compiled code, and one in a layer's source."""
 
 import torch
 

@@ -3,7 +3,7 @@
     pip install fastapi
     python -m benchmarks.live_server [--runs plain clean faulty]
 
-Exits 1 unless the replies are unchanged, the clean model has no alarm and no gap, and exactly the planted layers are named.
+Exits 1 unless replies are unchanged, the clean model has no alarm or gap, and just the planted layers are named.
 """
 
 import argparse

@@ -75,7 +75,7 @@ def test_the_kernels_and_results_are_those_of_plain_inductor_and_the_cache_keeps
     assert torch.equal(plain, checked) and all_passed()
 
     def lines(text):
-        return [line for line in text.splitlines() if not re.search(r"gpuemu_tap|^\s*#", line)]
+        return [line for line in text.splitlines() if not re.search(r"gpuemu_tap|^\s*(#|$)", line)]
 
     assert lines(code) == lines(plain_code) and "gpuemu_tap" in code
     torch.compiler.reset()
