@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import operator
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.fx.node import map_arg
 
 from gpuemu_core.sdk.kernels import Unchecked
 from gpuemu_torch.guard import draws
+from gpuemu_torch.layers.activations import Wanted, generate
 from gpuemu_torch.layers.calls import CACHE, Call, kept, leaves, mapped
 from gpuemu_torch.layers.known import Kind
 from gpuemu_torch.widening import ThreadMode
@@ -24,13 +24,6 @@ ALONE = "cannot run alone"
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MOST_EARLIER_STEPS = 600  # for a mask or the angles; more would be the model itself
 _LARGEST_COPY = 2**20
-_BLOCK = 262_147  # A large tensor repeats this many values. It is prime, so no two nearby rows are alike.
-# Of the rows from the last, or of an activation's elements: small enough to show an epsilon, large enough to saturate.
-_SCALES = {
-    Kind.NORM: (2.0**-6, 8.0, 1.0, 2.0**-9, 256.0),
-    Kind.ACTIVATION: (1.0, 4.0, 0.25, 1.0, 16.0),
-    Kind.MLP: (1.0, 4.0, 0.25),
-}
 
 
 @dataclass
@@ -55,14 +48,6 @@ class _Step:
         return self.target(*args, **kwargs)
 
 
-@dataclass(frozen=True)
-class _Form:
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: Any
-    device: Any
-
-
 @dataclass
 class Cut:
     """Made while the graph is whole: the compiler goes on to change and erase its nodes."""
@@ -70,7 +55,7 @@ class Cut:
     span: Span
     given: Mapping[str, Sequence[Span]]
     steps: dict[Node, _Step] = field(default_factory=dict)  # in order
-    generated: dict[Node, _Form] = field(default_factory=dict)
+    generated: dict[Node, Wanted] = field(default_factory=dict)
     real: dict[Node, Any] = field(default_factory=dict)
 
     @property
@@ -82,7 +67,7 @@ class Cut:
 
 
 def cut_out(
-    span: Span, given: Mapping[str, Sequence[Span]], activations: Collection[Node], output: Any
+    span: Span, given: Mapping[str, Sequence[Span]], activations: Mapping[Node, str], output: Any
 ) -> Cut:
     """Whatever else the call needs from before it, such as a mask, is computed from the graph's real inputs."""
     cut, inside, (depths, lifted) = Cut(span, given), set(span.nodes), _enclosing_graphs(output)
@@ -99,7 +84,7 @@ def cut_out(
         example = node.meta.get("example_value")
         if node in made_up:
             sizes = tuple(map(_hint, example.shape)), tuple(map(_hint, example.stride()))
-            cut.generated[node] = _Form(*sizes, example.dtype, example.device)
+            cut.generated[node] = Wanted(activations.get(node, CACHE), *sizes, example.dtype, example.device)
         elif node not in inside and isinstance(example, _SYMBOLS):
             cut.real[node] = _hint(example)
         elif node in lifted:
@@ -127,7 +112,7 @@ def cut_out(
 def run(cut: Cut, seed: int, kind: Kind) -> Call:
     """Nothing that the program can see is written to, and no random number of its is drawn."""
     generator = torch.Generator().manual_seed(seed)
-    values = {node: _generate(form, generator, kind) for node, form in cut.generated.items()}
+    values = {node: generate(form, generator, kind) for node, form in cut.generated.items()}
     for node, value in cut.real.items():
         is_state = type(value) is torch.Tensor and value.numel() <= _LARGEST_COPY
         values[node] = value.clone() if is_state else value
@@ -213,22 +198,6 @@ class _Harmless(ThreadMode):
 
 def _memory(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
-
-
-def _generate(form: _Form, generator: Any, kind: Kind) -> Any:
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(form.shape, form.strides, strict=True))
-    extent *= 0 not in form.shape
-    block = torch.randn(min(extent, _BLOCK), generator=generator, dtype=torch.float32, device="cpu")
-    memory = block.to(form.device, form.dtype).repeat(-(-extent // _BLOCK))
-    tensor = memory.as_strided(form.shape, form.strides)
-    if kind in _SCALES and form.shape and tensor.numel() and 0 not in form.strides:
-        shape = form.shape if kind is Kind.ACTIVATION else (*form.shape[:-1], 1)
-        count, scales = (
-            math.prod(shape),
-            torch.tensor(_SCALES[kind], device="cpu").to(form.device, form.dtype),
-        )
-        tensor.mul_(scales.repeat(-(-count // len(scales)))[:count].flip(0).view(shape))
-    return tensor
 
 
 def _enclosing_graphs(output: Any) -> tuple[list[Any], dict[Node, Node]]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuemu_core.sdk.kernels import Function, Selection, Unchecked, Verdict, adapter_for
@@ -123,8 +124,6 @@ class LayerCheck:
         cut = [n for n in self.forms if n not in self.weights] if site.config.snapshots and rows.kept else []
         slots = slots_at_the_call([question.inputs[n] for n in cut], attempt.copier, site.config.snapshots)
         self.whole = {name: slot.fetch for name, slot in zip(cut, slots, strict=True)}
-        # To show that tokens are independent, the reference is run again on fewer of these.
-        self._copies = attempt.copier.copy({n: (each, {}) for n, each in inputs.items()}) if rows.kept else {}
 
     def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
         outputs, self._outputs = self._outputs, {}
@@ -132,17 +131,21 @@ class LayerCheck:
 
     def judge(self) -> Finding:
         findings: list[Finding] = []
+        # To show that tokens are independent, the reference runs on fewer of these.
+        inputs: dict[str, Any] = {}
 
         def verdict() -> Verdict:
             findings.append(self._check.judge())
             if findings[0].verdict.status == "fail" and (reason := self._excuse()):
                 raise Unchecked(reason)
+            if self._rows.kept and not findings[0].verdict.ok:
+                inputs.update(
+                    {n: np.asarray(x) for n, x in findings[0].inputs.items() if n not in self.weights}
+                )
             return findings[0].verdict
 
         try:
-            judged = self._rows.judged(
-                verdict, self._evaluate, {n: fetch() for n, fetch in self._copies.items()}
-            )
+            judged = self._rows.judged(verdict, self._evaluate, inputs)
         except Unchecked as reason:
             if str(reason) == MISFIT and self._rows.kept:  # The next call is judged whole.
                 self._site.dependent.update(axis.name for axis in self._rows.kept)

@@ -28,7 +28,8 @@ from gpuemu_torch.layers.known import Kind, Layer
 from gpuemu_torch.layers.site import Question, precision_now
 from gpuemu_torch.layers.stand_ins import Survey
 
-_QUEUE_WAIT = 30.0
+# The share of the queue that may be in use, and how often and for how many seconds to wait for that.
+_ROOM, _MOST_WAITS, _WAIT = 0.75, 300, 0.1
 # The same steps over large weights are judged in this many graphs, such as a prefill and a decoding step.
 _MOST_DEAR_TRACES = 2
 
@@ -193,8 +194,9 @@ def _ended(
     compilation.notes.pop(layer, None)
     try:
         arguments = questions.named(layer, call)
-        free = [part for name, part in arguments.items() if not questions.is_structural(name)]
-        cut = cuts.cut_out(span, watched.given, leaves(free, Node), tx.output)
+        free = {name: part for name, part in arguments.items() if not questions.is_structural(name)}
+        activations = {node: name for name, part in free.items() for node in leaves(part, Node)}
+        cut = cuts.cut_out(span, watched.given, activations, tx.output)
     except Unchecked as reason:
         compilation.notes[layer] = reason
         return
@@ -247,8 +249,9 @@ def _judge(layer: Layer, note: _Note | Exception) -> None:
     if not (site.due(tuple((form.shape, form.dtype) for form in note.cut.generated.values())) or is_new):
         return
     # These calls never come again, so they wait for room.
-    if WORKER.held > site.config.queue_size / 2:
-        WORKER.flush(_QUEUE_WAIT)
+    for _ in range(_MOST_WAITS):
+        if WORKER.held < site.config.queue_size * _ROOM or WORKER.flush(_WAIT):
+            break
     with cuts.modes(note.autocasts):
         try:
             marks = [torch.empty(0, device=form.device) for form in note.cut.generated.values()]

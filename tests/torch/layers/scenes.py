@@ -18,6 +18,7 @@ from transformers.models.llama import modeling_llama as llama
 
 import gpuemu
 from gpuemu_core.live.tallies import TALLIES
+from gpuemu_core.model.registration import suspended
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZES = {
@@ -274,6 +275,35 @@ def served_unwatched():
         return served()
 
 
+def subtle():
+    """Faults that Gaussian inputs would not show in bfloat16."""
+
+    def norm(columns, eps):
+        def forward(self, x):
+            unit = x.float() * (x.float()[..., :columns].square().mean(-1, keepdim=True) + eps).rsqrt()
+            return self.weight * unit.to(x.dtype)
+
+        return forward
+
+    def drops_a_key(module, query, key, value, mask, **options):
+        return sdpa_attention_forward(module, query, key[:, :, :-1], value[:, :, :-1], None, **options)
+
+    transformers.AttentionInterface.register("short", drops_a_key)
+    model = build(dtype=torch.bfloat16, hidden_size=576, num_hidden_layers=1)
+    layer = model.model.layers[0]
+    with torch.no_grad(), suspended():
+        cache = model(torch.full((1, 300), 3, device=DEVICE)).past_key_values
+    for module, slip in (
+        (layer.input_layernorm, (512, 1e-6)),
+        (layer.post_attention_layernorm, (575, 1e-6)),
+        (model.model.norm, (576, 1e-5)),
+    ):
+        module.forward = types.MethodType(norm(*slip), module)
+    model.config._attn_implementation = "short"
+    with torch.no_grad():
+        compiled(model)(torch.full((1, 1), 3, device=DEVICE), past_key_values=cache)
+
+
 def checkpointed():
     """Dynamo traces a checkpointed layer into a graph of its own."""
     model = build(num_hidden_layers=1)
@@ -367,6 +397,7 @@ SCENES = {
             only_when_compiled,
             graph_break,
             checkpointed,
+            subtle,
             edited_file,
         )
     },

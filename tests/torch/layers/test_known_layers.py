@@ -166,6 +166,7 @@ def test_classes_and_functions_that_were_replaced_in_the_file(scenes, name):
         ("patched_after_first_call", {"0.mlp", "norm"}),
         ("outside_a_model", {"blocks.mlp"}),
         ("forgotten_window", {"1.self_attn.attention_interface"}),
+        ("subtle", NORMS | {"0.self_attn.attention_interface"}),
         ("late_length", {"norm"}),
         ("only_when_compiled", {"0.mlp"}),
         ("graph_break", {"0.self_attn.attention_interface"}),
