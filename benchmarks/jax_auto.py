@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import argparse
 import functools
-import threading
+import statistics
 import time
-from collections.abc import Callable
-from pathlib import Path
+import tracemalloc
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -49,29 +49,18 @@ def make_weights(width: int, layers: int) -> dict[str, Any]:
     return {"embedding": matrix(_VOCABULARY, width) * _VOCABULARY**0.5, "layers": blocks}
 
 
-def resident() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+def microseconds_a_call(functions: Sequence[Callable[[Any], Any]], argument: Any, calls: int) -> list[float]:
+    """The median of batches that take turns."""
 
-
-def extra_memory(work: Callable[[], object]) -> int:
-    before, thread = resident(), threading.Thread(target=work)
-    most = before
-    thread.start()
-    while thread.is_alive():
-        most = max(most, resident())
-        time.sleep(0.005)
-    return most - before
-
-
-def seconds_a_call(call: Callable[[], Any]) -> float:
-    def batch() -> float:
+    def batch(function: Callable[[Any], Any]) -> float:
         started = time.perf_counter()
-        for _ in range(200):
-            result = call()
+        for _ in range(calls):
+            result = function(argument)
         result.block_until_ready()
-        return (time.perf_counter() - started) / 200
+        return (time.perf_counter() - started) / calls * 1e6
 
-    return min(batch() for _ in range(50))
+    rounds = [list(map(batch, functions)) for _ in range(60)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:
@@ -85,23 +74,29 @@ def main() -> None:
     def total(arrays: list[Any]) -> Any:
         return sum(arrays) * 2
 
-    for count in (1, 300):
+    for count, calls in ((1, 10_000), (300, 300)):
         arrays = [jnp.ones(8) + at for at in range(count)]
         watched = jax.jit(functools.partial(total))
         plain = unwatched(watched)
         watched(arrays)
         gpuemu.flush()
-        times = [seconds_a_call(lambda f=f, arrays=arrays: f(arrays)) * 1e6 for f in (plain, watched)]  # type: ignore[misc]
+        times = microseconds_a_call([plain, watched], arrays, calls)
         print(f"a call with {count} arrays: {times[0]:.1f} µs plain, {times[1]:.1f} µs watched")
 
     params, ids = make_weights(given.width, given.layers), jnp.arange(16)[None] * 37
     unwatched(model)(params, ids).block_until_ready()
     started = time.perf_counter()
-    extra = extra_memory(lambda: (model(params, ids), gpuemu.flush()))
+    tracemalloc.start()
+    model(params, ids)
+    gpuemu.flush()
+    extra = tracemalloc.get_traced_memory()[1]
     counts, size = gpuemu.stats()["decoder"], sum(each.size for each in jax.tree.leaves(params))
     print(f"{size / 1e6:.0f}M parameters on {jax.devices()[0].device_kind}: {counts.passed} passed, ", end="")
     print(f"{counts.failed} failed, {counts.inconclusive} inconclusive, skipped {dict(counts.skipped)}")
-    print(f"in {time.perf_counter() - started:.0f} s, with {extra / 2**20:.0f} MiB more memory; ", end="")
+    print(
+        f"in {time.perf_counter() - started:.0f} s, with {extra / 2**20:.0f} MiB of host arrays at most; ",
+        end="",
+    )
     print(f"a layer is {12 * given.width**2 * 8 / 2**20:.0f} MiB in float64")
 
 

@@ -11,7 +11,7 @@ import inspect
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -25,6 +25,7 @@ from gpuemu_jax.twin import calls
 
 # Calls that are looked at closely after a check proved nothing, in the hope of another of its class.
 _PATIENCE = 16
+# JAX's own functions are jitted by the thousand.
 _NOT_THE_PROGRAM = ("jax._src", "jaxlib", "gpuemu_")
 _ENTRIES = (
     ("jax._src.traceback_util", "reraise_with_filtered_traceback"),
@@ -44,7 +45,10 @@ def install() -> None:
     @functools.wraps(plain)
     def make_jit(*args: Any, **kwargs: Any) -> Any:
         made = plain(*args, **kwargs)
-        return _watched(made) if _is_the_programs(sys._getframe(1)) else made
+        caller = _caller(sys._getframe(1))
+        if caller == "jax._src.pmap" and not SUSPENDED.get():
+            _watch_of(made).site.skip("a device mesh (pmap) has no float64 twin")
+        return made if caller.startswith(_NOT_THE_PROGRAM) else _watched(made)
 
     def transformed(*args: Any, **params: Any) -> Any:
         """What `grad` or `vmap` made of a jitted function, outside any other: its backward pass, for one."""
@@ -58,18 +62,18 @@ def install() -> None:
     pjit.jit_p.def_impl(transformed)
 
 
-def _is_the_programs(frame: FrameType) -> bool:
-    """Whether the caller of `jit` is outside JAX, whose own functions are jitted by the thousand."""
+def _caller(frame: FrameType) -> str:
+    """The module that called `jit`."""
     while frame.f_back and (frame.f_globals.get("__name__"), frame.f_code.co_name) in _ENTRIES:
         frame = frame.f_back
-    return not str(frame.f_globals.get("__name__")).startswith(_NOT_THE_PROGRAM)
+    return str(frame.f_globals.get("__name__"))
 
 
 class _Watch:
     """Of one `def`, however often it is jitted. One that only ever runs inside another is no kernel of its own."""
 
-    def __init__(self, function: Any) -> None:
-        self._name, self._module, self._code = _identity(function)
+    def __init__(self, identity: tuple[str, str, Any]) -> None:
+        self._identity = identity
         self.sampler: Any = None
         self.classes, self._waited = 0, 0
 
@@ -77,7 +81,7 @@ class _Watch:
     def site(self) -> LiveSite:
         with _creating:
             if self.sampler is None:
-                self._site = found_site(self._name, self._module, self._code)
+                self._site = found_site(*self._identity)
                 self.sampler = self._site.sampler
         return self._site
 
@@ -108,11 +112,14 @@ class _Watch:
             self.classes = known
 
 
+def _watch_of(jitted: Any) -> _Watch:
+    identity = _identity(jitted._fun)
+    return _watches.get(identity) or _watches.setdefault(identity, _Watch(identity))
+
+
 def _watched(jitted: Any) -> Any:
     try:
-        identity = _identity(jitted._fun)
-        watch = _watches.get(identity) or _watches.setdefault(identity, _Watch(jitted._fun))
-        _by_source[jitted._jit_info.fun_sourceinfo] = watch
+        watch = _by_source[jitted._jit_info.fun_sourceinfo] = _watch_of(jitted)
         return _stand_in(jitted, watch)
     except Exception as error:  # noqa: BLE001 - it must not reach the program
         LOG.warning("gpuemu: %s cannot be watched: %s", jitted.__name__, described(error))
@@ -120,11 +127,12 @@ def _watched(jitted: Any) -> Any:
 
 
 def _stand_in(jitted: Any, watch: _Watch) -> Jitted:
-    state = jitted.__getstate__()
+    public: Callable[[], Any]
+    state, kind = jitted.__getstate__(), jitted.__class__
     miss = state["cache_miss"]
     state["cache_miss"] = lambda *args, **kwargs: watch.call(public(), miss, args, kwargs, is_counted=True)
     # The same function and the same cache of executables, but a new class of call is heard of.
-    listening = type(jitted).__new__(type(jitted))
+    listening = kind.__new__(kind)
     listening.__setstate__(state)
 
     def run(*args: Any, **kwargs: Any) -> Any:

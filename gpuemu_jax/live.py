@@ -24,7 +24,7 @@ from gpuemu_core.sdk.kernels import (
     Unchecked,
     Witness,
 )
-from gpuemu_core.sdk.live import Attempt, Check, LiveSite, staged
+from gpuemu_core.sdk.live import Attempt, Check, LiveSite, checks, staged
 from gpuemu_jax import hearing, jitted, modules, pallas, traced
 from gpuemu_jax.precision import matmul_precision, products_in
 from gpuemu_jax.twin import calls
@@ -42,13 +42,14 @@ class JaxLive(LiveAdapter):
         self, twin: Any, args: Sequence[Any], kwargs: Mapping[str, Any], attempt: Attempt
     ) -> Check:
         kernel = vars(twin)["compiled_as"]
-        if (trace := vars(twin).get("traced_as")) is None:
+        trace: calls.Traced | None = vars(twin).get("traced_as")
+        if trace is None:
             try:
                 with hearing.as_when_watched():
                     trace = calls.Traced.for_call(kernel, args, kwargs)
             except Exception as error:  # The caller is about to get it from the kernel itself.
                 raise Unchecked("the kernel raised") from error
-        named = attempt.site.contract.entry.bind(args, kwargs)[1].arguments
+        named = checks.Entry.of(twin).bind(args, kwargs)[1].arguments
         public = attempt.site.public
         return trace.begin_call(public if is_jitted(public) else kernel, args, kwargs, attempt, named)
 

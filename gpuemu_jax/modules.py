@@ -27,7 +27,7 @@ def weight_of(module: Any, name: str) -> Any:
 
 def is_bound(value: Any) -> bool:
     linen = sys.modules.get("flax.linen")
-    return isinstance(value, getattr(linen, "Module", ())) and value.scope is not None
+    return isinstance(value, getattr(linen, "Module", ())) and vars(value).get("scope") is not None
 
 
 def expanded(module: Any) -> Expanded:

@@ -23,6 +23,7 @@ def is_custom(kind: str) -> bool:
 def alone(op: Any, *, in_xla: bool, widened: bool, is_exact: bool) -> Runner:
     """In float64 if it is asked for and allowed. Otherwise the budget allows for rounding on either side of it."""
     tried = [True, False] if widened and not bodies_of(op) else [False]
+    function = functools.cache(functools.partial(_function, op, in_xla))
 
     def run(machine: Any, operands: list[Any]) -> Sequence[Any]:
         while True:
@@ -37,7 +38,6 @@ def alone(op: Any, *, in_xla: bool, widened: bool, is_exact: bool) -> Runner:
                 tried.pop(0)
         return [widen(x) if is_exact else machine.rounded(widen(x)) for x in results]
 
-    function = functools.cache(functools.partial(_function, op, in_xla))
     return run
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf import json_format
+from google.protobuf import json_format  # type: ignore[import-untyped]
 from tensorflow.core.framework import function_pb2
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import function_deserialization

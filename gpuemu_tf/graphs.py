@@ -241,12 +241,16 @@ def _kernel(op: Any, *, widened: bool) -> Runner:
     forms = [form_of(op, widened=True)] * widened + [form_of(op, widened=False)]
     is_centre = kind == "Sum" and op.name.startswith("gradient_tape/") and _sums_last_axis(op)
     exact, drifts = is_exact(kind) or not widened or _changes_nothing(op), _TERM_BY_TERM.fullmatch(kind)
+    divides_in_half = kind == "RealDiv" and op.outputs[0].dtype in (tf.bfloat16, tf.float16)
     ranks = unspecified.ranking_check(op)
     only_in_xla = as_is.alone(op, in_xla=True, widened=widened, is_exact=exact)
 
     def run(machine: Machine, operands: list[Any]) -> Sequence[Any]:
         if machine.is_twin:
             ranks(operands)
+        if machine.is_compiled and divides_in_half and operands[1].shape.num_elements() == 1:
+            # XLA may multiply by the rounded reciprocal. In a model's every layer, those errors lean one way.
+            return [operands[0] * widen(cast(1 / operands[1], op.outputs[0].dtype))]
         tried = forms[::-1] if machine.is_compiled and drifts else forms
         # A float64 kernel is not registered for every op that allows one; float32 is the next best.
         for attributes, types in tried:

@@ -15,8 +15,8 @@ from tensorflow.python.framework.ops import SymbolicTensor
 
 from gpuemu_core.sdk.basics import ValidationError, dtypes
 from gpuemu_core.sdk.kernels import Fetch, Form, Function, LiveAdapter, NotNow, Selection, Unchecked
-from gpuemu_core.sdk.live import Attempt, Check, LiveSite, save_program, staged
-from gpuemu_tf import arrays, calls, made_up_weights, traced
+from gpuemu_core.sdk.live import Attempt, Check, LiveSite, checks, save_program, staged
+from gpuemu_tf import arrays, calls, layers, made_up_weights, traced
 from gpuemu_tf.adapter import matmul_precision
 from gpuemu_tf.twin import GraphProgram
 
@@ -37,7 +37,7 @@ class TensorFlowLive(LiveAdapter):
     ) -> Check:
         concrete, flat = calls.concrete_call(vars(twin)["compiled_as"], args, kwargs)
         program = GraphProgram.of(concrete, in_xla=vars(twin).get("in_xla", False))
-        named = attempt.site.contract.entry.bind(args, kwargs)[1].arguments
+        named = checks.Entry.of(twin).bind(args, kwargs)[1].arguments
         flat = list(map(made_up_weights.handle_for, flat))
         check = calls.check_of(program, flat, attempt.observer, attempt.site.request, named)
         signature = concrete.structured_input_signature
@@ -45,16 +45,12 @@ class TensorFlowLive(LiveAdapter):
         return check
 
     def wrap(self, kernel: Any, site: LiveSite) -> Any:
-        """A layer stays itself, so that a model that holds it calls the check."""
         if calls.is_compiled(kernel):
             site.saving = save_program if site.request.is_bare else None
             calls.NAMED.update(
                 filter(None, [getattr(inspect.unwrap(kernel.python_function), "__code__", None)])
             )
-        if not isinstance(kernel, keras.Layer):
-            return None
-        vars(kernel)["call"] = site.checked(kernel.call)
-        return kernel
+        return layers.checked(kernel, site)
 
     def owns(self, kind: type) -> bool:
         return issubclass(kind, (tf.Tensor, *_VARIABLES))

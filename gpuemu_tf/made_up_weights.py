@@ -59,7 +59,7 @@ def for_variables(arrays: Iterable[Any]) -> Weights:
             continue
         name = variable.name.rpartition("/")[2].removesuffix(":0")
         is_learned = array.trainable or variable.trainable or (_LEARNED.search(name) and "inv" not in name)
-        if is_learned and _is_untouched(values := dtypes.widen(variable.numpy())):
+        if is_learned and is_untouched(values := dtypes.widen(variable.numpy())):
             made = dtypes.round_to(_like(values, Rng(0, "weights", len(weights))), variable.dtype.name)
             with tf.device(variable.device):
                 weights[id(variable.handle)] = variable.handle, private_variable(made)
@@ -89,7 +89,7 @@ def _variable(array: Any) -> Any:
     )
 
 
-def _is_untouched(values: np.ndarray) -> bool:
+def is_untouched(values: np.ndarray) -> bool:
     """One value, or two as in an identity matrix or a forget gate's bias. Random ones need no stand-in."""
     values = np.asarray(values)
     return bool(values.size) and bool(((values == values.min()) | (values == values.max())).all())

@@ -141,7 +141,7 @@ def _function(name: str, graph: Any) -> Any:
 
 def is_for_xla(op: Any) -> bool:
     """A call of a function that has `jit_compile=True`."""
-    return op.type.endswith("PartitionedCall") and op.node_def.attr["_XlaMustCompile"].b
+    return bool(op.type.endswith("PartitionedCall") and op.node_def.attr["_XlaMustCompile"].b)
 
 
 def copy_of(op: Any, inputs: Sequence[Any], *, widened: bool = False) -> list[Any]:

@@ -43,4 +43,5 @@ class TensorFlowSaver(Saver):
 
     def array_source(self, values: str, given: data.Input, device: str, define: Callable[[str], str]) -> str:
         define("import tensorflow as tf")
-        return f"tf.{'Variable' if given.is_weight else 'constant'}({super().array_source(values, given, device, define)})"
+        kind = "Variable" if given.is_weight else "constant"
+        return f"tf.{kind}({super().array_source(values, given, device, define)})"

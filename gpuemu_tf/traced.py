@@ -44,7 +44,7 @@ def call_traced(site: LiveSite, function: Function, args: Sequence[Any], kwargs:
 
 
 def _check_generated(
-    call: staged.StagedCall, function: Function, made: Sequence[Any], given: Sequence[Any], in_xla: bool
+    call: staged.StagedCall, function: Any, made: Sequence[Any], given: Sequence[Any], in_xla: bool
 ) -> None:
     """Compile the kernel alone, as its caller is compiled, and run it on made-up values.
 
@@ -88,7 +88,7 @@ def _variables_on_both_sides(contract: Any, given: Sequence[Any], concrete: Any)
     if not isinstance(contract, ReferenceContract):
         own = {id(array) for array in _reached_by(contract.op.reference)} if not contract.op.builtin else ()
         return [array for array in passed if id(array) not in own]
-    if contract.twin_of is not None:
+    if contract.passing is None:  # a twin
         return list(concrete.graph.variables)
     has_self = contract.entry.takes_receiver or contract.entry.receiver is not None
     return [*(passed if contract.passing.receiver or not has_self else ()), *_reached_by(contract.reference)]

@@ -146,7 +146,9 @@ class GraphProgram(Program):
             ]
             values = [x if isinstance(x, Deferred) else widen(x) for x in values]
             starts = {at: machine.whole(values[at]) for at in self.written}
-            given = [Cell(starts.get(at, x)) if at in self.variables else x for at, x in enumerate(values)]
+            given: list[Any] = [
+                Cell(starts.get(at, x)) if at in self.variables else x for at, x in enumerate(values)
+            ]
             results = machine.run(self.plan, given)
             for place, at in enumerate(self.written, len(results)):
                 end = machine.whole(given[at].value)

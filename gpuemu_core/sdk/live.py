@@ -23,7 +23,7 @@ from gpuemu_core.live.rows import Axis, Rows, guessed_rows
 from gpuemu_core.live.site import SITES, LiveSite
 from gpuemu_core.live.tallies import NOT_YET
 from gpuemu_core.live.worker import WORKER, Cancelled
-from gpuemu_core.live.wrapper import join_compiler
+from gpuemu_core.live.wrapper import join_compiler, original
 from gpuemu_core.model.op import Lineage
 from gpuemu_core.model.verdict import inconclusive
 from gpuemu_core.oracle.agreement import Emulation, agreement

@@ -95,6 +95,9 @@ class Machine:
         if self.is_compiled and name in _TERM_BY_TERM and equation.invars[0].aval.dtype.itemsize == 2:
             pairs = zip(operands, equation.invars, strict=True)
             return _in_xla(equation, [x.astype(atom.aval.dtype) for x, atom in pairs])
+        if self.is_compiled and name == "div" and _is_one_half_number(operands[1], equation.invars[1].aval):
+            # XLA may multiply by its rounded reciprocal. In a model's every layer, those errors lean one way.
+            return [operands[0] * self.hold(1 / operands[1], equation.invars[1].aval)]
         if name in _RULES and all(type(operand) is np.ndarray for operand in operands):
             if name == "sort" and self.shuffle and not equation.params["is_stable"]:
                 axis = equation.params["dimension"]
@@ -126,6 +129,10 @@ class Machine:
             return x * jitter(x.shape) if x.dtype == np.float64 else x
 
         return [moved(x) for x in results]
+
+
+def _is_one_half_number(value: Any, aval: Any) -> bool:
+    return aval.dtype.name in ("bfloat16", "float16") and bool(value.size and value.min() == value.max())
 
 
 def _is_row_sum(equation: Any) -> bool:

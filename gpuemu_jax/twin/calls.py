@@ -138,7 +138,7 @@ def sampled(site: LiveSite, trace: Traced, run: Function, /, *args: Any, **kwarg
 
 
 def is_jitted(kernel: Any) -> bool:
-    return kernel.__class__.__name__ == "PjitFunction"
+    return bool(kernel.__class__.__name__ == "PjitFunction")
 
 
 def static_places(jitted: Any, count: int) -> set[int]:

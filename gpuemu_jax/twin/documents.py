@@ -209,7 +209,7 @@ def _applied(step: Document, operands: list[Any]) -> Sequence[Any]:
     if (primitive := _primitives().get(step["op"])) is None:
         raise UsageError(f"{step['op']} is not a step that a record may have")
     found = primitive.bind(*operands, **{name: _decoded(value) for name, value in step["params"].items()})
-    return found if primitive.multiple_results else [found]  # type: ignore[no-any-return]
+    return found if primitive.multiple_results else [found]
 
 
 @functools.cache

@@ -41,7 +41,7 @@ class Step:
             self.equation.ctx.manager,
         ):
             found = primitive.bind(*operands, **primitive.get_bind_params(self.equation.params))
-        return found if primitive.multiple_results else [found]  # type: ignore[no-any-return]
+        return found if primitive.multiple_results else [found]
 
 
 class Flat:

@@ -82,8 +82,8 @@ class JaxProgram(Program):
         ]
         needed = steps.on_demand(flat.steps, [flat.results[at] for at in kept])
         _refuse_open_answers(needed)
-        paths = _paths(names.arg_names, len(flat.arguments), "input")
-        paths = dict(zip(flat.arguments, paths, strict=True)) | {
+        given = _paths(names.arg_names, len(flat.arguments), "input")
+        paths = dict(zip(flat.arguments, given, strict=True)) | {
             each: f"constant{n}" for n, each in enumerate(flat.consts)
         }
         read = {value for step in needed for value in step.inputs}

@@ -53,18 +53,17 @@ class TwinMachine(PallasMachine):
         return wide * self.jitter(wide.shape) if self.jitter and wide.dtype == np.float64 else wide
 
     def _apply(self, equation: Any, operands: list[Any]) -> Sequence[Any]:
-        name, params, result = equation.primitive.name, equation.params, equation.outvars[:1]
+        name, params = equation.primitive.name, equation.params
         deferred = [at for at, operand in enumerate(operands) if isinstance(operand, Deferred)]
-        if not deferred or name in _PASSING:
+        if not deferred or name in _PASSING or name.startswith("debug"):
             return super()._apply(equation, operands)
-        first, aval = operands[0], result[0].aval if result else None
+        first, aval = operands[0], next((each.aval for each in equation.outvars), equation.invars[0].aval)
         if deferred == [0] and name in _REARRANGING:
             moved = functools.partial(_rows_of, lambda: indexing.EXACT[name](first.load({}), **params))
             return [Deferred(aval.shape, first.dtype, moved)]
-        if deferred == [0] and name in _PICKING:
-            return [
-                self._widened(np.asarray(indexing.EXACT[name](first.load({}), *operands[1:], **params)), aval)
-            ]
+        if deferred[0] == 0 and name in _PICKING:
+            picked = indexing.EXACT[name](*map(loaded, operands), **params)
+            return [self._widened(np.asarray(picked), aval)]
         if name == "convert_element_type" and all(map(_is_ordinary_float, (first.dtype, aval.dtype))):
             if self.widened:
                 return operands
@@ -82,7 +81,8 @@ class TwinMachine(PallasMachine):
         summed, batch = equation.params["dimension_numbers"]
         weight, other, aval = operands[side].load({}), operands[1 - side], equation.invars[side].aval
         paired = dict(zip((*summed[side], *batch[side]), (*summed[1 - side], *batch[1 - side]), strict=True))
-        step, blocks = max(1, _BLOCK * len(weight) // weight.size), []
+        step = max(1, _BLOCK * len(weight) // weight.size)
+        blocks: list[np.ndarray] = []
         for start in range(0, len(weight), step):
             rows = slice(start, start + step)
             pair = [

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src import pjit
+from jax._src.interpreters import mlir
 
 import gpuemu
 from gpuemu_jax import auto, plugin
@@ -200,6 +201,10 @@ class TestAuto:
         jax.jit(lambda params: jax.tree.map(jnp.sin, params), donate_argnums=0)(weights(128))
         assert outcome() == (0, 0, 0, {"overwrites or frees more than GPUEMU_QUEUE_SIZE holds": 1})
 
+    def test_pmap_is_a_named_gap(self):
+        jax.pmap(lambda x: x * 2)(X[:1])
+        assert not counts().checked and list(counts().skipped) == ["a device mesh (pmap) has no float64 twin"]
+
     def test_a_named_check_takes_the_place_of_the_automatic_one(self):
         checked, stats = validated(jax.jit(lambda x: jax.nn.softmax(x)), "softmax")
         checked(X)
@@ -218,6 +223,22 @@ def test_a_decorated_function_is_checked_ahead_of_time_too(bare):
             compiled = checked.lower(3, jax.ShapeDtypeStruct(X.shape, X.dtype), shift=1).compile()
         compiled(X)
         assert tally(stats) == expected
+
+
+def test_a_rounded_reciprocal_in_every_layer_is_no_error_of_scale():
+    """XLA's GPU compiler turns a division by a constant into this."""
+
+    def with_reciprocal(context, x, y):
+        return mlir.lower_fun(lambda x, y: x * jnp.bfloat16(1.109375), multiple_results=False)(context, x, y)
+
+    def dropped_out(x):
+        return functools.reduce(lambda x, _: jax.lax.optimization_barrier(x / 0.9), range(6), x)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(mlir._lowerings, jax.lax.div_p, mlir.LoweringRuleEntry(with_reciprocal, True))
+        checked, stats = validated(jax.jit(dropped_out))
+        checked(jnp.asarray(normal(32, 32), "bfloat16"))
+    assert tally(stats) == (1, 0)
 
 
 def test_one_wrong_element_of_a_large_output_is_found():

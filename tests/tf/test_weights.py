@@ -55,6 +55,17 @@ def test_a_norm_that_ignores_its_scale_fails_before_a_checkpoint_is_loaded(is_ri
     np.testing.assert_array_equal(model.get_weights()[0], 1)
 
 
+@pytest.mark.parametrize("whole_class", [True, False], ids=["class", "instance"])
+def test_an_eager_layer_is_checked_again_once_a_checkpoint_is_loaded(whole_class):
+    checked, stats = validated(make_norm(False) if whole_class else make_norm(False)(), "rmsnorm")
+    layer = checked() if whole_class else checked
+    layer(X), layer(X)
+    assert tally(stats) == (1, 0)
+    layer.set_weights([normal(8)])
+    layer(X), layer(X)
+    assert tally(stats) == (1, 1)
+
+
 @pytest.mark.parametrize("fault", [None, "no bias", "no scale"])
 @pytest.mark.parametrize("way", ["self", "closure", "closure that needs values"])
 def test_zeros_hide_nothing(fault, way):

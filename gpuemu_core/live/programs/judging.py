@@ -110,7 +110,7 @@ class _Twin:
         self._ran, program = ran, ran.program
         self.varied = _varied(program, ran.inputs)
         formats = [value.dtype.name for value in (*ran.inputs, *ran.outputs)]
-        self._unit, self.precision = _narrowest([*formats, program.precision or "float32"])
+        self._unit, self.precision = _narrowest([*formats, *filter(None, [program.precision])])
         self._starts = {
             at: loaded(ran.inputs[source], ran.selections[at]) for at, source in program.updates.items()
         }
@@ -178,7 +178,8 @@ def _narrowest(formats: Sequence[str]) -> tuple[float, str | None]:
     """Compiled code may round every step to any format that its source uses."""
     usable = [name for name in formats if name == "tf32" or dtypes.is_differentiable(name)]
     name = max([*usable, "float32"], key=dtypes.unit)
-    return dtypes.unit(name), None if name == "float32" else name
+    is_implied = name == "float32" and not {"float32", "float64"} <= set(usable)
+    return dtypes.unit(name), None if is_implied else name
 
 
 def _varied(program: Program, inputs: Sequence[Value]) -> list[int]:
@@ -189,9 +190,9 @@ def _varied(program: Program, inputs: Sequence[Value]) -> list[int]:
         fits = sum(inputs[each].size for each in (*varied, at)) <= MOST_ELEMENTS
         if fits and len(varied) < most and at not in program.weights:
             varied.append(at)
-    if varied:
+    if varied or sum(value.size for value in inputs) > MOST_ELEMENTS:
         return varied
-    # With no float to vary, as in a model that takes token ids, the oracle would have only jitter to go by.
+    # A model that takes token ids has no float to vary. In a large one, jitter does as much at a fifth of the cost.
     spare = sorted(
         (at for at in floats if 1 < inputs[at].size <= MOST_ELEMENTS), key=lambda at: inputs[at].size
     )

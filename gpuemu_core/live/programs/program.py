@@ -72,7 +72,7 @@ class Program:
         self.culprit: str | None = None  # the part that a failure was traced to; empty if to none
 
     def run(self, inputs: Sequence[Value], arithmetic: Arithmetic, keep: Keep) -> list[np.ndarray]:
-        """What `keep` leaves of each output, which it gets as soon as that is made. Jitter applies to a Deferred input too."""
+        """What `keep` leaves of each output, as soon as that is made. Jitter applies to a Deferred input too."""
         raise NotImplementedError
 
     def peak(self, shapes: Sequence[Sequence[int]]) -> int:
