@@ -126,6 +126,8 @@ def _encoded(value: Any) -> Any:
         return {"number": repr(float(value)), "dtype": None}
     if isinstance(value, np.dtype):
         return {"type": value.name}
+    if kind.__name__ == "PRNGImpl":
+        return {"key": value.name}
     if isinstance(value, tuple | list):
         items = list(map(_encoded, value))
         return (
@@ -137,8 +139,6 @@ def _encoded(value: Any) -> Any:
         return {"body": _body(value), "is_closed": isinstance(value, core.ClosedJaxpr)}
     if isinstance(value, core.Primitive) and value.name in _primitives():
         return {"step": value.name}
-    if kind.__name__ == "PRNGImpl":
-        return {"key": value.name}
     raise Unsaved(f"one of its steps has a {kind.__name__}, which cannot be stored")
 
 

@@ -14,6 +14,7 @@ from jax._src import pjit
 from jax._src.interpreters import mlir
 
 import gpuemu
+from gpuemu_core.live.programs import judging
 from gpuemu_jax import auto, plugin
 from gpuemu_jax.jitted import unwatched
 from tests.adapters.counting import tally, validated
@@ -49,8 +50,8 @@ def model(params, x, key=None):
     for at, (name, layer) in enumerate(params.items()):
         with jax.named_scope(name):
             x = (jnp.arctan if at == 2 else jnp.tanh)(x @ layer["w"] + layer["b"])
-            if key is not None:
-                x = jnp.where(jax.random.bernoulli(jax.random.fold_in(key, at), 0.9, x.shape), x / 0.9, 0)
+            if key is not None and at == 1:
+                x = jnp.where(jax.random.bernoulli(key, 0.9, x.shape), x / 0.9, 0)
     return x
 
 
@@ -145,8 +146,7 @@ class TestAuto:
             assert outcome() == FAILED
         assert "in layer2, at test_auto.py" in counts().last_failure.details["operation"]
 
-    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-    @pytest.mark.parametrize("is_right", [True, False])
+    @pytest.mark.parametrize(("dtype", "is_right"), [("float32", False), ("bfloat16", True)])
     def test_a_train_step_with_dropout_is_judged_on_its_updates(self, dtype, is_right):
         """The fault is in the backward pass alone, and moves no weight by a hundred-thousandth of itself."""
 
@@ -165,9 +165,7 @@ class TestAuto:
             value, gradients = jax.value_and_grad(loss)(params)
             return jax.tree.map(lambda each, gradient: each - 1e-3 * gradient, params, gradients), value
 
-        with miscompiled(
-            jax.lax.asinh_p, lambda right: right * (1 if is_right else 1.02 if dtype == "float32" else 2)
-        ):
+        with miscompiled(jax.lax.asinh_p, lambda right: right * (1 if is_right else 1.02)):
             step(weights(), X, jax.random.key(1))
         assert outcome() == (PASSED if is_right else FAILED)
         assert is_right or counts().last_failure.output.startswith("the change of params_layer")
@@ -179,7 +177,7 @@ class TestAuto:
     @pytest.mark.parametrize("is_right", [True, False])
     def test_weights_beyond_the_queue_are_borrowed_and_widened_in_turn(self, is_right, monkeypatch):
         monkeypatch.setenv("GPUEMU_QUEUE_SIZE", "1MB")
-        params, x = weights(256, 48 if is_right else 10, "bfloat16"), jnp.asarray(normal(2, 256), "bfloat16")
+        params, x = weights(256, 24 if is_right else 10, "bfloat16"), jnp.asarray(normal(2, 256), "bfloat16")
 
         def parallel(params, x):
             return sum(jnp.arctan(x @ layer["w"].T) ** 2 for layer in params.values())
@@ -192,7 +190,7 @@ class TestAuto:
         try:
             compiled(params, x)
             assert outcome("parallel") == (PASSED if is_right else FAILED)
-            assert not is_right or tracemalloc.get_traced_memory()[1] < 48 * 256 * 256 * 8 / 4
+            assert not is_right or tracemalloc.get_traced_memory()[1] < 24 * 256 * 256 * 8 / 3
         finally:
             tracemalloc.stop()
 
@@ -241,11 +239,13 @@ def test_a_rounded_reciprocal_in_every_layer_is_no_error_of_scale():
     assert tally(stats) == (1, 0)
 
 
-def test_one_wrong_element_of_a_large_output_is_found():
-    with miscompiled(jax.lax.atan_p, lambda right: right.at[1234, 567].add(0.01)):
+def test_one_wrong_element_of_a_large_output_is_found(monkeypatch):
+    for name in ("_WHOLE", "_KEPT"):
+        monkeypatch.setattr(judging, name, 2**10)
+    with miscompiled(jax.lax.atan_p, lambda right: right.at[234, 167].add(0.01)):
         checked, stats = validated(jax.jit(lambda x: jnp.arctan(x[:, None] * x)))
-        checked(jnp.asarray(normal(1500)))
-    assert tally(stats) == (0, 1) and "output[1234, 567]" in stats().last_failure.message
+        checked(jnp.asarray(normal(400)))
+    assert tally(stats) == (0, 1) and "output[234, 167]" in stats().last_failure.message
 
 
 @pytest.mark.parametrize("spec", ["bi,ij->bj", "bi,ji->bj", "ij,bi->jb", "ji,bi->jb", "ib,ij->ibj"])

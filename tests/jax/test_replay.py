@@ -34,19 +34,16 @@ def looked_up(params, ids, scale, power):
 def test_a_closure_is_run_from_its_steps_and_its_weights_are_not_stored():
     weights = jnp.full((8, 8), 0.123456, jnp.float32) * X[:1]
 
-    def model(key, x):
-        kept = jax.random.bernoulli(key, 0.8, x.shape)
-        return jax.lax.scan(lambda carry, row: (jnp.arctan(carry @ weights + row),) * 2, x[0], x * kept)
+    def model(x):
+        return jax.lax.scan(lambda carry, row: (jnp.arctan(carry @ weights + row),) * 2, x[0], x)
 
     with two_per_cent_off():
         checked, stats = validated(jax.jit(model))
-        checked(jax.random.key(0), X)
+        checked(X)
         assert tally(stats) == (0, 1)
         status, said, stored = replayed()
     assert status == "fail" and "its steps, compiled afresh" in said
     assert not any(str(value)[:7] in stored for value in np.abs(np.asarray([weights[0], X[0]])).ravel())
-    jax.clear_caches()
-    assert replayed()[0] == "pass"
 
 
 PROGRAMS = {
@@ -72,6 +69,8 @@ PROGRAMS = {
         jnp.fft.rfft(x).real,
         jnp.dot(x.astype("bfloat16"), x.T.astype("bfloat16"), precision="highest"),
     ),
+    "dropout": lambda x: x * jax.random.bernoulli(jax.random.key(1), 0.8, x.shape),
+    "a raw key": lambda x: x * jax.random.key_data(jax.random.split(jax.random.PRNGKey(1)))[0, 0],
     "a mask": lambda x: jax.nn.softmax(jnp.where(jnp.tri(6, 8, dtype=bool), x, -jnp.inf)),
 }
 

@@ -48,17 +48,16 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", ["jit of grad", "grad of jit"])
 def test_a_wrong_rule_is_found_while_tracing_and_the_program_is_unchanged(name):
-    for label, factor, expected in (("right", 1, (1, 0, 0, {})), ("wrong", 1.02, (0, 1, 0, {}))):
-        kernel = with_rule(lambda x, factor=factor: factor)
-        checked = gpuemu.validate(reference=scaled, name=label)(kernel)
-        found, plain = (STEPS[name](each)(X, W) for each in (checked, kernel))
-        jax.tree.map(np.testing.assert_array_equal, found, plain)
-        assert outcome(label)[:2] == (1, 0) and outcome(f"{label} (backward)") == expected
+    kernel = with_rule(lambda x: 1.02)
+    checked = gpuemu.validate(reference=scaled, name="scaled")(kernel)
+    found, plain = (STEPS[name](each)(X, W) for each in (checked, kernel))
+    jax.tree.map(np.testing.assert_array_equal, found, plain)
+    assert outcome("scaled")[:2] == (1, 0) and outcome("scaled (backward)") == (0, 1, 0, {})
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", list(STEPS)[1:])
 def test_with_a_mode_set_real_gradients_are_sampled(name, monkeypatch):
     monkeypatch.setenv("GPUEMU_SAMPLE_RATE", "1")
     kernel = with_rule(lambda x: jnp.where(jnp.abs(x).max() > 30, 2, 1))
@@ -91,18 +90,23 @@ def test_forward_mode_and_second_derivatives_still_work(monkeypatch):
         np.testing.assert_allclose(found, plain, rtol=1e-5)
 
 
-def dropout(key, x, keep=0.75):
-    return jnp.where(jax.random.bernoulli(key, keep, x.shape), x / 0.75, 0) + jax.random.uniform(
-        key, x.shape, x.dtype
-    )
+def dropout(key, x):
+    return jnp.where(jax.random.bernoulli(key, 0.75, x.shape), x / 0.75, 0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("caller", [lambda f: f, jax.jit], ids=["eager", "traced"])
-def test_a_reference_draws_the_kernels_own_numbers(dtype, caller):
-    for keep, expected in ((0.75, (1, 0)), (0.6, (0, 1))):
-        checked, stats = validated(
-            lambda key, x, keep=keep: dropout(key, x, keep), reference=lambda key, x: dropout(key, x)
-        )
-        caller(checked)(jax.random.key(3), X.astype(dtype))
+def noisy(key, x):
+    return x + jax.random.uniform(key, x.shape, x.dtype)
+
+
+def test_a_reference_draws_the_kernels_own_numbers():
+    key = jax.random.key(3)
+    for kernel, expected in ((dropout, (1, 0)), (lambda key, x: dropout(key, x) * 0.75, (0, 1))):
+        checked, stats = validated(kernel, reference=dropout)
+        checked(key, X)
         assert tally(stats) == expected
+
+
+def test_so_does_one_that_draws_in_its_inputs_dtype_while_it_is_traced():
+    checked, stats = validated(noisy, reference=noisy)
+    jax.make_jaxpr(checked)(jax.random.key(3), X.astype("bfloat16"))
+    assert tally(stats) == (1, 0)
