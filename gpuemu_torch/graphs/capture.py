@@ -32,7 +32,7 @@ class Capture:
 
     def __init__(self, source: Source, args: Sequence[Any], attempt: Attempt, *, is_training: bool) -> None:
         self._source, self._copier, self._attempt = source, attempt.copier, attempt
-        self._is_timed = False
+        self.graph, self._is_timed = source.digest, False
         self._args = dict(zip(source.inputs, args, strict=True))
         self.sizes = source.sizes_of(args)
         weights = {node: arg for node, arg in self._args.items() if isinstance(arg, torch.nn.Parameter)}

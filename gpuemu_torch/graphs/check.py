@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,7 +32,7 @@ from gpuemu_torch.graphs.capture import Capture
 from gpuemu_torch.graphs.draws import drops_unseen
 from gpuemu_torch.graphs.parts import Part
 from gpuemu_torch.graphs.rewrites import made_up_for
-from gpuemu_torch.graphs.source import Sizes, name_of
+from gpuemu_torch.graphs.source import SUBCLASS, Sizes, name_of, namespace_of
 from gpuemu_torch.graphs.sweep import Sweep
 from gpuemu_torch.snapshots import is_on_host
 
@@ -54,15 +54,19 @@ class Graph:
     sets_autocast: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        nodes = self.sweep.source.nodes
-        self.may_run_twice = not any(map(_reaches_outside, nodes))
-        self.sets_autocast = any("autocast" in name_of(node) for node in nodes)
+        source = self.sweep.source
+        # A subclass, as DTensor is, has steps that the graph does not show.
+        self.may_run_twice = SUBCLASS not in source.unseen.values() and not any(
+            map(_reaches_outside, _with_bodies(source.nodes, source.attributes.values()))
+        )
+        self.sets_autocast = any("autocast" in name_of(node) for node in source.nodes)
 
     def label(self, layer: str) -> str:
         return f"{layer}{' (backward)' * self.is_backward}" if layer else self.site.name
 
     def gaps(self) -> Mapping[str, str]:
-        return {self.label(layer_of(part)): gap for part, gap in self.sweep.gaps().items()}
+        gaps = {self.label(layer_of(part)): gap for part, gap in self.sweep.gaps().items()}
+        return gaps | {self.label(layer): gap for layer, gap in self.sweep.unseen.items()}
 
 
 @dataclass
@@ -106,11 +110,12 @@ class PartsCheck:
         if room < most / 2:
             raise Retry(checks.QUEUE_FULL)
         chosen: dict[Part, None] = {}
-        is_full = False
+        is_full = is_too_large = False
         for part in sweep.candidates(attempt.reason, repeats_failures=site.mode == "raise"):
             needed = tap.extra_bytes(part)
             if needed > most:
                 sweep.missed(part, checks.TOO_LARGE)
+                is_too_large = True
             elif is_full := tap.nbytes + needed > room:
                 break
             else:
@@ -119,13 +124,11 @@ class PartsCheck:
         sweep.take(self, list(chosen))
         site.insist(is_full and bool(sweep.waiting()))
         if not chosen:
-            raise (
-                Retry(checks.QUEUE_FULL)
-                if is_full
-                else Unchecked(checks.TOO_LARGE)
-                if sweep.gaps()
-                else Declined
-            )
+            if is_full:
+                raise Retry(checks.QUEUE_FULL)
+            if is_too_large:
+                raise Unchecked(checks.TOO_LARGE)
+            raise Declined if sweep.parts else Unchecked(next(iter(sweep.unseen.values())))
         return list(chosen)
 
     def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
@@ -231,8 +234,20 @@ def _cause(error: Exception) -> Exception:
     return error
 
 
+def _with_bodies(nodes: Iterable[Any], attributes: Iterable[Any]) -> Iterator[Any]:
+    """With the steps of autograd functions and branches."""
+    yield from nodes
+    for attribute in attributes:
+        for module in attribute.modules() if isinstance(attribute, torch.fx.GraphModule) else ():
+            yield from module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+
+
 def _reaches_outside(node: Any) -> bool:
     """It may talk to other processes, or change state that it finds by name."""
-    namespace = getattr(node.target, "namespace", "aten")
+    namespace = namespace_of(node)
     is_named = any(isinstance(each, str) for each in (*node.args, *node.kwargs.values()))
-    return "c10d" in namespace or namespace == "symm_mem" or (namespace not in ("aten", "prims") and is_named)
+    return (
+        "c10d" in namespace
+        or namespace == "symm_mem"
+        or (namespace not in ("aten", "prims", "higher_order") and is_named)
+    )

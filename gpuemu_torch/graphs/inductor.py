@@ -118,7 +118,7 @@ def _generate(now: Compilation, run: Callable[[], Any], lowering: Any) -> Any:
     if not (lowering.cpp_wrapper or lowering.aot_mode) and isinstance(getattr(wrapper, "value", 0), str):
         try:
             names = _names(now, lowering, wrapper.value)
-            wrapper.value = taps.with_taps(wrapper.value, names)
+            wrapper.value = taps.with_taps(wrapper.value, now.source.digest, names)
             wrapper.value += _as_lowered(now, lowering.graph, names)
         except Exception as error:  # noqa: BLE001 - the graph is then judged whole
             LOG.warning("gpuemu: a compiled graph cannot be checked layer by layer: %s", described(error))

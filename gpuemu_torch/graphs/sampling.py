@@ -74,12 +74,13 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
     twin = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph)) if is_whole else None
     _follow_backward_graphs()
     _forwards[torch._guards.CompileContext.current_compile_id()] = forward
+    steps = _steps(graph)
     # That cache would bring the backward code without its graph.
     uncached = torch._functorch.config.patch(enable_autograd_cache=False)
     with inductor.compiling(source) as compilation, uncached if is_training else contextlib.nullcontext():
         compiled: Function = compile(graph, example_inputs)
-    is_only_python = isinstance(getattr(compiled, "__self__", compiled), torch.fx.GraphModule)
-    if hasattr(compiled, "gpuemu_site") or is_only_python or (decorated and not compilation.tapped):
+    is_untouched = getattr(compiled, "__self__", compiled) is graph and _steps(graph) == steps
+    if hasattr(compiled, "gpuemu_site") or is_untouched or (decorated and not compilation.tapped):
         return compiled
     key = _key_function(source, example_inputs)
     if twin is None:
@@ -103,6 +104,16 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
     function = watching.around(function, site)
     vars(function).update(gpuemu_site=site, gpuemu_forward=forward)
     return function
+
+
+def _steps(graph: Any) -> list[object]:
+    """The same as long as no backend has rewritten it."""
+    return [
+        (node, node.target, repr((node.args, node.kwargs)))
+        for module in graph.modules()
+        if isinstance(module, torch.fx.GraphModule)
+        for node in module.graph.nodes
+    ]
 
 
 def _site(forward: _Forward, name: str, compiled: Function, twin: Any = None) -> LiveSite:
@@ -149,7 +160,7 @@ def _in_parts(graph: Graph, compiled: Function, key: Callable[[Sequence[Any]], H
         attempt.finish(result)
         return result
 
-    return run if graph.sweep.parts else lambda *given: compiled(*given)
+    return run if graph.sweep.parts or graph.sweep.unseen else lambda *given: compiled(*given)
 
 
 @functools.cache
@@ -208,6 +219,8 @@ def _graph_name() -> str:
     # A model's `forward` is often inside a library's wrapper, whose name says nothing.
     args = frame.f_locals.get("args")
     owner = frame.f_locals.get("self", args[0] if isinstance(args, tuple) and args else None)
+    if frame.f_globals.get("__name__") == "torch._dynamo.external_utils":  # round one of torch's own layers
+        owner = frame.f_locals.get("fn")
     if isinstance(owner, torch.nn.Module) and "." not in function:
         function = type(owner).__name__
     return f"{function} [{torch._guards.CompileContext.current_compile_id()}]"

@@ -18,11 +18,13 @@ from gpuemu_core.sdk.kernels import Unchecked
 
 # Keys of a node's `custom` metadata, which torch hands on to the nodes that it makes from that one.
 MADE_FROM, HOLDS = "gpuemu_made_from", "gpuemu_holds"
+SUBCLASS = "a tensor subclass"
 
 _IN_PLACE = re.compile(
     r"(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|matmul))(__)?|.*[^_]_"
 )
 _NOT_IN_PLACE = (operator.and_, operator.or_, operator.not_, operator.is_)
+_NORMS = {torch.nn.functional.batch_norm: "training", torch.nn.functional.instance_norm: "use_input_stats"}
 _ROOT = re.compile(r"^[LG]\[[^\]]*\](\[[^\]]*\])*")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -54,6 +56,7 @@ class Source:
         self.outputs: Sequence[Any] = tree_leaves(self.nodes[-1].args[0])
         values = {node: value_of(node) for node in self.nodes}
         self.arrays = {node: _array(value) for node, value in values.items() if _is_dense(value)}
+        self.unseen = {node: kind for node, value in values.items() if (kind := _unseen_kind(node, value))}
         self.layers = {node: _layer(node) for node in self.nodes}
         self.places = {node: _place(node) for node in self.nodes}
         self.binders = _binders([values[node] for node in self.inputs])
@@ -135,13 +138,11 @@ class Source:
         tensors = [leaf for leaf in tree_leaves(list(values.values())) if _is_dense(leaf)]
         written = {at for t in tensors if not t.is_inference() and t._version for at in _memories(t)}
         for node in filter(_says_it_writes, self.nodes):
-            first = [*node.all_input_nodes[:1], *tree_leaves(node.kwargs.get("out"))]
-            targets = node.all_input_nodes if _is_opaque(node) else first
-            written |= {at for each in targets if isinstance(each, Node) for at in self.memory[each]}
+            written |= {at for each in _targets(node) if isinstance(each, Node) for at in self.memory[each]}
         writers: dict[int, list[Node]] = collections.defaultdict(list)
         for node in self.nodes:
             # The operators of a decorated kernel only look.
-            if not node.op.startswith("call") or getattr(node.target, "namespace", "") == "gpuemu":
+            if not node.op.startswith("call") or namespace_of(node) == "gpuemu":
                 continue
             for memory in self.touched(node) & written:
                 gives_it_back = memory in self.memory[node] and not _is_view(node)
@@ -164,6 +165,20 @@ def value_of(node: Node) -> Any:
 def name_of(node: Node) -> str:
     target = getattr(node.target, "overloadpacket", node.target)
     return str(getattr(target, "__name__", target))
+
+
+def namespace_of(node: Node) -> str:
+    """Dynamo leaves `torch.ops.library.name` as it was written, with no overload."""
+    if isinstance(node.target, torch._ops.OpOverloadPacket):
+        return str(node.target._qualified_op_name.partition("::")[0])
+    return str(getattr(node.target, "namespace", "aten"))
+
+
+def _unseen_kind(node: Node, value: Any) -> str | None:
+    """What it is, if it is a computed value that no part can be judged on."""
+    if isinstance(value, torch.Tensor) and not _is_dense(value):
+        return SUBCLASS if value.layout == torch.strided else "a sparse or nested tensor"
+    return "a Python number" if name_of(node) == "item" else None
 
 
 def _is_dense(value: Any) -> bool:
@@ -199,9 +214,40 @@ def _binders(values: Sequence[Any]) -> dict[Any, Callable[[Sequence[Any]], int]]
     return binders
 
 
+def _schemas(node: Node) -> list[Any]:
+    """An operator of torch's own with no overload is told by its name, since most have one with `out`."""
+    if isinstance(node.target, torch._ops.OpOverloadPacket):
+        return list(node.target._schemas.values()) if _is_opaque(node) else []
+    return [node.target._schema] if hasattr(node.target, "_schema") else []
+
+
+def _targets(node: Node) -> list[Any]:
+    """The arguments that a step which writes may write to."""
+    if _keeps_statistics(node):
+        return [*node.args[1:3], node.kwargs.get("running_mean"), node.kwargs.get("running_var")]
+    if not _is_opaque(node):
+        return [*node.all_input_nodes[:1], *tree_leaves(node.kwargs.get("out"))]
+    declared = [
+        node.args[at] if at < len(node.args) else node.kwargs.get(argument.name)
+        for schema in _schemas(node)
+        for at, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return list(tree_leaves(declared) or node.all_input_nodes)
+
+
+def _keeps_statistics(node: Node) -> bool:
+    """Neither its name nor a tensor's version shows that a norm in training updates them."""
+    if (flag := _NORMS.get(node.target)) is None:
+        return False
+    return bool(node.args[5] if len(node.args) > 5 else node.kwargs.get(flag, flag != "training"))
+
+
 def _says_it_writes(node: Node) -> bool:
-    if (schema := getattr(node.target, "_schema", None)) is not None:
-        return bool(schema.is_mutable)
+    if _keeps_statistics(node):
+        return True
+    if schemas := _schemas(node):
+        return any(schema.is_mutable for schema in schemas)
     if not node.op.startswith("call") or node.target in _NOT_IN_PLACE:
         return False
     is_asked = node.kwargs.get("inplace") is True or node.kwargs.get("out") is not None
@@ -210,7 +256,7 @@ def _says_it_writes(node: Node) -> bool:
 
 def _is_opaque(node: Node) -> bool:
     """It may write to any argument."""
-    is_foreign = getattr(node.target, "namespace", "aten") not in ("aten", "prims")
+    is_foreign = namespace_of(node) not in ("aten", "prims")
     return is_foreign or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 

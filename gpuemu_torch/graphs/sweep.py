@@ -40,6 +40,12 @@ class Sweep:
         self._taken: weakref.WeakKeyDictionary[object, Sequence[Part]] = weakref.WeakKeyDictionary()
         self._twins: dict[object, tuple[Any, ReferenceContract]] = {}
         self._turn = 0
+        # Results that no part gives, by their layer.
+        self.unseen = {
+            source.layers[node]: f"its result is {source.unseen[node]}"
+            for node in source.outputs
+            if node in source.unseen and node.op != "placeholder"
+        }
         self._cut()
 
     def _cut(self) -> None:

@@ -15,12 +15,16 @@ from typing import Any, Protocol
 
 _TAP = "gpuemu_tap"
 _LOOK_UP = f"{_TAP} = getattr(__import__('threading').current_thread(), {_TAP!r}, None)"
+# A custom operator may call another compiled graph, whose nodes have the same names.
+_OWN_ONLY = f"if {_TAP} and {_TAP}.graph != {{!r}}: {_TAP} = None"
 _TAPPED = re.compile(rf"if {_TAP}: {_TAP}\('([^']+)'")
 _LAUNCHERS = re.compile(r"call|partition_\d+")
 _FILLS_NOTHING = re.compile(r"empty_strided.*|reinterpret_tensor|alloc_from_pool|assert_.*")
 
 
 class Tap(Protocol):
+    graph: str  # the digest of the one whose buffers it wants
+
     def __call__(self, name: str, tensor: Any) -> None: ...
 
 
@@ -42,7 +46,7 @@ def names_in(code: str) -> set[str]:
     return set(_TAPPED.findall(code))
 
 
-def with_taps(code: str, names: Mapping[str, Sequence[str]]) -> str:
+def with_taps(code: str, graph: str, names: Mapping[str, Sequence[str]]) -> str:
     """`names` says what the tap is to call each buffer."""
     added: dict[int, list[str]] = {}
 
@@ -53,12 +57,15 @@ def with_taps(code: str, names: Mapping[str, Sequence[str]]) -> str:
         if not isinstance(function, ast.FunctionDef) or not _LAUNCHERS.fullmatch(function.name):
             continue
         add(function.body[0], _LOOK_UP)
+        add(function.body[0], _OWN_ONLY.format(graph))
         # A buffer that one kernel both makes and overwrites is renamed before it holds anything.
         filled: set[str] = set()
         for statement in _statements(function.body):
-            mentioned = [each.id for each in ast.walk(statement) if isinstance(each, ast.Name)]
-            if isinstance(statement, ast.Delete):
-                going = [buffer for buffer in mentioned if buffer in filled]
+            mentioned = _names(statement)
+            # A branch or a loop may let go of a buffer too, and what it makes may not be there afterwards.
+            if isinstance(statement, ast.Delete | ast.If | ast.While | ast.For):
+                deletes = (each for each in ast.walk(statement) if isinstance(each, ast.Delete))
+                going = sorted(filled.intersection(name for each in deletes for name in _names(each)))
                 filled.difference_update(going)
             elif isinstance(statement, ast.Return):
                 going = sorted({*filled, *mentioned})
@@ -73,6 +80,10 @@ def with_taps(code: str, names: Mapping[str, Sequence[str]]) -> str:
         indent = lines[at][: len(lines[at]) - len(lines[at].lstrip())]
         lines[at:at] = [indent + line for line in added[at]]
     return "\n".join(lines)
+
+
+def _names(statement: ast.stmt) -> list[str]:
+    return [each.id for each in ast.walk(statement) if isinstance(each, ast.Name)]
 
 
 def _statements(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
