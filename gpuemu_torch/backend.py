@@ -14,6 +14,7 @@ import wrapt
 from gpuemu_core.sdk.kernels import SUSPENDED, Function
 from gpuemu_core.sdk.live import LiveSite, frameworks
 from gpuemu_torch.graphs.sampling import Watching, note_unchecked, sampled
+from gpuemu_torch.saved.compiler import own_backend
 
 _FOUND = types.SimpleNamespace(kind=None)  # what GPUEMU_WATCH=auto calls a graph, if it is on
 
@@ -53,7 +54,9 @@ def _compile(compile: Function, output: Any, args: Any, kwargs: Any) -> Any:
     if decorated is None and _FOUND.kind is None:
         return compile(*args, **kwargs)
     kind = None if decorated else _FOUND.kind
-    return sampled(args[0], args[1], compile, Watching(_options_of(output.compiler_fn), kind, decorated))
+    backend = output.compiler_fn
+    watching = Watching(_options_of(backend), kind, decorated, backend=own_backend(backend))
+    return sampled(args[0], args[1], compile, watching)
 
 
 def _decorated_caller() -> LiveSite | None:

@@ -129,11 +129,17 @@ def spell(value: object, modules: Iterable[types.ModuleType | None] = ()) -> str
         ]
         with contextlib.suppress(AttributeError):
             names += [dotted] if "." in dotted and operator.attrgetter(dotted)(module) == value else []
-        file = getattr(module, "__file__", None)
+        file = file_of(module)
         if names and file and file.endswith(".py") and not module.__name__.startswith("gpuemu"):
             name = dotted if dotted in names else names[0]
             return f"{module.__name__ if 'site-packages' in file else portable(Path(file))}:{name}"
     return None
+
+
+def file_of(module: object) -> str | None:
+    """Python takes `__file__` from a script that has reached its end, though checks go on after that."""
+    known = getattr(module, "__dict__", {})
+    return known.get("__file__") or getattr(known.get("__loader__"), "path", None)
 
 
 def portable(path: Path) -> str:

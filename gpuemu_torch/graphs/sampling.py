@@ -27,6 +27,7 @@ from gpuemu_torch.snapshots import is_on_host
 _EMULATED_QUEUE = 4 << 30  # bytes: an emulated call is replayed in float64, from a copy of the weights
 # Up to these, a graph is judged whole: the steps of one that has no layers, and the weights of an emulated one.
 _FEW_STEPS, _FEW_WEIGHTS = 200, 2**22
+_DIFFERENTIATING = ("_grad_increment_nesting", "_jvp_increment_nesting")
 _RANDOM = ("rand", "bernoulli", "dropout", "normal", "uniform")
 
 
@@ -38,6 +39,7 @@ class Watching:
     decorated: LiveSite | None = None
     # Goes round the function that samples a graph's calls, forward or backward.
     around: Callable[[Function, LiveSite], Function] = lambda function, site: function
+    backend: Any = None  # if it is the program's own
 
 
 @dataclass(eq=False)
@@ -70,6 +72,11 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
     has_layers = len(set(source.layers.values()) - {""}) > 1 or len(source.nodes) > _FEW_STEPS
     has_own_kernel = any("triton_kernel" in name_of(node) for node in source.nodes)
     is_whole = not (draws or decorated or has_own_kernel or (is_large if is_emulated else has_layers))
+    # What `torch.func.grad` gives rests on steps that no value leads back to.
+    if any(name_of(node) in _DIFFERENTIATING for node in source.nodes):
+        if decorated:
+            return compile(graph, example_inputs)  # type: ignore[no-any-return]
+        is_whole = True
     # Inductor rewrites the graph that it is given.
     twin = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph)) if is_whole else None
     _follow_backward_graphs()
@@ -97,7 +104,7 @@ def sampled(graph: Any, example_inputs: Sequence[Any], compile: Function, watchi
             explain, twin, Target(watching.options, arch), search=site.mode == "raise"
         )
         function = site.checked(compiled, lambda args, kwargs: key(args))
-    made = Compiled(source, forward.options, compilation.lowered)
+    made = Compiled(source, forward.options, compilation.lowered, watching.backend)
     site.saving = (
         functools.partial(save_part, made) if twin is None else functools.partial(save_whole, made, twin)
     )

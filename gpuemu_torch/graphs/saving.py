@@ -30,6 +30,7 @@ class Compiled:
     source: Source
     options: Mapping[str, Any]  # from `compiler.options_now`
     lowered: str | None  # from `lowered.comment_in`
+    backend: Any = None  # from `compiler.own_backend`
 
 
 def save_whole(compiled: Compiled, module: Any, finding: Finding, check: Check) -> Saving:
@@ -85,7 +86,11 @@ def _saved(
         call = data.Call(data.Missing("the graph", len(describer.local) - 1), list(given))
         source = traced(describer, call, "torch", mode)[0]
     is_dynamic = bool(compiled.source.sizes)
-    again = compiler.saved_compiler(source.function, compiled.options, describer, dynamic=is_dynamic)
+    again = compiler.saved_compiler(
+        source.function, compiled.options, describer, compiled.backend, dynamic=is_dynamic
+    )
+    if compiled.backend is not None and again.backend is None and compiled.lowered is None:
+        raise Unsaved("it needs its backend, which is not at the top level of a file")
     ways = [data.Way("its graph, compiled afresh", data.Call(again, source.args), None)]
     try:
         piece = Slice(compiled.lowered, compiled.source) if compiled.lowered else None

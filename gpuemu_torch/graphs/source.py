@@ -176,13 +176,18 @@ def namespace_of(node: Node) -> str:
 
 def _unseen_kind(node: Node, value: Any) -> str | None:
     """What it is, if it is a computed value that no part can be judged on."""
-    if isinstance(value, torch.Tensor) and not _is_dense(value):
+    if isinstance(value, torch.Tensor) and not _is_dense(_unwrapped(value)):
         return SUBCLASS if value.layout == torch.strided else "a sparse or nested tensor"
     return "a Python number" if name_of(node) == "item" else None
 
 
 def _is_dense(value: Any) -> bool:
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+    if (
+        not isinstance(value, torch.Tensor)
+        or value.layout != torch.strided
+        or value.is_nested
+        or _is_wrapped(value)
+    ):
         return False
     return isinstance(value, torch._subclasses.FakeTensor) or type(value) is torch.Tensor
 
@@ -198,7 +203,18 @@ def _expression(size: Any) -> Any:
 
 
 def _memories(value: Any) -> set[int]:
-    return {leaf.untyped_storage()._cdata for leaf in tree_leaves(value) if _is_dense(leaf)}
+    return {leaf.untyped_storage()._cdata for leaf in map(_unwrapped, tree_leaves(value)) if _is_dense(leaf)}
+
+
+def _is_wrapped(value: Any) -> bool:
+    """By vmap or grad. It has no memory of its own."""
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def _unwrapped(value: Any) -> Any:
+    while _is_wrapped(value):
+        value = torch._C._functorch.get_unwrapped(value)
+    return value
 
 
 def _binders(values: Sequence[Any]) -> dict[Any, Callable[[Sequence[Any]], int]]:

@@ -60,18 +60,21 @@ def with_taps(code: str, graph: str, names: Mapping[str, Sequence[str]]) -> str:
         add(function.body[0], _OWN_ONLY.format(graph))
         # A buffer that one kernel both makes and overwrites is renamed before it holds anything.
         filled: set[str] = set()
-        for statement in _statements(function.body):
+        statements = list(_statements(function.body))
+        overdue = _pooled_by_end(statements)
+        for at, statement in enumerate(statements):
             mentioned = _names(statement)
             # A branch or a loop may let go of a buffer too, and what it makes may not be there afterwards.
             if isinstance(statement, ast.Delete | ast.If | ast.While | ast.For):
                 deletes = (each for each in ast.walk(statement) if isinstance(each, ast.Delete))
                 going = sorted(filled.intersection(name for each in deletes for name in _names(each)))
-                filled.difference_update(going)
             elif isinstance(statement, ast.Return):
                 going = sorted({*filled, *mentioned})
             else:
                 going = []
                 filled.update(mentioned if _may_fill(statement) else ())
+            going += sorted(filled.intersection(overdue.get(at, ())).difference(going))
+            filled.difference_update(going)
             for buffer in going:
                 for name in names.get(buffer, ()):
                     add(statement, f"if {_TAP}: {_TAP}({name!r}, {buffer})")
@@ -80,6 +83,20 @@ def with_taps(code: str, graph: str, names: Mapping[str, Sequence[str]]) -> str:
         indent = lines[at][: len(lines[at]) - len(lines[at].lstrip())]
         lines[at:at] = [indent + line for line in added[at]]
     return "\n".join(lines)
+
+
+def _pooled_by_end(statements: Sequence[ast.stmt]) -> Mapping[int, Sequence[str]]:
+    """With `memory_planning`, a buffer keeps its name after its place in the pool has gone to another."""
+    ends: dict[str, int] = {}
+    for at, statement in enumerate(statements):
+        names = [] if isinstance(statement, ast.Delete) else _names(statement)
+        ends |= {name: at + 1 for name in names if name in ends}
+        if isinstance(statement, ast.Assign) and "alloc_from_pool" in names:
+            ends[names[0]] = at + 1
+    by_end: dict[int, list[str]] = {}
+    for name, end in ends.items():
+        by_end.setdefault(end, []).append(name)
+    return by_end
 
 
 def _names(statement: ast.stmt) -> list[str]:

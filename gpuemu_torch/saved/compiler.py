@@ -33,11 +33,23 @@ def options_now(patches: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in now.items() if value != entries[name].default} | dict(patches)
 
 
+def own_backend(backend: Any) -> Any:
+    """The program's own, out of Dynamo's wrappers. None for one of torch's."""
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    own = getattr(backend, "compiler_fn", None)
+    return None if own is None or _is_ours(own) else own
+
+
 def saved_compiler(
-    function: data.Value, options: Mapping[str, Any], describer: Describes, **more: Any
+    function: data.Value, options: Mapping[str, Any], describer: Describes, own: Any = None, **more: Any
 ) -> data.Compiled:
+    """`own` is a backend of the program's. If it has no name, Inductor takes its place."""
     kept: dict[str, data.Value] = {}
     lacks = []
+    if own is not None:
+        more["backend"] = describer.name_of(own)
+        lacks += ["its backend"] * (more["backend"] is None)
     for name, value in options.items():
         if _PASS.fullmatch(name) and value is not None:
             if (described := _code(value, describer)) is None:
@@ -76,8 +88,7 @@ def compiled_as(kernel: Any, source: Any, describer: Describes, path: str) -> da
         backend = backend._torchdynamo_orig_backend
     more: dict[str, Any] = {"dynamic": bool(getattr(backend, "dynamic", False))}
     options = getattr(backend, "config", None) or getattr(backend, "kwargs", {}).get("options") or {}
-    own = getattr(backend, "compiler_fn", None)
-    if own is not None and not _is_ours(own):
+    if (own := own_backend(backend)) is not None:
         more["backend"] = describer.describe(own)
     return saved_compiler(describer.describe(source, path), options_now(options), describer, **more)
 

@@ -6,6 +6,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import gpuemu
+from gpuemu_torch.graphs import taps
 from gpuemu_torch.graphs.sampling import Watching, sampled
 from tests.live.conftest import fresh_counts  # noqa: F401
 from tests.torch.test_compile import fresh_compiler  # noqa: F401
@@ -150,3 +151,32 @@ def test_running_statistics_are_judged(momentum):
 
     torch.compile(Pair(nn.BatchNorm1d(WIDTH)), backend=checking(backend))(rows())
     assert all_passed() if momentum == 0.1 else failures()
+
+
+def test_a_pooled_buffer_is_seen_before_another_takes_its_place():
+    code = """def call(args):
+    buf0 = alloc_from_pool(args, 0)
+    fill(buf0, 1)
+    buf1 = alloc_from_pool(args, 0)
+    fill(buf1, 2)
+    return (buf1,)"""
+    scope, seen = {"alloc_from_pool": lambda pool, at: pool, "fill": list.append}, {}
+    exec(taps.with_taps(code, "graph", {"buf0": ["first"], "buf1": ["second"]}), scope)
+
+    def tap(name, buffer):
+        seen[name] = buffer[-1]
+
+    tap.graph = "graph"
+    with taps.tapping(tap):
+        scope["call"]([])
+    assert seen == {"first": 1, "second": 2}
+
+
+@pytest.mark.parametrize("factor", [1, 1.01])
+def test_a_graph_with_vmap_and_grad_inside_is_judged(factor):
+    def backend(graph, inputs):
+        return lambda *args: [factor * each for each in graph(*args)]
+
+    slopes = torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))
+    torch.compile(Pair(slopes), backend=checking(backend), fullgraph=True)(rows())
+    assert all_passed() if factor == 1 else failures()

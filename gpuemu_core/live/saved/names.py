@@ -51,7 +51,7 @@ def import_source(source: str) -> types.ModuleType:
 
 
 def source_of(module: types.ModuleType | None) -> str | None:
-    file = getattr(module, "__file__", None)
+    file = targets.file_of(module)
     if module is None or not file or not file.endswith(".py") or not Path(file).is_file():
         return None
     is_installed = "-packages" in file and module.__name__ not in _SCRIPTS
@@ -60,7 +60,9 @@ def source_of(module: types.ModuleType | None) -> str | None:
 
 def is_defined_on_import(module: types.ModuleType, path: str) -> bool:
     """What a script makes under its `__main__` guard is not."""
-    return module.__name__ not in _SCRIPTS or path.partition(".")[0] in _unguarded_names(str(module.__file__))
+    return module.__name__ not in _SCRIPTS or path.partition(".")[0] in _unguarded_names(
+        str(targets.file_of(module))
+    )
 
 
 def _may_be_named(value: Any) -> bool:
