@@ -16,6 +16,7 @@ from gpuemu_core.sdk.live import LiveSite, frameworks
 from gpuemu_torch.graphs.sampling import Watching, note_unchecked, sampled
 from gpuemu_torch.saved.compiler import own_backend
 
+_KIND = "compiled graph"
 _FOUND = types.SimpleNamespace(kind=None)  # what GPUEMU_WATCH=auto calls a graph, if it is on
 
 
@@ -34,8 +35,21 @@ compile_and_check.__name__ = "gpuemu"
 
 
 def watch_every_graph() -> None:
-    _FOUND.kind = "compiled graph"
+    _FOUND.kind = _KIND
     watch_decorated_graphs()
+
+
+def note_graphs_made_ahead(aot_compile: types.ModuleType) -> None:
+    """`aot_compile` calls its backend by itself, and what it has saved is loaded with no backend at all."""
+
+    def noting(make: Function, function: Any, args: Any, kwargs: Any) -> None:
+        make(*args, **kwargs)
+        if not SUSPENDED.get():
+            code = getattr(getattr(function, "_artifacts", None), "original_code", None)
+            note_unchecked(_KIND, "it is compiled ahead of time", getattr(code, "co_name", None))
+
+    if hasattr(getattr(aot_compile, "AOTCompiledFunction", None), "__post_init__"):
+        wrapt.wrap_function_wrapper(aot_compile, "AOTCompiledFunction.__post_init__", noting)
 
 
 @functools.cache

@@ -52,9 +52,19 @@ def _watch_graphs(output_graph: ModuleType) -> None:
     watch_every_graph()
 
 
+def _note_graphs_made_ahead(aot_compile: ModuleType) -> None:
+    from gpuemu_torch.backend import note_graphs_made_ahead
+
+    note_graphs_made_ahead(aot_compile)
+
+
 @hookimpl
 def gpuemu_presets() -> Iterable[Preset]:
-    return [Preset("torch._dynamo.output_graph", _watch_graphs), *presets()]
+    return [
+        Preset("torch._dynamo.output_graph", _watch_graphs),
+        Preset("torch._dynamo.aot_compile", _note_graphs_made_ahead),
+        *presets(),
+    ]
 
 
 @hookimpl

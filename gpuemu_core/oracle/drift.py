@@ -20,6 +20,8 @@ _STEP = 2.0**-20
 _FEWEST, _MOST = 32, 2**16  # elements
 # Roundings that may all lean one way, as those of a constant and of a row's sum do.
 _LEANING = 3
+# Tensor cores may cut both operands short, and not round them: each of up to 16 products in a row loses 0.72 units.
+_LEANING_IN_TF32 = 12
 # A term that is lost in the rounding of a sum is wholly wrong, and rightly so. Only larger ones count.
 _STANDS_OUT = 8
 _EXPLAINED = 0.75
@@ -135,7 +137,8 @@ def _beyond_rounding(
     def amount_of(error: np.ndarray) -> float:
         return _amount(error[kept], fit.slope[kept], noise[kept])
 
-    limits = [_LEANING * precision.unit, 1.5 * math.sqrt(np.mean([amount_of(e) ** 2 for e in simulated]))]
+    leaning = _LEANING_IN_TF32 if precision.unit == dtypes.TF32_UNIT else _LEANING
+    limits = [leaning * precision.unit, 1.5 * math.sqrt(np.mean([amount_of(e) ** 2 for e in simulated]))]
     if own := problem.at_working_precision(in_float32=False):
         written = _at(own[fit.output], fit.places) - right
         if np.abs(written).mean() < 4 * np.abs(fit.error).mean():  # or the kernel is nothing like it

@@ -134,8 +134,8 @@ def _site(forward: _Forward, name: str, compiled: Function, twin: Any = None) ->
     return site
 
 
-def note_unchecked(kind: str, reason: str) -> None:
-    site = LiveSite(_site, Request(name=_graph_name(), kind=kind))
+def note_unchecked(kind: str, reason: str, name: str | None = None) -> None:
+    site = LiveSite(_site, Request(name=name or _graph_name(), kind=kind))
     site.start()
     site.skip(reason)
 

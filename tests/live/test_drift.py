@@ -74,3 +74,18 @@ def test_a_given_tolerance_is_the_only_rule():
     kernel = gpuemu.validate(reference=lambda x: x, rtol=0.05)(lambda x: (1.02 * x.astype("f")).astype(BF16))
     kernel(normal(512))
     assert counts().passed == 1
+
+
+@pytest.mark.parametrize("factor", [1, 0.98])
+def test_products_of_truncated_tf32_rightly_lean_one_way(factor):
+    def chain(x, w, cut=lambda x: x):
+        for _ in range(8):
+            x = cut(x) @ cut(w)
+        return x
+
+    def kernel(x, w):
+        return factor * chain(x, w, lambda x: (x.view("u4") & np.uint32(0xFFFFE000)).view("f"))
+
+    checked = gpuemu.validate(reference=lambda x, w: chain(x, w), precision="tf32")(kernel)
+    checked(normal(32, 64, dtype="f"), normal(64, 64, seed=1, dtype="f", scale=0.125))
+    assert (counts().passed, counts().failed) == (factor == 1, factor != 1)

@@ -263,11 +263,17 @@ def test_auto_finds_a_graph_of_any_backend_and_says_so(tmp_path):
         def wave(x):
             return torch.sin(x)
 
+        def ahead(x):
+            return x + 1
+
+        torch._dynamo.config.enable_aot_compile = True
         if __name__ == "__main__":
             torch.compile(wave, backend=careless)(torch.randn(8))
+            torch.compile(ahead, backend="eager", fullgraph=True).aot_compile(((torch.ones(8),), {}))
     """
     said = run_python(tmp_path, "main.py", files={"main.py": program}, GPUEMU_WATCH="auto").stderr
-    assert "watching 1 compiled graph" in said and "wave [0/0] is wrong" in said
+    assert "never judged (it is compiled ahead of time): ahead" in said
+    assert re.search(r"watching \d compiled graph", said) and "wave [0/0] is wrong" in said
     # It is stored once the script has ended, with the backend's name.
     again = run_python(tmp_path, "-m", "gpuemu", "reproduce", re.search(r"reproduce (0x\w+)", said)[1])
     assert again.returncode == 1 and "main.py:careless" in again.stdout
