@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,6 +28,7 @@ _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty",
 _RANKING = frozenset({"topk", "sort", "kthvalue", "median", "mode"})
 # Small arguments can have a product that would take all the host's memory in float64.
 _PRODUCTS, _LARGEST_PRODUCT = frozenset({"mm", "bmm", "addmm", "baddbmm"}), 2**28
+_COLLECTIVE = re.compile(r"all_?(reduce|gather|(to|2)_?all)|reduce_?scatter")
 _SCATTERING = frozenset({"index_put", "scatter", "index_copy"})
 
 
@@ -170,13 +172,18 @@ class _Operators(ThreadMode):
 
     def _inside(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A custom operator's own steps are guarded and widened too: it may write to the program's cache."""
-        if "c10d" in func.namespace or func.namespace == "symm_mem":
+        if is_collective(func.namespace, func.overloadpacket.__name__):
             raise Unchecked("talks to other processes")  # One rank's extra collective would hang them all.
         if any(isinstance(value, str) for value in (*args, *kwargs.values())):
             raise Unchecked(f"{func.overloadpacket.__name__} may look up state by name")
         args, kwargs = copied((args, kwargs))  # Its body may be native code.
         with self:
             return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+def is_collective(namespace: str, name: str) -> bool:
+    """An engine's own may take its group as a number, and is then known only by its name."""
+    return "c10d" in namespace or namespace == "symm_mem" or bool(_COLLECTIVE.search(name))
 
 
 def _multiplies(func: Any, name: str, args: Any, result: Any) -> bool:

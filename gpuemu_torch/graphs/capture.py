@@ -22,6 +22,7 @@ from gpuemu_torch.snapshots import is_on_host
 
 _SMALL_WEIGHT = 2**16  # elements
 _SEEDS_BYTES = 1 << 12
+_MOST_WATCHED = 1 << 22  # bytes of inputs that are copied again, to see that they were left alone
 
 # A value of the call: a node's, or that of a graph's input afterwards, or what tells a draw.
 Key: TypeAlias = Node | tuple[Node] | str
@@ -62,6 +63,28 @@ class Capture:
     def want(self, part: Part) -> None:
         self.nbytes += self.extra_bytes(part)
         self._wanted.update(_keys(part))
+
+    def watch_inputs(self, room: float) -> None:
+        """Those that the source only reads. A module's buffers are left out: observers write to them unannounced."""
+        source, room = self._source, min(room - self.nbytes, _MOST_WATCHED)
+        plain = {node: arg for node, arg in self._args.items() if node in source.arrays}
+        written = {arg.untyped_storage()._cdata for n, arg in plain.items() if source.is_written_after(n)}
+        for node, arg in plain.items():
+            is_own = node not in self._is_weight and "_buffers_" not in node.name
+            is_own = is_own and source.handed_out.isdisjoint(source.memory[node])
+            is_read = node in self._wanted and is_own and arg.untyped_storage()._cdata not in written
+            if is_read and (size := self._bytes_of(node)) <= room:
+                room -= size
+                self._wanted.add((node,))
+
+    def overwritten(self, part: Part) -> Node | None:
+        """An input of this part's that the call changed, and the source does not."""
+        for node in part.inputs:
+            if {node, (node,)} <= self._copies.keys() and not self._source.is_written_after(node):
+                before, after = (dtypes.bits(self._values(key)) for key in (node, (node,)))
+                if not np.array_equal(before, after):
+                    return node
+        return None
 
     def begin(self) -> None:
         """Before the call, which may overwrite its inputs."""

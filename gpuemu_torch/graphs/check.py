@@ -34,6 +34,7 @@ from gpuemu_torch.graphs.parts import Part
 from gpuemu_torch.graphs.rewrites import made_up_for
 from gpuemu_torch.graphs.source import SUBCLASS, Sizes, name_of, namespace_of
 from gpuemu_torch.graphs.sweep import Sweep
+from gpuemu_torch.guard import is_collective
 from gpuemu_torch.snapshots import is_on_host
 
 # One call leaves the rest of the queue to other kernels.
@@ -114,7 +115,7 @@ class PartsCheck:
         for part in sweep.candidates(attempt.reason, repeats_failures=site.mode == "raise"):
             needed = tap.extra_bytes(part)
             if needed > most:
-                sweep.missed(part, checks.TOO_LARGE)
+                sweep.was_too_large(part)
                 is_too_large = True
             elif is_full := tap.nbytes + needed > room:
                 break
@@ -129,6 +130,9 @@ class PartsCheck:
             if is_too_large:
                 raise Unchecked(checks.TOO_LARGE)
             raise Declined if sweep.parts else Unchecked(next(iter(sweep.unseen.values())))
+        # A backward graph may overwrite what was saved for it.
+        if attempt.reason in ("first", "sweep") and tap.may_run_twice and not self._graph.is_backward:
+            tap.watch_inputs(room)
         return list(chosen)
 
     def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
@@ -144,6 +148,7 @@ class PartsCheck:
 
     def _judge(self) -> Finding:
         sweep, judged, reasons = self._sweep, dict[Part, Judged](), list[Exception]()
+        overwrites: list[tuple[str, Finding, Judged]] = []
         for part in self._parts:
             try:
                 WORKER.between_parts()
@@ -160,6 +165,10 @@ class PartsCheck:
                     self._graph.site.tally.log_once(logging.INFO, part.structure, text, error)
                 sweep.missed(part, reason, for_good=not isinstance(error, Retry))
                 continue
+            if not overwrites and (node := self.tap.overwritten(part)) is not None:
+                message = f"it wrote to its input {part.names[node]}, which its source only reads"
+                finding = replace(found.finding, verdict=Verdict("fail", "mismatch", message))
+                overwrites.append((self._graph.site.name, finding, found))
             # A mask of zeros, say, is all that a part with no float input will ever give.
             is_fixed = not any(dtypes.is_float(form.dtype) for form in found.forms.values())
             if is_fixed and "zeros_would_pass" in found.finding.verdict.rules:
@@ -172,7 +181,7 @@ class PartsCheck:
         verdicts = {part: found.finding.verdict for part, found in judged.items()}
         passed = [part for part, verdict in verdicts.items() if verdict.ok]
         failed = {part: v for part, v in verdicts.items() if v.status == "fail" and self._stands(part)}
-        wrong = [
+        wrong = overwrites + [
             (self._graph.label(layer), replace(judged[part].finding, verdict=verdict), judged[part])
             for layer, (part, verdict) in self._graph.blame(failed, sweep.parts).items()
         ]
@@ -244,10 +253,7 @@ def _with_bodies(nodes: Iterable[Any], attributes: Iterable[Any]) -> Iterator[An
 
 def _reaches_outside(node: Any) -> bool:
     """It may talk to other processes, or change state that it finds by name."""
-    namespace = namespace_of(node)
+    if (namespace := namespace_of(node)) in ("aten", "prims", "higher_order"):
+        return False
     is_named = any(isinstance(each, str) for each in (*node.args, *node.kwargs.values()))
-    return (
-        "c10d" in namespace
-        or namespace == "symm_mem"
-        or (namespace not in ("aten", "prims", "higher_order") and is_named)
-    )
+    return is_named or is_collective(namespace, name_of(node))

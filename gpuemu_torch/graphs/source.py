@@ -67,6 +67,8 @@ class Source:
         }
         self.memory = {node: _memories(value) for node, value in values.items()}
         self.writers = self._writers(values)
+        # The memory that steps get whose bodies may write to it unannounced, as an autograd function's kernel does.
+        self.handed_out = {memory for node in filter(_is_opaque, self.nodes) for memory in self.touched(node)}
         self._users: dict[int, list[Node]] = collections.defaultdict(list)
         for node in self.nodes:
             node.meta = {}

@@ -11,7 +11,15 @@ from typing import Any
 
 from torch.fx import Node
 
-from gpuemu_core.sdk.live import NOT_YET, Lineage, ReferenceContract, Request, contract_for, frameworks
+from gpuemu_core.sdk.live import (
+    NOT_YET,
+    Lineage,
+    ReferenceContract,
+    Request,
+    checks,
+    contract_for,
+    frameworks,
+)
 from gpuemu_torch.graphs.parts import Part, parts_of
 from gpuemu_torch.graphs.source import Source
 
@@ -28,6 +36,11 @@ class _Progress:
     gap: str | None = NOT_YET
     has_passed: bool = False
     is_wrong: bool = False
+    was_too_large: bool = False  # A pass in a smaller call says nothing of those sizes.
+
+    @property
+    def lack(self) -> str | None:
+        return self.gap or (f"{checks.TOO_LARGE} in some calls" if self.was_too_large else None)
 
 
 class Sweep:
@@ -124,13 +137,17 @@ class Sweep:
         known.tries += _MOST_TRIES if for_good else 1
         known.gap = known.gap and reason
 
+    def was_too_large(self, part: Part) -> None:
+        self.missed(part, checks.TOO_LARGE)
+        self._of(part).was_too_large = True
+
     def is_settled(self, part: Part) -> bool:
         """Its buffer has been seen to hold the right value, or there will be no better chance to tell."""
         return self._of(part).has_passed or self._of(part).tries > 0
 
     def gaps(self) -> Mapping[Part, str]:
         with self._lock:
-            return {part: gap for part in self.parts if (gap := self._of(part).gap)}
+            return {part: gap for part in self.parts if (gap := self._of(part).lack)}
 
     def _of(self, part: Part) -> _Progress:
         return self._progress[part.identity]

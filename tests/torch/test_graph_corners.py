@@ -29,6 +29,7 @@ def double_(x, out):
 
 define("double_into(Tensor x, Tensor(a!) out) -> ()", double_, lambda x, out: None)
 define("by_name(Tensor x, str layer) -> Tensor", lambda x, layer: x + 1, lambda x, layer: x.clone())
+define("all_reduce(Tensor x, int group) -> Tensor", lambda x, group: x + 1, lambda x, group: x.clone())
 define("nested(Tensor x) -> Tensor", lambda x: (INNER and INNER.pop()(x), x + 1)[1], lambda x: x.clone())
 
 
@@ -110,7 +111,12 @@ class Reducing(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     ("between", "may"),
-    [(torch.sin, True), (lambda x: torch.ops.corners.by_name(x, "cache"), False), (Reducing.apply, False)],
+    [
+        (torch.sin, True),
+        (lambda x: torch.ops.corners.by_name(x, "cache"), False),
+        (Reducing.apply, False),
+        (lambda x: torch.ops.corners.all_reduce(x, 0), False),
+    ],
 )
 def test_a_graph_that_reaches_outside_is_never_run_twice(between, may):
     with torch.enable_grad():
@@ -180,3 +186,23 @@ def test_a_graph_with_vmap_and_grad_inside_is_judged(factor):
     slopes = torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))
     torch.compile(Pair(slopes), backend=checking(backend), fullgraph=True)(rows())
     assert all_passed() if factor == 1 else failures()
+
+
+def test_a_write_to_an_input_that_the_source_only_reads_fails(caplog):
+    x = rows()
+
+    def careless(graph, inputs):
+        return lambda *args: (graph(*args), x[0].zero_())[0]
+
+    torch.compile(Pair(torch.sin), backend=checking(careless))(x)
+    assert failures() and "it wrote to its input x_" in caplog.text
+
+
+def test_sizes_at_which_a_part_was_too_large_stay_a_gap(monkeypatch):
+    monkeypatch.setenv("GPUEMU_QUEUE_SIZE", "64KB")
+    monkeypatch.setenv("GPUEMU_SAMPLE_RATE", "1")
+    compiled = torch.compile(Pair(torch.sin), backend=checking(as_it_is), dynamic=True)
+    compiled(rows())
+    assert all_passed()
+    compiled(torch.randn(500, WIDTH))
+    assert list(gaps().values()) == ["too large in some calls"]
