@@ -107,7 +107,7 @@ def agree(found: np.ndarray, expected: np.ndarray) -> bool:
 
 def _counts(shape: Shape, most: float) -> dict[int, int]:
     """Outer axes go first: batches and heads are independent, where positions may not be."""
-    sizes, counts = list(shape), {}
+    sizes, counts = list(shape), dict[int, int]()
     for axis in range(len(shape)):
         if math.prod(sizes) > (_SLACK if counts else 1) * most:
             while math.prod(sizes) > most and sizes[axis] > _FEWEST:

@@ -88,7 +88,7 @@ class Capture:
 
     def begin(self) -> None:
         """Before the call, which may overwrite its inputs."""
-        self._names = {getattr(key, "name", key): key for key in self._wanted if not isinstance(key, tuple)}  # type: ignore[misc]
+        self._names = {getattr(key, "name", key): key for key in self._wanted if not isinstance(key, tuple)}
         for node, arg in self._args.items():
             if node in self._wanted and isinstance(arg, torch.Tensor):
                 self._copy(node, arg)
@@ -132,7 +132,8 @@ class Capture:
         ends: dict[Key, Any] = {
             node: value for node, value in given if getattr(node, "op", "") != "placeholder"
         }
-        for key, value in {**ends, **{(node,): arg for node, arg in self._args.items()}}.items():
+        ends.update(((node,), arg) for node, arg in self._args.items())
+        for key, value in ends.items():
             if key in self._wanted and isinstance(value, torch.Tensor):
                 if is_same_run:
                     self._returned.add(key)
