@@ -7,6 +7,8 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 # Reordering would leave the files with a few slow tests for last, on one core.
 PYTEST := pytest -q -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 OLDEST_TRITON := 3.6.0
+# Its checkpointing would bring 35 more packages, which no test uses.
+FLAX := flax optax treescope
 # The core, and the kernels that try for a wrong verdict.
 QUICK := tests/core tests/released tests/verdicts/test_wrong_kernels.py tests/verdicts/test_deliberate_refusals.py
 # One thread each: the tests run in parallel, and their arrays are small.
@@ -57,6 +59,7 @@ $(BIN)/python:
 
 .venv/dev.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) -c constraints.txt -e '.[dev]'
+	$(PIP) -c constraints.txt --no-deps $(FLAX)
 	@$(COMPILE)
 	@touch $@
 

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen, nnx
 
 from tests.adapters.counting import validated
 from tests.live.support import normal
 
-linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
 X = jnp.asarray(normal(4, 16))
 
 
