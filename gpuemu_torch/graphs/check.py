@@ -137,10 +137,15 @@ class PartsCheck:
 
     def finish(self, result: Any, current: Callable[[Any], Any]) -> None:
         self.tap.end(result)
-        self._graph.doubts_replays |= self.tap.replay_differs
+        if self.tap.replay_differs and not self._graph.doubts_replays:
+            self._graph.doubts_replays = True
+            self._sweep.reopen([part for part in self._sweep.parts if part.is_last])
 
     def judge(self) -> Finding:
         try:
+            # Until the kernels have run twice, it is not known whether they or the replay are to blame.
+            if self.tap.replay_differs and not self.tap.doubts_replays:
+                raise Retry("its CUDA graph gave other results than its kernels")
             return self._judge()
         finally:
             self._sweep.give_back(self)
@@ -226,7 +231,7 @@ class PartsCheck:
         node, sweep = part.results[0], self._sweep
         if part.identity not in (each.identity for each in sweep.parts):
             return False
-        if node.name in sweep.tapped and node not in sweep.source.outputs:
+        if node.name in sweep.tapped and not part.is_last:
             if not any(map(self.tap.has, sweep.readers[node])) and not sweep.is_settled(part):
                 sweep.missed(part, "it differed, in a call that could not show why")
                 return False

@@ -34,6 +34,11 @@ class Part:
     def identity(self) -> tuple[object, ...]:
         return self.results, self.inputs
 
+    @property
+    def is_last(self) -> bool:
+        """Whether the program gets its results."""
+        return any(node.op == "placeholder" or node in self.source.outputs for node in self.results)
+
     @functools.cached_property
     def varies(self) -> bool:
         """Whether one of its sizes is symbolic."""

@@ -39,7 +39,7 @@ def made_up_for(part: Part, sweep: Sweep, capture: Capture) -> list[Node]:
             values, actual = (run(reader, right), run(reader, {})), capture.results(reader)[0].double()
             from_right, from_buffers = ((each - actual).abs().nanmean() for each in values)
             if not 2 * from_right < from_buffers:
-                if reader.results[0].op == "placeholder" or reader.results[0] in sweep.source.outputs:
+                if reader.is_last:
                     return []
                 right[reader.results[0]] = values[0]
     except Exception:  # noqa: BLE001 - a part that has no twin excuses nothing

@@ -132,6 +132,10 @@ class Sweep:
         known = self._of(part)
         known.gap, known.is_wrong, known.has_passed = None, is_wrong, known.has_passed or not is_wrong
 
+    def reopen(self, parts: Sequence[Part]) -> None:
+        for known in map(self._of, parts):
+            known.gap, known.tries = NOT_YET, 0
+
     def missed(self, part: Part, reason: str, *, for_good: bool = False) -> None:
         known = self._of(part)
         known.tries += _MOST_TRIES if for_good else 1

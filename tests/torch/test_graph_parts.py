@@ -1,5 +1,7 @@
 """Compiled models, judged part by part. The faults are planted by passes of Inductor's."""
 
+import contextlib
+import itertools
 import re
 
 import pytest
@@ -12,6 +14,8 @@ import gpuemu
 from benchmarks.planted import planting
 from gpuemu_core.live.site import SITES
 from gpuemu_core.live.tallies import TALLIES
+from gpuemu_torch.graphs import cuda_graphs
+from gpuemu_torch.graphs.sampling import Watching, sampled
 from tests.live.conftest import fresh_counts  # noqa: F401
 from tests.live.support import run_python
 from tests.torch.test_compile import fresh_compiler  # noqa: F401
@@ -277,3 +281,28 @@ def test_auto_finds_a_graph_of_any_backend_and_says_so(tmp_path):
     # It is stored once the script has ended, with the backend's name.
     again = run_python(tmp_path, "-m", "gpuemu", "reproduce", re.search(r"reproduce (0x\w+)", said)[1])
     assert again.returncode == 1 and "main.py:careless" in again.stdout
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+@torch.no_grad()
+def test_a_replay_that_differs_from_its_kernels_is_found(is_stale, monkeypatch):
+    """With no GPU, the replay is the same code, whose result is spoilt after the first call."""
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(cuda_graphs, "_same_random_numbers", lambda device: contextlib.nullcontext())
+    replays = itertools.count()
+
+    def capture(kernels):
+        return lambda given: [each + (is_stale and next(replays) > 0) for each in kernels(given)]
+
+    def graphed(graph, examples):
+        compiled = torch._inductor.compile_fx.compile_fx(graph, examples)
+        run = cuda_graphs.tappable(capture, None, [lambda given: compiled(*given)], {})
+        return lambda *given: run(list(given))
+
+    monkeypatch.setenv("GPUEMU_SAMPLE_RATE", "1")
+    model = torch.compile(Model().bfloat16(), backend=lambda *given: sampled(*given, graphed, Watching()))
+    for _ in range(3):
+        model(inputs(torch.bfloat16))
+        gpuemu.flush()
+    (found,) = (found for name, found in gpuemu.stats().items() if "[" in name)
+    assert (found.passed, found.failed) == ((1, 1) if is_stale else (3, 0))
