@@ -159,7 +159,12 @@ def evaluate(function, *arrays, **arithmetic):
     return adapter_for("jax").evaluate(function, arrays, Arithmetic(**arithmetic))
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_key_gives_the_numbers_that_it_gives_a_float32_kernel():
+    (expected,) = jax.jit(PROGRAMS["random"])(X.astype(np.float32))
+    np.testing.assert_allclose(evaluate(PROGRAMS["random"], X)[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "random"])
 def test_the_interpreter_agrees_with_xla(name):
     with jax.enable_x64(True):
         expected = jax.jit(PROGRAMS[name])(X)
@@ -175,6 +180,7 @@ def test_every_rule_that_computes_is_compared():
     seen = {equation.primitive.name for program in programs for equation in equations_in(program)}
     rules = {*elementwise.EXACT, *elementwise.INEXACT, *indexing.EXACT, *indexing.INEXACT}
     assert rules - seen <= {
+        "gpuemu_tangents",  # gpuemu's own identity
         "log2",
         "one_minus_square",
         "name",
