@@ -35,7 +35,8 @@ class Compiled:
 
 def save_whole(compiled: Compiled, module: Any, finding: Finding, check: Check) -> Saving:
     describer = Describer(keeps_values=bool(config.current().snapshots))
-    given = [_argument(node, finding, check, describer) for node in module.graph.find_nodes(op="placeholder")]
+    pairs = zip(module.graph.find_nodes(op="placeholder"), compiled.source.inputs, strict=True)
+    given = [_argument(own, node in compiled.source.floats, finding, check, describer) for own, node in pairs]
 
     def lowered(piece: Slice) -> data.Value:
         for node, value in zip(compiled.source.inputs, given, strict=True):
@@ -53,7 +54,8 @@ def save_part(compiled: Compiled, finding: Finding, check: Any) -> Saving:
     )
     module = part.module()
     inputs = module.graph.find_nodes(op="placeholder")[: len(part.inputs)]
-    given = [_argument(node, finding, check, describer) for node in inputs]
+    pairs = zip(inputs, part.inputs, strict=True)
+    given = [_argument(own, node in source.floats, finding, check, describer) for own, node in pairs]
     copied = {node.args[0] for node in module.graph.nodes if node.target is private_copy}
     masks = _as_compiled(module, len(inputs), finding, check, describer)
 
@@ -181,7 +183,7 @@ def _mask(redrawn: Any, told: Any, shape: Sequence[int], rate: float) -> np.ndar
     return np.asarray(adapter_for("torch").evaluate(kept, [dtypes.widen(np.asarray(told))], Arithmetic())[0])
 
 
-def _argument(node: Any, finding: Finding, check: Check, describer: Describer) -> data.Value:
+def _argument(node: Any, is_float: bool, finding: Finding, check: Check, describer: Describer) -> data.Value:
     name = identifier(str(node.target))
     if node.target in check.scalars:
         return describer.describe(check.scalars[node.target])
@@ -189,7 +191,7 @@ def _argument(node: Any, finding: Finding, check: Check, describer: Describer) -
         return None
     form = check.forms[name]
     is_read = bool(node.users) and all(user.target == "item" for user in node.users)
-    if (form.shape, form.dtype) == ((), "float64") and is_read and name in finding.inputs:
-        return number(float(np.asarray(finding.inputs[name])))  # a Python float, which Dynamo wrapped
+    if is_float and is_read and name in finding.inputs:
+        return number(float(np.asarray(finding.inputs[name])))
     is_weight = bool(re.search("parameters|weight|bias", name))
     return data.Array(describer.index_of(Slot(form, is_weight), name))

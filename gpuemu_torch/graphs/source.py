@@ -54,6 +54,7 @@ class Source:
         self.named = {node.name: node for node in self.nodes}
         self.inputs = [node for node in self.nodes if node.op == "placeholder"]
         self.outputs: Sequence[Any] = tree_leaves(self.nodes[-1].args[0])
+        self.floats = {node for node in self.inputs if _is_python_float(node)}
         values = {node: value_of(node) for node in self.nodes}
         self.arrays = {node: _array(value) for node, value in values.items() if _is_dense(value)}
         self.unseen = {node: kind for node, value in values.items() if (kind := _unseen_kind(node, value))}
@@ -181,6 +182,12 @@ def _unseen_kind(node: Node, value: Any) -> str | None:
     if isinstance(value, torch.Tensor) and not _is_dense(_unwrapped(value)):
         return SUBCLASS if value.layout == torch.strided else "a sparse or nested tensor"
     return "a Python number" if name_of(node) == "item" else None
+
+
+def _is_python_float(node: Node) -> bool:
+    """Dynamo passes one that varies as a tensor."""
+    argument = node.meta.get("grapharg")
+    return argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor
 
 
 def _is_dense(value: Any) -> bool:

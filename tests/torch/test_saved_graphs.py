@@ -15,6 +15,7 @@ from gpuemu_core.live.saved.building import Builder
 from gpuemu_core.model import saved as data
 from gpuemu_core.rerun.worker import handle
 from gpuemu_core.store.failures import Store
+from gpuemu_torch.graphs.sampling import Watching, sampled
 from tests.live.conftest import fresh_counts  # noqa: F401
 from tests.torch.test_compile import fresh_compiler  # noqa: F401
 from tests.torch.test_graph_parts import Model, inputs, planted
@@ -212,3 +213,21 @@ def test_no_listed_operator_takes_a_path():
         if any(word in name for name in texts for word in ("file", "path", "dir", "url")):
             assert not is_listed(f"ops.{schema.name.replace('::', '.')}"), schema
     assert Builder("cpu").build(graph_of("Tensor.neg", data.Use(0)))(torch.ones(1)) == -1
+
+
+def test_a_python_float_is_kept_and_a_tensor_that_is_read_as_one_is_not():
+    def careless(graph, examples):
+        return lambda *given: [each + 1 for each in graph(*given)]
+
+    def scaled(x, secret, gain):
+        return x * secret.item() * gain
+
+    def backend(graph, examples):
+        return sampled(graph, examples, careless, Watching())
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = torch.compile(scaled, backend=backend, dynamic=True)
+        compiled(torch.randn(8), torch.tensor(0.7654321, dtype=torch.float64), 1.2345)
+    assert gpuemu.flush(60)
+    stored = b"".join(path.read_bytes() for path in Store().paths())
+    assert b"1.2345" in stored and b"7654321" not in stored
