@@ -26,11 +26,10 @@ class Unstored:
     def __init__(self, campaign, done=()):
         self.campaign, self.header, self.done = campaign, campaign.header, dict(done)
 
-    def run(self, index):
-        if index not in self.done:
-            case = Case.from_seed(self.campaign.subject.op, self.campaign.seed(index))
-            self.done[index] = self.campaign.attempt(case)
-        return self.done[index]
+    def run(self, step):
+        if step.number not in self.done:
+            self.done[step.number] = self.campaign.attempt(self.campaign.case(step), step=step)
+        return self.done[step.number]
 
 
 def _results(observation):

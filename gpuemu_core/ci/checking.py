@@ -17,6 +17,7 @@ from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.steps import Step
 from gpuemu_core.plugin.ci import LaneFactory
 from gpuemu_core.reproduce import doubted, unjudged
 
@@ -182,10 +183,10 @@ class Checker:
     def _fuzz(self, task: Task, progress: Progress, turn_is_over: Callable[[], bool]) -> None:
         header, at_first, latest = self._lane.header, len(progress.cases), -1
 
-        def run(number: int) -> CaseResult:
+        def run(step: Step) -> CaseResult:
             nonlocal latest
-            latest = number
-            return progress.cases.get(number) or self._case(self._lane.run, number, progress)
+            latest = step.number
+            return progress.cases.get(latest) or self._case(self._lane.run, step, progress)
 
         def count(case: CaseResult) -> None:
             progress.cases[latest] = case

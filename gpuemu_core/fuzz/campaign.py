@@ -32,6 +32,7 @@ from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Job, Options, patience_after_hang
 from gpuemu_core.model.registration import registration_of, suspended
 from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.steps import Step
 from gpuemu_core.model.values import ADVERSARIAL
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.ops import find_op, resolve_op
@@ -78,8 +79,6 @@ class Campaign:
         self._first = made if is_fair else None
         self.store = store or Store()
         self._has_hung, self._slowest = False, 0.0
-        self._mixes_up_shapes = False
-        self._named_sizes: dict[str, list[int]] = {}
         target = _portable(job.target) if job else targets.spell(kernel, _calling_modules())
         self.header = Header(
             kernel=job.target.rpartition(":")[2] if job else kernel_name(kernel),
@@ -115,26 +114,23 @@ class Campaign:
             job = replace(job, op=spelled)
         return cls(kernel, op, job.options, job=job, **more)
 
-    def seed(self, index: int) -> int:
-        op, adapter, options = self.subject.op, self.subject.adapter, self.subject.options
+    def case(self, step: Step) -> Case:
+        op, adapter, options, index = self.subject.op, self.subject.adapter, self.subject.options, step.number
+        if FIRST_GAP <= index < FIRST_SEED:
+            return gap_case(op, options, self.header, index, step.named_sizes)
         if index < FIRST_LONG_SUM:
             seed = campaign_seed(op, adapter, options.seed, index, options.strategy)
             # It has failed already, and a wrong broadcast over a long axis would take all the memory.
-            return shortened(seed) if self._mixes_up_shapes else seed
+            return Case.from_seed(op, shortened(seed) if step.mixes_up_shapes else seed)
         extra = index if index >= FIRST_SEED else long_sum_seed(op, options.seed, index - FIRST_LONG_SUM)
-        return within_memory(op, adapter, extra)
+        return Case.from_seed(op, within_memory(op, adapter, extra))
 
-    def run(self, index: int, ended: Verdict | None = None) -> CaseResult:
+    def run(self, step: Step, ended: Verdict | None = None) -> CaseResult:
         """The last case gives way to the first call, if nothing else has failed and that did."""
-        if FIRST_GAP <= index < FIRST_SEED:
-            case = gap_case(self.subject.op, self.subject.options, self.header, index, self._named_sizes)
-            return self.attempt(case, ended, keep=True, ration=self._ration)
-        case = Case.from_seed(self.subject.op, self.seed(index))
-        result = self.attempt(case, ended, keep=True, ration=self._ration)
-        if result.status == "fail":
-            self._first = None
-        is_last = index == self.subject.options.iterations - 1
-        return (self._first_call_failure() if is_last else None) or result
+        result = self.attempt(self.case(step), ended, keep=True, ration=self._ration, step=step)
+        is_last = step.number == self.subject.options.iterations - 1
+        may_give_way = is_last and not step.has_failed and result.status != "fail"
+        return (self._first_call_failure() if may_give_way else None) or result
 
     def _first_call_failure(self) -> CaseResult | None:
         if self._first is None:
@@ -195,14 +191,27 @@ class Campaign:
         return case
 
     def attempt(
-        self, case: Case, ended: Verdict | None = None, *, keep: bool = False, ration: Ration | None = None
+        self,
+        case: Case,
+        ended: Verdict | None = None,
+        *,
+        keep: bool = False,
+        ration: Ration | None = None,
+        step: Step | None = None,
     ) -> CaseResult:
-        trial = self._try(case, ration or self.subject.ration) if ended is None else Trial(ended)
+        trial = self._try(case, ration or self.subject.ration, step) if ended is None else Trial(ended)
         result = self._result(case, trial)
-        return self._keep(case, trial, result) if keep and result.status == "fail" else result
+        result = self._keep(case, trial, result) if keep and result.status == "fail" else result
+        return (
+            replace(result, coverage=trial.observation.device.coverage)
+            if step and step.records_coverage
+            else result
+        )
 
-    def _try(self, case: Case, ration: Ration) -> Trial:
+    def _try(self, case: Case, ration: Ration, step: Step | None) -> Trial:
         subject, started = replace(self.subject, ration=ration), time.monotonic()
+        if step is not None:
+            subject = replace(subject, records_coverage=step.records_coverage)
         if self._has_hung:
             patience = patience_after_hang(subject.options.timeout, self._slowest)
             subject = replace(subject, options=replace(subject.options, timeout=patience))
@@ -211,16 +220,13 @@ class Campaign:
         except BrokenReference as error:
             if (moved := vetting.in_own_framework(self.subject, case)) is not None:
                 self.subject = moved
-                return self._try(case, ration)
+                return self._try(case, ration, step)
             if not vetting.is_too_small(subject, case):
                 raise vetting.with_advice(subject.op, error) from error.__cause__
             trial = Trial(inconclusive(f"the case is too small: {error}"))
         if not self._is_vetted:
             vetting.vet_reference(self.subject)
             self._is_vetted = True
-        self._mixes_up_shapes |= trial.verdict.kind in ("crash", "shape")
-        named = self._named_sizes.setdefault(case.dtype, [])
-        named += [size for size in trial.verdict.details.get("named_sizes", ()) if size not in named]
         if trial.verdict.kind == "timeout":
             self._has_hung = True
         else:

@@ -12,6 +12,7 @@ from gpuemu_core.base.children import Ended, Server
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job, patience_after_hang
+from gpuemu_core.model.steps import Step
 from gpuemu_core.model.verdict import Verdict, failed
 from gpuemu_core.run.messages import breaks_the_device
 from gpuemu_core.store.failures import Store
@@ -54,8 +55,8 @@ class Worker:
         self._load()
         return self.header
 
-    def run(self, index: int) -> CaseResult:
-        return self._case("run", index)
+    def run(self, step: Step) -> CaseResult:
+        return self._case("run", step.to_json())
 
     def run_seed(self, seed: int) -> CaseResult:
         return self._case("run_seed", seed)

@@ -14,6 +14,7 @@ from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compilin
 from gpuemu_core.fuzz import shrinking
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.model.options import Job
+from gpuemu_core.model.steps import Step
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store.failures import Store
 
@@ -39,7 +40,9 @@ class _Handler:
         assert self._campaign is not None
         if action in shrinking.ACTIONS:
             return shrinking.ACTIONS[action](self._campaign, argument, ended)
-        # run, run_seed or replay
+        if action == "run":
+            return self._campaign.run(Step.from_json(argument), ended).to_json()
+        # run_seed or replay
         return getattr(self._campaign, action)(argument, ended).to_json()
 
     @contextlib.contextmanager

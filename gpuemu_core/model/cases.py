@@ -7,7 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+import msgspec
+
 from gpuemu_core.base.errors import Kind
+from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.model.verdict import Verdict, jsonable
 
@@ -36,6 +39,7 @@ class CaseResult:
     engines: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # kernel: its launches on each
     stored: str | None = None  # the snapshot's path
     replay: str | None = None  # the command that replays it
+    coverage: Coverage | None = field(default=None, compare=False)  # only on its way to the schedule
 
     @property
     def kind(self) -> Kind | None:
@@ -84,7 +88,12 @@ class CaseResult:
     def to_json(self) -> dict[str, Any]:
         spelt = {"seed": format_seed(self.seed), "verdict": self.verdict.to_json()}
         derived = {"kind": self.kind, "message": self.message, "config": self.config}
-        return dict(jsonable(vars(self) | spelt | derived))
+        data = dict(
+            jsonable(
+                {name: value for name, value in vars(self).items() if name != "coverage"} | spelt | derived
+            )
+        )
+        return data if self.coverage is None else data | {"coverage": msgspec.to_builtins(self.coverage)}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> CaseResult:
@@ -92,6 +101,7 @@ class CaseResult:
         known["seed"], known["verdict"] = parse_seed(data["seed"]), Verdict.from_json(data["verdict"])
         for name in ("shapes", "configs"):
             known[name] = {key: tuple(value) for key, value in data.get(name, {}).items()}
+        known["coverage"] = msgspec.convert(data.get("coverage"), Coverage | None)
         return cls(**known)
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.model.coverage import Coverage
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class DeviceRecord:
     replayable: bool = True  # False if no launch can be run again in float64
     only_ran_eagerly: bool = False  # it called a compiled function, yet no compiled code or kernel ran
     engine_runs: Sequence[EngineRun] = ()
+    coverage: Coverage = field(default_factory=Coverage)  # empty unless it was asked for
 
 
 @dataclass(frozen=True)

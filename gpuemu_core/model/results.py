@@ -6,12 +6,13 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
 from gpuemu_core.model import engines, patterns
 from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.scope import Scope
 from gpuemu_core.model.verdict import jsonable
 
@@ -29,6 +30,7 @@ class Result:
     header: Header
     cases: Sequence[CaseResult]
     stopped: str | None = None  # why the campaign ended early
+    coverage: Coverage = field(default_factory=Coverage)  # of all its cases
 
     @functools.cached_property
     def _counts(self) -> Counter[str]:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from gpuemu_core.base.errors import unknown
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job
+from gpuemu_core.model.steps import Step
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Lane(Protocol):
     def open(self, job: Job) -> Header:
         """Load a kernel. Raises UsageError if that fails."""
 
-    def run(self, index: int) -> CaseResult:
+    def run(self, step: Step) -> CaseResult:
         """Run one case. A failure's snapshot is in the driver's store when this returns."""
 
     def replay(self, path: str) -> CaseResult:

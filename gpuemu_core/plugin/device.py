@@ -70,6 +70,7 @@ class SessionRequest:
     sample: Sample | None = None
     # Launches are recorded and do nothing, and `empty` gives zeros: what is left is the framework's work.
     muted: bool = False
+    records_coverage: bool = False
 
 
 class Session(Protocol):

@@ -246,6 +246,7 @@ def _session(subject: Subject, case: Case, exact: bool, rounds_loop_sums: bool) 
             timeout=options.timeout,
             sample=subject.sample,
             muted=subject.muted,
+            records_coverage=subject.records_coverage and not exact,
         )
         found = find_session(request)
         if found is None and subject.device == "emulated":

@@ -17,6 +17,7 @@ from gpuemu_core.model import engines
 from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.calling import collect_outputs, flatten, kernel_arguments
 from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.coverage import Condition, Constant, Coverage, Site, SiteKind, Visit
 from gpuemu_core.model.layouts import Layout, poison
 from gpuemu_core.model.observation import DeviceRecord, EngineRun, Launch, Narrowing, Observation
 from gpuemu_core.model.op import Op
@@ -26,6 +27,7 @@ from gpuemu_core.model.registration import SUSPENDED, suspended
 from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.model.signature import LEADING, Param, is_of_type
 from gpuemu_core.model.solver import nearest, solve
+from gpuemu_core.model.steps import Step
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.ops import all_ops, find_op, resolve_op
 from gpuemu_core.plugin.adapter import (

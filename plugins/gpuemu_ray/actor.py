@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuemu_core.sdk.campaigns import SUFFIX, Bench, Report, Store, Task, Worker
-from gpuemu_core.sdk.kernels import CaseResult, Header, Job
+from gpuemu_core.sdk.kernels import CaseResult, Header, Job, Step
 
 Outcome = tuple[CaseResult, bytes | None]  # with the snapshot of a new failure
 
@@ -79,8 +79,8 @@ class NodeActor(_Actor):
     def open(self, job: Job) -> Header:
         return self._worker.open(job)
 
-    def run(self, index: int) -> Outcome:
-        return _with_snapshot(self._worker.run(index))
+    def run(self, step: Step) -> Outcome:
+        return _with_snapshot(self._worker.run(step))
 
     def replay(self, snapshot: bytes) -> Outcome:
         (path := self._folder / f"replay{SUFFIX}").write_bytes(snapshot)

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from gpuemu_core.sdk.basics import UsageError, read_bytes, write_atomically
 from gpuemu_core.sdk.campaigns import MAX_FILE_BYTES, Store
-from gpuemu_core.sdk.kernels import CaseResult, Header, Job
+from gpuemu_core.sdk.kernels import CaseResult, Header, Job, Step
 from gpuemu_ray.seat import Seat
 
 MAX_PROJECT_BYTES = 200 << 20
@@ -29,8 +29,8 @@ class RayLane:
         self.header = cast(Header, self._ask("open", job))
         return self.header
 
-    def run(self, index: int) -> CaseResult:
-        return self._kept(*self._ask("run", index))
+    def run(self, step: Step) -> CaseResult:
+        return self._kept(*self._ask("run", step))
 
     def replay(self, path: str) -> CaseResult:
         return self._kept(*self._ask("replay", read_bytes(Path(path), MAX_FILE_BYTES)))

@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from gpuemu_core.model.options import Job
+from gpuemu_core.model.steps import Step
 from gpuemu_core.store.failures import Store, read_snapshot
 from gpuemu_ray.actor import NodeActor
 from tests.candidates.batch_support import DOUBLE, doubler, write
@@ -119,7 +120,7 @@ def test_a_node_without_the_same_sources_gets_a_copy(project, monkeypatch):
     )
     actor.unpack({"k.py": source})
     header = actor.open(Job("k.py:tail"))
-    snapshots = [actor.run(index)[1] for index in range(8)]
+    snapshots = [actor.run(Step(index))[1] for index in range(8)]
     actor.finish()
     assert (header.target, header.source_hash) == ("k.py:tail", sources["k.py"]) and any(snapshots)
 

@@ -1,0 +1,36 @@
+"""One case of a campaign, as the process that schedules it tells the one that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+
+@dataclass(frozen=True)
+class Steering:
+    """How a dealt case is changed, so that it does what the kernel's code has not yet done."""
+
+    sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    """With the job, this settles the case and its verdict, whichever process runs it and whatever ran there."""
+
+    number: int
+    steering: Steering | None = None
+    records_coverage: bool = False
+    # The rest tell of earlier cases.
+    has_failed: bool = False
+    mixes_up_shapes: bool = False  # One crashed or returned a wrong shape.
+    named_sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in refusals, by dtype
+
+    def to_json(self) -> Any:
+        return msgspec.to_builtins(self)
+
+    @classmethod
+    def from_json(cls, data: Any) -> Step:
+        return msgspec.convert(data, cls)
