@@ -116,6 +116,8 @@ class Campaign:
 
     def case(self, step: Step) -> Case:
         op, adapter, options, index = self.subject.op, self.subject.adapter, self.subject.options, step.number
+        if step.seed is not None:
+            return Case.from_seed(op, step.seed)
         if FIRST_GAP <= index < FIRST_SEED:
             return gap_case(op, options, self.header, index, step.named_sizes)
         if index < FIRST_LONG_SUM:

@@ -23,6 +23,7 @@ class Step:
     number: int
     steering: Steering | None = None
     records_coverage: bool = False
+    seed: int | None = None  # of a case that is run in place of the one that the number deals
     # The rest tell of earlier cases.
     has_failed: bool = False
     mixes_up_shapes: bool = False  # One crashed or returned a wrong shape.
