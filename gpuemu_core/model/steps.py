@@ -17,6 +17,14 @@ class Steering:
 
 
 @dataclass(frozen=True)
+class Allowance:
+    """For running launches a second time, as compiled code: what a case may spend, or what it has left."""
+
+    credit: float = 0.0
+    checked: tuple[str, ...] = ()  # by earlier cases, or by this one
+
+
+@dataclass(frozen=True)
 class Step:
     """With the job, this settles the case and its verdict, whichever process runs it and whatever ran there."""
 
@@ -24,7 +32,9 @@ class Step:
     steering: Steering | None = None
     records_coverage: bool = False
     seed: int | None = None  # of a case that is run in place of the one that the number deals
+    is_last: bool = False  # of those that were asked for: it may give way to a wrong first call
     # The rest tell of earlier cases.
+    allowance: Allowance = Allowance()  # the driver fills it in
     has_failed: bool = False
     mixes_up_shapes: bool = False  # One crashed or returned a wrong shape.
     named_sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in refusals, by dtype
