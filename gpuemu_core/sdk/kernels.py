@@ -17,7 +17,7 @@ from gpuemu_core.model import engines
 from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.calling import collect_outputs, flatten, kernel_arguments
 from gpuemu_core.model.cases import CaseResult, Header
-from gpuemu_core.model.coverage import Condition, Constant, Coverage, Site, SiteKind, Visit
+from gpuemu_core.model.coverage import OUTCOMES, Condition, Constant, Coverage, Site, SiteKind, Visit
 from gpuemu_core.model.layouts import Layout, poison
 from gpuemu_core.model.observation import DeviceRecord, EngineRun, Launch, Narrowing, Observation
 from gpuemu_core.model.op import Op

@@ -13,8 +13,9 @@ from types import FrameType
 from typing import Any, Literal
 
 from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, one_line
-from gpuemu_core.sdk.kernels import DeviceRecord, EngineRun, Launch, Narrowing, SessionRequest
+from gpuemu_core.sdk.kernels import Coverage, DeviceRecord, EngineRun, Launch, Narrowing, SessionRequest
 from gpuemu_device.archs import Arch
+from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.streams.timeline import Timeline
 
 Event = Literal["launch", "engine", "warning", "finding", "not checked"]
@@ -55,6 +56,14 @@ class Recording:
         self._failed_launches: dict[str, str] = {}
         self._narrowings: dict[Narrowing, None] = {}
         self._warnings: dict[str, None] = {}
+        self._tally = Tally() if request.records_coverage else None
+
+    @property
+    def tally(self) -> Tally | None:
+        """Where a launch records its coverage, if it is to. An `emulate()` block's counts for the case around it."""
+        if self.tuning.in_trial:
+            return None
+        return self._tally or (self.outer.tally if self.outer and self.request.spans != "case" else None)
 
     @property
     def narrowings(self) -> Sequence[Narrowing] | None:
@@ -79,6 +88,7 @@ class Recording:
             warnings=self.warnings,
             replayable=self.replayable,
             only_ran_eagerly=self.compiled_code_ran is False and not self.launches,
+            coverage=self._tally.coverage() if self._tally else Coverage(),
         )
 
     def narrow(self, narrowings: Iterable[Narrowing]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.buffers import View
+from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
 from gpuemu_device.sanitizer.layout import Frame, Note, Region
 from gpuemu_device.sanitizer.regions import Entry, Regions, Resolver
@@ -42,6 +43,7 @@ def launch(
     timeout: float = 60.0,
     resolve: Resolver | None = None,
     selection: Selection | None = None,
+    tally: Tally | None = None,
 ) -> LaunchResult:
     """Run a kernel. `arguments` are all of its arguments in order, with Views in place of tensors.
 
@@ -50,7 +52,7 @@ def launch(
     sizes = checked_grid(grid)
     if 0 in sizes:
         return LaunchResult()
-    code, values = executable(program, exact), list(_slots(program, arguments))
+    code, values = executable(program, exact), list(slot_values(program, arguments))
     names = program.slot_names
     entries = [
         Entry(names[slot], value, slot) for slot, value in enumerate(values) if isinstance(value, View)
@@ -58,6 +60,8 @@ def launch(
     regions = Regions(entries, code.uses, ALWAYS_RUN if selection else math.prod(sizes), resolve, exact=exact)
     scene = Scene(code, sizes, regions, np.zeros((len(code.sites), len(Note)), np.int64), selection=selection)
     template = _first_frame(code, sizes, values, regions)
+    if tally:
+        code.marks.array(template)[...] = tally.marks(code.chart).ctypes.data
     code.asm.code(tracking=False)  # compiling is not the kernel's time
     scheduler = Scheduler(scene, template, timeout)
     if selection:
@@ -78,15 +82,15 @@ def launch(
     return replace(_result(scene), share=share)
 
 
-def _slots(program: Program, arguments: Sequence[Any]) -> Iterator[Any]:
+def slot_values(program: Program, arguments: Sequence[Any]) -> Iterator[Any]:
     for parameter in program.parameters:
         value: Any = arguments
         for index in parameter.path:
             value = value[index]
-        if isinstance(value, Descriptor):
+        if parameter.slots > 1:  # a descriptor, which on a real GPU is Triton's own
             layout = (*value.shape, *value.strides)
-            flags = (value.padding == "nan", value.round_f32_to_tf32)[: parameter.slots - 1 - 2 * len(layout)]
-            yield from (value.base, *layout, *flags, *layout)
+            flags = (value.padding == "nan", getattr(value, "round_f32_to_tf32", False))
+            yield from (value.base, *layout, *flags[: parameter.slots - 1 - 2 * len(layout)], *layout)
         else:
             yield value
 

@@ -46,6 +46,10 @@ class Type:
 class Location:
     file: str = ""
     line: int = 0
+    column: int = field(default=0, compare=False)
+    is_in_library: bool = field(
+        default=False, compare=False
+    )  # in a function of Triton's that this line calls
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else "an unknown line"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ _HEAD = re.compile(r'(?:(%[^=]*) = )?"([\w.]+)"\(([^)]*)\)(?:\[([^\]]*)\])?(.*)'
 _TAIL = re.compile(r"(.*) : \(([^()]*)\) -> (.*?)(?: loc\((.*)\))?$")
 _PIECE = re.compile(_STRING + r"|->|[<>()\[\]{},]")
 _ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
-_PLACE = re.compile(rf"({_STRING})(?::(\d+))?|#loc\d*")
+_PLACE = re.compile(rf"({_STRING})(?::(\d+)(?::(\d+))?)?|#loc\d*")
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2}|.)")
 _LIBRARY = re.compile(r"[/\\]triton[/\\]language[/\\]")
 
@@ -76,15 +77,17 @@ class _Parser:
     def location(self, text: str) -> Location:
         """The innermost line of the call stack that is the user's and not Triton's."""
         stack = self.stack(text)
-        own = (place for place in stack if not _LIBRARY.search(place.file))
-        return next(own, stack[0] if stack else Location())
+        own = next((place for place in stack if not _LIBRARY.search(place.file)), None)
+        if own is None:
+            return replace(stack[0] if stack else Location(), is_in_library=True)
+        return own if own is stack[0] else replace(own, is_in_library=True)
 
     def stack(self, text: str) -> list[Location]:
         if text not in self.places:
             stack = []
             for found in _PLACE.finditer(text):
                 if found[2]:
-                    stack.append(Location(_unquote(found[1]), int(found[2])))
+                    stack.append(Location(_unquote(found[1]), int(found[2]), int(found[3] or 0)))
                 elif not found[1]:
                     stack.extend(self.stack(self.aliases[found[0]]))
             self.places[text] = stack

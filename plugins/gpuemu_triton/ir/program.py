@@ -91,6 +91,11 @@ class Program:
         """The engine's lowered forms of this program, which live as long as it does."""
         return {}
 
+    @cached_property
+    def clues(self) -> dict[tuple[tuple[str, int], ...], Any]:
+        """Likewise what `ir/clues.py` read in it, by the integer constexprs."""
+        return {}
+
 
 def _fit_to_tensor_cores(dot: Op, capability: int) -> None:
     """A dot's attributes say what the kernel allows. Make them say what this GPU does."""

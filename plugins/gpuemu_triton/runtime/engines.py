@@ -77,6 +77,7 @@ class Work:
             timeout=request.timeout,
             resolve=self.resolve,
             selection=select(session, grid, self.kernel.name),
+            tally=session.tally,
         )
 
     def _run_compiled(self, session: Recording, grid: Grid) -> LaunchResult:

@@ -19,8 +19,8 @@ from gpuemu_device.archs import ARCHS
 from gpuemu_device.buffers import View
 from gpuemu_device.engines import Launcher
 from gpuemu_device.formats import numpy_dtype
-from gpuemu_device.launches import checked_grid
-from gpuemu_device.recording import emulating, unsupported
+from gpuemu_device.launches import Grid, LaunchResult, checked_grid
+from gpuemu_device.recording import Recording, emulating, unsupported
 from gpuemu_device.torch_cuda.storage import (
     dtype_name,
     unobserved,
@@ -29,6 +29,7 @@ from gpuemu_ptx.engine.layout import WARP
 from gpuemu_triton.compiled.estimates import most_shared_bytes
 from gpuemu_triton.compiled.specialisation import Specialisation
 from gpuemu_triton.engine.launch import Descriptor
+from gpuemu_triton.runtime.coverage import KernelCoverage
 from gpuemu_triton.runtime.engines import Work
 from gpuemu_triton.runtime.rehearsals import current_rehearsal
 from gpuemu_triton.runtime.specialisations import integer_constants
@@ -83,6 +84,10 @@ class EmulatedKernel:
         return triton.compile(self.src, target=self.metadata.target, options=self._kernel.options).asm
 
     @functools.cached_property
+    def _coverage(self) -> KernelCoverage:
+        return KernelCoverage(self.src, self._kernel.program)
+
+    @functools.cached_property
     def _can_run_twice(self) -> bool:
         """A raw address would reach the program's own memory."""
         program = self._kernel.program
@@ -135,7 +140,12 @@ class EmulatedKernel:
             with session.attempting(self.src.name, launches=False):
                 return work.rehearse(session, checked_grid(grid), rehearsal)
         # A graph may replay it in a later session.
-        launcher.run(grid, self._constants, lambda sizes: work.run(emulating() or session, sizes))
+        launcher.run(grid, self._constants, lambda sizes: self._run(work, emulating() or session, sizes))
+
+    def _run(self, work: Work, session: Recording, grid: Grid) -> LaunchResult:
+        if tally := session.tally:
+            self._coverage.add(tally, grid, work.arguments, session.tuning.config)
+        return work.run(session, grid)
 
 
 def _for_engine(value: Any, parameter: Any, launcher: Launcher) -> Any:

@@ -12,6 +12,7 @@ from gpuemu_device.patches import Patch, around
 from gpuemu_device.sessions.real_gpu import GpuSession, watching
 from gpuemu_device.torch_cuda import precision
 from gpuemu_device.torch_cuda.storage import allocation_of, has_memory, tensors_in
+from gpuemu_triton.runtime.coverage import KernelCoverage
 from gpuemu_triton.runtime.specialisations import analysed, integer_constants
 
 
@@ -29,6 +30,10 @@ def _launch(original: Callable[..., Any], function: Any, /, *args: Any, grid: An
     if seen and all(sizes := [int(size) for size in seen["grid"]]):
         session.launched(kernel.name, sizes, integer_constants(kernel.src))
         _account(session, kernel, seen["bound"])
+        if tally := session.tally:
+            if not hasattr(kernel, "_gpuemu_coverage"):
+                kernel._gpuemu_coverage = KernelCoverage(kernel.src, analysed(kernel))
+            kernel._gpuemu_coverage.add(tally, sizes, list(seen["bound"].values()), session.tuning.config)
     return kernel
 
 

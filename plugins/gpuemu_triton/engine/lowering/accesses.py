@@ -14,6 +14,7 @@ from gpuemu_triton.engine.lowering.arithmetic import intrinsic
 from gpuemu_triton.engine.lowering.assembler import Label
 from gpuemu_triton.engine.lowering.context import UNDEFINED_UNION, Lowering, Rule
 from gpuemu_triton.engine.lowering.control import loop_back
+from gpuemu_triton.engine.lowering.coverage import mark_lanes
 from gpuemu_triton.engine.lowering.descriptors import with_tail
 from gpuemu_triton.engine.lowering.reductions import fold
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
@@ -68,6 +69,8 @@ def _optional(lowering: Lowering, values: Sequence[Value], lane: str, default: i
 def _mask(lowering: Lowering, op: Op) -> Tensor:
     given = mask_of(op)
     mask = _optional(lowering, [given] if given else [], "i1", 1)
+    if given and not (given.producer and given.producer.name == "arith.constant"):
+        mark_lanes(lowering, op, "mask", mask.data)
     return with_tail(lowering, op, mask) if is_tma_store(op) else mask
 
 

@@ -11,6 +11,7 @@ from gpuemu_device.llvm.builder import Val
 from gpuemu_device.sanitizer.layout import ADDRESS_MASK, UNDEFINED, WRAPPED
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.context import UNION, Lowering, Rule
+from gpuemu_triton.engine.lowering.coverage import mark_lanes
 from gpuemu_triton.engine.lowering.float_casts import float_cast
 from gpuemu_triton.engine.lowering.shapes import rearranged
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
@@ -315,6 +316,12 @@ def select(lowering: Lowering, test: Tensor, chosen: Tensor, otherwise: Tensor) 
     return Tensor(data, lowering.on_taints(Formula(_selected_taint), tiles))
 
 
+def _select(lowering: Lowering, op: Op) -> Sequence[Tensor]:
+    test, chosen, otherwise = lowering.operands(op)
+    mark_lanes(lowering, op, "select", test.data)
+    return [select(lowering, test, chosen, otherwise)]
+
+
 def _bitcast(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     types = (op.operands[0].type, op.result.type)
     if not any(type.is_float for type in types):
@@ -331,5 +338,5 @@ RULES: dict[str, Rule] = {
     "arith.muli": _absorbing(0),
     "arith.xori": _xor,
     "arith.ori": _absorbing(-1),
-    "arith.select": lambda lowering, op: [select(lowering, *lowering.operands(op))],
+    "arith.select": _select,
 }

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from gpuemu_core.sdk.basics import Unsupported
+from gpuemu_core.sdk.kernels import Site
 from gpuemu_device.llvm.builder import BITS, Val
 from gpuemu_device.sanitizer.layout import UNDEFINED
 from gpuemu_triton.engine.lowering import emit
@@ -38,8 +39,11 @@ class Lowering:
     exact: bool
     asm: Assembler
     rules: Mapping[str, Rule]
+    marks: Tile  # the address of the launch's marks of coverage, or 0
     values: dict[Value, Tensor] = field(default_factory=dict)
     sites: list[Op] = field(default_factory=list)  # the memory accesses, by number
+    # The number of each site of coverage, and the outcomes that it cannot have.
+    marked: dict[Site, tuple[int, frozenset[str]]] = field(default_factory=dict)
 
     def refuse(self, what: str) -> Unsupported:
         place = self.asm.op.location

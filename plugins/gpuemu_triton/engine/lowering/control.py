@@ -10,6 +10,7 @@ from gpuemu_device.llvm.builder import Val
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.assembler import Label
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
+from gpuemu_triton.engine.lowering.coverage import count_while, mark_for, mark_lanes
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native import steps
 from gpuemu_triton.engine.native.compute import Formula
@@ -54,6 +55,7 @@ def _for(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     start, stop, step, *initial = lowering.operands(op)
     for bound in (start, stop, step):
         lowering.require_defined(bound, "bounds a loop")
+    mark_for(lowering, op)
     carried = lowering.variables(op.results)
     lowering.assign(carried, initial)
     with counting(
@@ -66,20 +68,24 @@ def _for(lowering: Lowering, op: Op) -> Sequence[Tensor]:
 def _while(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     asm, carried = lowering.asm, lowering.variables(op.operands)
     lowering.assign(carried, lowering.operands(op))
+    count_trip, mark_trips = count_while(lowering, op)
     head, end, work = asm.place(), Label(), asm.work
     condition, *results = _run_body(lowering, op.body(), carried)
     _jump_unless(lowering, condition, end)
+    count_trip()
     lowering.assign(carried, _run_body(lowering, op.body(1), results))
     if any(acquires(inner) or inner.name == "tt.call" for inner in op.walk()):
         asm.emit(steps.spin())
     loop_back(lowering, head, work)
     asm.place(end)
+    mark_trips()
     return results
 
 
 def _if(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     asm, (condition,) = lowering.asm, lowering.operands(op)
     results, otherwise, end = lowering.variables(op.results), Label(), Label()
+    mark_lanes(lowering, op, "branch", condition.data)
     _jump_unless(lowering, condition, otherwise)
     lowering.assign(results, _run_body(lowering, op.body(), []))
     if op.regions[1]:
@@ -135,6 +141,7 @@ def run_function(
             raise lowering.refuse(f"the op {end.name}")
         otherwise = Label()
         if end.name == "cf.cond_br":
+            mark_lanes(lowering, end, "branch", lowering.values[end.operands[0]].data)
             _jump_unless(lowering, lowering.values[end.operands[0]], otherwise)
         for side, (successor, values) in enumerate(_edges(end)):
             if side:

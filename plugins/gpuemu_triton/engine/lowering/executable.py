@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+from gpuemu_core.sdk.kernels import Visit
+from gpuemu_device.coverage.tally import Chart
 from gpuemu_device.sanitizer.regions import Use
 from gpuemu_triton.engine.lowering import (
     accesses,
@@ -57,6 +59,8 @@ class Executable:
     sites: list[Op]
     uses: dict[int | None, Use]  # by the IR's argument; None is through raw addresses
     synchronises: bool
+    marks: Tile
+    chart: Chart
 
 
 def executable(program: Program, exact: bool) -> Executable:
@@ -69,7 +73,8 @@ def executable(program: Program, exact: bool) -> Executable:
 def _lower(program: Program, exact: bool) -> Executable:
     entry = program.flow.entry
     asm = Assembler(entry)
-    lowering = Lowering(program, exact, asm, _RULES_WITH_HINTS if program.hints.ops else _RULES)
+    rules = _RULES_WITH_HINTS if program.hints.ops else _RULES
+    lowering = Lowering(program, exact, asm, rules, asm.argument("i64"))
     if any(op.name == "tt.return" and op.operands for op in entry.walk()):
         raise lowering.refuse("a kernel that returns a value")
     arguments = [asm.argument(lowering.lane(value.type)) for value in entry.body().arguments]
@@ -89,4 +94,7 @@ def _lower(program: Program, exact: bool) -> Executable:
                 op.name in LOADS, op.name == "tt.store", op.name in ATOMIC_WRITES, acquires(op), size
             )
     synchronises = any(acquires(op) for op in program.flow.ops)
-    return Executable(program, exact, asm, arguments, lowering.sites, dict(uses), synchronises)
+    chart = Chart(tuple(Visit(site) for site in lowering.marked))
+    return Executable(
+        program, exact, asm, arguments, lowering.sites, dict(uses), synchronises, lowering.marks, chart
+    )
