@@ -28,7 +28,7 @@ class Unstored:
 
     def run(self, step):
         if step.number not in self.done:
-            self.done[step.number] = self.campaign.attempt(self.campaign.case(step), step=step)
+            self.done[step.number] = self.campaign.run(step)
         return self.done[step.number]
 
 

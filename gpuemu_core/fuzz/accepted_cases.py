@@ -12,10 +12,8 @@ from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.inputs.plans import ENTROPY_BITS, Plan, pack, unpack
 from gpuemu_core.inputs.shapes import LONGEST
 from gpuemu_core.model.cases import CaseResult, Header
-from gpuemu_core.model.seeds import MAPPING_VERSION, MAX_CONFIGS, parse_seed
+from gpuemu_core.model.seeds import MAX_CONFIGS, parse_seed
 
-# A case number from here up is the case's seed.
-FIRST_SEED = MAPPING_VERSION << 62
 # What kernels refuse. Values and history are dealt as in the campaign itself.
 _LEARNED = ("dtype", "shape_class", "layout", "rank")
 _LIKELY = ("regular", "contiguous")
@@ -25,10 +23,10 @@ _PATIENCE = 300  # refusals in a row
 
 
 def accepted_seeds(header: Header, done: Mapping[int, CaseResult]) -> Iterator[int]:
-    """Seeds to try. The caller adds each result to `done` before asking again, unless it was rejected."""
+    """Seeds, which serve as case numbers. The caller adds each result that is no refusal to `done` before going on."""
     asked = int(header.options["iterations"])
     dealt = [done[index] for index in range(asked) if index in done]
-    taken = sum(case.status != "rejected" for case in dealt)
+    taken = sum(case.status != "rejected" for case in done.values())
     if taken >= asked * _THIN or any(case.status == "fail" for case in done.values()):
         return
     # Only run/dealing.py may deal an axis's largest size, since it first asks what that costs.

@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuemu_core.base.errors import BrokenReference, KernelFault, UsageError
+from gpuemu_core.base.errors import BrokenReference, BuildError, KernelFault, UsageError
 from gpuemu_core.base.rng import derive
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.fuzz import vetting
-from gpuemu_core.fuzz.accepted_cases import FIRST_SEED
+from gpuemu_core.fuzz.dealer import case_for, unsteerable
 from gpuemu_core.fuzz.first_call import FirstCall, first_call
+from gpuemu_core.fuzz.ranks import at_other_rank, ranks_of
 from gpuemu_core.inputs.case import UPSTREAM, Case, plain_case
-from gpuemu_core.inputs.long_sums import FIRST_LONG_SUM, long_sum_seed
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.engines import tally
 from gpuemu_core.model.layouts import Layout, suits
@@ -31,7 +31,7 @@ from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Job, Options, patience_after_hang
 from gpuemu_core.model.registration import registration_of, suspended
-from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.seeds import deals_everything, format_seed
 from gpuemu_core.model.steps import Step
 from gpuemu_core.model.values import ADVERSARIAL
 from gpuemu_core.model.verdict import Verdict, inconclusive
@@ -40,8 +40,7 @@ from gpuemu_core.oracle.judge import judge
 from gpuemu_core.plugin.device import Ration
 from gpuemu_core.project import targets
 from gpuemu_core.run.calls import Call
-from gpuemu_core.run.dealing import campaign_seed, shortened, within_memory
-from gpuemu_core.run.gaps import FIRST_GAP, asked_for, gap_case, wanted_dtypes
+from gpuemu_core.run.gaps import asked_for, wanted_dtypes
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import NO_OP, kernel_name, prepare
 from gpuemu_core.run.trial import Trial, try_case
@@ -75,7 +74,7 @@ class Campaign:
         if first_ended is not None:
             made = plain_case(subject.op), Call(_ended(first_ended))
         # Only a call that the campaign could have made itself may count against the kernel.
-        is_fair = "contiguous" in subject.op.layouts and options.strategy == Options.strategy
+        is_fair = "contiguous" in subject.op.layouts and deals_everything(options.strategy)
         self._first = made if is_fair else None
         self.store = store or Store()
         self._has_hung, self._slowest = False, 0.0
@@ -94,6 +93,7 @@ class Campaign:
             versions={**base_versions(), **subject.adapter.versions()},
             dtypes=wanted_dtypes(subject.op, options),
             asked=asked_for(subject.op, options),
+            ranks=ranks_of(subject),
             refused_ranks=first.refused_ranks,
             unchecked=first.record.unchecked[:1],
             never_ran=list(first.record.failed_launches),
@@ -114,24 +114,18 @@ class Campaign:
             job = replace(job, op=spelled)
         return cls(kernel, op, job.options, job=job, **more)
 
-    def case(self, step: Step) -> Case:
-        op, adapter, options, index = self.subject.op, self.subject.adapter, self.subject.options, step.number
-        if step.seed is not None:
-            return Case.from_seed(op, step.seed)
-        if FIRST_GAP <= index < FIRST_SEED:
-            return gap_case(op, options, self.header, index, step.named_sizes)
-        if index < FIRST_LONG_SUM:
-            seed = campaign_seed(op, adapter, options.seed, index, options.strategy)
-            # It has failed already, and a wrong broadcast over a long axis would take all the memory.
-            return Case.from_seed(op, shortened(seed) if step.mixes_up_shapes else seed)
-        extra = index if index >= FIRST_SEED else long_sum_seed(op, options.seed, index - FIRST_LONG_SUM)
-        return Case.from_seed(op, within_memory(op, adapter, extra))
-
     def run(self, step: Step, ended: Verdict | None = None) -> CaseResult:
         """The last case gives way to the first call, if nothing else has failed and that did."""
-        result = self.attempt(self.case(step), ended, keep=True, ration=self._ration, step=step)
-        is_last = step.number == self.subject.options.iterations - 1
-        may_give_way = is_last and not step.has_failed and result.status != "fail"
+        try:
+            if (case := case_for(self.subject, self.header, step)) is None:
+                return unsteerable()
+            result = self.attempt(case, ended, keep=True, ration=self._ration, step=step)
+        except UsageError as error:
+            # An op's reference and domains need not take all that steering can come up with.
+            if step.steering is None or isinstance(error, BuildError):
+                raise
+            return unsteerable()
+        may_give_way = step.is_last and not step.has_failed and result.status != "fail"
         return (self._first_call_failure() if may_give_way else None) or result
 
     def _first_call_failure(self) -> CaseResult | None:
@@ -202,7 +196,9 @@ class Campaign:
         step: Step | None = None,
     ) -> CaseResult:
         trial = self._try(case, ration or self.subject.ration, step) if ended is None else Trial(ended)
-        result = self._result(case, trial)
+        result = replace(
+            self._result(case, trial), aimed_at=step.steering.reason if step and step.steering else None
+        )
         result = self._keep(case, trial, result) if keep and result.status == "fail" else result
         return (
             replace(result, coverage=trial.observation.device.coverage)
@@ -219,6 +215,7 @@ class Campaign:
             subject = replace(subject, options=replace(subject.options, timeout=patience))
         try:
             trial = vetting.fair_trial(subject, case, try_case(subject, case))
+            trial = at_other_rank(subject, case, trial) if step else trial
         except BrokenReference as error:
             if (moved := vetting.in_own_framework(self.subject, case)) is not None:
                 self.subject = moved

@@ -42,4 +42,4 @@ def drive(
         if not runner.survives_crashes:
             raise
         stopped = "interrupted"
-    return Result(runner.header, list(schedule.done.values()), stopped, schedule.coverage)
+    return Result(schedule.header, list(schedule.done.values()), stopped, schedule.coverage)

@@ -90,6 +90,8 @@ def shrink(ask: Ask, path: Path) -> Shrunk | CaseResult:
         accept(history="single")
         accept(config=0)
         accept(layouts={})
+        for name in sorted({"spread", "planted"} & draft["recipe"].keys()):
+            accept(**{name: {}})
         for name in list(draft["recipe"]["layouts"]):
             accept(layouts={**draft["recipe"]["layouts"], name: "contiguous"})
         for name in sorted(best.sizes, key=lambda name: -best.sizes[name]):

@@ -51,7 +51,7 @@ def render_test(header: Header, case: Case, failure_seed: int) -> str:
         v.size for v in arrays.values()
     ):
         inputs |= {name: literal(values) for name, values in arrays.items()}
-        del recipe["values"]
+        recipe = {name: each for name, each in recipe.items() if name not in ("values", "spread", "planted")}
     defaults = {"history": "single", "config": 0, "layouts": {}, "inputs": {}}
     keywords = {
         name: value for name, value in {**recipe, "inputs": inputs}.items() if defaults.get(name) != value

@@ -12,10 +12,12 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.base.rng import Rng, derive
+from gpuemu_core.inputs import scalars as scalar_table
+from gpuemu_core.inputs.adjustments import adjusted
 from gpuemu_core.inputs.plans import unpack
 from gpuemu_core.inputs.shapes import draw_sizes
 from gpuemu_core.model import layouts as layout_table
-from gpuemu_core.model.domains import Between, Domain, Draw, OneOf
+from gpuemu_core.model.domains import Between, Domain, Draw
 from gpuemu_core.model.layouts import Layout
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.seeds import HISTORIES, format_seed, parse_seed
@@ -27,17 +29,13 @@ from gpuemu_core.ops import resolve_op
 UPSTREAM = "<upstream>"  # The key in `layouts` for the gradients that flow into the outputs.
 
 _MOST_PLAIN_ELEMENTS = 2**18
-_SCALAR_DEFAULTS = {
-    "float": OneOf((0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0)),
-    "int": OneOf((1, 2, 3, 4, 5, 8)),
-    "bool": OneOf((False, True)),
-}
 
 
 class Case:
     """One call of a kernel. Whatever is left out takes its simplest value.
 
     `values` and `layouts` are one name for all inputs, or a name per input. `inputs` fixes some outright.
+    By an input's name, `spread` scales it to a root mean square, and `planted` scatters numbers over it.
     """
 
     def __init__(
@@ -52,6 +50,8 @@ class Case:
         config: int = 0,
         seed: int | str = 0,
         inputs: Mapping[str, Any] | None = None,
+        spread: Mapping[str, float] | None = None,
+        planted: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
         self.op = resolve_op(op)
         self.dtype = dtypes.canonical(self.op.dtypes[0] if dtype is None else dtype)
@@ -64,7 +64,9 @@ class Case:
             raise unknown("history", history, HISTORIES)
         self.history, self.config, self.seed = history, int(config), parse_seed(seed)
         self.fixed = dict(inputs or {})
-        for name in self.fixed.keys() - {param.name for param in self.op.inputs}:
+        self.spread = {name: float(value) for name, value in (spread or {}).items()}
+        self.planted = {name: list(map(float, values)) for name, values in (planted or {}).items()}
+        for name in {*self.fixed, *self.spread, *self.planted} - {param.name for param in self.op.inputs}:
             raise unknown("input", name, [param.name for param in self.op.inputs])
         # Exact layouts from a snapshot, which outlive any change to how named ones are arranged.
         self.placements: Mapping[str, Layout] = {}
@@ -112,6 +114,18 @@ class Case:
             make(name)
         return {name: made[name] for name in params}
 
+    @property
+    def free_scalars(self) -> dict[str, Any]:
+        """Those that follow from no size and no other input. No array is made for this."""
+        op = self.op
+        params = [p for p in op.arguments if not (p.is_array or op.is_size(p) or p.name in op.omitted)]
+        domains = {param.name: _domain(op, param.name) for param in params}
+        return {
+            p.name: self._make(p, {})
+            for p in params
+            if not (domains[p.name].needs or domains[p.name].dimensions)
+        }
+
     def layout(self, name: str, shape: tuple[int, ...]) -> Layout:
         if name in self.placements and self.placements[name].shape == shape:
             return self.placements[name]
@@ -133,6 +147,7 @@ class Case:
             "history": self.history,
             "config": self.config,
             "seed": format_seed(self.seed),
+            **{name: given for name, given in (("spread", self.spread), ("planted", self.planted)) if given},
         }
 
     def changed(self, op: Op | None = None, **changes: Any) -> Case:
@@ -146,6 +161,8 @@ class Case:
         free = [p.name for p in self.op.inputs if not p.is_array and not _domain(self.op, p.name).needs]
         twin = self.changed(
             values="gaussian",
+            spread=None,
+            planted=None,
             history="single",
             seed=derive(self.seed, "earlier", number),
             inputs={name: self.inputs[name] for name in (*free * same_scalars, *self.op.state)},
@@ -171,6 +188,7 @@ class Case:
         layouts = {name: layout for name, layout in self.layouts.items() if layout != "contiguous"}
         parts = [repr(self.op) if self.op.builtin else "op", f"sizes={sizes}", f"dtype={self.dtype!r}"]
         optional = {"values": values, "layouts": layouts, "config": self.config}
+        optional |= {"spread": self.spread, "planted": self.planted}
         parts += [f"{name}={value!r}" for name, value in optional.items() if value]
         parts += [f"history={self.history!r}"] * (self.history != "single")
         parts += [f"seed={self.seed:#x}"] * bool(self.seed)
@@ -194,6 +212,10 @@ class Case:
             values = _domain(op, name).draw(
                 Draw(shape, dtype, self.values.get(name, "gaussian"), rng, self.sizes, made)
             )
+            if name in self.spread or name in self.planted:
+                values = adjusted(
+                    values, _domain(op, name), dtype, rng, self.spread.get(name), self.planted.get(name, ())
+                )
         values = np.asarray(values)
         if values.shape != shape:
             raise UsageError(f"it has shape {list(values.shape)}, but the sizes give {list(shape)}")
@@ -208,7 +230,7 @@ class Case:
         if param.optional and (domain is None or param.name in self.op.pinned or rng.chance(0.4)):
             return param.default
         kind = str(param.scalar_type)
-        domain = domain or _SCALAR_DEFAULTS[kind]
+        domain = domain or scalar_table.DEFAULTS[kind]
         if isinstance(domain, Between) and kind == "float" and math.isfinite(domain.high - domain.low):
             return rng.between(domain.low, domain.high)
         dtype = {"float": "float64", "int": "int64"}.get(kind, kind)

@@ -9,12 +9,11 @@ from typing import TypeVar
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.rng import Rng, derive, splitmix
-from gpuemu_core.inputs.shapes import CLASSES
+from gpuemu_core.inputs.shapes import CLASSES_BY_MAPPING
 from gpuemu_core.model.layouts import EVERYDAY, LAYOUTS
 from gpuemu_core.model.op import MAX_RANK, Op
 from gpuemu_core.model.seeds import (
     HISTORIES,
-    MAPPING_VERSION,
     MAX_CONFIGS,
     SHAPE_STRATEGIES,
     VALUE_STRATEGIES,
@@ -26,16 +25,22 @@ from gpuemu_core.model.values import FAMILIES
 T = TypeVar("T")
 
 
-_FIELDS: dict[str, tuple[int, Sequence[object]]] = {
-    "dtype": (4, dtypes.NAMES),
-    "shape_class": (3, tuple(CLASSES)),
-    "family": (5, tuple(FAMILIES)),
-    "layout": (3, (*LAYOUTS, "assorted")),
-    "history": (2, HISTORIES),
-    "rank": (2, range(MAX_RANK + 1)),
-    "config": (10, range(MAX_CONFIGS)),
+# The mappings differ only in their shape classes.
+_FIELDS: dict[int, dict[str, tuple[int, Sequence[object]]]] = {
+    version: {
+        "dtype": (4, dtypes.NAMES),
+        "shape_class": (3, tuple(classes)),
+        "family": (5, tuple(FAMILIES)),
+        "layout": (3, (*LAYOUTS, "assorted")),
+        "history": (2, HISTORIES),
+        "rank": (2, range(MAX_RANK + 1)),
+        "config": (10, range(MAX_CONFIGS)),
+    }
+    for version, classes in CLASSES_BY_MAPPING.items()
 }
-_PLAN_BITS = sum(width for width, _ in _FIELDS.values())
+_VERSIONS = {name: version for version, classes in CLASSES_BY_MAPPING.items() for name in classes}
+FIRST_SEED = 1 << 62  # No mapping gives a smaller one.
+_PLAN_BITS = sum(width for width, _ in _FIELDS[1].values())
 ENTROPY_BITS = 62 - _PLAN_BITS
 
 _HISTORY_MIX = ("single",) * 4 + ("repeated", "primed", "cold")
@@ -54,20 +59,22 @@ class Plan:
 
 
 def pack(plan: Plan) -> int:
-    packed = 0
-    for name, (width, options) in _FIELDS.items():
+    packed, version = 0, _VERSIONS[plan.shape_class]
+    for name, (width, options) in _FIELDS[version].items():
         packed = packed << width | options.index(getattr(plan, name))
-    return MAPPING_VERSION << 62 | plan.entropy << _PLAN_BITS | packed ^ _whitening(plan.entropy)
+    return version << 62 | plan.entropy << _PLAN_BITS | packed ^ _whitening(plan.entropy)
 
 
 def unpack(seed: int) -> Plan:
     entropy = seed >> _PLAN_BITS & (1 << ENTROPY_BITS) - 1
     packed = seed & (1 << _PLAN_BITS) - 1 ^ _whitening(entropy)
+    if seed >> 62 not in _FIELDS:
+        raise _not_a_seed(seed)
     fields = {}
-    for name, (width, options) in reversed(_FIELDS.items()):
+    for name, (width, options) in reversed(_FIELDS[seed >> 62].items()):
         index, packed = packed & (1 << width) - 1, packed >> width
-        if seed >> 62 != MAPPING_VERSION or index >= len(options):
-            raise UsageError(f"{format_seed(seed)} is not the seed of a case that this gpuemu can make")
+        if index >= len(options):
+            raise _not_a_seed(seed)
         fields[name] = options[index]
     return Plan(entropy, **fields)  # type: ignore[arg-type]
 
@@ -96,6 +103,11 @@ def case_seed(op: Op, campaign_seed: int, index: int, strategy: str | Sequence[s
             config=index % MAX_CONFIGS,
         )
     )
+
+
+def _not_a_seed(seed: int) -> UsageError:
+    advice = "; a steered case replays only from its stored failure" * (seed < FIRST_SEED)
+    return UsageError(f"{format_seed(seed)} is not the seed of a case that this gpuemu can make{advice}")
 
 
 def _whitening(entropy: int) -> int:

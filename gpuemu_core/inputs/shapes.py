@@ -20,12 +20,23 @@ _TAILS = tuple(blocks * block + tail for block in (32, 64, 128) for blocks in (2
 _WIDE = (255, 257, 320, 509, 511, 513, 768, 1000, 1023, 1025, 1040, 1537, 2047, 2049)
 _LONG = (4095, 4097, 5003, 5120, 8191, 8193, 12289, 16385, 32769, 65521, 65537, 65537)
 _REGULAR = (16, 32, 64, 128, 256, 512, 1024)
+# Head sizes and patch counts; hidden, feed-forward and vocabulary sizes of published language and vision models.
+_MODEL_HEADS = (40, 48, 72, 77, 80, 96, 112, 160, 192, 197)
+_MODEL_WIDTHS = (
+    *(384, 576, 640, 768, 896, 960, 1152, 1280, 1408, 1536, 1600, 2048, 2304, 2560, 2880, 3072, 3584, 4096),
+    *(4608, 5120, 5376, 6144, 7168, 8192, 11008, 12288, 13824, 14336, 18944, 28672, 32000, 50257),
+)
+_MODEL_OTHERS = (1, 2, 3, 4, 6, 8, 12, 14, 16, 20, 24, 28, 32, 40, 64, 80, 96)
+# Every count of trailing zero bits is as likely, so that some tiles divide a size and others do not.
+_BETWEEN = tuple(odd << shift for shift in range(9) for odd in range(3, 48, 2) if 8 < odd << shift < 8192)
+_BETWEEN_OTHERS = (2, 3, 5, 6, 9, 10, 11, 12, 18, 20, 22, 24, 27, 36, 44, 50, 56, 72, 88, 104, 120, 144, 200)
 
 # One axis as long as the op allows. Only a campaign that has tried the reference deals this class.
 LONGEST = "longest"
 
 # For each class, the sizes of the one axis in focus and of the others. A seed names it by position.
-CLASSES: dict[str, tuple[Sequence[int], Sequence[int]]] = {
+Classes = dict[str, tuple[Sequence[int], Sequence[int]]]
+CLASSES: Classes = {
     "tiny": (_TINY, _TINY),
     "one": ((1,), _EDGES),
     "edges": (_EDGES[4:], _EDGES),
@@ -35,6 +46,13 @@ CLASSES: dict[str, tuple[Sequence[int], Sequence[int]]] = {
     "regular": (_REGULAR, (1, 2, 4, 8, *_REGULAR[:4], *_REGULAR[:4])),
     LONGEST: (_LONG[-1:], _FEW),
 }
+# By the version of the seed mapping.
+CLASSES_BY_MAPPING: dict[int, Classes] = {
+    1: CLASSES,
+    2: {"model": (_MODEL_HEADS + _MODEL_WIDTHS, _MODEL_OTHERS), "between": (_BETWEEN, _BETWEEN_OTHERS)},
+}
+_POOLS = {name: pools for classes in CLASSES_BY_MAPPING.values() for name, pools in classes.items()}
+LONG_CLASSES = ("long", "model", "between")
 
 # Soft limits on one case. They keep a reference to a few milliseconds.
 _ELEMENTS = 2**18
@@ -53,7 +71,7 @@ def draw_sizes(op: Op, shape_class: str, rank: int, rng: Rng, at_least: Mapping[
     focus, whole = (
         longest_axis(op, rank, rng) if longest else (_choose_focus(op, free, shape_class, rng), False)
     )
-    in_focus, others = CLASSES[shape_class]
+    in_focus, others = _POOLS[shape_class]
     wishes = {}
     for name in sorted(rng.shuffled(list(allowed)), key=lambda name: name != focus):
         pool = in_focus if name == focus else _FEW if name.startswith(LEADING) and rank > 1 else others
@@ -98,7 +116,9 @@ def affordable(
     """
     for _ in range(64):
         sizes = solve(allowed, op.requirements, wishes)
-        if sizes is not None and not _too_big(op, sizes, longest):
+        if sizes is not None and not is_too_big(
+            op, sizes, _LONGEST_ROOM if longest else 1, is_linear=longest
+        ):
             break
         if not _shrink(wishes, allowed, focus, at_least, rng, keep_rows=not longest):
             break
@@ -134,14 +154,14 @@ def _pick(options: np.ndarray, pool: Sequence[int], rng: Rng, *, reach_top: bool
     return nearest(options, int(options[0]) + rng.choice(pool) - 1)
 
 
-def _too_big(op: Op, sizes: Mapping[str, int], longest: bool) -> bool:
-    room = _LONGEST_ROOM if longest else 1
+def is_too_big(op: Op, sizes: Mapping[str, int], room: int = 1, *, is_linear: bool = False) -> bool:
+    """`room` widens the limits. `is_linear` says that the reference pairs up no axis."""
     if op.elements(sizes) > _ELEMENTS * max(room, 2 if max(sizes.values(), default=0) > _WIDE[-1] else 1):
         return True
     batch = math.prod(size for name, size in sizes.items() if name.startswith(LEADING))
     if op.cost is not None:
         return bool(batch * int(op.cost(sizes)) > room * _COST)
-    if longest:
+    if is_linear:
         return math.prod(sizes.values()) > _MULTIPLIES
     rank = leading_rank(sizes)
     inner = {name for param in op.arrays for axis in param.axes(rank)[:-1] for name in axis.names}
@@ -152,8 +172,8 @@ def _too_big(op: Op, sizes: Mapping[str, int], longest: bool) -> bool:
     if like_attention:
         shared = [name for name in inner if not name.startswith(LEADING)]
         pairs = math.prod(sizes[name] for name in inner) * max((sizes[name] for name in shared), default=1)
-        return pairs > 4 * _COST or math.prod(sizes.values()) > _MULTIPLIES
-    return deepest > _INNER_AXIS or math.prod(sizes.values()) > _MULTIPLIES
+        return pairs > 4 * room * _COST or math.prod(sizes.values()) > room * _MULTIPLIES
+    return deepest > room * _INNER_AXIS or math.prod(sizes.values()) > room * _MULTIPLIES
 
 
 def _shrink(

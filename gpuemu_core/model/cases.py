@@ -37,6 +37,7 @@ class CaseResult:
     launched: Mapping[str, int] = field(default_factory=dict)
     configs: Mapping[str, tuple[str, int]] = field(default_factory=dict)  # kernel: its config, of how many
     engines: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # kernel: its launches on each
+    aimed_at: str | None = None  # the line or the number, if the case was steered
     stored: str | None = None  # the snapshot's path
     replay: str | None = None  # the command that replays it
     coverage: Coverage | None = field(default=None, compare=False)  # only on its way to the schedule
@@ -82,6 +83,7 @@ class CaseResult:
         lines += [f"autotune config: {self.config}"] if self.config else []
         if self.history == "primed" or (self.history == "cold" and self.configs):
             lines.append(_HISTORIES[self.history])
+        lines += [f"found by aiming at {self.aimed_at}"] if self.aimed_at and self.status == "fail" else []
         lines += [f"replay with: {self.replay}"] if self.replay else []
         return _INDENT.join([head, *filter(None, lines)])
 
@@ -122,7 +124,8 @@ class Header:
     versions: Mapping[str, str] = field(default_factory=dict)
     dtypes: Sequence[str] = ()  # each of these gets judged cases, unless the kernel refuses it
     asked: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # what must be judged; see scope.py
-    refused_ranks: Sequence[int] = ()  # tried before the campaign
+    ranks: Sequence[int] = ()  # how many leading axes a built-in's cases may have, the usual number first
+    refused_ranks: Sequence[int] = ()  # of the first input
     # What the first call left out. A wrapper that has fallen back once may never try its kernel again.
     unchecked: Sequence[str] = ()
     never_ran: Sequence[str] = ()

@@ -72,7 +72,7 @@ class Between(Domain):
         values = np.asarray(FAMILIES[draw.family](draw.rng, draw.shape, draw.dtype))
         finite = np.isfinite(values)
         folded = self._fold(np.where(finite, values, 0.0))
-        low, high = _inward(self.low, draw.dtype, 1), _inward(self.high, draw.dtype, -1)
+        low, high = inward(self.low, draw.dtype, 1), inward(self.high, draw.dtype, -1)
         return np.where(finite, np.clip(folded, low, high), values)
 
     def _fold(self, values: np.ndarray) -> np.ndarray:
@@ -205,7 +205,7 @@ def as_domain(given: object) -> Domain:
     raise UsageError(f"{given!r} is not a domain; give a name, a (low, high) pair, a list or a function")
 
 
-def _inward(bound: float, dtype: str, direction: int) -> float:
+def inward(bound: float, dtype: str, direction: int) -> float:
     """The nearest value of the dtype that is not outside the bound, so that rounding cannot cross it."""
     if math.isinf(bound):
         return bound

@@ -14,7 +14,7 @@ from gpuemu_core.base.settings import parse_value
 from gpuemu_core.model.expressions import parse_expression
 from gpuemu_core.model.layouts import canonical_layouts
 from gpuemu_core.model.op import PerDtype, canonical_dtypes, per_dtype
-from gpuemu_core.model.seeds import format_seed, parse_seed, parse_strategy
+from gpuemu_core.model.seeds import canonical_strategy, format_seed, parse_seed
 
 DEFAULT_ARCH = "sm_90"
 ENGINES = ("auto", "ttir", "ptx")
@@ -163,7 +163,7 @@ _PARSERS: dict[str, Any] = {
     "iterations": _iterations,
     "seed": parse_seed,
     "dtypes": lambda value: canonical_dtypes(_words(value)),
-    "strategy": lambda value: ",".join(parse_strategy([str(word) for word in _words(value)])),
+    "strategy": lambda value: canonical_strategy([str(word) for word in _words(value)]),
     "layouts": lambda value: canonical_layouts(_words(value)),
     "framework": str,
     "calibration": str,

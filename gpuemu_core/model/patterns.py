@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from gpuemu_core.model.cases import CaseResult
-from gpuemu_core.model.signature import LEADING
+from gpuemu_core.model.signature import LEADING, leading_rank
 
 Condition = tuple[str, Callable[[CaseResult], bool]]
 
@@ -46,6 +46,9 @@ def _conditions(failing: Sequence[CaseResult]) -> Iterator[Condition]:
     # Of two dimensions that always agree, the later is usually the one reduced over.
     for name in reversed(list(first.sizes)):
         yield from _size_conditions(name, [case.sizes.get(name, 1) for case in failing])
+    yield from _one_of(
+        "the number of leading axes is", lambda case: str(leading_rank(case.sizes)), failing, 3
+    )
     yield from _one_of("dtype is", lambda case: case.dtype, failing, 2)
     yield from _one_of("the autotune config is", lambda case: case.config, failing, 2)
     for name in first.scalars.keys() - first.sizes.keys():
@@ -75,6 +78,8 @@ def _size_conditions(name: str, sizes: Sequence[int]) -> Iterator[Condition]:
         yield f"{label} is not a multiple of {tile}", holds(lambda size, tile: size % tile != 0, tile)
     for bound in (power for power in _POWERS[::-1] if power >= max(sizes)):
         yield f"{label} ≤ {bound}", holds(lambda size, bound: size <= bound, bound)
+    if len(set(sizes)) == 1:
+        yield f"{label} is {sizes[0]}", holds(lambda size, only: size == only, sizes[0])
 
 
 def _one_of(

@@ -14,6 +14,7 @@ from gpuemu_core.model import engines, patterns
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.scope import Scope
+from gpuemu_core.model.signature import leading_rank
 from gpuemu_core.model.verdict import jsonable
 
 JSON_FORMAT = 1
@@ -180,6 +181,7 @@ def _described(found: Result) -> str:
             "Only offsets past 2^31 show this. If no tensor is ever that large, "
             'leave them out: --layout no-huge-stride, or layouts=["no_huge_stride"]'
         )
+    lines += _about_ranks(found)
     if 2 * sum("reference is not finite" in each.message for each in found.cases) > len(found.cases):
         lines.append('If the op takes only some values, say so in its Op, as in domains={"x": "positive"}')
     lines += [f"warning: {warning}" for warning in found.warnings[-_SHOWN_WARNINGS:]]
@@ -190,6 +192,16 @@ def _described(found: Result) -> str:
         lines += [str(found.scope), *[f"Rules needed: {needed}"] * bool(needed)]
         lines += [f"Engines: {engines.described(found.engines)}"] * bool(found.engines)
     return "\n".join([*lines, summary(found)])
+
+
+def _about_ranks(found: Result) -> list[str]:
+    usual = found.header.ranks[:1]
+    if not (usual and found.failed) or any(leading_rank(each.sizes) in usual for each in found.failures):
+        return []
+    return [
+        "Only inputs with another number of axes show this. If it is not written for those, "
+        f'make it assert so, or pass --dim ...={usual[0]} or dims={{"...": {usual[0]}}}'
+    ]
 
 
 def _may_be_sequence_first(found: Result) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.model.values import ADVERSARIAL
 
-# The top two bits of a case's seed. Any change to what a seed gives needs a new number, beside this one.
-MAPPING_VERSION = 1
+# The top two bits of a case's seed, at most. Any change to what a seed gives needs a new number, beside these.
+MAPPING_VERSION = 2
 MAX_CONFIGS = 1024
 HISTORIES = ("single", "repeated", "primed", "cold")
 _BOUNDARY = ("tiny", "one", "edges", "edges", "tail", "tail", "tail", "wide", "wide", "long")
@@ -19,6 +19,7 @@ SHAPE_STRATEGIES = {
     "regular": ("regular",),
 }
 VALUE_STRATEGIES = {"adversarial": ADVERSARIAL, "uniform": ("uniform",), "nan_injected": ("nan_injected",)}
+BLIND = "blind"  # Beside those two: no case is steered.
 
 
 def parse_seed(given: object) -> int:
@@ -41,14 +42,32 @@ def format_seed(seed: int) -> str:
 
 def parse_strategy(given: str | Sequence[str]) -> tuple[str, str]:
     """A shape strategy, a value strategy or one of each, as (shapes, values)."""
-    words = re.split(r"[\s,+]+", (given if isinstance(given, str) else " ".join(given)).strip().lower())
-    names = [{"nan": "nan_injected"}.get(word, word.replace("-", "_")) for word in words if word]
-    for name in names:
-        if name not in (*SHAPE_STRATEGIES, *VALUE_STRATEGIES, "default"):
-            raise unknown("strategy", name, [*SHAPE_STRATEGIES, *VALUE_STRATEGIES, "default"])
+    names = _strategy_names(given)
     shapes = sorted({name for name in names if name in SHAPE_STRATEGIES}) or ["mixed"]
     values = sorted({name for name in names if name in VALUE_STRATEGIES}) or ["adversarial"]
     for chosen in (shapes, values):
         if len(chosen) > 1:
             raise UsageError(f"strategies {' and '.join(chosen)} exclude each other")
     return shapes[0], values[0]
+
+
+def is_blind(given: str | Sequence[str]) -> bool:
+    return BLIND in _strategy_names(given)
+
+
+def deals_everything(given: str | Sequence[str]) -> bool:
+    return parse_strategy(given) == parse_strategy(())
+
+
+def canonical_strategy(given: str | Sequence[str]) -> str:
+    return ",".join([*parse_strategy(given), *[BLIND] * is_blind(given)])
+
+
+def _strategy_names(given: str | Sequence[str]) -> list[str]:
+    words = re.split(r"[\s,+]+", (given if isinstance(given, str) else " ".join(given)).strip().lower())
+    names = [{"nan": "nan_injected"}.get(word, word.replace("-", "_")) for word in words if word]
+    known = [*SHAPE_STRATEGIES, *VALUE_STRATEGIES, BLIND, "default"]
+    for name in names:
+        if name not in known:
+            raise unknown("strategy", name, known)
+    return names

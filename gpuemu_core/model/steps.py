@@ -13,7 +13,18 @@ import msgspec
 class Steering:
     """How a dealt case is changed, so that it does what the kernel's code has not yet done."""
 
-    sizes: Mapping[str, int] = field(default_factory=dict)
+    reason: str  # the line or the number that it is aimed at
+    goals: tuple[str, ...] = ()  # all must hold; fuzz/guidance/variables.py has their names
+    wishes: tuple[str, ...] = ()  # as many as can, the first before all the rest
+    dtypes: tuple[str, ...] = ()  # that the kernel takes
+    ranks: tuple[int, ...] = ()
+    may_be_large: bool = False
+    # For the values of one input, counted among those that may hold any number.
+    operand: int = 0
+    family: str | None = None
+    spread: float | None = None
+    planted: tuple[float, ...] = ()
+    past_peak: bool = False  # The op's own scalar brings such values back to a size that can be judged.
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,7 @@ class Step:
 
     number: int
     steering: Steering | None = None
+    rank: int | None = None  # in place of a built-in's usual one
     records_coverage: bool = False
     seed: int | None = None  # of a case that is run in place of the one that the number deals
     is_last: bool = False  # of those that were asked for: it may give way to a wrong first call

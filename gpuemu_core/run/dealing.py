@@ -13,17 +13,21 @@ from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.inputs.pairings import aimed
 from gpuemu_core.inputs.plans import ENTROPY_BITS, Plan, case_seed, pack, unpack
-from gpuemu_core.inputs.shapes import LONGEST, last_axes, longest_axis, stretchable
+from gpuemu_core.inputs.shapes import LONG_CLASSES, LONGEST, last_axes, longest_axis, stretchable
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.seeds import parse_strategy
+from gpuemu_core.model.signature import leading_rank
 from gpuemu_core.model.solver import solve
 from gpuemu_core.model.values import ADVERSARIAL
 from gpuemu_core.oracle.references import forward_problem
 from gpuemu_core.plugin.adapter import Adapter, Arithmetic
 
+PLAIN_CASES = 8  # A campaign begins with the usual rank and the sizes at which most faults show.
+_WIDER = ("model", "between", *[None] * 6)
 _EVERY, _LAPS_PER_TAIL = 16, 4
 _TRIAL_SIZES = (96, 192)
 _QUICK, _TOO_LARGE = 2**22, 2**25
+_SURELY_FITS = 512
 # Values that tell one position from another.
 _FIRST_FAMILY, _LATER_FAMILIES = "ends", ("rising", "gaussian", "positive", "sorted")
 
@@ -33,10 +37,19 @@ def campaign_seed(op: Op, adapter: Adapter, seed: int, index: int, strategy: str
     shapes, values = parse_strategy(strategy)
     if shapes == "regular":
         return dealt
-    turn, place = divmod(index, _EVERY)
-    if place == _EVERY - 1 and (longest := _longest(op, adapter, dealt, turn, values == "adversarial")):
+    if may_be_longest(index) and (
+        longest := _longest(op, adapter, dealt, index // _EVERY, values == "adversarial")
+    ):
         return longest
-    return within_memory(op, adapter, pack(aimed(op, unpack(dealt), index // len(ADVERSARIAL))))
+    plan = unpack(dealt)
+    if shapes == "mixed" and index >= PLAIN_CASES:
+        lap, place = divmod(index, len(_WIDER))
+        plan = replace(plan, shape_class=Rng(seed, "wider", lap).shuffled(_WIDER)[place] or plan.shape_class)
+    return within_memory(op, adapter, pack(aimed(op, plan, index // len(ADVERSARIAL))))
+
+
+def may_be_longest(index: int) -> bool:
+    return index % _EVERY == _EVERY - 1
 
 
 def _longest(op: Op, adapter: Adapter, dealt: int, turn: int, adversarial: bool) -> int | None:
@@ -74,18 +87,20 @@ def _stretched(op: Op, plan: Plan, axis: str, *, whole: bool) -> Case:
 
 def within_memory(op: Op, adapter: Adapter, seed: int) -> int:
     """The seed, with a shorter axis if the reference pairs up the long one: 65,537 squared is 34 GB."""
-    plan = unpack(seed)
-    if plan.shape_class != "long" or op.builtin or op.cost:
+    if unpack(seed).shape_class not in LONG_CLASSES or op.builtin or op.cost:
         return seed
-    case = Case.from_seed(op, seed)
+    return seed if fits_in_memory(Case.from_seed(op, seed), adapter) else shortened(seed)
+
+
+def fits_in_memory(case: Case, adapter: Adapter) -> bool:
     axis = max(case.sizes, key=case.sizes.__getitem__, default=None)
-    demand = _demand(case, axis, adapter) if axis else None
-    return shortened(seed) if demand and demand.elements > _TOO_LARGE else seed
+    demand = _demand(case, axis, adapter) if axis and case.sizes[axis] > _SURELY_FITS else None
+    return not demand or demand.elements <= _TOO_LARGE
 
 
 def shortened(seed: int) -> int:
     plan = unpack(seed)
-    return pack(replace(plan, shape_class="wide")) if plan.shape_class in ("long", LONGEST) else seed
+    return pack(replace(plan, shape_class="wide")) if plan.shape_class in (*LONG_CLASSES, LONGEST) else seed
 
 
 @dataclass(frozen=True)
@@ -114,7 +129,7 @@ def _demand(case: Case, axis: str, adapter: Adapter) -> _Demand | None:
 def _work(case: Case, axis: str, wish: int, adapter: Adapter) -> tuple[int, int, int]:
     """The axis's size, the reference's steps, and the elements of its largest intermediate."""
     op, steps = case.op, [1]
-    allowed = op.allowed_sizes(unpack(case.seed).rank)
+    allowed = op.allowed_sizes(leading_rank(case.sizes))
     sizes = solve(allowed, op.requirements, {**case.sizes, axis: wish}) or case.sizes
 
     def note(shape: tuple[int, ...]) -> np.ndarray:

@@ -12,7 +12,7 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.inputs.plans import ENTROPY_BITS, case_seed, pack, unpack
-from gpuemu_core.inputs.shapes import affordable
+from gpuemu_core.inputs.shapes import LONG_CLASSES, affordable
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Options, parse_dims
@@ -92,7 +92,7 @@ def gap_case(
     plan = replace(unpack(case_seed(op, key, attempt, options.strategy)), history="single")
     plan = replace(plan, layout="contiguous") if "contiguous" in op.layouts else plan
     plan = replace(plan, dtype=value if name == DTYPE else op.dtypes[attempt % len(op.dtypes)])
-    plan = replace(plan, shape_class="regular") if attempt % 4 or plan.shape_class == "long" else plan
+    plan = replace(plan, shape_class="regular") if attempt % 4 or plan.shape_class in LONG_CLASSES else plan
     seeds = (pack(replace(plan, entropy=derive(key, draw) >> 64 - ENTROPY_BITS)) for draw in range(_DRAWS))
     cases = [Case.from_seed(op, seed) for seed in seeds]
     is_named = attempt >= _TRIES[True] and bool(named.get(value))

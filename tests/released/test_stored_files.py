@@ -41,8 +41,9 @@ def test_failures_are_listed_and_replay_until_they_are_fixed(cli):
 def test_a_seed_makes_the_same_case(cli):
     shutil.rmtree(".gpuemu")
     (then,) = [k["failures"] for k in json.loads(Path("run.json").read_text())["kernels"] if k["failures"]]
-    now = json.loads(cli("fuzz", WRONG, "--json")[1])["failures"]
-    assert {(f["seed"], f["message"]) for f in now} == {(f["seed"], f["message"]) for f in then}
+    for failure in then:
+        now = json.loads(cli("reproduce", failure["seed"], "--kernel", WRONG, "--json")[1])
+        assert "not in the store" in now["note"] and now["case"]["message"] == failure["message"]
 
 
 def test_a_run_merges_into_a_new_report(cli):

@@ -153,7 +153,7 @@ def test_bad_seeds_are_refused(text):
 
 def test_a_seed_from_another_mapping_version_is_refused():
     with pytest.raises(gpuemu.UsageError, match="not the seed of a case"):
-        gpuemu.Case.from_seed(ROWS, case_seed(ROWS, 0, 0) ^ 3 << 62)
+        gpuemu.Case.from_seed(ROWS, case_seed(ROWS, 0, 0) | 3 << 62)
 
 
 def test_strategies_combine_but_do_not_contradict():

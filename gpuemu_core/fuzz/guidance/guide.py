@@ -1,0 +1,238 @@
+"""Deciding where the next case should go: to what is wanted most, and has been tried least."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import PurePath
+
+import numpy as np
+
+from gpuemu_core.base.rng import Rng
+from gpuemu_core.fuzz.guidance.history import History, Outcome
+from gpuemu_core.fuzz.guidance.targets import SIDE, Target, size_targets
+from gpuemu_core.fuzz.guidance.values import ValueTarget, value_targets
+from gpuemu_core.fuzz.guidance.variables import DENSE, IS, RANK, parsed
+from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.seeds import parse_seed, parse_strategy
+from gpuemu_core.model.steps import Steering
+
+UNSTEERABLE = "unsteerable"  # in a verdict's details: no case of the op meets the goals
+_REVIEW_EVERY = 8  # results
+_CAMPAIGN = 100  # What dealt cases reach often enough in so many needs no help.
+# How many judged cases should reach a rare piece of code, and a rare trip count, mask or specialisation.
+_NEW_CODE, _NEW_OUTCOME = 10, 3
+_REFUSALS = 2
+_RARE = 0.15
+_MOST_WISHES, _MOST_PAIRS = 8, 24
+_LARGE, _CASES_PER_LARGE = 2**19, 12
+_OPTIONAL_LAG = 4
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    keys: tuple[Hashable, ...]  # whose tries it counts towards
+    wanted: int
+    hits: int
+    is_optional: bool
+    steer: Callable[[Rng, int], Steering]  # given how often it has been tried
+
+
+class Guide:
+    def __init__(self, header: Header) -> None:
+        self._key = parse_seed(header.options["seed"])
+        shapes, values = parse_strategy(header.options["strategy"])
+        self._steers_sizes, self._steers_values = shapes != "regular", values == "adversarial"
+        self._history, self._reviewed = History(), 0
+        self._wanted: list[_Wanted] = []
+        self._tests: list[str] = []  # goals that tell cases apart, and may be what lets one reach a line
+        self._sides: list[Target] = []
+        self._tries: Counter[Hashable] = Counter()
+        self._refusals: Counter[Hashable] = Counter()
+        self._answered: set[Hashable] = set()  # that have had a case which the kernel took
+        self._awaited: dict[int, tuple[Hashable, ...]] = {}
+        self._seen = self._large = 0
+
+    @property
+    def wanted(self) -> int:
+        """How many more cases it would like, at most."""
+        return sum(
+            max(0, each.wanted - self._tries[each.keys[0]]) for each in self._wanted if not each.is_optional
+        )
+
+    def learn(self, number: int, steering: Steering | None, case: CaseResult) -> None:
+        keys = self._awaited.pop(number, ())
+        if UNSTEERABLE in case.verdict.details:
+            self._refusals.update(keys * _REFUSALS)
+            return
+        self._history.add(case, steering)
+        self._seen += 1
+        if case.status == "rejected":
+            self._refusals.update(keys)
+        else:
+            self._answered.update(keys)
+            self._large += steering is not None and sum(map(np.prod, case.shapes.values())) > _LARGE
+
+    def steer(self, number: int, *, or_optional: bool, afresh: bool = False) -> Steering | None:
+        """None if nothing is wanted now. `afresh` takes in the latest results, however few."""
+        if len(self._history.rows) >= self._reviewed + (1 if afresh else _REVIEW_EVERY):
+            self._review()
+        awaited = {key for keys in self._awaited.values() for key in keys}
+
+        def is_open(each: _Wanted) -> bool:
+            key = each.keys[0]
+            is_doubtful = key not in self._answered and (key in awaited or self._refusals[key] >= _REFUSALS)
+            return (
+                self._tries[key] < each.wanted and not is_doubtful and (or_optional or not each.is_optional)
+            )
+
+        def urgency(each: _Wanted) -> float:
+            return max(self._tries[each.keys[0]], each.hits) / each.wanted + _OPTIONAL_LAG * each.is_optional
+
+        chosen = min(filter(is_open, self._wanted), key=urgency, default=None)
+        if chosen is None:
+            return None
+        steering = chosen.steer(Rng(self._key, "steer", number), self._tries[chosen.keys[0]])
+        self._tries.update(chosen.keys)
+        self._awaited[number] = chosen.keys
+        dtypes, ranks = self._history.taken()
+        may_be_large = not chosen.is_optional and self._large * _CASES_PER_LARGE <= max(self._seen, _CAMPAIGN)
+        wishes = tuple(dict.fromkeys([*self._guards(~self._history.refused), *steering.wishes]))
+        return replace(steering, wishes=wishes, dtypes=dtypes, ranks=ranks, may_be_large=may_be_large)
+
+    def _review(self) -> None:
+        history = self._history
+        history.tabulate()
+        self._reviewed = len(history.rows)
+        targets: dict[frozenset[str], Target] = {}
+        for target in size_targets(history) if self._steers_sizes else ():
+            earlier = targets.get(key := frozenset(target.goals))
+            if earlier is None or (earlier.is_optional, -earlier.wanted) > (
+                target.is_optional,
+                -target.wanted,
+            ):
+                targets[key] = target
+        self._sides = [target for target in targets.values() if target.wanted == SIDE]
+        dtypes, ranks = history.taken()
+        self._tests = [target.goals[0] for target in self._sides]
+        self._tests += [
+            f"{DENSE} == 1",
+            *(f"{IS}{name} == 1" for name in dtypes),
+            *(f"{RANK} == {n}" for n in ranks),
+        ]
+        self._wanted = list(self._rare_outcomes()) if self._steers_sizes else []
+        for target in (*targets.values(), *self._pairs()):
+            met = history.where(target.goals) & history.among(list(target.cases))
+            if self._is_rare(met, target.wanted):
+                hits, steer = int((met & history.judged).sum()), partial(self._towards, target, met)
+                self._wanted.append(
+                    _Wanted((frozenset(target.goals),), target.wanted, hits, target.is_optional, steer)
+                )
+        for each in value_targets(history) if self._steers_values else ():
+            self._wanted.append(
+                _Wanted((each.steering,), 1, 0, each.is_optional, partial(self._with_values, each))
+            )
+
+    def _is_rare(self, cases: np.ndarray, wanted: int) -> bool:
+        history = self._history
+        hits = cases & history.judged
+        to_come = max(0, _CAMPAIGN - len(hits)) * (hits & history.dealt).sum() / max(1, history.dealt.sum())
+        return bool(hits.sum() + to_come < wanted)
+
+    def _rare_outcomes(self) -> Iterator[_Wanted]:
+        """Outcomes that the same cases reached lie on one path, and are pursued as one."""
+        history = self._history
+        paths: dict[tuple[int, ...], list[Outcome]] = {}
+        for outcome, cases in history.outcomes.items():
+            if len(cases) < 4 * _NEW_CODE and not history.refused[cases].all():
+                paths.setdefault(tuple(at for at in cases if not history.refused[at]), []).append(outcome)
+        for path, outcomes in paths.items():
+            code = [(site, what) for site, what in outcomes if what is None or site.kind == "branch"]
+            was_steered = history.rows[path[0]].steering is not None
+            if not (code or was_steered or any(site.kind != "variant" for site, _ in outcomes)):
+                continue
+            keys, wanted, reached = (
+                tuple(code or outcomes),
+                _NEW_CODE if code else _NEW_OUTCOME,
+                history.among(path),
+            )
+            if self._is_rare(reached, wanted):
+                self._answered.update(keys)
+                steer = partial(self._like, keys[0], reached)
+                yield _Wanted(keys, wanted, int((reached & history.judged).sum()), not code, steer)
+
+    def _pairs(self) -> Iterator[Target]:
+        """Sides of two tests, each of which was reached, though never together."""
+        history = self._history
+        met = [(side, history.where(side.goals) & history.judged) for side in self._sides]
+        apart = (
+            Target(one.line, (*one.goals, *other.goals), 1, one.cases, is_optional=True)
+            for (one, first), (other, second) in itertools.combinations(met, 2)
+            if first.any() and second.any() and not (first & second).any() and _may_meet(one, other)
+        )
+        return itertools.islice(apart, _MOST_PAIRS)
+
+    def _towards(self, target: Target, met: np.ndarray, rng: Rng, tries: int) -> Steering:
+        guards = self._guards(self._history.among(list(target.cases)), rng if tries else None)
+        return Steering(target.reason, target.goals, (*guards, *self._variety(met, rng, tries)))
+
+    def _with_values(self, target: ValueTarget, rng: Rng, tries: int) -> Steering:
+        guards = self._guards(self._history.among(list(target.cases))) if target.cases else []
+        return replace(target.steering, wishes=(*guards, *target.steering.wishes))
+
+    def _like(self, outcome: Outcome, reached: np.ndarray, rng: Rng, tries: int) -> Steering:
+        """Keeps some of what a case that reached it had. What proves not to matter is kept no more."""
+        parent = self._history.rows[rng.choice(np.flatnonzero(reached).tolist())]
+        before = parent.steering or Steering("")
+        guards = self._guards(reached, rng)
+        sizes = [f"{name} == {parent.variables[name]}" for name in self._history.dims if rng.chance(0.3)]
+        needs_values = bool(before.planted or before.spread) or rng.chance(0.3)
+        return replace(
+            before,
+            reason=f"{PurePath(outcome[0].file).name}:{outcome[0].line}",
+            wishes=(*guards, *self._variety(reached, rng, tries), *sizes),
+            family=parent.family if needs_values and self._steers_values else None,
+        )
+
+    def _guards(self, cases: np.ndarray, rng: Rng | None = None) -> list[str]:
+        """What holds in all these cases and not in every other, the rarest first. With `rng`, only some of it."""
+        if cases.all() or not cases.any():
+            return []
+        truths = {test: self._history.where([test]) for test in self._tests}
+        shares = {test: float(truth.mean()) for test, truth in truths.items() if truth[cases].all()}
+        guards = sorted((test for test in shares if shares[test] < 1), key=shares.__getitem__)[:_MOST_WISHES]
+        if rng is None:
+            return guards
+        # The more cases agree on a test, the less likely that is to be chance.
+        doubts = {test: min(shares[test] ** int(cases.sum()), 0.5) for test in guards}
+        return [test for test in guards if not rng.chance(max(doubts[test], _RARE / int(cases.sum())) * 1.5)]
+
+    def _variety(self, cases: np.ndarray, rng: Rng, tries: int) -> list[str]:
+        """Another dtype, and the sides of other tests that none of these cases has had."""
+        history = self._history
+        dtypes, ranks = history.taken()
+        unmet = (
+            [side for side in self._sides if not (history.where(side.goals) & cases).any()]
+            if cases.any()
+            else []
+        )
+        usual = [side.goals for side in rng.shuffled(unmet)[:2]]
+        usual += [(f"{RANK} == {rng.choice(ranks)}",)] * rng.chance(0.25)
+        return [
+            f"{IS}{dtypes[tries % len(dtypes)]} == 1",
+            *(" and ".join(f"({goal})" for goal in goals) for goals in usual),
+        ]
+
+
+def _names(goals: Sequence[str]) -> set[str]:
+    return {name for goal in goals if (expression := parsed(goal)) for name in expression.names}
+
+
+def _may_meet(one: Target, other: Target) -> bool:
+    """Two tests of one size mostly exclude each other, unless one is of its remainder."""
+    if one.line == other.line:
+        return False
+    return not _names(one.goals) & _names(other.goals) or ("%" in one.goals[0]) != ("%" in other.goals[0])

@@ -1,0 +1,216 @@
+"""Changing a dealt case as little as it takes to meet some goals."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuemu_core.base.rng import Rng
+from gpuemu_core.fuzz.guidance.variables import (
+    AXES,
+    DENSE,
+    HAS,
+    INNER,
+    IS,
+    ITEMSIZE,
+    RANK,
+    ROWS,
+    holds,
+    parsed,
+    variables,
+)
+from gpuemu_core.inputs.case import Case
+from gpuemu_core.inputs.scalars import scalar_choices
+from gpuemu_core.inputs.shapes import affordable, is_too_big
+from gpuemu_core.model.signature import LEADING, leading_names, leading_rank
+from gpuemu_core.model.steps import Steering
+
+_ATTEMPTS, _PASSES = 6, 2
+_ROOMS = (1, 4, 32)  # times the usual limits on a case
+_RANDOM_SIZES, _MULTIPLES = 96, 24
+_TYPICAL_SIZES = (64, 256, 1024, 4096)
+_NUMBER = re.compile(r"(?<![\w.])\d+\.?\d*(?:e[-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Choice:
+    sizes: Mapping[str, Any]
+    scalars: Mapping[str, Any]
+    dtype: str
+    is_dense: bool
+
+    def variables(self) -> dict[str, Any]:
+        return variables(self.sizes, self.scalars, self.dtype, self.is_dense)
+
+
+def solved(case: Case, steering: Steering) -> Choice | None:
+    """None if no case of the op that is quick to run meets the goals."""
+    return _Search(case, steering).run()
+
+
+class _Search:
+    """Sets one thing at a time to what meets most, from the dealt case and then from random starts."""
+
+    def __init__(self, case: Case, steering: Steering) -> None:
+        self._op, self._steering, self._rng = case.op, steering, Rng(case.seed, "steering")
+        is_dense = all(case.layouts[name] == "contiguous" for name in case.shapes if name in case.layouts)
+        dtype = case.dtype if case.dtype in steering.dtypes else self._rng.choice(steering.dtypes)
+        self._start = Choice(case.sizes, case.free_scalars, dtype, is_dense)
+        if leading_rank(case.sizes) not in steering.ranks:
+            self._start = self._with_rank(self._start, self._rng.choice(steering.ranks))
+        known = self._start.variables().keys()
+        # A scalar that follows from other inputs cannot be set, so goals about it are left to chance.
+        self._goals, self._wishes = (
+            [text for text in texts if (each := parsed(text)) and each.names <= known]
+            for texts in (steering.goals, steering.wishes)
+        )
+        self._numbers = sorted(
+            {float(n) for text in (*self._goals, *self._wishes) for n in _NUMBER.findall(text)}
+        )
+
+    def run(self) -> Choice | None:
+        if self._steering.goals and not self._goals:
+            return None
+        found: list[Choice] = []
+        for attempt in range(_ATTEMPTS):
+            # Wishes may be what makes a case too large, so the later attempts do without the lesser ones.
+            wishes = self._wishes[: len(self._wishes) >> attempt // 2]
+            choice = self._scattered() if attempt % 2 else self._start
+            for _ in range(_PASSES):
+                choice = self._improved(choice, wishes, thorough=attempt >= _ATTEMPTS - 2)
+                if self._meets(choice, [*self._goals, *wishes]):
+                    break
+            if self._meets(choice, self._goals) and (fitted := self._fitted(choice, wishes)) is not None:
+                if not is_too_big(self._op, fitted.sizes):
+                    return fitted
+                found.append(fitted)
+        room = _ROOMS[-1] if self._steering.may_be_large else _ROOMS[1]
+        found = [each for each in found if not is_too_big(self._op, each.sizes, room)]
+        return min(found, key=lambda each: self._op.elements(each.sizes), default=None)
+
+    def _meets(self, choice: Choice, goals: Sequence[str]) -> bool:
+        values = choice.variables()
+        return all(holds(goal, values) for goal in goals)
+
+    def _score(self, choice: Choice, wishes: Sequence[str]) -> Any:
+        """A goal outweighs all wishes, and a wish all later ones."""
+        values = choice.variables()
+        weights = [*[2.0] * len(self._goals), *(0.5**place for place in range(1, len(wishes) + 1))]
+        truths = (holds(text, values) for text in (*self._goals, *wishes))
+        return sum(weight * truth for weight, truth in zip(weights, truths, strict=True) if truth is not None)
+
+    def _improved(self, choice: Choice, wishes: Sequence[str], thorough: bool) -> Choice:
+        names = _names([*self._goals, *wishes])
+
+        def best(others: Sequence[Choice]) -> Choice:
+            return max(
+                [choice, *self._rng.shuffled(others)], key=lambda each: float(self._score(each, wishes))
+            )
+
+        if any(name.startswith(IS) or name == ITEMSIZE for name in names):
+            choice = best([replace(choice, dtype=dtype) for dtype in self._steering.dtypes])
+        if DENSE in names and len(self._op.layouts) > 1 and "contiguous" in self._op.layouts:
+            choice = best([replace(choice, is_dense=not choice.is_dense)])
+        if RANK in names:
+            choice = best([self._with_rank(choice, rank) for rank in self._steering.ranks])
+        elif not leading_rank(choice.sizes) and _names(self._goals) & {ROWS, INNER, *AXES}:
+            choice = self._with_rank(choice, next((rank for rank in self._steering.ranks if rank), 0))
+        for name in [name for name in choice.scalars if names & {name, HAS + name}]:
+            options = scalar_choices(self._op, name, self._numbers, self._rng)
+            choice = best([replace(choice, scalars={**choice.scalars, name: value}) for value in options])
+        for name in self._rng.shuffled(_sizes_in(names, choice.sizes)):
+            options = self._candidates(
+                choice, name, thorough and name in _sizes_in(_names(self._goals), choice.sizes)
+            )
+            scores = np.broadcast_to(
+                self._score(replace(choice, sizes={**choice.sizes, name: options}), wishes), options.shape
+            )
+            if len(options) and scores.max() > self._score(choice, wishes):
+                size = self._picked(options[scores == scores.max()], choice.sizes[name])
+                choice = replace(choice, sizes={**choice.sizes, name: size})
+        return choice
+
+    def _candidates(self, choice: Choice, name: str, thorough: bool) -> np.ndarray:
+        allowed = self._op.allowed_sizes(leading_rank(choice.sizes))[name]
+        if not thorough and len(allowed) > 4 * _RANDOM_SIZES:
+            whole = np.array(
+                [int(n) for n in self._numbers if 0 < n <= allowed[-1] and n.is_integer()], np.int64
+            )
+            multiples = (whole[:, None] * np.arange(_MULTIPLES + 1)).ravel()
+            shifts = np.concatenate([[-1, 0, 1], whole[:_MULTIPLES]])
+            wanted = [np.arange(130), (multiples[:, None] + shifts).ravel(), np.outer(whole, whole).ravel()]
+            wanted += [
+                np.ldexp(
+                    1 + self._rng.uniform((_RANDOM_SIZES,)), np.arange(_RANDOM_SIZES, dtype=np.int32) % 12 + 5
+                )
+            ]
+            places = np.searchsorted(allowed, np.concatenate(wanted).astype(np.int64))
+            allowed = allowed[np.unique(np.minimum(places, len(allowed) - 1))]
+        for rule in self._op.requirements:
+            if rule.names == {name}:
+                allowed = allowed[np.asarray(rule({name: allowed}), bool)]
+        return allowed
+
+    def _picked(self, sizes: np.ndarray, dealt: int) -> int:
+        """The nearest to the dealt size, which is often an edge, or any that is not much larger than it has to be."""
+        if self._rng.chance(0.3):
+            return int(sizes[np.argmin(np.abs(sizes - dealt))])
+        modest = sizes[sizes <= max(2 * sizes[0], self._rng.choice(_TYPICAL_SIZES))]
+        return int(modest[self._rng.below(len(modest))])
+
+    def _scattered(self) -> Choice:
+        """A product may need several of its factors to change at once."""
+        sizes = dict(self._start.sizes)
+        allowed = self._op.allowed_sizes(leading_rank(sizes))
+        names = _sizes_in(_names(self._goals), sizes)
+        for name in names[: len(names) - max(0, leading_rank(sizes) - 1)]:
+            wish = 2 ** self._rng.below(10) * self._rng.choice((1, 1, 3)) + self._rng.choice((0, 0, 1))
+            sizes[name] = int(
+                allowed[name][min(np.searchsorted(allowed[name], wish), len(allowed[name]) - 1)]
+            )
+        return replace(self._start, sizes=sizes)
+
+    def _with_rank(self, choice: Choice, rank: int) -> Choice:
+        leading = [size for name, size in choice.sizes.items() if name.startswith(LEADING)]
+        sizes = ([self._rng.choice((2, 3))] * rank + leading)[len(leading) :] if rank else []
+        named = {name: size for name, size in choice.sizes.items() if not name.startswith(LEADING)}
+        return replace(choice, sizes={**dict(zip(leading_names(rank), sizes, strict=True)), **named})
+
+    def _fitted(self, choice: Choice, wishes: Sequence[str]) -> Choice | None:
+        """With the op's constraints met and the other axes cut, and failing that the wished ones too."""
+        allowed = self._op.allowed_sizes(leading_rank(choice.sizes))
+        met = [*self._goals, *(wish for wish in wishes if self._meets(choice, [wish]))]
+        held = _sizes_in(_names(met), choice.sizes)
+        needed = _sizes_in(_names(self._goals), choice.sizes)
+        order = sorted(allowed, key=lambda name: (name not in needed, name not in held))
+        found = []
+        for pinned in dict.fromkeys([tuple(held), tuple(needed), *itertools.combinations(needed, 1)]):
+            narrowed = {**allowed, **{name: np.array([choice.sizes[name]]) for name in pinned}}
+            wanted = {name: choice.sizes[name] for name in order}
+            other = replace(choice, sizes=affordable(self._op, narrowed, wanted, None, {}, self._rng))
+            if self._meets(other, self._goals):
+                if not is_too_big(self._op, other.sizes, _ROOMS[1]):
+                    return other
+                found.append(other)
+        return min(found, key=lambda each: math.prod(each.sizes.values()), default=None)
+
+
+def _names(goals: Sequence[str]) -> set[str]:
+    return {name for goal in goals if (expression := parsed(goal)) for name in expression.names}
+
+
+def _sizes_in(names: set[str], sizes: Mapping[str, Any]) -> list[str]:
+    """Named axes first."""
+    leading = leading_names(leading_rank(sizes))
+    mentioned = [
+        name
+        for at, name in enumerate(leading)
+        if names & {ROWS, AXES[at]} or (INNER in names and name == leading[-1])
+    ]
+    return [*(name for name in sizes if name in names), *reversed(mentioned)]

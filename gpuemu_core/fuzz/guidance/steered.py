@@ -1,0 +1,72 @@
+"""Making the case that a `Steering` asks for."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gpuemu_core.base import dtypes
+from gpuemu_core.base.rng import Rng, derive
+from gpuemu_core.fuzz.guidance.solving import solved
+from gpuemu_core.inputs.case import UPSTREAM, Case
+from gpuemu_core.model.domains import Between, Logits
+from gpuemu_core.model.signature import LEADING, leading_rank
+from gpuemu_core.model.steps import Steering
+
+# The largest of the values drawn is about so many times their root mean square.
+_PEAK_PER_SPREAD = 4
+
+
+def steered(dealt: Case, steering: Steering, number: int) -> Case | None:
+    """None if the op has no such case. Its seed is below those of any mapping, so only its record makes it again."""
+    choice = solved(dealt, steering)
+    if choice is None:
+        return None
+    op, seed = dealt.op, derive(dealt.seed, "steered", number) >> 2
+    layouts = dict(dealt.layouts)
+    if choice.is_dense or "huge_stride" in layouts.values():
+        # A stride past 2^31 elements is dealt only with sizes that suit it.
+        plain = "contiguous" if "contiguous" in op.layouts else next(iter(op.layouts))
+        layouts = {
+            name: each if name == UPSTREAM and each != "huge_stride" else plain
+            for name, each in layouts.items()
+        }
+    if not choice.is_dense and set(layouts.values()) <= {"contiguous"}:
+        others = [name for name in op.layouts if name not in ("contiguous", "huge_stride", "broadcast")]
+        layouts = dict.fromkeys(dealt.shapes, Rng(seed, "layout").choice(others)) if others else layouts
+    values = _values(dealt, steering, choice.dtype)
+    if values is None:
+        return None
+    sizes = dict(choice.sizes) if leading_rank(choice.sizes) else {**choice.sizes, LEADING: []}
+    return dealt.changed(
+        sizes=sizes, dtype=choice.dtype, layouts=layouts, seed=seed, inputs=choice.scalars, **values
+    )
+
+
+def _values(dealt: Case, steering: Steering, dtype: str) -> dict[str, Any] | None:
+    """Only an input that may hold any number within its bounds is given other values."""
+    op = dealt.op
+    domains = {p.name: op.domains.get(p.name, Between()) for p in op.arrays if p.name not in op.out}
+    free = [
+        param.name
+        for param in op.arrays
+        if isinstance(domains.get(param.name), Between | Logits)
+        and (dtypes.is_float(param.dtype(dtype)) or (steering.planted and param.dtype(dtype) != "bool"))
+    ]
+    if steering.operand >= len(free):
+        return None if steering.spread or steering.planted else {}
+    name, changes = free[steering.operand], dict[str, Any]()
+    peak = math.inf if steering.past_peak else getattr(domains[name], "peak", math.inf)
+    if steering.spread or steering.planted:
+        changes["values"] = {name: steering.family or "gaussian"}
+    elif steering.family:
+        changes["values"] = {**dealt.values, name: steering.family}
+    if steering.spread:
+        if steering.spread * _PEAK_PER_SPREAD > peak:
+            return None
+        changes["spread"] = {name: steering.spread}
+    if steering.planted:
+        if not (planted := [value for value in steering.planted if abs(value) <= peak]):
+            return None
+        changes["planted"] = {name: planted}
+    return changes

@@ -1,0 +1,119 @@
+"""Values to try: those that the code compares elements with, and those at which `exp` overflows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+
+import numpy as np
+
+from gpuemu_core.fuzz.guidance.history import History, Line
+from gpuemu_core.fuzz.guidance.variables import HAS, IS
+from gpuemu_core.model.coverage import OUTCOMES, Site
+from gpuemu_core.model.steps import Steering
+
+# exp overflows past 11.1 in float16 and past 88.7 in float32, and exp2 at 128.
+_EXP_SPREADS, _PAST_EXP = (12.0, 64.0), 128.0
+# Numbers outside these are guards and stand-ins for infinity, which no input is meant to meet.
+_LEAST, _MOST = 1e-4, 2.0**24
+_MOST_SPREAD = 2.0**13
+_DEALT_OFTEN = frozenset({0.0, 0.5, 1.0, 2.0, 3.0})
+_NEAR = (1.0, 1 + 2.0**-20, 1 - 2.0**-20, 1 + 2.0**-7, 1 - 2.0**-7, 1.0625, 0.9375, 1.5)
+_TOGETHER = 6
+_OTHER_OPERANDS = 2
+_WIDE_RANGE = ("float32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class ValueTarget:
+    steering: Steering
+    cases: frozenset[int] | None = None  # that came to its line
+    is_optional: bool = False
+
+
+def value_targets(history: History) -> Iterator[ValueTarget]:
+    dtypes, _ = history.taken()
+    # The square of a large float16 overflows, in right kernels too.
+    roomy = [name for name in _WIDE_RANGE if name in dtypes] or list(dtypes)
+    for spread, dtype in zip(_EXP_SPREADS, (dtypes[-1], roomy[0]), strict=True):
+        yield ValueTarget(
+            Steering("where exp overflows", wishes=(_of(dtype),), spread=spread), is_optional=True
+        )
+    for steering in _from_scalars(history):
+        for dtype, family in zip(itertools.cycle(roomy), ("gaussian", "uniform", "positive")):
+            yield ValueTarget(replace(steering, wishes=(_of(dtype),), family=family))
+    by_line: dict[Line, list[float]] = defaultdict(list)
+    cases: dict[Line, set[int]] = defaultdict(set)
+    for constant, seen in history.constants.items():
+        if constant.role == "value" and _LEAST <= abs(constant.value) <= _MOST:
+            by_line[constant.file, constant.line].append(float(constant.value))
+            cases[constant.file, constant.line].update(seen)
+    for line, numbers in by_line.items():
+        reason, came = f"{PurePath(line[0]).name}:{line[1]}", frozenset(cases[line])
+        for start in range(0, len(numbers) * (not set(map(abs, numbers)) <= _DEALT_OFTEN), _TOGETHER):
+            planting = Steering(
+                reason, family="gaussian", planted=_around(numbers[start : start + _TOGETHER])
+            )
+            yield from (ValueTarget(replace(planting, wishes=(_of(dtype),)), came) for dtype in dtypes)
+            for operand in range(1, _OTHER_OPERANDS + 1):
+                yield ValueTarget(replace(planting, wishes=(_of(roomy[0]),), operand=operand), came)
+        for spread, family in _spreads(numbers) if _is_one_sided(history, line) else ():
+            yield ValueTarget(Steering(reason, wishes=(_of(roomy[0]),), family=family, spread=spread), came)
+
+
+def _of(dtype: str) -> str:
+    return f"{IS}{dtype} == 1"
+
+
+def _from_scalars(history: History) -> Iterator[Steering]:
+    """A cap divides what goes into an exponential, and a slope multiplies it."""
+    for name, column in history.columns.items():
+        values = (
+            np.abs(column[np.isfinite(column) & ~history.refused]) if HAS + name in history.columns else []
+        )
+        if len(values) and column.dtype.kind == "f":
+            reason, most, least = f"the scale of {name}", float(np.max(values)), float(np.min(values))
+            if 1 < most <= _MOST / _PAST_EXP:
+                yield Steering(
+                    reason,
+                    (f"{name} == {most!r} or {name} == -{most!r}",),
+                    spread=_PAST_EXP * most,
+                    past_peak=True,
+                )
+            if _PAST_EXP / _MOST_SPREAD <= least < 1 / 4:
+                yield Steering(
+                    reason, (f"{name} == {least!r} or {name} == -{least!r}",), spread=_PAST_EXP / least
+                )
+
+
+def _around(numbers: Sequence[float]) -> tuple[float, ...]:
+    """Each number, its neighbours, and what lies between one and the next."""
+    ordered = sorted(set(numbers))
+    between = [
+        low + (high - low) * share for low, high in itertools.pairwise(ordered) for share in (0.25, 0.5, 0.75)
+    ]
+    near = [number * factor for number in ordered for factor in (*_NEAR, -1.0, -1.0625)]
+    whole = [number + step for number in ordered if number.is_integer() for step in (-1, 1)]
+    return tuple(dict.fromkeys([*near, *between, *whole]))
+
+
+def _spreads(numbers: Sequence[float]) -> Iterator[tuple[float, str]]:
+    """What the code compares may be a maximum, a mean, a square or a sum of the elements."""
+    for number in numbers[:_TOGETHER]:
+        size, sign = abs(number), "positive" if number > 0 else "negative"
+        for spread in (2 * size, size / 2, 2 * math.sqrt(size), math.sqrt(size) / 2):
+            yield from ((spread, family) for family in ("gaussian", sign) if spread <= _MOST_SPREAD)
+
+
+def _is_one_sided(history: History, line: Line) -> bool:
+    """Whether a test on that line has always gone the same way."""
+    sites = [Site(*line, kind, number) for kind in ("select", "branch") for number in range(_TOGETHER)]
+    return any(
+        (site, None) in history.outcomes
+        and any((site, each) not in history.outcomes for each in OUTCOMES[site.kind])
+        for site in sites
+    )
