@@ -43,7 +43,7 @@ def test_a_seed_makes_the_same_case(cli):
     (then,) = [k["failures"] for k in json.loads(Path("run.json").read_text())["kernels"] if k["failures"]]
     for failure in then:
         now = json.loads(cli("reproduce", failure["seed"], "--kernel", WRONG, "--json")[1])
-        assert "not in the store" in now["note"] and now["case"]["message"] == failure["message"]
+        assert "not in the store" in now["note"] and now["message"] == failure["message"]
 
 
 def test_a_run_merges_into_a_new_report(cli):

@@ -44,6 +44,8 @@ class History:
         self.constants: dict[Constant, list[int]] = defaultdict(list)
         self.lines: dict[Line, set[int]] = defaultdict(set)  # the cases that made a test there
         self.conditions: dict[tuple[Line, str], dict[int, Mapping[str, int | float]]] = defaultdict(dict)
+        # By file and name, across conditions. A number that had two values in one case is NaN there.
+        self.named: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
         self.columns: dict[str, np.ndarray] = {}
         self._truths: dict[str, np.ndarray | None] = {}
         self._formulas: dict[Hashable, str | None] = {}
@@ -79,6 +81,9 @@ class History:
         for each in coverage.conditions:
             self.lines[each.file, each.line].add(at)
             self.conditions[(each.file, each.line), each.text][at] = each.values
+            for name, value in each.values.items():
+                seen = self.named[each.file, name]
+                seen[at] = value if seen.get(at, value) == value else math.nan
 
     def tabulate(self) -> None:
         """Makes the methods below see every case added so far."""

@@ -44,7 +44,8 @@ def size_targets(history: History) -> list[Target]:
         cases, formulas, needs = frozenset(history.lines[line]), {}, set()
         for name in sorted(next(iter(seen.values()))):
             values = {at: each[name] for at, each in seen.items() if name in each}
-            if (fitted := history.formula((line, text, name), values)) is not None:
+            fitted = history.formula((line[0], name), history.named[line[0], name])
+            if fitted := fitted or history.formula((line, text, name), values):
                 formulas[name] = fitted[0]
                 needs |= {f"{DENSE} == 1"} if fitted[1] else set()
         sides, edges, constants = _read(text, tuple(formulas.items()))

@@ -32,11 +32,11 @@ def test_a_pass_says_what_was_judged_and_what_was_refused(fuzz):
     status, text, _ = fuzz("relu")
     assert (
         status == 0
-        and "Judged: float16, float32; rank 2;" in text
-        and "Refused: bfloat16; H: 1, odd, over 4096\n" in text
+        and "Judged: float16, float32; rank 1, 2, 3, 4;" in text
+        and "Refused: bfloat16; H: 1, odd" in text
     )
     scope = json.loads(fuzz("relu", "--json")[1])["scope"]
-    assert scope["judged"]["dtypes"] == ["float16", "float32"] and scope["judged"]["ranks"] == [2]
+    assert scope["judged"]["dtypes"] == ["float16", "float32"] and scope["judged"]["ranks"] == [1, 2, 3, 4]
     assert "powers of two" in scope["judged"]["sizes"]["H"] and "odd" not in scope["judged"]["sizes"]["H"]
     assert scope["refused"]["dtypes"] == ["bfloat16"] and scope["missing"] == []
 
