@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,16 +19,26 @@ _SAME_WIDTH = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
 def from_numpy(values: np.ndarray) -> Any:
     """Shares memory. Goes through integers, since torch does not read numpy's bfloat16 or fp8."""
     carrier = torch.from_numpy(values.view(_SAME_WIDTH[values.itemsize]))
-    return carrier.view(getattr(torch, values.dtype.name))
+    return carrier.view(_torch_dtype(values.dtype))
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
     try:
-        dtype = dtypes.to_numpy(dtypes.canonical(tensor.dtype))
+        dtype = _numpy_dtype(tensor.dtype)
     except UsageError:
         raise TypeError(f"{tensor.dtype} is not supported") from None
     host = tensor.detach().cpu().resolve_neg()
     return np.array(host.view(getattr(torch, _SAME_WIDTH[dtype.itemsize])).numpy(), order="C").view(dtype)
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(torch, dtype.name)
+
+
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    return dtypes.to_numpy(dtypes.canonical(dtype))
 
 
 class HostTensor(HostArgument):
@@ -36,8 +48,10 @@ class HostTensor(HostArgument):
         # The sanitizer needs a storage that ends where the tensor does; a plain CPU needs guard bands.
         super().__init__(values, layout if session else layout.guarded())
         start = self.buffer.layout.offset - layout.offset
-        storage = from_numpy(self.buffer.storage[start : start + max(layout.extent, 1)])
-        self.array = _view(storage.untyped_storage(), storage.dtype, layout)
+        memory = self.buffer.storage[start : start + max(layout.extent, 1)].view(np.uint8)
+        # The session's modes would follow each of these steps, only for `to_device` to start afresh.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            self.array = _view(torch.from_numpy(memory).untyped_storage(), _torch_dtype(values.dtype), layout)
         if session:
             self.array = session.to_device(self.array)
 
@@ -101,7 +115,8 @@ def _view(storage: Any, dtype: Any, layout: Layout) -> Any:
 
 
 def _overlap(tensor: Any, other: Any) -> bool:
-    if not isinstance(other, torch.Tensor) or not other.numel():
+    if not isinstance(other, torch.Tensor):
         return False
-    storage = tensor.untyped_storage()
-    return bool(storage.data_ptr() <= other.data_ptr() < storage.data_ptr() + storage.nbytes())
+    with torch._C.DisableTorchFunction() if type(other) is torch.Tensor else nullcontext():
+        storage = tensor.untyped_storage()
+        return bool(other.numel() and 0 <= other.data_ptr() - storage.data_ptr() < storage.nbytes())

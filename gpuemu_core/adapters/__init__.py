@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -64,14 +65,14 @@ def _load(loader: Callable[[], Adapter]) -> Adapter:
 
 
 def to_host(value: Any, label: str, adapter: Adapter | None = None) -> np.ndarray:
-    if int(np.prod(getattr(value, "shape", ()), dtype=object)) > MAX_ELEMENTS:
+    if math.prod(map(int, getattr(value, "shape", ()))) > MAX_ELEMENTS:
         raise UsageError(f"{label} has shape {list(value.shape)}; the limit is {MAX_ELEMENTS:,} elements")
     owner = adapter if adapter is not None and adapter.owns(value) else owner_of(value)
     try:
         array = owner.to_numpy(value) if owner else np.array(value)
     except (TypeError, ValueError):
         array = np.array(None)
-    if array.dtype.name not in dtypes.NAMES:
+    if dtypes.name_of(array.dtype) not in dtypes.NAMES:
         raise UsageError(
             f"{label} is {getattr(value, 'dtype', type(value).__name__)}, not an array of real numbers"
         )

@@ -48,6 +48,8 @@ _SPELLINGS = {name: name for name in NAMES} | {
     alias: name for name, aliases in _ALIASES.items() for alias in aliases.split()
 }
 
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
 FLOAT32_UNIT = 2.0**-24
 # Tensor cores truncate to 10 mantissa bits, which is twice the error of rounding.
 TF32_UNIT = 2.0**-10
@@ -79,24 +81,27 @@ def to_numpy(name: str) -> np.dtype[Any]:
 
 
 def is_float(dtype: str | np.dtype[Any]) -> bool:
-    return "float" in _name(dtype)
+    return "float" in name_of(dtype)
 
 
 def is_differentiable(dtype: str | np.dtype[Any]) -> bool:
-    return is_float(dtype) and not _name(dtype).startswith("float8")
+    return is_float(dtype) and not name_of(dtype).startswith("float8")
 
 
+@functools.cache
 def unit(dtype: str | np.dtype[Any]) -> float:
     """The largest relative error of rounding to this type."""
-    return TF32_UNIT if _name(dtype) == "tf32" else float(_finfo(_name(dtype)).eps) / 2
+    return TF32_UNIT if name_of(dtype) == "tf32" else float(_finfo(name_of(dtype)).eps) / 2
 
 
+@functools.cache
 def largest(dtype: str | np.dtype[Any]) -> float:
-    return float(_finfo(_name(dtype)).max)
+    return float(_finfo(name_of(dtype)).max)
 
 
+@functools.cache
 def smallest(dtype: str | np.dtype[Any]) -> float:
-    return float(_finfo(_name(dtype)).smallest_subnormal)
+    return float(_finfo(name_of(dtype)).smallest_subnormal)
 
 
 def round_to(values: np.ndarray, name: str) -> np.ndarray:
@@ -104,10 +109,16 @@ def round_to(values: np.ndarray, name: str) -> np.ndarray:
     if not is_float(name) or name == "float64":
         return np.asarray(values, dtype=to_numpy(name))
     limit = largest(name)
-    inside = np.where(np.isfinite(values), np.clip(values, -limit, limit), values)
+    inside = np.asarray(values)
+    if not (
+        inside.size
+        and inside.dtype.kind == "f"
+        and -limit <= float(inside.min()) <= float(inside.max()) <= limit
+    ):
+        inside = np.where(np.isfinite(values), np.clip(values, -limit, limit), values)
     # Libraries disagree on whether float64 to half rounds once or twice. From float32 they agree.
     with np.errstate(invalid="ignore"):
-        return inside.astype(np.float32).astype(to_numpy(name))
+        return inside.astype(np.float32).astype(to_numpy(name), copy=False)
 
 
 def widen(values: np.ndarray) -> np.ndarray:
@@ -118,11 +129,12 @@ def widen(values: np.ndarray) -> np.ndarray:
 
 def bits(values: np.ndarray) -> np.ndarray:
     """A view as unsigned integers, in which NaN equals itself."""
-    return values.view(f"u{values.dtype.itemsize}")
+    return values.view(_UNSIGNED[values.itemsize])
 
 
 @functools.cache
-def _name(dtype: str | np.dtype[Any]) -> str:
+def name_of(dtype: str | np.dtype[Any]) -> str:
+    """numpy's own `name` is worked out anew in Python each time."""
     return dtype if isinstance(dtype, str) else dtype.name
 
 

@@ -6,6 +6,7 @@ bytes on every machine. docs/seeds.md specifies it; examples/rng.rs is a second 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeVar
@@ -20,6 +21,13 @@ LANES = 8192
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _MIX_1, _MIX_2 = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_MIXING = [(np.uint64(shift), np.uint64(factor)) for shift, factor in ((30, _MIX_1), (27, _MIX_2), (31, 0))]
+_SHIFT_A, _SHIFT_B, _SHIFT_C = np.uint64(23), np.uint64(18), np.uint64(5)
+_PIECE = 2 * LANES
+_MIDDLE = np.uint64(((1 << 21) - 1) << 22)
+_OUTER = ~_MIDDLE
+# SplitMix64's counter for the two words of each lane, less the key.
+_STARTS = (np.arange(1, 2 * LANES + 1, dtype=np.uint64) * np.uint64(_GOLDEN)).reshape(LANES, 2).T.copy()
 
 
 def splitmix(key: int, index: int = 0) -> int:
@@ -30,6 +38,7 @@ def splitmix(key: int, index: int = 0) -> int:
     return z ^ (z >> 31)
 
 
+@functools.lru_cache(256, typed=True)  # Each call of a case asks for the same keys.
 def derive(key: int, *labels: str | int) -> int:
     """An independent key for each sequence of labels."""
     for label in labels:
@@ -41,21 +50,40 @@ def derive(key: int, *labels: str | int) -> int:
 def words(key: int, count: int) -> np.ndarray:
     """Word i is output i // LANES of lane i % LANES. Lane j starts from SplitMix64 outputs 2j and 2j + 1."""
     lanes = max(1, min(count, LANES))
-    z = np.arange(1, 2 * lanes + 1, dtype=np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(_MIX_1)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(_MIX_2)
-    z ^= z >> np.uint64(31)
-    older, newer, scratch = z[0::2].copy(), z[1::2].copy(), np.empty(lanes, np.uint64)
-    shift_a, shift_b, shift_c = np.uint64(23), np.uint64(18), np.uint64(5)
+    state = _STARTS[:, :lanes] + np.uint64(key)
+    scratch = np.empty_like(state)
+    for shift, factor in _MIXING:
+        state ^= np.right_shift(state, shift, out=scratch)
+        if factor:
+            state *= factor
+    (older, newer), spare = state, scratch[0]
+    if count <= LANES:
+        return np.add(older, newer, out=older)[:count]
     out = np.empty((-(-count // lanes), lanes), np.uint64)
-    for row in out:
-        np.add(older, newer, out=row)
-        older ^= np.left_shift(older, shift_a, out=scratch)
-        older ^= np.right_shift(older, shift_b, out=scratch)
+    np.add(older, newer, out=out[0])
+    for row in out[1:]:
+        older ^= np.left_shift(older, _SHIFT_A, out=spare)
+        older ^= np.right_shift(older, _SHIFT_B, out=spare)
         older ^= newer
-        older ^= np.right_shift(newer, shift_c, out=scratch)
+        older ^= np.right_shift(newer, _SHIFT_C, out=spare)
         older, newer = newer, older
+        np.add(older, newer, out=row)
     return out.reshape(-1)[:count]
+
+
+def _sum_of_fields(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of the 21 bits from bits 1, 22 and 43 of both words, which are spoilt."""
+    middle: np.ndarray = first & _MIDDLE
+    middle += second & _MIDDLE
+    middle >>= np.uint64(22)
+    for drawn in (first, second):
+        drawn &= _OUTER
+        drawn >>= np.uint64(1)
+    first += second  # Each outer field now has room for its carry.
+    middle += np.right_shift(first, np.uint64(42), out=second)
+    first &= np.uint64((1 << 22) - 1)
+    middle += first
+    return middle
 
 
 class Rng:
@@ -108,13 +136,16 @@ class Rng:
         """Mean 0 and variance 1, within ±4.25: a sum of six uniforms, since `log` differs between CPUs."""
         count = math.prod(shape)
         field = (1 << 21) - 1
-        total = np.zeros(count, np.uint64)
-        for _ in range(2):
-            drawn = words(self.word(), count)
-            for shift in (43, 22, 1):
-                total += (drawn >> np.uint64(shift)) & np.uint64(field)
-        centred = (total.view(np.int64) - 3 * field).astype(np.float64)
-        return (centred * (math.sqrt(2) * 2.0**-21)).reshape(shape)
+        first, second = words(self.word(), count), words(self.word(), count)
+        values = first.view(np.float64)
+        # A piece at a time, which stays in the processor's cache.
+        for start in range(0, count, _PIECE):
+            piece = slice(start, start + _PIECE)
+            centred = _sum_of_fields(first[piece], second[piece]).view(np.int64)
+            centred -= 3 * field
+            values[piece] = centred
+            values[piece] *= math.sqrt(2) * 2.0**-21
+        return values.reshape(shape)
 
     def permutation(self, count: int) -> np.ndarray:
         return np.argsort(words(self.word(), count), kind="stable")

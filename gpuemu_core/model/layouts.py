@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import mmap
 from collections.abc import Iterable
@@ -131,9 +132,14 @@ def conform(values: np.ndarray, layout: Layout) -> np.ndarray:
 def poison(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
     """Values that wreck any result they reach."""
     filled = np.empty(shape, dtype)
-    byte = 1 if dtype == np.bool_ else 0x7F if dtypes.is_float(dtype) else 0x5D
-    dtypes.bits(filled)[...] = _POISON.get(dtype.name, int.from_bytes(bytes([byte]) * dtype.itemsize))
+    dtypes.bits(filled).fill(_poison_bits(dtype))
     return filled
+
+
+@functools.cache
+def _poison_bits(dtype: np.dtype[Any]) -> int:
+    byte = 1 if dtype == np.bool_ else 0x7F if dtypes.is_float(dtype) else 0x5D
+    return _POISON.get(dtype.name, int.from_bytes(bytes([byte]) * dtype.itemsize))
 
 
 class HostBuffer:
@@ -141,20 +147,21 @@ class HostBuffer:
 
     def __init__(self, values: np.ndarray, layout: Layout) -> None:
         self.layout = layout
-        size = values.dtype.itemsize
-        self.storage = _allocate(max(layout.extent, 1) * size, lazily=layout.is_sparse).view(values.dtype)
-        self._has_gaps = not layout.is_sparse and (layout.extent > values.size or not all(layout.strides))
+        extent = layout.extent
+        is_sparse = extent > SPARSE_ELEMENTS
+        self.storage = _allocate(max(extent, 1) * values.itemsize, lazily=is_sparse).view(values.dtype)
+        self._has_gaps = not is_sparse and (extent > values.size or not all(layout.strides))
         if self._has_gaps:
-            self.storage[...] = poison((), values.dtype)
+            dtypes.bits(self.storage).fill(_poison_bits(values.dtype))
         self.view = self._view(self.storage)
         self.view[...] = values
 
     def gaps_intact(self) -> bool:
         if not self._has_gaps:
             return True
-        changed = dtypes.bits(self.storage) != dtypes.bits(poison((), self.storage.dtype))
+        changed = dtypes.bits(self.storage) != _poison_bits(self.storage.dtype)
         self._view(changed)[...] = False
-        return not changed.any()
+        return not np.count_nonzero(changed)
 
     def _view(self, storage: np.ndarray) -> np.ndarray:
         size = storage.dtype.itemsize

@@ -86,6 +86,9 @@ class Session(Protocol):
     def check_written(self, tensor: Any) -> None:
         """Raise KernelFault("unwritten" or "uninitialised_read") if a result holds undefined elements."""
 
+    def collecting(self, tensor: Any) -> AbstractContextManager[object]:
+        """Goes round the copy to the host of a result that `check_written` has passed, and may make it cheaper."""
+
     def check_covered(self, tensor: Any) -> None:
         """Under a `sample`, the same for a result of any size, as far as the blocks that ran can show it."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,7 +46,7 @@ def call_kernel(
 ) -> Call:
     """With `reuse`, the values go into an earlier call's arrays."""
     arrays = {name: value for name, value in case.inputs.items() if isinstance(value, np.ndarray)}
-    used = [array.dtype.name for array in arrays.values()]
+    used = [dtypes.name_of(array.dtype) for array in arrays.values()]
     reported: list[KernelFault | Unsupported | Warning] = []
     with (
         suspended(),
@@ -78,13 +79,15 @@ def changed_elements(
 ) -> dict[str, tuple[int, int]]:
     """For `Effects.changed`. An array that was resized has no elements to compare."""
     alike = [name for name in after if after[name].shape == before[name].shape]
-    masks = {name: dtypes.bits(before[name]) != dtypes.bits(after[name]) for name in alike}
-    return {name: (int(mask.sum()), mask.size) for name, mask in masks.items() if mask.any()}
+    counts = {name: np.count_nonzero(dtypes.bits(before[name]) != dtypes.bits(after[name])) for name in alike}
+    return {name: (int(count), after[name].size) for name, count in counts.items() if count}
 
 
 def with_reports(
     record: DeviceRecord, reported: Sequence[KernelFault | Unsupported | Warning]
 ) -> DeviceRecord:
+    if not reported:
+        return record
     findings = [each for each in reported if isinstance(each, KernelFault)]
     unchecked = [f"it was not checked: {each}" for each in reported if isinstance(each, Unsupported)]
     return replace(
@@ -128,8 +131,12 @@ class _Run:
     def place(self, name: str, layout_key: str, values: np.ndarray, earlier: Placed | None = None) -> Any:
         adapter = self.subject.adapter
         if earlier is None:
-            dense = Layout(values.shape, dense_strides(values.shape))
-            layout = self.case.layout(layout_key, values.shape) if adapter.strided else dense
+            shape = values.shape
+            layout = (
+                self.case.layout(layout_key, shape)
+                if adapter.strided
+                else Layout(shape, dense_strides(shape))
+            )
             earlier = adapter.place(values, layout, self.subject.device, self.session)
         else:
             earlier.write(values)
@@ -173,7 +180,11 @@ class _Run:
             flowing = []
             for position, (param, output) in enumerate(zip(op.outputs, outputs, strict=True)):
                 wanted = dtypes.is_differentiable(output.dtype) and param.name not in op.no_grad
-                given = self.case.upstream(position, output.shape, output.dtype.name) if wanted else None
+                given = (
+                    self.case.upstream(position, output.shape, dtypes.name_of(output.dtype))
+                    if wanted
+                    else None
+                )
                 upstream.append(given)
                 label = f"the upstream gradient of {param.name}"
                 flowing.append(None if given is None else self.place(label, UPSTREAM, given))
@@ -214,11 +225,14 @@ class _Run:
 
     def _read(self, result: Any, label: str) -> np.ndarray:
         adapter = self.subject.adapter
+        collecting: AbstractContextManager[object] = contextlib.nullcontext()
         if self.session and adapter.owns(result):
             self.session.check_written(result)
             self.skipped += [self.session.unknown(result)] if self.subject.sample else []
+            collecting = self.session.collecting(result)
         try:
-            return to_host(result, label, adapter)
+            with collecting:
+                return to_host(result, label, adapter)
         except UsageError as error:
             raise KernelFault("dtype", str(error)) from None
 

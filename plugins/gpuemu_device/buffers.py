@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.sdk.basics import dtypes
 from gpuemu_device.formats import numpy_dtype
 
 # The state of a byte: 0 is defined, and 1 to 127 mean "computed from unwritten memory".
@@ -100,9 +101,9 @@ class Buffer:
         self.states, self.fill, self.origin = None, DEFINED, None
 
     def need_twins(self, dtype: np.dtype[Any]) -> np.ndarray:
-        if dtype.name not in self.twins:
-            self.twins[dtype.name] = lazy_zeros(self.nbytes // dtype.itemsize, np.float64)
-        return self.twins[dtype.name]
+        if (name := dtypes.name_of(dtype)) not in self.twins:
+            self.twins[name] = lazy_zeros(self.nbytes // dtype.itemsize, np.float64)
+        return self.twins[name]
 
 
 @dataclass(frozen=True)
@@ -182,11 +183,13 @@ class View:
             return None
         held = self.values()
         with np.errstate(all="ignore"):
-            plain = held.astype(np.float64)
             if self.dtype not in self.buffer.twins:
-                return plain
+                return held.astype(np.float64)
             twins = self._twins()
-            return np.where(twins.astype(np.float32).astype(held.dtype) == held, twins, plain)
+            rounded = twins.astype(np.float32).astype(held.dtype, copy=False)
+            if not np.count_nonzero(dtypes.bits(rounded) != dtypes.bits(held)):
+                return twins.copy("K")
+            return np.where(rounded == held, twins, held.astype(np.float64))
 
     def set_exact_values(self, values: np.ndarray | None) -> None:
         """Record what the host computed in float64 before rounding it into this view; None: unknown."""

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpuemu_core.sdk.basics import when_imported
+from gpuemu_core.sdk.basics import lingers, when_imported
 from gpuemu_device.recording import emulating
 
 ABSENT: Any = object()
@@ -23,12 +23,18 @@ class Patch:
         self.original: Any = getattr(owner, name, None)
         self._replacement = build(self)
         self._saved = ABSENT
+        self._attributes = vars(owner)
 
     def apply(self) -> None:
         self._saved = vars(self.owner).get(self.name, ABSENT)
         if self._saved is not self._replacement:
             self.original = getattr(self.owner, self.name, None)
         self._set(self._replacement)
+
+    def renew(self) -> None:
+        """Whatever an earlier call put in the replacement's place must not outlast that call."""
+        if self._attributes.get(self.name, ABSENT) is not self._replacement:
+            self._set(self._replacement)
 
     def undo(self) -> None:
         self._set(self.original if self.name == "__class__" else self._saved)
@@ -41,10 +47,15 @@ class Patch:
 
 
 class PatchSet:
-    """Patches that are in place from the first entry, by any thread, until the last exit."""
+    """Patches that are in place from the first entry, by any thread, until the last exit.
 
-    def __init__(self, patches: Iterable[Patch]) -> None:
+    Those that `may_linger` do nothing outside a session, and stay to the end of a campaign: replacing an
+    attribute also empties the interpreter's caches for its class or module.
+    """
+
+    def __init__(self, patches: Iterable[Patch], *, may_linger: bool = False) -> None:
         self._patches = list(patches)
+        self._may_linger, self._is_lingering = may_linger, False
         self._users = 0
         self._lock = threading.RLock()
 
@@ -64,7 +75,17 @@ class PatchSet:
             if not self._users:
                 for patch in self._patches:
                     patch.apply()
+                self._is_lingering = self._may_linger and lingers(self._release)
+                self._users += self._is_lingering
+            elif self._is_lingering and self._users == 1:
+                for patch in self._patches:
+                    patch.renew()
             self._users += 1
+
+    def _release(self) -> None:
+        with self._lock:
+            self._is_lingering = False
+            self.__exit__()
 
     def __exit__(self, *_: object) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from gpuemu_cuda.extensions.builder import take_over
 from gpuemu_device.patches import PatchSet
 from gpuemu_device.recording import Recording
 
-_PATCHES = PatchSet(prebuilt.patches())
+_PATCHES = PatchSet(prebuilt.patches(), may_linger=True)
 when_imported("torch.utils.cpp_extension", take_over)
 
 

@@ -9,6 +9,8 @@ from gpuemu_device.llvm.builder import BITS, Val
 from gpuemu_device.llvm.jit import c_function, converts_halves
 
 _E4M3_SCALE = 256.0  # e4m3's bits, read as float16, are smaller by 2^(15 - 7)
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**52, 0x4338 << 48  # a sum with this has the nearest integer in its low bits
+_LOG_2_TAIL = 2.3190468138462996e-17  # what math.log(2) leaves of the true value
 
 
 def decode(raw: Val, format: str) -> Val:
@@ -133,7 +135,8 @@ def extreme(a: Val, b: Val, largest: bool, propagate_nan: bool) -> Val:
 
 def exp2(value: Val) -> Val:
     if value.type == "double":
-        return libm("exp2", value)
+        clamped, shifted = _near_integer(value, 1.0)
+        return _scaled_exp((clamped - (shifted - _ROUNDER)) * math.log(2), shifted)
     zero = value < -151
     clamped = (value > 129).select(129, zero.select(0, value))
     shifted = clamped + 1.5 * 2**23  # its low bits are now the nearest integer
@@ -149,7 +152,29 @@ def exp2(value: Val) -> Val:
 
 def exp(value: Val) -> Val:
     """Triton's float32 exp is exp2 of a rounded product, so its error grows with the argument."""
-    return libm("exp", value) if value.type == "double" else exp2(value * math.log2(math.e))
+    if value.type != "double":
+        return exp2(value * math.log2(math.e))
+    clamped, shifted = _near_integer(value, math.log2(math.e))
+    whole = shifted - _ROUNDER
+    rest = whole.intrinsic("fma", -_LOG_2_TAIL, whole.intrinsic("fma", -math.log(2), clamped))
+    return _scaled_exp(rest, shifted)
+
+
+def _near_integer(value: Val, scale: float) -> tuple[Val, Val]:
+    """The double, held to where its power is surely 0 or infinite; and _ROUNDER plus its scaled value."""
+    low, high = -1080 / scale, 1025 / scale
+    clamped = (value > high).select(high, (value < low).select(low, value))
+    return clamped, clamped.intrinsic("fma", scale, _ROUNDER)
+
+
+def _scaled_exp(rest: Val, shifted: Val) -> Val:
+    """exp(rest) times 2 to the integer in `shifted`, within an ulp. libm would take a call for each lane."""
+    power = rest.like(1 / math.factorial(13))
+    for order in range(12, -1, -1):  # Taylor's series: the remainder is below 2^-57
+        power = power.intrinsic("fma", rest, 1 / math.factorial(order))
+    biased = shifted.bits() - (_ROUNDER_BITS - 2 * 1023)
+    first = biased >> 1
+    return power * (first << 52).bits("double") * ((biased - first) << 52).bits("double")
 
 
 def divide_fast(a: Val, b: Val) -> Val:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ from gpuemu_device.torch_cuda import (
     unknowns,
     waits,
 )
+from gpuemu_device.torch_cuda.modes import Unwatched
 from gpuemu_device.torch_cuda.storage import (
     allocation_of,
     has_memory,
@@ -106,7 +107,8 @@ _PATCHES = PatchSet(
         around(threading.Thread, "start", _start_thread),
         around(ThreadPoolExecutor, "submit", _submit),
         *(patch for part in _PARTS for patch in part.patches()),
-    ]
+    ],
+    may_linger=True,
 )
 
 
@@ -131,6 +133,13 @@ class EmulatedSession(Recording):
             definedness.require_defined(self, tensor)
             if self.request.exact:
                 self.results.append(known(tensor))
+
+    def collecting(self, tensor: Any) -> AbstractContextManager[object]:
+        with unobserved():
+            if not (definedness.is_plain_result(self, tensor) and ordering.has_one_stream(self)):
+                return nullcontext()
+        self.timeline.drain(clocks.DEFAULT_STREAM)  # all that the copy would do besides copying
+        return Unwatched()
 
     def check_covered(self, tensor: Any) -> None:
         with unobserved():

@@ -10,7 +10,7 @@ from gpuemu_device.patches import PatchSet
 from gpuemu_device.recording import NOT_THE_USER, Recording, inside
 from gpuemu_device.torch_cuda import dynamo
 
-_PATCHES = PatchSet([])
+_PATCHES = PatchSet([], may_linger=True)
 _PATCHES.on_import("torch._dynamo.eval_frame", dynamo.patches)
 
 

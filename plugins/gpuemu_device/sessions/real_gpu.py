@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,9 @@ class GpuSession(Recording):
             _notice_unseen_writes(self, [tensor])
             guard_bands.check_bands(self, self.guarded)
             guard_bands.check_poison(self, tensor)
+
+    def collecting(self, tensor: Any) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def check_covered(self, tensor: Any) -> None:
         self.check_written(tensor)

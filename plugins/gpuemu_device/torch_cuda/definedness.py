@@ -105,6 +105,15 @@ def require_defined(session: Recording, tensor: Any, what: str = "the result") -
         raise session.found(_fault(tensor, states, what))
 
 
+def is_plain_result(session: Recording, tensor: Any) -> bool:
+    """Whether it is an ordinary tensor on the device, in memory of which every byte is known to be defined."""
+    if type(tensor) is not torch.Tensor or session.request.sample or not tensor.numel():
+        return False
+    allocation = known(tensor)
+    is_defined = allocation is not None and allocation.on_device and allocation.buffer.defined
+    return is_defined and not (tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
 def require_untainted(session: Recording, tensor: Any) -> None:
     """What a kernel computed from unwritten memory has become a result once it leaves the device."""
     allocation = known(tensor)

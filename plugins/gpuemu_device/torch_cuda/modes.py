@@ -68,6 +68,19 @@ DISPATCH_MODES = ModeStack(
 )
 
 
+class Unwatched:
+    """A context in which no mode sees torch's calls."""
+
+    def __enter__(self) -> None:
+        self._guards = torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
 def is_tracing() -> bool:
     """Whether tensors are fake for now, as in `opcheck` and `export`. Their own mode has to get each op."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -40,6 +40,13 @@ def run_op(session: Recording, call: Call, cuda: bool, run: Callable[[], Any]) -
     return result
 
 
+def has_one_stream(session: Recording) -> bool:
+    """Whether the host can wait for the default stream with nothing to report or refuse."""
+    timeline = session.timeline
+    is_busy = timeline.is_shared or timeline.captures or waits.debug_mode()
+    return not is_busy and current_stream() == DEFAULT_STREAM
+
+
 def _run_on_stream(session: Recording, call: Call, cuda: bool, run: Callable[[], Any]) -> Any:
     named = _named_device(call)
     is_copy = call.effect is Effect.COPY

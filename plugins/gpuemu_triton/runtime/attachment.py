@@ -32,7 +32,8 @@ def _attempt(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs:
 
 
 _EITHER_DEVICE = PatchSet(
-    [*autotune.patches(), *(around(kind, "run", _attempt) for kind in (Autotuner, Heuristics, JITFunction))]
+    [*autotune.patches(), *(around(kind, "run", _attempt) for kind in (Autotuner, Heuristics, JITFunction))],
+    may_linger=True,
 )
 
 
@@ -45,7 +46,7 @@ def _patches(device: str) -> PatchSet:
         return PatchSet(real_gpu.patches())
     from gpuemu_triton.runtime import driver, inductor
 
-    patches = PatchSet(driver.patches())
+    patches = PatchSet(driver.patches(), may_linger=True)
     inductor.add_patches(patches)
     return patches
 

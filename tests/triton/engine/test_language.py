@@ -1,5 +1,8 @@
 """Triton's language, against PyTorch or plain Python."""
 
+import ctypes
+import math
+
 import pytest
 import torch
 import triton
@@ -370,3 +373,23 @@ def gives_back(x):
 def test_a_kernel_cannot_return_a_value():
     with pytest.raises(Unsupported, match="returns a value"):
         run(gives_back, 1, torch.zeros(1))
+
+
+@triton.jit
+def powers(x, natural, binary):
+    at = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(natural + at, tl.exp(tl.load(x + at)))
+    tl.store(binary + at, tl.exp2(tl.load(x + at)))
+
+
+def test_float64_powers_are_within_an_ulp_of_the_c_librarys_over_the_whole_range():
+    edges = [0, -0.0, 1e-320, 709.78, 709.79, -745.1, -745.2, 1023.99, 1024, -1074, -1075.1, 1e300, -1e300]
+    x = torch.cat([(torch.rand(2**13, dtype=torch.float64) - 0.5) * span for span in (1e-6, 4, 2300)])
+    x[:16] = torch.tensor([*edges, math.inf, -math.inf, math.nan], dtype=torch.float64)
+    found = [empty(len(x), dtype=torch.float64) for _ in range(2)]
+    run(powers, (len(x) // 64,), x, *found)
+    for values, name in zip(found, ("exp", "exp2"), strict=True):
+        function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)((name, ctypes.CDLL(None)))
+        wanted = torch.tensor([function(each) for each in x.tolist()], dtype=torch.float64)
+        assert values.isnan().equal(wanted.isnan()) and values.isinf().equal(wanted.isinf())
+        assert (values.view(torch.int64) - wanted.view(torch.int64))[wanted.isfinite()].abs().max() <= 1
