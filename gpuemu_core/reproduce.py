@@ -20,6 +20,7 @@ from gpuemu_core.model.seeds import format_seed, parse_seed
 from gpuemu_core.model.verdict import inconclusive
 from gpuemu_core.ops import find_op
 from gpuemu_core.oracle.compare import rejudge
+from gpuemu_core.plugin.ci import Lane
 from gpuemu_core.rerun.asking import rerun
 from gpuemu_core.run.subject import NO_OP
 from gpuemu_core.store.failures import (
@@ -230,7 +231,7 @@ def _is_unchanged(record: Record, header: Header) -> bool:
     return (header.kernel, header.source_hash) == (record.header.kernel, record.header.source_hash)
 
 
-def search_live_shapes(worker: Worker, store: Store) -> list[CaseResult]:
+def search_live_shapes(worker: Lane, store: Store) -> list[CaseResult]:
     """Failures of the worker's open kernel at the shapes on which it was lately wrong in live code."""
     records = [
         r for r in store.listing().records if r.origin == "live" and r.header.target == worker.header.target

@@ -11,10 +11,13 @@ import typer
 from gpuemu.cli.options import Arch, Dtypes, Engine, Iterations, Seed, Tolerance
 from gpuemu_core.base.errors import EXIT_INTERRUPTED
 from gpuemu_core.base.terminal import Device, Json, OpName, emit, given_fields, progress
-from gpuemu_core.fuzz.driver import drive
-from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.fuzz.budget import Budget
+from gpuemu_core.fuzz.driver import INTERRUPTED, drive
+from gpuemu_core.fuzz.pool import Pool, one_or_many
 from gpuemu_core.model.cases import CaseResult
-from gpuemu_core.model.options import Job, Options
+from gpuemu_core.model.options import MAX_ITERATIONS, Job, Options
+from gpuemu_core.model.pace import campaign_jobs, parse_budget
+from gpuemu_core.model.results import Result
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import resolve_target
 from gpuemu_core.reproduce import search_live_shapes
@@ -61,21 +64,38 @@ def fuzz(
     calibration: Annotated[
         str | None, typer.Option(metavar="FILE", help="Tolerances from `gpuemu calibrate`.")
     ] = None,
+    jobs: Annotated[
+        str | None,
+        typer.Option("--jobs", "-j", metavar="N", help="Processes. Default auto: one for each core."),
+    ] = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Run for this long, such as 90s, 10m or 1h.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run a kernel on generated cases, and store the ones that it gets wrong."""
-    options = load_settings().campaign_options(**given_fields(context, Options))
+    settings, given = load_settings(), given_fields(context, Options)
+    seconds = settings.budget if budget is None else parse_budget(budget)
+    # A flag outranks the settings, so there --budget takes the place of their iterations.
+    if seconds and (budget is not None or "iterations" not in settings.options):
+        given.setdefault("iterations", MAX_ITERATIONS)
+    options, time = settings.campaign_options(**given), Budget(seconds) if seconds else None
     job = Job(resolve_target(target), op, options)
-    counts: Counter[str] = Counter()
-    with Worker() as worker, progress(target, options.iterations) as step:
 
-        def count(case: CaseResult) -> None:
-            counts[case.status] += 1
-            step(f"{counts['fail']} failed" if counts["fail"] else "")
+    def campaign() -> Result:
+        counts: Counter[str] = Counter()
+        with progress(target, None if options.iterations == MAX_ITERATIONS else options.iterations) as step:
 
-        worker.open(job)
-        seen_live = search_live_shapes(worker, Store())
-        result = drive(worker, count)
-    result = replace(result, cases=[*seen_live, *result.cases])
+            def count(case: CaseResult) -> None:
+                counts[case.status] += 1
+                step(f"{counts['fail']} failed" if counts["fail"] else "")
+
+            seen_live = search_live_shapes(pool, Store())
+            found = drive(pool, count, budget=time)
+        return replace(found, cases=[*seen_live, *found.cases])
+
+    with Pool(jobs=settings.jobs if jobs is None else campaign_jobs(jobs)) as pool:
+        pool.open(job)
+        result = one_or_many(pool, campaign)
     emit(result, result.to_json(), as_json)
-    raise typer.Exit(EXIT_INTERRUPTED if result.stopped == "interrupted" else result.exit_status)
+    raise typer.Exit(EXIT_INTERRUPTED if result.stopped == INTERRUPTED else result.exit_status)

@@ -60,7 +60,7 @@ def judge(
 ) -> None:
     """Judge generated kernels (ModelNew) against a KernelBench problem (Model, get_inputs)."""
     from gpuemu_core.candidates.batch.runner import Batch, run_batch
-    from gpuemu_core.ci.config import parse_jobs
+    from gpuemu_core.model.pace import parse_jobs
 
     options = Options.parse({"seed": seed, "arch": arch, "precision": precision, "timeout": timeout})
     if not 1 / _GB <= memory <= _MOST_GB:

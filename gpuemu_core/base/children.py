@@ -10,12 +10,13 @@ import os
 import resource
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Self
 
 from gpuemu_core.base.errors import UsageError
 
@@ -65,21 +66,41 @@ class Child:
         self.process.wait()
 
 
-class Server(Child):
-    """A module of ours that calls `serve`. What it prints goes to standard error, being no output of ours.
+class Note(Protocol):
+    def __call__(self, note: Any, descriptors: Sequence[int] = (), /) -> None: ...
+
+
+Handle = Callable[[Any, Note], Any]  # gets a request, and a function with which to send notes meanwhile
+
+
+def channel() -> tuple[list[int], list[int]]:
+    """For requests and for replies: the ends of the process that asks, and those of the one that answers."""
+    theirs, ours = os.pipe()
+    heard, told = socket.socketpair()  # A pipe could not carry descriptors.
+    return [ours, heard.detach()], [theirs, told.detach()]
+
+
+def _blocking(descriptor: int) -> socket.socket:
+    opened = socket.socket(fileno=descriptor)
+    opened.settimeout(None)  # whatever default the user's code has set
+    return opened
+
+
+class Link:
+    """The asking end of a `channel`.
 
     `heartbeat` is called a few times a second during a wait, and raises to abandon it.
     """
 
-    def __init__(self, module: str, heartbeat: Callable[[], None] = lambda: None) -> None:
-        theirs_in, self._requests = os.pipe()
-        self._replies, theirs_out = os.pipe()
+    pid: int
+
+    def __init__(self, ends: Sequence[int], heartbeat: Callable[[], None]) -> None:
+        self._requests, self._replies = ends[0], _blocking(ends[1])
         self._heartbeat, self._unread = heartbeat, b""
-        theirs = (theirs_in, theirs_out)
-        command = [sys.executable, "-P", "-m", module, *map(str, theirs)]
-        super().__init__(command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=theirs)
-        os.close(theirs_in)
-        os.close(theirs_out)
+        self.handed: list[int] = []  # descriptors that came with notes
+
+    def status(self, wait: float = 0.0) -> int | None:
+        raise NotImplementedError
 
     def ask(self, request: Any, on_note: Callable[[Any], float] = lambda note: math.inf) -> Any:
         """Raises `Ended` if no reply comes. After each note, the next message is due in `on_note(note)` seconds."""
@@ -94,19 +115,28 @@ class Server(Child):
             raise RuntimeError(f"gpuemu's worker failed:\n{message['error']}")
         return message["result"]
 
+    def ask_patiently(self, request: Any) -> Any:
+        """For a quick request whose reply must be read, since others will follow it."""
+        heartbeat, self._heartbeat = self._heartbeat, lambda: None
+        try:
+            return self.ask(request)
+        finally:
+            self._heartbeat = heartbeat
+
     def close(self) -> None:
-        super().close()
         os.close(self._requests)
-        os.close(self._replies)
+        self._replies.close()
 
     def _receive(self, deadline: float) -> Any:
         waiting = select.poll()
         waiting.register(self._replies, select.POLLIN)
         while b"\n" not in self._unread:
             if waiting.poll(1000 * min(HEARTBEAT, max(0.0, deadline - time.monotonic()))):
-                if not (chunk := os.read(self._replies, 1 << 16)):
+                chunk, descriptors, *_ = socket.recv_fds(self._replies, 1 << 16, 2)
+                if not chunk:
                     raise Ended(self.status(_EXIT_SECONDS))
                 self._unread += chunk
+                self.handed += descriptors
             elif self.status() is not None and not waiting.poll(0):
                 # Something that it forked holds the pipe.
                 raise Ended(self.status())
@@ -118,6 +148,24 @@ class Server(Child):
         return json.loads(line)
 
 
+class Server(Child, Link):
+    """A module of ours that calls `serve`. What it prints goes to standard error, being no output of ours."""
+
+    def __init__(
+        self, module: str, heartbeat: Callable[[], None] = lambda: None, env: Mapping[str, str] | None = None
+    ) -> None:
+        ours, theirs = channel()
+        Link.__init__(self, ours, heartbeat)
+        command = [sys.executable, "-P", "-m", module, *map(str, theirs)]
+        Child.__init__(self, command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=theirs, env=env)
+        for descriptor in theirs:
+            os.close(descriptor)
+
+    def close(self) -> None:
+        Child.close(self)
+        Link.close(self)
+
+
 def end_with_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -126,24 +174,33 @@ def end_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def serve(handle: Callable[[Any, Callable[[Any], None]], Any]) -> None:
-    """A `Server`'s own side. `handle` gets each request, and a function with which to send notes meanwhile."""
+def serve(handle: Handle) -> None:
+    """A `Server`'s own side."""
     end_with_parent()
-    descriptors = [int(number) for number in sys.argv[1:]]
+    ends = [int(number) for number in sys.argv[1:]]
     del sys.argv[1:]  # The user's module may parse arguments as it is imported.
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    with open(descriptors[0]) as requests, open(descriptors[1], "w", buffering=1) as replies:
+    answer(handle, ends)
 
-        def send(**message: Any) -> None:
-            replies.write(json.dumps(message) + "\n")
+
+def answer(handle: Handle, ends: Sequence[int]) -> None:
+    for descriptor in ends:
+        os.set_inheritable(descriptor, False)
+    with open(ends[0]) as requests, _blocking(ends[1]) as replies:
+
+        def send(message: Mapping[str, Any]) -> None:
+            replies.sendall(json.dumps(message).encode() + b"\n")
+
+        def note(content: Any, descriptors: Sequence[int] = ()) -> None:
+            if descriptors:
+                socket.send_fds(replies, [b" "], descriptors)
+            send({"note": content})
 
         for line in requests:
             try:
-                reply = {"result": handle(json.loads(line), lambda note: send(note=note))}
+                reply = {"result": handle(json.loads(line), note)}
             except UsageError as error:
                 reply = {"refused": str(error)}
             except Exception:  # noqa: BLE001 - handed to the parent, which raises it
                 reply = {"error": traceback.format_exc()}
             sys.stdout.flush()
-            send(**reply)
+            send(reply)

@@ -46,7 +46,7 @@ def aligned(rows: Iterable[Sequence[str]], to_right: Container[int] = ()) -> lis
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[str], None]]:
+def progress(label: str, total: int | None) -> Iterator[Callable[[str], None]]:
     """A bar on standard error, if that is a terminal. Yields a function that takes one step, with a status."""
     if not sys.stderr.isatty():
         yield lambda status: None

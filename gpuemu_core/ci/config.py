@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,35 +9,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from gpuemu_core.base.cores import cores
 from gpuemu_core.base.errors import Kind, UsageError
 from gpuemu_core.base.settings import listed
+from gpuemu_core.model.pace import parse_budget, parse_jobs
 from gpuemu_core.project.settings import Settings, campaign_table
 
-MAX_JOBS = 1024
 MAX_SHARDS = 4096
-_SECONDS = {"h": 3600, "m": 60, "s": 1}
-_AMOUNT = r"(\d+(?:\.\d+)?)\s*(h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)\s*"
-
-
-def parse_budget(given: object) -> float:
-    """Seconds, or amounts with units, as in 90s, 10m or 1h30m."""
-    text = str(given).strip().lower()
-    text += "s" * bool(re.fullmatch(r"[\d.]+", text))
-    amounts = re.findall(_AMOUNT, text) if re.fullmatch(f"(?:{_AMOUNT})+", text) else []
-    seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in amounts)
-    if not 0 < seconds < math.inf:
-        raise UsageError(f"the budget must be a length of time, such as 90s, 10m or 1h30m, not {given!r}")
-    return seconds
-
-
-def parse_jobs(given: object) -> int:
-    text = str(given).strip().lower()
-    if text == "auto":
-        return cores()
-    if not re.fullmatch(r"[0-9]{1,4}", text) or not 1 <= int(text) <= MAX_JOBS:
-        raise UsageError(f"jobs must be 'auto' or a whole number from 1 to {MAX_JOBS}, not {given!r}")
-    return int(text)
 
 
 def parse_shard(given: str) -> tuple[int, int]:

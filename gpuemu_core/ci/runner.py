@@ -20,13 +20,14 @@ from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import read_toml
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.ci.checking import INTERRUPTED
-from gpuemu_core.ci.config import load_config, parse_budget, parse_jobs, parse_shard
+from gpuemu_core.ci.config import load_config, parse_shard
 from gpuemu_core.ci.journal import Journal
 from gpuemu_core.ci.lanes import find_executor
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.ci.outputs.text import log
 from gpuemu_core.ci.plan import make_plan
 from gpuemu_core.ci.schedule import Schedule
+from gpuemu_core.model.pace import parse_budget, parse_jobs
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.plugin.ci import ExecutorRequest
 from gpuemu_core.project.settings import load_settings

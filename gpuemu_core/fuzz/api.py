@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from gpuemu_core.base.copies import obstacle_to_forking
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.fuzz.budget import Budget
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.fuzz.pool import NeedsOneProcess, Pool, say_why_alone
 from gpuemu_core.infer.examples import Example, infer_op
 from gpuemu_core.model.op import Op, PerDtype
-from gpuemu_core.model.options import Options
+from gpuemu_core.model.options import MAX_ITERATIONS, Options
+from gpuemu_core.model.pace import campaign_jobs, parse_budget
 from gpuemu_core.model.results import Result
 from gpuemu_core.ops import resolve_op
 from gpuemu_core.project.targets import load_target
@@ -23,7 +28,7 @@ OVERRIDES: dict[str, Any] = {}
 def fuzz(
     kernel: Callable[..., Any],
     op: Op | str | Callable[..., Any] | None = None,
-    iterations: int = 100,
+    iterations: int | None = None,
     seed: int | str = 0,
     framework: str | None = None,
     device: str = "auto",
@@ -42,10 +47,13 @@ def fuzz(
     calibration: str | os.PathLike[str] | None = None,
     dims: Mapping[str, int | Iterable[int]] | None = None,
     constraints: Iterable[str] | None = None,
+    jobs: int | str = 1,
+    budget: float | str | None = None,
 ) -> Result:
     """Run a kernel on generated cases, judge each, and store the failures for `gpuemu reproduce`.
 
     With `inputs`, one example of the kernel's arguments, `op` is a reference and the rest is inferred.
+    There are 100 iterations, unless a `budget` sets the end. With `jobs`, cases run in forked processes.
     """
     given = {name: value for name, value in locals().items() if name not in ("kernel", "op", "inputs")}
     if inputs is not None:
@@ -55,7 +63,33 @@ def fuzz(
         op = infer_op(op, inputs)
     elif callable(op):
         op = resolve_op(op)
-    return drive(Campaign(kernel, op, campaign_options(given)))
+    return run_campaign(kernel, op, **given)
+
+
+def run_campaign(
+    kernel: Callable[..., Any], op: Op | str | None, jobs: object = 1, budget: object = None, **given: Any
+) -> Result:
+    processes = 1 if jobs is None else campaign_jobs(jobs)
+    time = None if budget is None else Budget(parse_budget(budget))
+    if time and given.get("iterations") is None:
+        given["iterations"] = MAX_ITERATIONS
+    campaign = Campaign(kernel, op, campaign_options(given))
+    if processes != 1:
+        obstacle = (
+            "CUDA does not survive a fork" if campaign.header.device == "cuda" else obstacle_to_forking()
+        )
+        if obstacle:
+            message = f"gpuemu: jobs={jobs!r} has no effect in this process, since {obstacle}"
+            warnings.warn(f"{message}; `gpuemu fuzz` starts fresh ones", RuntimeWarning, stacklevel=3)
+        else:
+            try:
+                with Pool(campaign.store, jobs=processes) as pool:
+                    pool.adopt(campaign)
+                    if pool.jobs > 1:
+                        return drive(pool, budget=time)
+            except NeedsOneProcess as difference:
+                say_why_alone(difference)
+    return drive(campaign, budget=time)
 
 
 def campaign_options(given: Mapping[str, Any]) -> Options:

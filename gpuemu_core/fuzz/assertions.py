@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuemu_core.base.errors import ValidationError
-from gpuemu_core.fuzz.api import campaign_options
+from gpuemu_core.fuzz.api import run_campaign
 from gpuemu_core.fuzz.campaign import Campaign
-from gpuemu_core.fuzz.driver import drive
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.op import Op
@@ -35,7 +34,7 @@ def assert_valid(kernel: Callable[..., Any], case: Case | Op | str | None = None
         _waive_deadline(hypothesis)
     case = options.pop("op", None) if case is None else case
     if not isinstance(case, Case):
-        found = drive(Campaign(kernel, case, campaign_options(options)))
+        found = run_campaign(kernel, case, **options)
         if not found.ok:
             raise ValidationError(str(found), found.failures[0].verdict if found.failures else None)
         return

@@ -16,12 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, BuildError, KernelFault, UsageError
 from gpuemu_core.base.rng import derive
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.fuzz import vetting
 from gpuemu_core.fuzz.dealer import case_for, unsteerable
 from gpuemu_core.fuzz.first_call import FirstCall, first_call
+from gpuemu_core.fuzz.ledger import left_of, ration_of
 from gpuemu_core.fuzz.ranks import at_other_rank, ranks_of
 from gpuemu_core.inputs.case import UPSTREAM, Case, plain_case
 from gpuemu_core.model.cases import CaseResult, Header
@@ -29,7 +31,8 @@ from gpuemu_core.model.engines import tally
 from gpuemu_core.model.layouts import Layout, suits
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
-from gpuemu_core.model.options import Job, Options, patience_after_hang
+from gpuemu_core.model.options import Job, Options
+from gpuemu_core.model.pace import Patience
 from gpuemu_core.model.registration import registration_of, suspended
 from gpuemu_core.model.seeds import deals_everything, format_seed
 from gpuemu_core.model.steps import Step
@@ -42,7 +45,7 @@ from gpuemu_core.project import targets
 from gpuemu_core.run.calls import Call
 from gpuemu_core.run.gaps import asked_for, wanted_dtypes
 from gpuemu_core.run.refusals import settled
-from gpuemu_core.run.subject import NO_OP, kernel_name, prepare
+from gpuemu_core.run.subject import NO_OP, Subject, kernel_name, prepare
 from gpuemu_core.run.trial import Trial, try_case
 from gpuemu_core.store import failures
 from gpuemu_core.store.failures import Record, Store
@@ -69,7 +72,6 @@ class Campaign:
         first = first_call(replace(subject, ration=Ration("none"))) if call_first else FirstCall(subject)
         # A case that is run by itself is checked on every engine, so that it fails as it did among the others.
         self.subject = subject = replace(first.subject, ration=Ration("all"))
-        self._ration = Ration("some")
         self._is_vetted, made = False, first.made
         if first_ended is not None:
             made = plain_case(subject.op), Call(_ended(first_ended))
@@ -77,7 +79,7 @@ class Campaign:
         is_fair = "contiguous" in subject.op.layouts and deals_everything(options.strategy)
         self._first = made if is_fair else None
         self.store = store or Store()
-        self._has_hung, self._slowest = False, 0.0
+        self.patience, self._has_begun = Patience(), False
         target = _portable(job.target) if job else targets.spell(kernel, _calling_modules())
         self.header = Header(
             kernel=job.target.rpartition(":")[2] if job else kernel_name(kernel),
@@ -114,17 +116,27 @@ class Campaign:
             job = replace(job, op=spelled)
         return cls(kernel, op, job.options, job=job, **more)
 
+    def warm(self) -> None:
+        """Before a fork: the narrow dtypes take a second to load, which each copy would spend again."""
+        for name in self.subject.op.dtypes:
+            dtypes.to_numpy(name)
+
     def run(self, step: Step, ended: Verdict | None = None) -> CaseResult:
         """The last case gives way to the first call, if nothing else has failed and that did."""
+        if not self._has_begun:
+            # Before any case is dealt, since dealing asks the reference what a case would cost.
+            self.subject, self._has_begun = vetting.with_working_reference(self.subject), True
+        ration = ration_of(step.allowance)
         try:
             if (case := case_for(self.subject, self.header, step)) is None:
                 return unsteerable()
-            result = self.attempt(case, ended, keep=True, ration=self._ration, step=step)
+            result = self.attempt(case, ended, keep=True, ration=ration, step=step)
         except UsageError as error:
             # An op's reference and domains need not take all that steering can come up with.
             if step.steering is None or isinstance(error, BuildError):
                 raise
             return unsteerable()
+        result = replace(result, left=left_of(ration, step.allowance))
         may_give_way = step.is_last and not step.has_failed and result.status != "fail"
         return (self._first_call_failure() if may_give_way else None) or result
 
@@ -195,7 +207,11 @@ class Campaign:
         ration: Ration | None = None,
         step: Step | None = None,
     ) -> CaseResult:
-        trial = self._try(case, ration or self.subject.ration, step) if ended is None else Trial(ended)
+        trial = (
+            self._try(self.subject, case, ration or self.subject.ration, step)
+            if ended is None
+            else Trial(ended)
+        )
         result = replace(
             self._result(case, trial), aimed_at=step.steering.reason if step and step.steering else None
         )
@@ -206,30 +222,26 @@ class Campaign:
             else result
         )
 
-    def _try(self, case: Case, ration: Ration, step: Step | None) -> Trial:
-        subject, started = replace(self.subject, ration=ration), time.monotonic()
+    def _try(self, usual: Subject, case: Case, ration: Ration, step: Step | None) -> Trial:
+        subject, started = replace(usual, ration=ration), time.monotonic()
         if step is not None:
             subject = replace(subject, records_coverage=step.records_coverage)
-        if self._has_hung:
-            patience = patience_after_hang(subject.options.timeout, self._slowest)
-            subject = replace(subject, options=replace(subject.options, timeout=patience))
+        if self.patience.has_hung:
+            timeout = self.patience.limit(subject.options.timeout)
+            subject = replace(subject, options=replace(subject.options, timeout=timeout))
         try:
             trial = vetting.fair_trial(subject, case, try_case(subject, case))
             trial = at_other_rank(subject, case, trial) if step else trial
         except BrokenReference as error:
-            if (moved := vetting.in_own_framework(self.subject, case)) is not None:
-                self.subject = moved
-                return self._try(case, ration, step)
+            if (moved := vetting.in_own_framework(usual, case)) is not None:
+                return self._try(moved, case, ration, step)
             if not vetting.is_too_small(subject, case):
                 raise vetting.with_advice(subject.op, error) from error.__cause__
             trial = Trial(inconclusive(f"the case is too small: {error}"))
         if not self._is_vetted:
-            vetting.vet_reference(self.subject)
+            vetting.vet_reference(usual)
             self._is_vetted = True
-        if trial.verdict.kind == "timeout":
-            self._has_hung = True
-        else:
-            self._slowest = max(self._slowest, time.monotonic() - started)
+        self.patience.learn(time.monotonic() - started, hung=trial.verdict.kind == "timeout")
         return trial
 
     def _result(self, case: Case, trial: Trial) -> CaseResult:

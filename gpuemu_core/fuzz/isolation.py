@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import math
 import signal
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from gpuemu_core.base.children import Ended, Server
+from gpuemu_core.base.children import Ended, Link, Server
+from gpuemu_core.base.copies import Copy, Origin
+from gpuemu_core.base.cores import resident_memory, with_one_blas_thread
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.model.cases import CaseResult, Header
-from gpuemu_core.model.options import Job, patience_after_hang
+from gpuemu_core.model.options import Job
+from gpuemu_core.model.pace import Patience
 from gpuemu_core.model.steps import Step
 from gpuemu_core.model.verdict import Verdict, failed
 from gpuemu_core.run.messages import breaks_the_device
 from gpuemu_core.store.failures import Store
 
+if TYPE_CHECKING:
+    from gpuemu_core.fuzz.campaign import Campaign
+
 # The emulator times its own launches, with a better message; the worker's clock only backs it up.
 _EMULATOR_GRACE = 10.0
+_MODULE = "gpuemu_core.fuzz.worker"
 
 
 class WorkerDied(Exception):
@@ -36,11 +47,9 @@ class Worker:
     def __init__(self, store: Store | None = None, heartbeat: Callable[[], None] = lambda: None) -> None:
         """`heartbeat` raises to abandon a wait, even for an import or a reference, which have no timeout."""
         self._store, self._heartbeat = store or Store(), heartbeat
-        self._process: Server | None = None
-        self._job: Job | None = None
-        self._slowest, self._has_hung, self._grace = 0.0, False, _EMULATOR_GRACE
-        self._call_first = True
-        self._first_ended: dict[str, Any] | None = None
+        self._process: Link | None = None
+        self._origin: Origin | None = None
+        self._begin(None, 0.0)
 
     def __enter__(self) -> Worker:
         return self
@@ -49,14 +58,37 @@ class Worker:
         self.close()
 
     def open(self, job: Job) -> Header:
-        self._job, self._slowest, self._has_hung, self._first_ended = job, 0.0, False, None
-        self._call_first = True
-        self._grace = _EMULATOR_GRACE
-        self._load()
-        return self.header
+        self._begin(job, job.options.timeout)
+        return self.load()
 
-    def run(self, step: Step) -> CaseResult:
-        return self._case("run", step.to_json())
+    def adopt(self, campaign: Campaign) -> None:
+        """Its process is a copy of this one, so the kernel need have no name."""
+        from gpuemu_core.fuzz.worker import handler_for  # Only a worker needs what this imports.
+
+        self._begin(None, campaign.subject.options.timeout)
+        campaign.warm()
+        self._process = Copy.of_this_process(functools.partial(handler_for, campaign), self._heartbeat)
+        self._take(campaign.header)
+
+    def origin(self) -> Origin | None:
+        """The loaded process, to make copies of, if that is safe."""
+        assert self._process is not None
+        is_adopted = self._job is None
+        return Origin(self._process) if is_adopted or self._process.ask({"do": "can_fork"}) else None
+
+    def another(self, origin: Origin | None) -> Worker:
+        """For the same job, with the same patience and the same knowledge of the first call."""
+        other = copy.copy(self)
+        other._process, other._origin = None, origin
+        return other
+
+    @property
+    def memory(self) -> int:
+        return resident_memory(self._process.pid) if self._process else 0
+
+    def run(self, step: Step, holding: Path | None = None) -> CaseResult:
+        """With `holding`, a failure is put there, and is in the store once that has released it."""
+        return self._case("run", step.to_json(), holding=holding and str(holding))
 
     def run_seed(self, seed: int) -> CaseResult:
         return self._case("run_seed", seed)
@@ -64,15 +96,15 @@ class Worker:
     def replay(self, path: str) -> CaseResult:
         return self._case("replay", path)
 
-    def ask(self, action: str, argument: Any) -> Any:
+    def ask(self, action: str, argument: Any, **more: Any) -> Any:
         """If the kernel takes the worker down, a new one records that as the case's verdict."""
         ended = None
         deaths = 0
         while True:
             if self._process is None:
-                self._load()
+                self.load()
             try:
-                return self._exchange({"do": action, "argument": argument, "ended": ended})
+                return self._exchange({"do": action, "argument": argument, "ended": ended, **more})
             except WorkerDied as death:
                 deaths += 1
                 # A first death that may not be the kernel's doing earns the case a second run.
@@ -88,60 +120,69 @@ class Worker:
             self._process.close()
             self._process = None
 
-    def _case(self, action: str, argument: Any) -> CaseResult:
-        result = CaseResult.from_json(self.ask(action, argument))
-        if result.status == "fail":
-            self._first_ended = None
-        if result.kind == "crash" and breaks_the_device(result.message):
-            self.close()
-        return result
-
-    def _load(self) -> None:
-        assert self._job is not None
+    def load(self) -> Header:
+        if self._origin is not None:
+            with contextlib.suppress(Ended):
+                self._process = self._origin.copy(self._heartbeat)
+                return self.header
+        if self._job is None:
+            raise UsageError("the process from which the workers are forked was killed")
         while True:
             request = {"do": "open", "argument": self._job.to_json(), "store": str(self._store.root)}
             first = {"call_first": self._call_first, "ended": self._first_ended}
             try:
-                reply = self._exchange({**request, **first}, first_call=True)
+                self._take(Header.from_json(self._exchange({**request, **first}, first_call=True)))
             except WorkerDied as death:
                 if not death.in_kernel or not self._call_first:
                     raise UsageError(f"loading {self._job.target} killed its process: {death}") from None
                 self._call_first = False
                 self._first_ended = None if death.from_outside else death.verdict.to_json()
             else:
-                self.header = Header.from_json(reply)
-                self._grace = _EMULATOR_GRACE if self.header.device == "emulated" else 0.0
-                return
+                return self.header
+
+    def _begin(self, job: Job | None, timeout: float) -> None:
+        self._job, self._timeout, self._grace = job, timeout, _EMULATOR_GRACE
+        self.patience, self._call_first = Patience(), True
+        self._first_ended: dict[str, Any] | None = None
+
+    def _take(self, header: Header) -> None:
+        self.header, self._grace = header, _EMULATOR_GRACE if header.device == "emulated" else 0.0
+
+    def _case(self, action: str, argument: Any, **more: Any) -> CaseResult:
+        result = CaseResult.from_json(self.ask(action, argument, **more))
+        if result.status == "fail":
+            self._first_ended = None
+        if result.kind == "crash" and breaks_the_device(result.message):
+            self.close()
+        return result
 
     def _exchange(self, request: Mapping[str, Any], first_call: bool = False) -> Any:
-        self._process = self._process or Server("gpuemu_core.fuzz.worker", self._heartbeat)
+        self._process = self._process or Server(_MODULE, self._heartbeat, with_one_blas_thread())
+        # As it stands now: a later case in another process may hang meanwhile.
+        patience = Patience() if first_call else copy.copy(self.patience)
+        limit = patience.limit(self._timeout)
+        limit += min(self._grace, limit) if patience.has_hung else self._grace
         called_at: float | None = None
+        longest = 0.0
 
         def on_note(is_calling: bool) -> float:
-            nonlocal called_at
+            nonlocal called_at, longest
             if called_at is not None:
-                self._slowest = max(self._slowest, time.monotonic() - called_at)
+                longest = max(longest, time.monotonic() - called_at)
             called_at = time.monotonic() if is_calling else None
-            return self._patience(first_call) if is_calling else math.inf
+            return limit if is_calling else math.inf
 
         try:
-            return self._process.ask(request, on_note)
+            reply = self._process.ask({**request, "patience": vars(patience)}, on_note)
         except Ended as ended:
             self.close()
             if ended.status is None:
-                verdict = failed(
-                    "timeout", f"the kernel did not return within {self._patience(first_call):.3g} s"
-                )
-                self._has_hung = True
+                verdict = failed("timeout", f"the kernel did not return within {limit:.3g} s")
+                self.patience.learn(longest, hung=True)
             else:
                 verdict = failed("crash", f"the process {ended}")
             # No kernel sends these to itself: somebody stopped the worker, or the system ran out of memory.
             from_outside = ended.status in (-signal.SIGKILL, -signal.SIGTERM)
             raise WorkerDied(verdict, called_at is not None, from_outside) from None
-
-    def _patience(self, first_call: bool) -> float:
-        assert self._job is not None
-        full = self._job.options.timeout + self._grace
-        if not self._has_hung or first_call:
-            return full
-        return patience_after_hang(full, self._slowest)
+        self.patience.learn(longest, hung=isinstance(reply, dict) and reply.get("kind") == "timeout")
+        return reply

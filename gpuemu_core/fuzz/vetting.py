@@ -96,6 +96,15 @@ def fair_trial(subject: Subject, case: Case, trial: Trial) -> Trial:
     return trial
 
 
+def with_working_reference(subject: Subject) -> Subject:
+    """Settled on a case of its own, so that it does not matter which cases a process has run."""
+    op = subject.op
+    if op.builtin or op.reference_framework or op.reference is None:
+        return subject
+    case = plain_case(op, _PLAIN_SIZE, op.dtypes[0])
+    return subject if _has_answer(subject, case) else in_own_framework(subject, case) or subject
+
+
 def in_own_framework(subject: Subject, case: Case) -> Subject | None:
     """For a reference that cannot take the kernel's arrays, such as numpy beside a torch kernel."""
     op = subject.op

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpuemu_core.base.children import serve
+from gpuemu_core.base.children import Handle, Note, serve
+from gpuemu_core.base.copies import obstacle_to_forking, serve_copies, use_one_thread
 from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compiling, settle_in
 from gpuemu_core.fuzz import shrinking
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.model.options import Job
+from gpuemu_core.model.pace import Patience
 from gpuemu_core.model.steps import Step
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store.failures import Store
@@ -24,11 +28,24 @@ class _Handler:
 
     def __init__(self) -> None:
         self._campaign: Campaign | None = None
-        self._lock = threading.Lock()
         self._calling_since: float | None = None
 
-    def handle(self, request: Mapping[str, Any], note: Callable[[bool], None]) -> Any:
+    def started(self, campaign: Campaign | None = None) -> Handle:
+        """In a new process. A forked one has its parent's campaign, but not its thread."""
+        self._lock = threading.Lock()
+        if campaign is not None:
+            self._campaign, campaign.subject = campaign, replace(campaign.subject, watch=self._watch)
+        threading.Thread(target=self._excuse_compiling, daemon=True).start()
+        return self.handle
+
+    def handle(self, request: Mapping[str, Any], note: Note) -> Any:
         self._note = note
+        if request["do"] == "can_fork":
+            return obstacle_to_forking() is None
+        if request["do"] in ("copy", "wait"):
+            assert self._campaign is not None
+            self._campaign.warm()
+            return serve_copies(request, note, self.started)
         action, argument = request["do"], request["argument"]
         ended = request["ended"] and Verdict.from_json(request["ended"])
         if action == "open":
@@ -36,8 +53,11 @@ class _Handler:
             self._campaign = Campaign.load(
                 job, store=store, watch=self._watch, call_first=request["call_first"], first_ended=ended
             )
+            gc.freeze()  # What has been imported stays, and need not be searched for cycles again and again.
             return self._campaign.header.to_json()
         assert self._campaign is not None
+        self._campaign.patience = Patience(**request["patience"])
+        self._campaign.store.holding = Path(holding) if (holding := request.get("holding")) else None
         if action in shrinking.ACTIONS:
             return shrinking.ACTIONS[action](self._campaign, argument, ended)
         if action == "run":
@@ -58,7 +78,7 @@ class _Handler:
             self._calling_since = since
             self._note(since is not None)
 
-    def excuse_compiling(self) -> None:
+    def _excuse_compiling(self) -> None:
         """Restarts the parent's clock while the kernel waits for a compiler, which is slow but no hang."""
         while True:
             time.sleep(COMPILER_POLL)
@@ -68,11 +88,16 @@ class _Handler:
                     self._note(True)
 
 
+def handler_for(campaign: Campaign) -> Handle:
+    """In a copy of the process that made the campaign."""
+    settle_in()
+    use_one_thread()
+    return _Handler().started(campaign)
+
+
 def main() -> None:
     settle_in()
-    handler = _Handler()
-    threading.Thread(target=handler.excuse_compiling, daemon=True).start()
-    serve(handler.handle)
+    serve(_Handler().started())
 
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ import msgspec
 from gpuemu_core.base.errors import Kind
 from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.seeds import format_seed, parse_seed
+from gpuemu_core.model.steps import Allowance
 from gpuemu_core.model.verdict import Verdict, jsonable
 
 EXTERNAL = "external"  # the device and framework of a kernel that another program ran
+PASSING = ("coverage", "left")
 _INDENT = "\n     "
 _HISTORIES = {
     "primed": "after two calls with other values",
@@ -40,7 +42,9 @@ class CaseResult:
     aimed_at: str | None = None  # the line or the number, if the case was steered
     stored: str | None = None  # the snapshot's path
     replay: str | None = None  # the command that replays it
-    coverage: Coverage | None = field(default=None, compare=False)  # only on its way to the schedule
+    # These two are here only on their way to the driver.
+    coverage: Coverage | None = field(default=None, compare=False)
+    left: Allowance | None = field(default=None, compare=False)
 
     @property
     def kind(self) -> Kind | None:
@@ -90,12 +94,9 @@ class CaseResult:
     def to_json(self) -> dict[str, Any]:
         spelt = {"seed": format_seed(self.seed), "verdict": self.verdict.to_json()}
         derived = {"kind": self.kind, "message": self.message, "config": self.config}
-        data = dict(
-            jsonable(
-                {name: value for name, value in vars(self).items() if name != "coverage"} | spelt | derived
-            )
-        )
-        return data if self.coverage is None else data | {"coverage": msgspec.to_builtins(self.coverage)}
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        passing = {name: msgspec.to_builtins(value) for name in PASSING if (value := own.pop(name))}
+        return dict(jsonable(own | spelt | derived)) | passing
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> CaseResult:
@@ -104,6 +105,7 @@ class CaseResult:
         for name in ("shapes", "configs"):
             known[name] = {key: tuple(value) for key, value in data.get(name, {}).items()}
         known["coverage"] = msgspec.convert(data.get("coverage"), Coverage | None)
+        known["left"] = msgspec.convert(data.get("left"), Allowance | None)
         return cls(**known)
 
 

@@ -21,7 +21,6 @@ ENGINES = ("auto", "ttir", "ptx")
 DEVICES = ("auto", "cuda", "emulated", "cpu")
 MAX_ITERATIONS = 1_000_000
 _SIZES = re.compile(r"(\d{1,12})(?: *\.\. *(\d{1,12})(?: *: *([1-9]\d{0,11}))?)?", re.ASCII)
-_SHORTEST_PATIENCE, _PATIENCE_FACTOR = 1.0, 10
 
 
 @dataclass(frozen=True)
@@ -75,11 +74,6 @@ class Job:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Job:
         return cls(data["target"], data["op"], Options.parse(data["options"]))
-
-
-def patience_after_hang(timeout: float, slowest: float) -> float:
-    """Once a kernel has hung, waiting the full time for every further hang would take hours."""
-    return min(timeout, max(_SHORTEST_PATIENCE, _PATIENCE_FACTOR * slowest))
 
 
 def parse_dims(given: Any) -> dict[str, range | list[int]]:

@@ -33,6 +33,7 @@ class Allowance:
 
     credit: float = 0.0
     checked: tuple[str, ...] = ()  # by earlier cases, or by this one
+    put_off: tuple[str, ...] = ()  # checks that are owed, once for each launch that passed them on
 
 
 @dataclass(frozen=True)

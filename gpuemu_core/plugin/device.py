@@ -6,7 +6,7 @@ A session spans one call. On the `emulated` device it also makes "cuda" work; on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,13 +38,14 @@ class Sample:
 class Ration:
     """What the engine `auto` may spend on running launches a second time, as compiled code.
 
-    The sessions of one campaign share one. It counts work, never time, so that a campaign repeats exactly.
+    The sessions of one case share one. It counts work, never time, so that a campaign repeats exactly.
     """
 
     # Of the launches. "new" is "some", and every one with a dtype, constexpr or option that is new to its kernel.
     covers: Literal["none", "some", "new", "all"] = "new"
-    credit: float = 0.0
-    checked: set[Hashable] = field(default_factory=set)
+    credit: float = 1.0  # in rough seconds
+    checked: set[str] = field(default_factory=set)  # named alike in every process
+    put_off: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

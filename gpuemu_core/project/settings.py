@@ -6,14 +6,16 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from gpuemu_core.base.errors import UsageError, located, unknown
 from gpuemu_core.base.files import project_root, read_toml
 from gpuemu_core.base.settings import Names, parse
 from gpuemu_core.model.options import Options
+from gpuemu_core.model.pace import campaign_jobs, parse_budget
 
 _OPTIONS = tuple(option.name for option in fields(Options))
+_OWN = ("kernels", "jobs", "budget")
 # Our own plugins' tables. Any other table is left to an outside plugin, unless it looks like a slip.
 _TABLES = ("lint", "ci")
 SINGULARS = {"dtypes": "dtype", "layouts": "layout", "dims": "dim", "constraints": "constraint"}
@@ -32,6 +34,9 @@ def campaign_table(table: Mapping[str, Any]) -> dict[str, Any]:
 class Settings:
     root: Path
     kernels: Names = ()
+    # These two are for `gpuemu fuzz`. The gate has its own, which are shared among its kernels.
+    jobs: Annotated[int | None, campaign_jobs] = None
+    budget: Annotated[float | None, parse_budget] = None
     options: Mapping[str, Any] = field(default_factory=dict)
     tables: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -62,10 +67,11 @@ def _sorted(table: object) -> dict[str, Any]:
     for key, value in table.items():
         if _PLURALS.get(key, key) in _OPTIONS:
             options[key] = value
-        elif key != "kernels":
+        elif key not in _OWN:
             if not isinstance(value, dict) or (
                 key not in _TABLES and difflib.get_close_matches(key, _TABLES)
             ):
-                raise unknown("setting", key, ["kernels", *_OPTIONS, *_TABLES])
+                raise unknown("setting", key, [*_OWN, *_OPTIONS, *_TABLES])
             tables[key] = value
-    return {"kernels": table.get("kernels", []), "options": campaign_table(options), "tables": tables}
+    own = {key: table[key] for key in _OWN if key in table}
+    return {**own, "options": campaign_table(options), "tables": tables}

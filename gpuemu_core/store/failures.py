@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import hashlib
 import json
@@ -15,7 +16,7 @@ import msgspec
 import numpy as np
 
 from gpuemu_core.base.errors import UsageError, one_line
-from gpuemu_core.base.files import project_root, write_atomically
+from gpuemu_core.base.files import project_root, sync_folder, write_atomically
 from gpuemu_core.base.settings import require_format
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.layouts import Layout
@@ -58,6 +59,7 @@ class Store:
             folder or (Path(chosen).expanduser() if chosen else project_root() / ".gpuemu")
         ).absolute()
         self.folder = self.root / "failures"
+        self.holding: Path | None = None  # While this is set, a failure waits there for `release`.
 
     def path_for(self, header: Header, seed: int) -> Path:
         return self.folder / f"{format_seed(seed)}{_name_ending(header, bool(header.options.get('grad')))}"
@@ -78,8 +80,14 @@ class Store:
         path = path or self.path_for(record.header, record.case.seed)
         metadata = {_KEY: json.dumps(document, allow_nan=False)}
         metadata |= {_SAVED_KEY: record.call} if record.call else {}
-        write_atomically(path, tensors.encode(arrays, metadata))
+        write_atomically(self.holding / path.name if self.holding else path, tensors.encode(arrays, metadata))
         return path
+
+    def release(self, holding: Path, path: Path) -> None:
+        (holding / path.name).replace(path)
+        with contextlib.suppress(OSError):
+            holding.rmdir()
+            sync_folder(path.parent)
 
     def paths(self, seed: int | None = None) -> list[Path]:
         return sorted(self.folder.glob(f"{'0x' if seed is None else format_seed(seed)}*{SUFFIX}"))

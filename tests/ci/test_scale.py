@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.ci.checking import OUT_OF_TIME, Checker, Progress
-from gpuemu_core.ci.config import parse_budget
 from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import Task
 from gpuemu_core.ci.summary import summarise
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.model.options import Job, Options
+from gpuemu_core.model.pace import parse_budget
 from gpuemu_core.store.failures import Store
 from tests.ci.support import GOOD, PRELUDE, SAMPLE, TAIL, by_name, findings, start, statuses, wait_until
 

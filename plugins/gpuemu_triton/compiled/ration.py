@@ -6,8 +6,10 @@ credit, which pays for more. Costs are rough seconds, worked out from sizes alon
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Hashable
+import re
+import weakref
 from dataclasses import dataclass
 
 from gpuemu_core.sdk.kernels import Ration
@@ -17,26 +19,37 @@ from gpuemu_triton.compiled.estimates import instructions, trips
 from gpuemu_triton.compiled.specialisation import Specialisation
 from gpuemu_triton.signatures import passed_arguments
 
-_OPENING_CREDIT, _EARNED = 1.0, 0.01
+_EARNED = 0.01
 _TO_COMPILE, _TO_COMPILE_EACH = 0.1, 1e-3  # a kernel, and an instruction of it
 _TO_RUN, _TO_RUN_EACH = 0.01, 2e-8  # a launch, and an instruction of a thread
 _FEWEST_PROGRAMS, _LONGEST_RUN = 16, 0.05
 _RESERVE = 2  # code that shows nothing new must leave this many times its cost for code that does
 _ALIGNED_SHARE = 0.75
 _MOST_TRIES = 2  # launches that are passed over for being tiny, or too ill-conditioned to compare
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in the repr of a constexpr
+
+
+@dataclass(frozen=True)
+class _Code:
+    name: str
+    family: str  # With a config, the class of launches of which one is owed.
+    traits: frozenset[str]  # what sets this code apart
+
+
+_CODES: weakref.WeakKeyDictionary[Specialisation, _Code] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Grant:
     programs: int  # how many of the grid to run
     _ration: Ration
-    _owed: Hashable
-    _shows: frozenset[Hashable]
+    _owed: str | None
+    _shows: frozenset[str]
 
     def settle(self, *, is_conclusive: bool = True) -> None:
         """Not after a finding: the call may have been one whose verdict nobody sees."""
         self._ration.checked |= self._shows
-        if is_conclusive or not _put_off(self._ration, self._owed):
+        if self._owed and (is_conclusive or not _put_off(self._ration, self._owed)):
             self._ration.checked.add(self._owed)
 
 
@@ -50,7 +63,8 @@ def grant(
     owed_only: bool = False,
 ) -> Grant | None:
     assert kernel.program is not None
-    owed, traits = _traits(kernel, config)
+    code = _CODES.get(kernel) or _CODES.setdefault(kernel, _describe(kernel))
+    owed, traits = _name(code.family, config), code.traits
     if ration.covers == "none" or (owed_only and owed in ration.checked):
         return None
     warps = kernel.options["num_warps"]
@@ -59,7 +73,7 @@ def grant(
     programs = max(_FEWEST_PROGRAMS, int(_LONGEST_RUN / each))
     total = math.prod(grid)
     cost = _TO_RUN + each * min(programs, total) * trips(kernel.program, longest_axis, total)
-    is_compiled = kernel in ration.checked
+    is_compiled = code.name in ration.checked
     cost += 0 if is_compiled else _TO_COMPILE + _TO_COMPILE_EACH * size
     ration.credit += _EARNED
     is_new = not traits <= ration.checked
@@ -67,22 +81,26 @@ def grant(
     if is_owed and ration.covers == "some" and total == 1:  # a campaign has larger cases to come
         is_owed = not _put_off(ration, owed)
     if not (is_owed or ration.covers == "all" or (ration.covers == "new" and is_new)):
-        if ration.credit + _OPENING_CREDIT < cost * (1 if is_new else _RESERVE):
+        if ration.credit < cost * (1 if is_new else _RESERVE):
             return None
         ration.credit -= cost
-        owed = owed if total > 1 else None
-    return Grant(programs, ration, owed, frozenset({kernel, *traits}))
+        if total == 1:
+            return Grant(programs, ration, None, traits | {code.name})
+    return Grant(programs, ration, owed, traits | {code.name})
 
 
-def _put_off(ration: Ration, owed: Hashable) -> bool:
+def _put_off(ration: Ration, owed: str) -> bool:
     """Leaves what is owed to a later launch, unless that has been done too often."""
-    tries = sum((owed, number) in ration.checked for number in range(_MOST_TRIES))
-    ration.checked.add((owed, tries))
-    return tries < _MOST_TRIES
+    if may_wait := ration.put_off.count(owed) < _MOST_TRIES:
+        ration.put_off.append(owed)
+    return may_wait
 
 
-def _traits(kernel: Specialisation, config: str | None) -> tuple[Hashable, set[Hashable]]:
-    """The class of launches of which one is owed, and what sets this one's code apart."""
+def _name(*parts: object) -> str:
+    return hashlib.blake2s(_ADDRESS.sub("", ascii(parts)).encode(), digest_size=6).hexdigest()
+
+
+def _describe(kernel: Specialisation) -> _Code:
     source = kernel.source
     own = source.fn.cache_key
     passed = [(path, type, bool(source.attrs.get(path))) for _, path, type in passed_arguments(source)]
@@ -91,4 +109,5 @@ def _traits(kernel: Specialisation, config: str | None) -> tuple[Hashable, set[H
     is_aligned = all(pointers) and (not hints or sum(hints) > _ALIGNED_SHARE * len(hints))
     constants = [(path, repr(value)) for path, value in source.constants.items()]
     options = [(name, kernel.options[name]) for name in ("num_warps", "num_stages", "num_ctas")]
-    return (own, config, is_aligned), {(own, *trait) for trait in (*passed, *constants, *options)}
+    traits = [_name(own, *trait) for trait in (*passed, *constants, *options)]
+    return _Code(_name(*traits, kernel.target.arch), _name(own, is_aligned), frozenset(traits))
