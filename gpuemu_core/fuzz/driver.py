@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from gpuemu_core.base.lingering import many_calls
 from gpuemu_core.fuzz.budget import Budget
 from gpuemu_core.fuzz.ledger import Ledger
 from gpuemu_core.fuzz.schedule import Schedule
@@ -17,6 +18,10 @@ from gpuemu_core.run.messages import breaks_the_device
 INTERRUPTED = "interrupted"
 
 
+class Stopped(Exception):
+    """A runner abandons its case, and the campaign ends with what it has. The message says why."""
+
+
 class Runner(Protocol):
     """One with several processes also has `jobs`, and `expect`, which is told of the steps to come."""
 
@@ -26,6 +31,7 @@ class Runner(Protocol):
     def run(self, step: Step) -> CaseResult: ...
 
 
+@many_calls()
 def drive(
     runner: Runner,
     on_case: Callable[[CaseResult], None] = lambda case: None,
@@ -56,6 +62,8 @@ def drive(
             if case.kind == "crash" and breaks_the_device(case.message) and not recovers:
                 stopped = "a CUDA error left the GPU unusable in this process; `gpuemu fuzz` survives those"
                 break
+    except Stopped as reason:
+        stopped = str(reason)
     except KeyboardInterrupt:
         if not runner.survives_crashes:
             raise

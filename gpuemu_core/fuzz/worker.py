@@ -13,6 +13,7 @@ from typing import Any
 
 from gpuemu_core.base.children import Handle, Note, serve
 from gpuemu_core.base.copies import obstacle_to_forking, serve_copies, use_one_thread
+from gpuemu_core.base.lingering import many_calls
 from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compiling, settle_in
 from gpuemu_core.fuzz import shrinking
 from gpuemu_core.fuzz.campaign import Campaign
@@ -28,6 +29,7 @@ class _Handler:
 
     def __init__(self) -> None:
         self._campaign: Campaign | None = None
+        self._calls = contextlib.ExitStack()
         self._calling_since: float | None = None
 
     def started(self, campaign: Campaign | None = None) -> Handle:
@@ -35,6 +37,7 @@ class _Handler:
         self._lock = threading.Lock()
         if campaign is not None:
             self._campaign, campaign.subject = campaign, replace(campaign.subject, watch=self._watch)
+            self._calls.enter_context(many_calls())
         threading.Thread(target=self._excuse_compiling, daemon=True).start()
         return self.handle
 
@@ -49,10 +52,12 @@ class _Handler:
         action, argument = request["do"], request["argument"]
         ended = request["ended"] and Verdict.from_json(request["ended"])
         if action == "open":
+            self._calls.close()
             job, store = Job.from_json(argument), Store(Path(request["store"]))
             self._campaign = Campaign.load(
                 job, store=store, watch=self._watch, call_first=request["call_first"], first_ended=ended
             )
+            self._calls.enter_context(many_calls())
             gc.freeze()  # What has been imported stays, and need not be searched for cycles again and again.
             return self._campaign.header.to_json()
         assert self._campaign is not None
