@@ -128,7 +128,10 @@ def _has_working_threads() -> bool:
         ident: frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()
     }
     for frame in others.values():
-        stack = (str(each.f_globals.get("__package__") or each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame))
+        stack = (
+            str(each.f_globals.get("__package__") or each.f_globals.get("__name__"))
+            for each, _ in traceback.walk_stack(frame)
+        )
         if _BYSTANDERS.isdisjoint(module.partition(".")[0] for module in stack):
             return True
     threads = 0

@@ -31,6 +31,8 @@ class Site(NamedTuple):
 class Visit:
     site: Site
     outcomes: frozenset[str] = frozenset()  # none if the code holds this site and never came to it
+    # Outcomes whose absence says nothing: they only lead to an error, or may have happened unseen.
+    excused: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Condition:
 
     file: str
     line: int
-    text: str  # as model/expressions.py reads it, such as "n % 128 == 0 and cdiv(m, 64) > 4"
+    text: str  # as `parse_condition` reads it, such as "n % 128 == 0 and cdiv(m, 64) > 4"
     values: Mapping[str, int | float] = field(default_factory=dict)  # of its names, on this call
 
 
@@ -69,15 +71,17 @@ class Coverage:
     @classmethod
     def merged(cls, parts: Iterable[Coverage]) -> Coverage:
         """Of several launches or calls of one case. A condition keeps the values that it had first."""
-        visits: dict[Site, frozenset[str]] = {}
+        visits: dict[Site, Visit] = {}
         conditions: dict[tuple[str, int, str], Condition] = {}
         constants: dict[Constant, None] = {}
         for part in parts:
             for visit in part.visits:
-                visits[visit.site] = visit.outcomes | visits.get(visit.site, frozenset())
+                known = visits.setdefault(visit.site, visit)
+                if not (visit.outcomes <= known.outcomes and visit.excused <= known.excused):
+                    visits[visit.site] = Visit(
+                        visit.site, known.outcomes | visit.outcomes, known.excused | visit.excused
+                    )
             for each in part.conditions:
                 conditions.setdefault((each.file, each.line, each.text), each)
             constants |= dict.fromkeys(part.constants)
-        return cls(
-            tuple(Visit(*each) for each in visits.items()), tuple(conditions.values()), tuple(constants)
-        )
+        return cls(tuple(visits.values()), tuple(conditions.values()), tuple(constants))

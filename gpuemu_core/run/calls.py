@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,8 +14,10 @@ import numpy as np
 from gpuemu_core.adapters import to_host
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported, UsageError, missing_extra
+from gpuemu_core.coverage.recorder import Recorder
 from gpuemu_core.inputs.case import UPSTREAM, Case
 from gpuemu_core.model.calling import collect_outputs, kernel_arguments
+from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.layouts import Layout, dense_strides
 from gpuemu_core.model.observation import DeviceRecord, Effects, Observation
 from gpuemu_core.model.registration import suspended
@@ -53,7 +56,9 @@ def call_kernel(
         subject.adapter.calling(subject.device, used, reported.append),
         _session(subject, case, exact, rounds_loop_sums) as session,
     ):
+        recorder = Recorder() if subject.records_coverage and not exact else None
         run = _Run(subject, case, session, exact)
+        run.call = recorder.call if recorder else operator.call
         for name, values in arrays.items():
             run.place(name, name, values, (reuse or {}).get(name))
         observation, raised = Observation(), None
@@ -70,6 +75,8 @@ def call_kernel(
                 raised = run.examine(error)
                 observation = Observation(error=raised.fault)
         record = run.record()
+    if recorder:
+        record = replace(record, coverage=Coverage.merged([recorder.coverage(), record.coverage]))
     # An adapter may report as its context ends.
     return Call(replace(observation, device=with_reports(record, reported)), raised, run.placed, run.returned)
 
@@ -106,6 +113,7 @@ class _Run:
         self.returned: list[Any] = []
         self.skipped: list[np.ndarray] = []
         self.entered = False
+        self.call: Callable[..., Any] = operator.call  # makes the calls that are recorded
         self.launched_forward: int | None = None  # set once the backward pass begins
 
     def record(self) -> DeviceRecord:
@@ -152,7 +160,10 @@ class _Run:
             positional, keywords = kernel_arguments(op, arguments)
             self.entered = True
             return collect_outputs(
-                op, self.subject.kernel(*positional, **keywords), arguments, in_place=adapter.strided
+                op,
+                self.call(self.subject.kernel, *positional, **keywords),
+                arguments,
+                in_place=adapter.strided,
             )
 
         return adapter.vjp(function, [values[name] for name in wrt]) if wrt else (function(), None)
@@ -189,7 +200,7 @@ class _Run:
                 label = f"the upstream gradient of {param.name}"
                 flowing.append(None if given is None else self.place(label, UPSTREAM, given))
             self.launched_forward = len(self.record().launches)
-            for name, gradient in zip(wrt, pullback(flowing), strict=True):
+            for name, gradient in zip(wrt, self.call(pullback, flowing), strict=True):
                 plain = None if gradient is None else self._read(gradient, f"grad of {name}")
                 gradients[name] = None if plain is None else self._wide(gradient, plain)
         if any(values is None for values in wide):

@@ -10,7 +10,6 @@ import inspect
 import itertools
 import linecache
 import re
-import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import KernelFault, Unsupported, UsageError, one_line
+from gpuemu_core.base.libraries import is_library
 from gpuemu_core.run.messages import (
     NATIVE_ACCIDENT,
     NEEDS_GPU,
@@ -32,11 +32,6 @@ from gpuemu_core.run.messages import (
 )
 from gpuemu_core.run.source import ASSERTING, Aspect, expression_at, has_its_result, statement_at, tested_by
 
-# What a kernel is built from. An error from inside one of these is not the kernel's own word.
-_LIBRARIES = re.compile(
-    r"(?!jax\.experimental\.pallas\.ops)(gpuemu(_(core|device|cuda|ptx|triton|torch|jax|tf))?|"
-    r"numpy|scipy|ml_dtypes|torch|triton|jax|jaxlib|tensorflow|keras|einops|opt_einsum|numba|cupy)(\.|$)"
-)
 _MOST_NUMBERS = 16
 _AXIS = re.compile(r"((shape|dims|sizes?)\[|\.(size|stride)\()-?\d[])]$")
 _SPREADS_A_SHAPE = re.compile(r"\*[\w.]*(shape|size\(\))[,)]")
@@ -121,7 +116,7 @@ def steps_of(error: BaseException) -> Iterator[TracebackType]:
 def is_kernels(frame: FrameType, home: str | None = None) -> bool:
     """`home` is the kernel's module, which may lie inside a framework."""
     module = str(frame.f_globals.get("__name__"))
-    return not _is_library(module) or (module == home and not module.startswith("gpuemu"))
+    return not is_library(module) or (module == home and not module.startswith("gpuemu"))
 
 
 def is_tritons(frame: FrameType) -> bool:
@@ -138,10 +133,6 @@ def _numbers(frame: FrameType) -> Iterator[int]:
     for value in (*code.co_consts, *named[: len(code.co_names)], *settings, *local):
         parts = value if isinstance(value, tuple | list | set | frozenset | dict) else [value]
         yield from (part for part in itertools.islice(parts, _MOST_NUMBERS) if type(part) is int and part > 2)
-
-
-def _is_library(module: str) -> bool:
-    return bool(_LIBRARIES.match(module)) or module.partition(".")[0] in sys.stdlib_module_names
 
 
 def _cause(error: BaseException, text: str, home: str | None) -> Cause:
@@ -217,7 +208,7 @@ def _is_in_an_extension(step: TracebackType) -> bool:
     with contextlib.suppress(SyntaxError, AttributeError, KeyError):
         name, *attributes = ast.unparse(ast.parse(expression_at(step), mode="eval").body.func).split(".")  # type: ignore[attr-defined]
         callee = functools.reduce(getattr, attributes, {**frame.f_globals, **frame.f_locals}[name])
-        return inspect.isbuiltin(callee) and not _is_library(callee.__module__ or "builtins")
+        return inspect.isbuiltin(callee) and not is_library(callee.__module__ or "builtins")
     return False
 
 

@@ -1,0 +1,90 @@
+"""Code that runs or not by what earlier calls left behind, as round a cache.
+
+It is not recorded: a case has to give the same coverage in whichever process it runs.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Sequence
+
+from gpuemu_core.coverage.syntax import Function, blocks_of, dotted, header_of, own_nodes
+
+_WRITERS = frozenset({"setdefault", "update", "add", "append", "extend", "pop", "popitem", "clear"})
+_CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "setup", "build")
+
+
+def remembered_names(functions: Iterable[Function]) -> frozenset[str]:
+    """Names such as `_CACHE` and `self.plan`, which some function of the file both reads and changes."""
+    found: set[str] = set()
+    for function in functions:
+        if isinstance(function, ast.Lambda) or function.name in _CONSTRUCTORS:
+            continue
+        written: list[str | None] = []
+        read: list[str | None] = []
+        local = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)} - {"self", "cls"}
+        for node in (each for statement in function.body for each in own_nodes(statement)):
+            match node:
+                case ast.Global(names=names) | ast.Nonlocal(names=names):
+                    found.update(names)
+                case ast.Name(id=name, ctx=ast.Store()):
+                    local.add(name)
+                case ast.Subscript(value=owner, ctx=ast.Store() | ast.Del()):
+                    written.append(dotted(owner))
+                case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in _WRITERS:
+                    written.append(dotted(owner))
+                case ast.Attribute(ctx=ast.Store()):
+                    written.append(dotted(node))
+                    read.append(dotted(node))
+                case ast.Name() | ast.Attribute():
+                    read.append(dotted(node))
+        # Each write to a container also loads it once.
+        found.update(
+            name
+            for name in written
+            if name
+            and name.partition(".")[0] not in local
+            and (read.count(name) > written.count(name) or "." in name)
+        )
+    return frozenset(found)
+
+
+class Memory:
+    """Which statements of one function depend on remembered names."""
+
+    def __init__(self, body: Sequence[ast.stmt], remembered: frozenset[str], local: frozenset[str]) -> None:
+        self._names = set(remembered - local)
+        self._muted: set[ast.stmt] = set()
+        self._is_past_a_return = False
+        if self._names:
+            self._scan(body, is_muted=False)
+
+    def mutes(self, statement: ast.stmt) -> bool:
+        return statement in self._muted
+
+    def is_read_in(self, node: ast.AST) -> bool:
+        return bool(self._names) and any(map(self._is_read, ast.walk(node)))
+
+    def _scan(self, block: Sequence[ast.stmt], is_muted: bool) -> None:
+        for node in block:
+            parts = node.body if isinstance(node, ast.Try) and node.handlers else header_of(node)
+            nodes = [each for part in parts for each in own_nodes(part)]
+            reads = any(self._is_read(each) for each in nodes)
+            if reads and isinstance(node, ast.Assign | ast.AnnAssign | ast.If):
+                stored = [each for each in nodes if isinstance(each, ast.Name)]
+                self._names.update(each.id for each in stored if isinstance(each.ctx, ast.Store))
+            if is_muted or reads or self._is_past_a_return:
+                self._muted.add(node)
+            self._is_past_a_return |= is_muted and isinstance(node, ast.Return)
+            for inner in blocks_of(node):
+                self._scan(inner, is_muted or reads)
+
+    def _is_read(self, node: ast.AST) -> bool:
+        match node:
+            case ast.Call(
+                func=ast.Name(id="hasattr" | "getattr"), args=[owner, ast.Constant(value=name), *_]
+            ):
+                return f"{dotted(owner)}.{name!s}" in self._names
+            case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
+                return dotted(node) in self._names
+        return False

@@ -1,0 +1,174 @@
+"""Recording one call: each frame of the kernel's own code, and each Triton kernel that it launches."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType, FunctionType
+from typing import Any
+
+from gpuemu_core.coverage import constants, objects
+from gpuemu_core.coverage.findings import Findings
+from gpuemu_core.coverage.following import Follower, agrees, lasting
+from gpuemu_core.coverage.objects import Value
+from gpuemu_core.coverage.outline import Outline, outline_of
+from gpuemu_core.coverage.ownership import memoised_source, role_of, triton_source
+from gpuemu_core.coverage.reading import Reader
+from gpuemu_core.coverage.scope import parameters_of
+from gpuemu_core.coverage.terms import Term
+from gpuemu_core.coverage.tracing import watching
+from gpuemu_core.model.coverage import Coverage
+
+# For each function in one call. They bound the cost of a kernel that loops in Python.
+MOST_INSTRUCTIONS = 5000
+_MOST_READINGS = 4
+
+_log = logging.getLogger("gpuemu.coverage")
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._findings = Findings()
+        self._followers: list[Follower] = []
+        self._running: dict[int, Follower] = {}  # by the id of the frame: holding that would hold its arrays
+        self._left: dict[Outline, int] = {}
+        self._readings: dict[Outline, int] = {}
+        self._root = 0
+        self._has_gaps = False
+
+    def call(self, function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> Any:
+        self._root = id(sys._getframe())
+        try:
+            self._read_entry(function, positional, keywords)
+        except Exception:  # noqa: BLE001
+            self.failed()
+        with watching(self):
+            return function(*positional, **keywords)
+
+    def coverage(self) -> Coverage:
+        findings = self._findings
+        try:
+            numbers = (*findings.constants, *constants.remaining(findings))
+        except Exception:  # noqa: BLE001
+            self.failed()
+            numbers = ()
+        visits = list(findings.visits)
+        for each in self._followers:
+            visits += each.layout.visits(
+                tuple(each.path), self._left[each.outline] > 0 and not self._has_gaps
+            )
+        return Coverage.merged([Coverage(tuple(visits), tuple(findings.conditions.values()), numbers)])
+
+    def started(self, frame: FrameType) -> bool:
+        """Whether to be told of each instruction of this frame, which is the kernel's own."""
+        self._running.pop(id(frame), None)
+        outline = outline_of(frame.f_code)
+        if outline is None or self._left.setdefault(outline, MOST_INSTRUCTIONS) <= 0:
+            return False
+        is_recorded, caller, at = self._caller_of(frame)
+        if not is_recorded:
+            return False
+        follower = Follower(outline, frame, self._findings)
+        if caller and at:
+            given = caller.arguments(at, frame.f_code.co_name, parameters_of(frame.f_code))
+            follower.bound |= {name: lasting(value) for name, value in given.items()}
+        self._running[id(frame)] = follower
+        self._followers.append(follower)
+        return True
+
+    def stepped(self, frame: FrameType, offset: int) -> bool:
+        """An instruction is about to run. Returns whether to go on with this code."""
+        if (follower := self._running.get(id(frame))) is None:
+            return True
+        follower.path.append(offset)
+        statement = follower.layout.statements.get(offset, follower.statement)
+        if statement is not follower.statement:
+            follower.statement = statement
+            if statement is not None:
+                follower.enter(statement, frame)
+        left = self._left[follower.outline] = self._left[follower.outline] - 1
+        return left > 0
+
+    def launched(self, frame: FrameType) -> None:
+        variables = frame.f_locals
+        kernel = variables.get("self")
+        function = triton_source(kernel)
+        outline = function and outline_of(function.__code__)
+        if not function or not outline or variables.get("warmup") or not self._may_read(outline):
+            return
+        is_recorded, caller, at = self._caller_of(frame)
+        if not is_recorded:
+            return
+        names = parameters_of(outline.code)
+        formulas = caller.arguments(at, None, names) if caller and at else {}
+        given = dict(zip(names, variables["args"], strict=False)) | variables["kwargs"]
+        folded = {each.name for each in kernel.params if each.is_constexpr}  # type: ignore[union-attr]
+        arguments: dict[str, Value] = {}
+        for name in filter(given.__contains__, names):
+            value = formulas.get(name)
+            if not (isinstance(value, Term) and value.is_sure and agrees(value, given[name])):
+                value = objects.wrapped(given[name], f"{outline.function.lineno}@{name}")
+            if isinstance(value, Term):
+                value = value._replace(is_runtime=name not in folded)
+            elif isinstance(value, objects.Known) and type(value.value) is objects.Form:
+                value = value._replace(
+                    value=object()
+                )  # It is a pointer now, with no shape and another dtype.
+            elif name not in folded and given[name] is not None:
+                value = None
+            arguments[name] = value
+        Reader(function, outline, arguments, self._findings).read()
+
+    def missed_some(self) -> None:
+        self._has_gaps = True
+
+    def failed(self) -> None:
+        """A fault of the recording must not reach the kernel."""
+        _log.debug("part of a call was not recorded", exc_info=True)
+        self.missed_some()
+
+    def _may_read(self, outline: Outline) -> bool:
+        count = self._readings[outline] = self._readings.get(outline, 0) + 1
+        return count <= _MOST_READINGS
+
+    def _caller_of(self, frame: FrameType) -> tuple[bool, Follower | None, FrameType | None]:
+        """Whether the frame is recorded, and the nearest followed frame above it."""
+        at = frame.f_back
+        if role_of(frame) == "own" and _is_memoised(frame):
+            return False, None, None
+        while at is not None and id(at) != self._root:
+            role = role_of(at)
+            if role == "opaque":
+                return False, None, None
+            if role == "own":
+                follower = self._running.get(id(at))
+                if follower and follower.outline.code == at.f_code:
+                    return not (follower.statement and follower.statement.is_muted), follower, at
+                if _is_memoised(at):
+                    return False, None, None
+            at = at.f_back
+        return at is not None, None, None  # Another thread has no root.
+
+    def _read_entry(self, kernel: Any, positional: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+        while type(kernel) is functools.partial:
+            kernel, positional, keywords = (
+                kernel.func,
+                (*kernel.args, *positional),
+                kernel.keywords | dict(keywords),
+            )
+        function: FunctionType | None = memoised_source(kernel)
+        if function and (outline := outline_of(function.__code__)):
+            given = dict(zip(parameters_of(outline.code), positional, strict=False)) | dict(keywords)
+            line = outline.function.lineno
+            arguments = {name: objects.wrapped(value, f"{line}@{name}") for name, value in given.items()}
+            Reader(function, outline, arguments, self._findings).read()
+
+
+def _is_memoised(frame: FrameType) -> bool:
+    """`lru_cache` is written in C, and leaves no frame to tell by."""
+    code = frame.f_code
+    if (outline := outline_of(code)) and outline.is_memoised:
+        return True
+    return memoised_source(frame.f_globals.get(code.co_name)) is not None
