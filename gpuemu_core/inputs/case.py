@@ -70,6 +70,7 @@ class Case:
             raise unknown("input", name, [param.name for param in self.op.inputs])
         # Exact layouts from a snapshot, which outlive any change to how named ones are arranged.
         self.placements: Mapping[str, Layout] = {}
+        self._upstream: dict[tuple[int, tuple[int, ...], str], np.ndarray] = {}
 
     @classmethod
     def from_seed(cls, op: Op | str, seed: int | str) -> Case:
@@ -134,8 +135,10 @@ class Case:
 
     def upstream(self, position: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         """The gradient that flows into an output."""
-        values = dtypes.round_to(Rng(self.seed, UPSTREAM, position).gaussian(shape), dtype)
-        return layout_table.conform(values, self.layout(UPSTREAM, shape))
+        if (key := (position, shape, dtype)) not in self._upstream:
+            values = dtypes.round_to(Rng(self.seed, UPSTREAM, position).gaussian(shape), dtype)
+            self._upstream[key] = layout_table.conform(values, self.layout(UPSTREAM, shape))
+        return self._upstream[key]
 
     def recipe(self) -> dict[str, Any]:
         """JSON data from which `Case(op, **recipe)` makes this case again, apart from fixed inputs."""
