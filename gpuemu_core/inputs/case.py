@@ -222,7 +222,7 @@ class Case:
         values = np.asarray(values)
         if values.shape != shape:
             raise UsageError(f"it has shape {list(values.shape)}, but the sizes give {list(shape)}")
-        if values.dtype.name != dtype:
+        if dtypes.name_of(values.dtype) != dtype:
             values = dtypes.round_to(values.astype(np.float64) if dtypes.is_float(dtype) else values, dtype)
         return layout_table.conform(values, self.layout(name, shape))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +10,7 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.model.expressions import Expression
-from gpuemu_core.model.expressions import parse_expression as parse_condition
+from gpuemu_core.model.expressions import Expression, parse_condition
 from gpuemu_core.model.op import MAX_RANK
 from gpuemu_core.model.signature import LEADING, leading_names, leading_rank
 
@@ -40,7 +38,6 @@ def variables(
     return found | {ITEMSIZE: dtypes.to_numpy(dtype).itemsize, DENSE: int(dense)}
 
 
-@functools.lru_cache(4096)
 def parsed(text: str) -> Expression | None:
     try:
         return parse_condition(text)
