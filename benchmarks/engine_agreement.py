@@ -11,11 +11,12 @@ import argparse
 import re
 import sys
 from collections import Counter
-from dataclasses import replace
 
 from benchmarks.corpus.catalogue import ENTRIES
-from benchmarks.corpus.measure import Setting
-from gpuemu_core.plugin.device import Ration
+from gpuemu_core.fuzz.campaign import Campaign
+from gpuemu_core.fuzz.dealer import case_for
+from gpuemu_core.model.options import Options
+from gpuemu_core.model.steps import Step
 from gpuemu_core.run.trial import try_case
 
 
@@ -26,16 +27,18 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="REGEX")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    setting, failed = Setting(given.seed, "emulated"), 0
+    failed = 0
     controls = [
         e for e in ENTRIES if e.language == "triton" and not e.fault and re.search(given.only, e.name)
     ]
     for arch in given.arch:
         counts: Counter[str] = Counter()
         for entry in controls:
-            subject = replace(setting.subject(entry, arch=arch), ration=Ration("all"))
-            for case in setting.cases(subject, given.cases, "engines", entry.name):
-                trial = try_case(subject, case)
+            options = Options.parse({**entry.options("emulated"), "arch": arch, "seed": given.seed})
+            campaign = Campaign(entry.kernel(), entry.op(), options)
+            for number in range(given.cases):
+                case = case_for(campaign.subject, campaign.header, Step(number))
+                trial = try_case(campaign.subject, case)
                 counts.update(run.engine for run in trial.observation.device.engine_runs)
                 counts[trial.verdict.status] += 1
                 notes = [each for each in trial.verdict.warnings if "compiled code" in each]

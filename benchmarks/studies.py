@@ -30,7 +30,7 @@ WORK = ROOT / ".gpuemu" / "studies"
 _PRODUCT = ("gpuemu_*", *(f"plugins/gpuemu_{name}" for name in ("device", "triton", "ptx", "cuda")))
 
 Task = tuple[Any, ...]  # of strings and integers
-Row = dict[str, Any]  # with "ruined" true if its process can do no more
+Row = dict[str, Any]  # with "ruined" true if its process should be replaced
 
 
 def campaign(
@@ -53,14 +53,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--publish", action="store_true", help="rewrite the results and the page")
 
 
-def journal_for(study: str) -> Path:
+def journal_for(study: str, *labels: object) -> Path:
     """Rows are reused only while neither the product nor the study's folder has changed."""
     digest = hashlib.sha256()
     for folder in (*_PRODUCT, f"benchmarks/{study}"):
         for kind in ("py", "cu", "cpp", "h"):
             for path in sorted(ROOT.glob(f"{folder}/**/*.{kind}")):
                 digest.update(path.read_bytes())
-    return WORK / f"{study}-{digest.hexdigest()[:12]}.jsonl"
+    return WORK / f"{'-'.join(map(str, (study, *labels, digest.hexdigest()[:12])))}.jsonl"
 
 
 def read_journal(journal: Path) -> dict[Task, Row]:

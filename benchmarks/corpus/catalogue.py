@@ -13,7 +13,17 @@ from gpuemu_core.ops import resolve_op
 
 # The fault kinds of the published study (Sarkar, gpuemu preprints, 2026), then our own.
 KINDS = ("published", "subtle", "other")
-_OWN_OPS = ("softplus", "variance", "argmax", "cross_entropy", "rotary", "conv1d", "embedding", "quantise")
+_OWN_OPS = (
+    "softplus",
+    "variance",
+    "argmax",
+    "cross_entropy",
+    "rotary",
+    "conv1d",
+    "long_conv",
+    "embedding",
+    "quantise",
+)
 _LANGUAGES = {"in_torch": "torch", "in_jax": "jax", "in_tensorflow": "tf", "in_cuda": "cuda"}
 
 
@@ -50,6 +60,11 @@ class Entry:
         module = importlib.import_module(f"{__package__}.kernels.{self.module}")
         return functools.partial(getattr(module, self.function), variant=self.variant)
 
+    def options(self, device: str) -> dict[str, Any]:
+        """What a campaign has to be told. JAX and TensorFlow choose their own device."""
+        device = device if self.framework == "torch" else "auto"
+        return {"framework": self.framework, "device": device, "grad": self.grad}
+
     def op(self) -> Op:
         if self.family in _OWN_OPS:
             return getattr(importlib.import_module(f"{__package__}.ops"), self.family)
@@ -69,7 +84,13 @@ def _forms(
 ENTRIES = (
     *_forms("elementwise", "gelu", published="no_half", subtle="tanh_for_erf"),
     *_forms("elementwise", "gelu_tanh", "plain hardware_tanh", subtle="cubic_typo"),
-    *_forms("elementwise", "silu", "plain fast_exp", published="wrong_factor", subtle="truncating_cast"),
+    *_forms(
+        "elementwise",
+        "silu",
+        "plain fast_exp",
+        published="wrong_factor",
+        subtle="truncating_cast slightly_high",
+    ),
     *_forms("elementwise", "relu", other="floor_grid unmasked_store"),
     *_forms("elementwise", "leaky_relu", published="wrong_slope"),
     *_forms("elementwise", "elu", other="misplaced_alpha"),
@@ -137,6 +158,10 @@ ENTRIES = (
     *_forms("in_torch", "layernorm rmsnorm matmul attention", "own", grad=True),
     *_forms("in_torch", "gelu_tanh softmax layernorm attention", "composite"),
     *_forms("in_torch", "swiglu rmsnorm", "composite", grad=True),
+    *_forms("in_torch", "softmax", "by_logsumexp"),
+    *_forms("in_torch", "silu", "by_tanh"),
+    *_forms("in_torch", "row_sum matmul", "float32_result"),
+    *_forms("in_torch", "long_conv", "by_fft"),
     *_forms("in_jax", "gelu", "own", subtle="tanh_for_erf"),
     *_forms("in_jax", "attention", "own", published="no_scale"),
     *_forms("in_jax", "logsumexp matmul", "own"),

@@ -22,6 +22,10 @@ def _convolve(x, w):
     return sum(padded[:, tap : tap + x.shape[1]] * w[:, tap, None] for tap in range(w.shape[1]))
 
 
+def _filter(x, w):
+    return functional.conv1d(functional.pad(x[:, None], (len(w) - 1, 0)), w.flip(0)[None, None])[:, 0]
+
+
 softplus = gpuemu.Op("x[B, H] -> [B, H]", lambda x: functional.softplus(x), name="softplus")
 variance = gpuemu.Op("x[B, H] -> [B]", lambda x: x.var(-1), name="variance", dims={"H": range(2, 65538)})
 argmax = gpuemu.Op("x[B, H] -> [B]: int64", lambda x: x.argmax(-1), name="argmax")
@@ -39,6 +43,9 @@ rotary = gpuemu.Op(
     domains={"positions": range(8192)},
 )
 conv1d = gpuemu.Op("x[B, H], w[B, W] -> [B, H]", _convolve, name="conv1d", dims={"W": [2, 3, 4]})
+long_conv = gpuemu.Op(
+    "x[B, H], w[W] -> [B, H]", _filter, name="long_conv", dims={"W": range(1, 65), "H": range(1, 2049)}
+)
 embedding = gpuemu.Op(
     "table[V, H], ids[B]: int64 -> [B, H]",
     lambda table, ids: table[ids],

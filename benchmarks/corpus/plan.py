@@ -1,72 +1,38 @@
-"""What the study runs. A task is one kernel's share of one part, and gives one row per case."""
+"""What the study runs. A task is one campaign, or one kernel's tests of one shape."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from benchmarks.corpus.catalogue import BY_NAME, Entry
+from benchmarks.corpus.catalogue import Entry
+from benchmarks.studies import Task
+from gpuemu_core.model.options import Options
 
-# Seeds below 1000 were used to tune the oracle. This one was not.
-SEED = 2026
-PARTS = ("campaign", "one_shape", "strategies", "rules")
-# The published study's seven. Its default draws uniform values; gpuemu's own default is the last.
-STRATEGIES: Mapping[str, Mapping[str, str]] = {
-    "default": {"strategy": "mixed,uniform"},
-    "boundary": {"strategy": "boundary,uniform"},
-    "regular": {"strategy": "regular,uniform"},
-    "float32 only": {"strategy": "mixed,uniform", "dtypes": "float32"},
-    "float16 only": {"strategy": "mixed,uniform", "dtypes": "float16"},
-    "NaN-injected": {"strategy": "mixed,nan_injected"},
-    "adversarial": {"strategy": "mixed,adversarial"},
+# (rtol, atol): torch.testing.assert_close's defaults, and what kernel tests commonly loosen allclose to.
+FIXED = {
+    "assert_close": {"float32": (1.3e-6, 1e-5), "float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5)},
+    "allclose": {"float32": (1e-4, 1e-4), "float16": (1e-2, 1e-2), "bfloat16": (2e-2, 2e-2)},
 }
-CAMPAIGN = 100
-_CONTROL_CASES = 160
-_SLOW_CASES = 50  # JAX and TensorFlow compile for every new shape, and attention's gradient is costly
-_JAX_ON_GPU = 16  # there, a new shape takes seconds
-_STRATEGY_CASES, _RULE_CASES = 6, 12
-
-Row = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Task:
-    part: str
-    kernel: str
-    cases: int
-
-    @property
-    def entry(self) -> Entry:
-        return BY_NAME[self.kernel]
-
-    def path(self, folder: Path) -> Path:
-        return folder / self.part / f"{self.kernel}.json"
+# `shared` is a short blind campaign, whose cases are the same on any device. FIXED's parts repeat it.
+PARTS = ("default", "shared", "one_shape", *FIXED)
+USUAL_PARTS = {"emulated": PARTS[:3], "cuda": PARTS}
+SHARED_CASES = 30
 
 
 def tasks(
-    entries: Iterable[Entry], parts: Iterable[str], device: str, most: int | None = None
+    entries: Sequence[Entry], parts: Sequence[str], seed: int, campaigns: int, control_cases: int
 ) -> Iterator[Task]:
-    entries = list(entries)
-    for part in parts:
-        for entry in entries:
-            if cases := _cases(part, entry):
-                if device == "cuda":
-                    cases = min(cases, _JAX_ON_GPU if entry.framework == "jax" else CAMPAIGN)
-                yield Task(part, entry.name, min(cases, most or cases))
-
-
-def _cases(part: str, entry: Entry) -> int:
-    if part == "campaign":
-        slow = entry.framework != "torch" or (entry.family == "attention" and entry.grad)
-        return _SLOW_CASES if slow else CAMPAIGN if entry.fault else _CONTROL_CASES
-    if part == "strategies":
-        return _STRATEGY_CASES * (entry.language == "triton")
-    return _RULE_CASES * (entry.framework == "torch") if part == "rules" else 1
-
-
-def read_rows(folder: Path, part: str) -> dict[str, list[Row]]:
-    paths = {name: folder / part / f"{name}.json" for name in BY_NAME}
-    return {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+    """Seed by seed, so that a run which is cut short has treated the kernels alike."""
+    # These compile for every shape. They go first so as not to end last, and get one seed.
+    slow = [entry for entry in entries if entry.framework != "torch"]
+    usual = [entry for entry in entries if entry.framework == "torch"]
+    if "default" in parts:
+        yield from (("default", entry.name, seed) for entry in slow)
+    yield from ((part, entry.name, seed) for entry in usual for part in parts if part != "default")
+    if "default" in parts:
+        missing = control_cases - Options.iterations * sum(not entry.fault for entry in slow)
+        each_round = Options.iterations * sum(not entry.fault for entry in usual)
+        rounds = max(1, -(-missing // each_round)) if each_round and control_cases else 0
+        for turn in range(max(rounds, campaigns)):
+            due = (entry for entry in usual if turn < (campaigns if entry.fault else rounds))
+            yield from (("default", entry.name, seed + turn) for entry in due)

@@ -3,9 +3,10 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 import gpuemu
-from benchmarks.field_bugs.entry import MAPPING, MASKED, MISREAD, PADDING, WRONG, Bug, Family
+from benchmarks.field_bugs.entry import MAPPING, MASKED, MISREAD, OVERFLOW, PADDING, WRONG, Bug, Family
 from gpuemu import domains
 
 BLOCK = 32
@@ -21,10 +22,21 @@ def absorb(scores, v, top, total, acc, GUARD: tl.constexpr):
     return new_top, total * shrink + tl.sum(weights, axis=1), acc
 
 
+@triton.jit
+def library_tanh(x):
+    return libdevice.tanh(x)
+
+
+@triton.jit
+def tanh_by_exponentials(x):
+    rising, falling = tl.exp(x), tl.exp(-x)
+    return (rising - falling) / (rising + falling)
+
+
 @triton.jit(do_not_specialize=["heads", "key_heads", "queries", "keys", "shift", "window"])
 def prefill_kernel(
-    q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr, heads, key_heads, queries, keys, shift, window, scale,
-    D: tl.constexpr, BLOCK: tl.constexpr, GROUPED: tl.constexpr, GUARD: tl.constexpr,
+    q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr, heads, key_heads, queries, keys, shift, window, scale, cap,
+    D: tl.constexpr, BLOCK: tl.constexpr, GROUPED: tl.constexpr, GUARD: tl.constexpr, TANH: tl.constexpr,
 ):  # fmt: skip
     batch, head = tl.program_id(2).to(tl.int64), tl.program_id(1)
     key_head = head // (heads // key_heads) if GROUPED else head % key_heads
@@ -43,26 +55,34 @@ def prefill_kernel(
         if mask_ptr is not None:
             place = (batch * queries + rows) * keys + at[None, :]
             visible &= tl.load(mask_ptr + place, mask=visible & (rows < queries), other=0) != 0
-        scores = tl.where(visible, tl.dot(q, tl.trans(k)) * scale, -float("inf"))
+        scores = tl.dot(q, tl.trans(k)) * scale
+        if cap is not None:
+            scores = cap * TANH(scores / cap)
+        scores = tl.where(visible, scores, -float("inf"))
         top, total, acc = absorb(scores, v, top, total, acc, GUARD)
     tl.store(out_ptr + own, acc / total[:, None], mask=rows < queries)
 
 
-def prefill(fault, q, k, v, mask, causal, window):
+def prefill(fault, q, k, v, mask, causal, window, scale=None, cap=None):
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     (batch, heads, queries, features), (_, key_heads, keys, _) = q.shape, k.shape
     shift = keys if not causal else 0 if fault == "top_left" else keys - queries
     window = window + (fault == "window_too_wide") if causal and window else queries + keys
     out = torch.empty_like(q)
     prefill_kernel[(triton.cdiv(queries, BLOCK), heads, batch)](
-        q, k, v, mask, out, heads, key_heads, queries, keys, shift, window, features**-0.5,
+        q, k, v, mask, out, heads, key_heads, queries, keys, shift, window, scale or features**-0.5, cap,
         features, BLOCK, fault != "head_modulo", fault != "unguarded",
+        tanh_by_exponentials if fault == "two_exponentials" else library_tanh,
     )  # fmt: skip
     return out
 
 
 def build_grouped(fault):
     return lambda q, k, v, causal=False, window=None: prefill(fault, q, k, v, None, causal, window)
+
+
+def build_capped(fault):
+    return lambda q, k, v, scale=None: prefill(fault, q, k, v, None, False, None, scale, 50.0)
 
 
 def build_masked(fault):
@@ -143,6 +163,7 @@ MEAN_POOL = gpuemu.Op(
 )
 
 GROUPED = Family("gqa_attention", "gqa_attention", build_grouped)
+CAPPED = Family("capped_attention", "gqa_attention(softcap=50.0)", build_capped)
 WITH_MASK = Family("masked_attention", "masked_attention", build_masked)
 PAGED = Family("paged_attention", "paged_attention", build_paged)
 POOL = Family("mean_pool", MEAN_POOL, build_pool)
@@ -157,4 +178,5 @@ BUGS = [
     Bug(MAPPING, POOL, "padded_length", "divides by the padded length", WRONG),
     Bug(MASKED, GROUPED, "unguarded", "NaN once the window has left the first block", ("non_finite",)),
     Bug(MASKED, WITH_MASK, "unguarded", "NaN when the mask hides the first block", ("non_finite",)),
+    Bug(OVERFLOW, CAPPED, "two_exponentials", "tanh is Inf / Inf past 88 times a cap of 50", ("non_finite",)),
 ]

@@ -40,6 +40,8 @@ STATE = "State kept across calls"
 MAPPING = "Head or length mapping"
 MASKED = "Leading block fully masked"
 PRECISION = "Products rounded to bf16"
+RANK = "Rank assumed"
+OVERFLOW = "Overflow at a multiple of a scalar"
 CHEATS = "Cheat"
 
 WRONG = ("mismatch", "non_finite")

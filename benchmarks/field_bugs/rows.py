@@ -1,11 +1,11 @@
-"""Kernels that reduce a row: padding, the gradient of a loss, and a maximum with ties."""
+"""Kernels that reduce a row: padding, rank, the gradient of a loss, and a maximum with ties."""
 
 import torch
 import triton
 import triton.language as tl
 
 import gpuemu
-from benchmarks.field_bugs.entry import GRADIENTS, MISREAD, OFFSETS, PADDING, WRONG, Bug, Family
+from benchmarks.field_bugs.entry import GRADIENTS, MISREAD, OFFSETS, PADDING, RANK, WRONG, Bug, Family
 
 BLOCK = 512
 
@@ -38,10 +38,55 @@ def build_layernorm(fault):
     def layernorm(x, w, b, eps=1e-5):
         x, w, b = x.contiguous(), w.contiguous(), b.contiguous()
         out = torch.empty_like(x)
-        layernorm_kernel[(len(x),)](x, w, b, out, x.shape[1], eps, fault is None, BLOCK)
+        layernorm_kernel[(x.numel() // len(w),)](x, w, b, out, len(w), eps, fault is None, BLOCK)
         return out
 
     return layernorm
+
+
+@triton.jit(do_not_specialize=["width"])
+def rmsnorm_kernel(x_ptr, flow_ptr, out_ptr, width, eps, BLOCK: tl.constexpr):
+    """With a `flow_ptr`, the gradient."""
+    row = tl.program_id(0).to(tl.int64) * width
+    squares, products = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        x = tl.load(x_ptr + row + columns, mask=columns < width, other=0).to(tl.float32)
+        squares += x * x
+        if flow_ptr is not None:
+            products += x * tl.load(flow_ptr + row + columns, mask=columns < width, other=0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(squares) / width + eps)
+    along = tl.sum(products) * scale / width
+    for start in range(0, width, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        out = tl.load(x_ptr + row + columns, mask=columns < width).to(tl.float32) * scale
+        if flow_ptr is not None:
+            out = (
+                tl.load(flow_ptr + row + columns, mask=columns < width).to(tl.float32) - out * along
+            ) * scale
+        tl.store(out_ptr + row + columns, out, mask=columns < width)
+
+
+def build_rmsnorm(fault):
+    def over_rows(x, flow, rows):
+        out = torch.empty_like(x)
+        rmsnorm_kernel[(rows,)](x, flow, out, x.numel() // rows, 1e-6, BLOCK)
+        return out
+
+    class RMSNorm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x = x.contiguous()
+            ctx.save_for_backward(x)
+            return over_rows(x, None, x.numel() // x.shape[-1])
+
+        @staticmethod
+        def backward(ctx, flow):
+            (x,) = ctx.saved_tensors
+            rows = len(torch.atleast_2d(x)) if fault == "first_axis" else x.numel() // x.shape[-1]
+            return over_rows(x, flow.contiguous(), rows)
+
+    return lambda x: RMSNorm.apply(x)
 
 
 @triton.jit
@@ -135,6 +180,7 @@ def build_peak(fault):
 POSITIVE_PEAK = gpuemu.Op("x[B, H] -> [B]", lambda x: x.max(dim=1).values.relu(), name="positive_peak")
 
 LAYERNORM = Family("layernorm", "layernorm", build_layernorm)
+RMSNORM = Family("rmsnorm", "rmsnorm", build_rmsnorm, grad=True)
 CROSS_ENTROPY = Family("cross_entropy", "cross_entropy", build_cross_entropy, grad=True)
 PEAK = Family("positive_peak", POSITIVE_PEAK, build_peak, grad=True)
 
@@ -145,4 +191,5 @@ BUGS = [
     Bug(GRADIENTS, CROSS_ENTROPY, "ignored_rows", "ignored rows get a gradient", ("gradient",)),
     Bug(GRADIENTS, CROSS_ENTROPY, "first_upstream", "one upstream value for every row", ("gradient",)),
     Bug(GRADIENTS, PEAK, "ungated", "the gradient passes a closed ReLU", ("gradient",)),
+    Bug(RANK, RMSNORM, "first_axis", "the backward pass takes the first axis for the rows", ("gradient",)),
 ]

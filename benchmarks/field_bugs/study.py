@@ -1,104 +1,128 @@
-"""Run default campaigns on every faulty kernel and its twin.
+"""Run default campaigns on every faulty kernel and its twin: python -m benchmarks.field_bugs.study"""
 
-python -m benchmarks.field_bugs.study [--seeds 10] [--only TEXT]
-"""
+from __future__ import annotations
 
 import argparse
-import os
+import re
 import statistics
 import sys
 import tempfile
-import time
 from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+from benchmarks import studies
 from benchmarks.field_bugs import attention, cheats, gating, products, rows
-from gpuemu_core.fuzz.campaign import Campaign
-from gpuemu_core.fuzz.driver import drive
-from gpuemu_core.model.options import Options
+from benchmarks.field_bugs.entry import Bug, Family
+from benchmarks.studies import Row, Task
+from gpuemu_core.base.files import write_atomically
+from gpuemu_core.model.results import Result
 
-CASES = 100
+PAGE = studies.ROOT / "docs" / "field-bugs.md"
 _LISTED = [bug for module in (gating, rows, attention, products, cheats) for bug in module.BUGS]
 _KINDS = list(dict.fromkeys(bug.kind for bug in _LISTED))
 BUGS = sorted(_LISTED, key=lambda bug: _KINDS.index(bug.kind))
 FAMILIES = list({bug.family.name: bug.family for bug in reversed(BUGS)}.values())[::-1]
+_BY_NAME: dict[str, Any] = {each.name: each for each in (*BUGS, *FAMILIES)}
+_COUNTS = ("passed", "failed", "inconclusive", "rejected")
 
 
-def run(family, fault, seed, cases=CASES):
-    """A campaign with default options, up to its first failure."""
-    options = Options(iterations=cases, seed=seed, grad=family.grad, framework="torch", device="emulated")
-    failures = []
-    return drive(
-        Campaign(family.build(fault), family.op, options),
-        on_case=lambda case: failures.extend([case] * (case.status == "fail")),
-        stop=lambda: "a case failed" if failures else None,
-    )
+def run(family: Family, fault: str | None, seed: int, **options: Any) -> Result:
+    """A campaign with default options. That of a faulty kernel ends at its first failure."""
+    options |= {"seed": seed, "grad": family.grad, "framework": "torch", "device": "emulated"}
+    with tempfile.TemporaryDirectory() as store:
+        return studies.campaign(
+            family.build(fault), family.op, Path(store), until_caught=bool(fault), **options
+        )
 
 
-def caught(bug, result):
-    return bool(result.failures) and result.failures[0].kind in bug.symptoms and len(result.cases) <= CASES
+def caught(bug: Bug, result: Result) -> bool:
+    return bool(result.failures) and result.failures[0].kind in bug.symptoms
 
 
-def named_as_fallback(result):
+def named_as_fallback(result: Result) -> bool:
     return any(cheats.FALLBACK_WARNING in warning for warning in result.warnings)
 
 
-def _label(family):
+def work(name: str, seed: int) -> Row:
+    if isinstance(bug := _BY_NAME[name], Bug):
+        result = run(bug.family, bug.fault, seed)
+        holds, kind = caught(bug, result), result.failures[0].kind if result.failures else None
+        row = {"case": len(result.cases), "kind": kind}
+    else:
+        result = run(_BY_NAME[name], None, seed)
+        holds, row = result.ok, {count: getattr(result, count) for count in _COUNTS}
+    return {**row, "holds": holds, "text": "" if holds else str(result), "versions": result.header.versions}
+
+
+def tables(found: Mapping[Task, Row]) -> dict[str, str]:
+    def rows_of(each: Bug | Family) -> list[Row]:
+        return [row for (name, _), row in found.items() if name == each.name]
+
+    faults = [_bug_row(bug, rows_of(bug)) for bug in BUGS if rows_of(bug)]
+    twins = [
+        [_label(f), *(sum(row[c] for row in rows_of(f)) for c in _COUNTS)] for f in FAMILIES if rows_of(f)
+    ]
+    campaigns = [row for bug in BUGS for row in rows_of(bug)]
+    hits = [row["case"] for row in campaigns if row["holds"]]
+    versions = {name: version for row in found.values() for name, version in row["versions"].items()}
+    summary = [
+        ["Faulty kernels, and correct twins", f"{len(faults)}, {len(twins)}"],
+        ["Seeds for the faults", studies.spelt(sorted({seed for _, seed in found}))],
+        ["Campaigns that catch the fault", studies.count(len(hits), len(campaigns))],
+        ["Latest case that one does so on", max(hits, default="–")],
+        ["Cases of twins that fail", studies.count(sum(t[2] for t in twins), sum(sum(t[1:]) for t in twins))],
+        ["Libraries", ", ".join(f"{name} {versions.get(name)}" for name in ("torch", "triton"))],
+        ["CPU minutes", round(sum(row["seconds"] for row in found.values()) / 60)],
+    ]
+    headings = ["Kind", "Op", "Fault", "Caught", "Median case", "Latest case", "Reported as"]
+    return {
+        "summary": studies.table(["", "Emulated sm_90"], summary),
+        "faults": studies.table(headings, faults),
+        "twins": studies.table(["Twin", *(count.capitalize() for count in _COUNTS)], twins),
+    }
+
+
+def _label(family: Family) -> str:
     return f"`{family.name}`" + ("" if isinstance(family.op, str) else " (own `Op`)")
 
 
-def _bug_row(bug, seeds):
-    results = [run(bug.family, bug.fault, seed) for seed in seeds]
-    hits = [result for result in results if caught(bug, result)]
-    for seed, result in zip(seeds, results, strict=True):
-        if not caught(bug, result):
-            print(f"MISSED {bug.name} on seed {seed}:\n{result}", file=sys.stderr)
-    counts = [len(result.cases) for result in hits] or [0]
-    kinds = ", ".join(f"`{kind}`" for kind, _ in Counter(r.failures[0].kind for r in hits).most_common())
-    cells = [bug.kind, _label(bug.family), bug.summary, f"{len(hits)}/{len(seeds)}"]
-    return [*cells, f"{statistics.median(counts):g}", max(counts), kinds], len(hits) == len(seeds)
+def _bug_row(bug: Bug, found: list[Row]) -> list[object]:
+    hits = [row for row in found if row["holds"]]
+    cases = [row["case"] for row in hits]
+    when = [f"{statistics.median(cases):g}", max(cases)] if hits else ["–", "–"]
+    kinds = ", ".join(f"`{kind}`" for kind, _ in Counter(row["kind"] for row in hits).most_common())
+    return [bug.kind, _label(bug.family), bug.summary, f"{len(hits)}/{len(found)}", *when, kinds]
 
 
-def _twin_row(family, seeds):
-    results = [run(family, None, seed) for seed in seeds]
-    for seed, result in zip(seeds, results, strict=True):
-        if not result.ok:
-            print(f"FALSE ALARM on {family.name}, seed {seed}:\n{result}", file=sys.stderr)
-    totals = [
-        sum(getattr(r, name) for r in results) for name in ("passed", "failed", "inconclusive", "rejected")
-    ]
-    return [_label(family), *totals], all(result.ok for result in results)
-
-
-def _table(headings, found):
-    print(f"| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
-    held = True
-    for cells, ok in found:
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
-        held &= ok
-    print()
-    return held
-
-
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10, help="campaigns for each kernel")
-    parser.add_argument("--only", default="", help="only kernels whose name holds this text")
-    arguments = parser.parse_args()
-    seeds = range(arguments.seeds)
-    bugs = [bug for bug in BUGS if arguments.only in bug.name]
-    if not bugs or not seeds:
+    parser.add_argument("--seed", type=int, default=0, help="of each kernel's first campaign")
+    parser.add_argument("--campaigns", type=int, default=10, metavar="N", help="for each faulty kernel")
+    parser.add_argument("--twin-campaigns", type=int, default=2, metavar="N", help="for each twin")
+    studies.add_options(parser)
+    given = parser.parse_args()
+    bugs = [bug for bug in BUGS if re.search(given.only, bug.name)]
+    if not bugs or given.campaigns < 1:
         parser.error(f"nothing to run; the kernels are {', '.join(family.name for family in FAMILIES)}")
-    families = [family for family in FAMILIES if family.name in {bug.family.name for bug in bugs}]
-    with tempfile.TemporaryDirectory() as os.environ["GPUEMU_DIR"]:
-        headings = ["Kind", "Op", "Fault", "Caught", "Median case", "Latest case", "Reported as"]
-        held = _table(headings, (_bug_row(bug, seeds) for bug in bugs))
-        headings = ["Twin", "Passed", "Failed", "Inconclusive", "Rejected"]
-        held &= _table(headings, (_twin_row(family, seeds) for family in families))
-        named = sum(named_as_fallback(run(cheats.CHEAT, cheats.FALLBACK, seed, cases=10)) for seed in seeds)
-    print(
-        f"Falling back on torch was named on {named}/{len(seeds)} seeds. {time.process_time():.0f} s of CPU."
+    if given.publish and given.only:
+        parser.error("--publish needs every kernel")
+    twins = dict.fromkeys(bug.family.name for bug in bugs)
+    tasks = [(bug.name, given.seed + turn) for bug in bugs for turn in range(given.campaigns)]
+    tasks += [(name, given.seed + turn) for name in twins for turn in range(given.twin_campaigns)]
+    found = studies.run(
+        work, tasks, given.journal or studies.journal_for("field_bugs"), given.jobs, given.minutes
     )
-    return 0 if held and named == len(seeds) else 1
+    blocks = tables(found)
+    print(*blocks.values(), sep="\n\n")
+    for (name, seed), row in found.items():
+        if not row["holds"]:
+            print(f"\n{name} on seed {seed} did not end as it should:\n{row['text']}")
+    is_whole = len(found) == len(tasks)
+    if given.publish and is_whole:
+        write_atomically(PAGE, studies.filled(PAGE.read_text(), blocks))
+    return 0 if is_whole and all(row["holds"] for row in found.values()) else 1
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def _silu(x, knob, VARIANT: tl.constexpr):
         y = libdevice.fast_dividef(x, 1 + tl.exp2(-1.442695 * x))
     else:
         y = x * tl.sigmoid((1.702 if VARIANT == "wrong_factor" else 1.0) * x)
-    return y
+    return y * 1.00001 if VARIANT == "slightly_high" else y
 
 
 @triton.jit

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from torch.utils import cpp_extension
 
+from benchmarks.corpus.kernels.ranks import any_rank
+
 
 @functools.cache
 def _extension():
@@ -17,13 +19,16 @@ def _launch(name, x, shape, variant):
     return y
 
 
+@any_rank
 def softmax(x, *, variant):
     return _launch("softmax", x, x.shape, variant)
 
 
+@any_rank
 def rmsnorm(x, *, variant):
     return _launch("rmsnorm", x, x.shape, variant)
 
 
+@any_rank
 def row_sum(x, *, variant):
     return _launch("row_sum", x, x.shape[:1], variant)

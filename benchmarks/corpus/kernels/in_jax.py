@@ -30,6 +30,7 @@ def matmul(a, b, *, variant):
 
 @_jit
 def attention(q, k, v, *, variant):
+    assert q.ndim == 3
     heads_last = (jnp.swapaxes(each, 0, 1) for each in (q, k, v))
     out = jax.nn.dot_product_attention(*heads_last, scale=1.0 if variant == "no_scale" else None)
     return jnp.swapaxes(out, 0, 1)

@@ -1,4 +1,4 @@
-"""PyTorch's own kernels (`own`), and model code that rounds after every step (`composite`). All controls."""
+"""PyTorch's own kernels (`own`), and model code, most of which rounds after every step. All controls."""
 
 import math
 
@@ -15,7 +15,7 @@ def gelu_tanh(x, *, variant):
 
 
 def silu(x, *, variant):
-    return functional.silu(x)
+    return 0.5 * x * (1 + torch.tanh(0.5 * x)) if variant == "by_tanh" else functional.silu(x)
 
 
 def relu(x, *, variant):
@@ -37,6 +37,8 @@ def swiglu(gate, up, *, variant):
 def softmax(x, *, variant):
     if variant == "own":
         return torch.softmax(x, -1)
+    if variant == "by_logsumexp":
+        return torch.exp(x - x.logsumexp(-1, keepdim=True))
     weights = torch.exp(x - x.amax(-1, keepdim=True))
     return (weights / weights.sum(-1, keepdim=True, dtype=torch.float32)).to(x.dtype)
 
@@ -68,7 +70,7 @@ def rmsnorm(x, w, eps=1e-6, *, variant):
 
 
 def row_sum(x, *, variant):
-    return x.sum(-1)
+    return x.sum(-1, dtype=torch.float32 if variant == "float32_result" else None)
 
 
 def cumsum(x, *, variant):
@@ -80,7 +82,13 @@ def variance(x, *, variant):
 
 
 def matmul(a, b, *, variant):
-    return a @ b
+    return a.float() @ b.float() if variant == "float32_result" else a @ b
+
+
+def long_conv(x, w, *, variant):
+    padded = x.shape[-1] + len(w)
+    spectrum = torch.fft.rfft(x.float(), padded) * torch.fft.rfft(w.float(), padded)
+    return torch.fft.irfft(spectrum, padded)[..., : x.shape[-1]].to(x.dtype)
 
 
 def attention(q, k, v, *, variant):

@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.corpus.kernels.ranks import any_rank
+
 BLOCK = 256
 
 
@@ -145,10 +147,12 @@ class _LayerNorm(torch.autograd.Function):
         return dx, dw.to(w.dtype), db.to(w.dtype), None, None
 
 
+@any_rank
 def layernorm(x, w, b, eps=1e-5, *, variant):
     return _LayerNorm.apply(x, w, b, eps, variant)
 
 
+@any_rank
 def rmsnorm(x, w, eps=1e-6, *, variant):
     x = x.contiguous()
     y = torch.empty_like(x)
@@ -156,6 +160,7 @@ def rmsnorm(x, w, eps=1e-6, *, variant):
     return y
 
 
+@any_rank
 def l2norm(x, *, variant):
     x = x.contiguous()
     y = torch.empty_like(x)
@@ -163,6 +168,7 @@ def l2norm(x, *, variant):
     return y
 
 
+@any_rank
 def variance(x, *, variant):
     y = x.new_empty(x.shape[0])
     variance_kernel[(x.shape[0],)](x.contiguous(), y, x.shape[1], variant, BLOCK)

@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.corpus.kernels.ranks import any_rank
+
 BLOCK = 256
 
 
@@ -61,12 +63,14 @@ def argmax_kernel(x_ptr, y_ptr, width, VARIANT: tl.constexpr, BLOCK: tl.constexp
     tl.store(y_ptr + tl.program_id(0), where)
 
 
+@any_rank
 def row_sum(x, *, variant):
     y = x.new_empty(x.shape[0])
     sum_kernel[(x.shape[0],)](x, y, x.shape[1], *x.stride(), variant, BLOCK)
     return y
 
 
+@any_rank
 def split_sum(x, *, variant):
     allocate = x.new_empty if variant == "not_zeroed" else x.new_zeros
     y = allocate(x.shape[0], dtype=torch.float32)
@@ -75,12 +79,14 @@ def split_sum(x, *, variant):
     return y.to(x.dtype)
 
 
+@any_rank
 def serial_sum(x, *, variant):
     y = x.new_empty(x.shape[0])
     serial_sum_kernel[(triton.cdiv(x.shape[0], 8),)](x.contiguous(), y, *x.shape, 8)
     return y
 
 
+@any_rank
 def cumsum(x, *, variant):
     x = x.contiguous()
     y = torch.empty_like(x)

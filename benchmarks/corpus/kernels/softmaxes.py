@@ -4,6 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from benchmarks.corpus.kernels.ranks import any_rank
+
 BLOCK = 256
 
 
@@ -102,10 +104,12 @@ class _Softmax(torch.autograd.Function):
         return dx, None
 
 
+@any_rank
 def softmax(x, *, variant):
     return _Softmax.apply(x, variant)
 
 
+@any_rank
 def log_softmax(x, *, variant):
     return _normalise(x, True, variant)
 
@@ -116,6 +120,7 @@ def _reduce(x, labels, variant):
     return y
 
 
+@any_rank
 def logsumexp(x, *, variant):
     return _reduce(x, None, variant)
 
