@@ -65,11 +65,15 @@ def _compile(builder: ModuleType, original: Callable[..., Any], /, *args: Any, *
     if given["is_standalone"]:
         raise unsupported("a standalone extension cannot be emulated; run a CUDA program with `gpuemu run`")
     from gpuemu_cuda.extensions.building import build
+    from gpuemu_cuda.extensions.host_constants import host_constants
     from gpuemu_cuda.extensions.loading import load
+    from gpuemu_cuda.runtime.coverage import describe_host_code
 
     with failures.attempting():
         extension = _extension(builder, given, texts)
-        return load(build(extension), extension.arch, given["is_python_module"])
+        library = build(extension)
+        describe_host_code(library, functools.partial(host_constants, extension))
+        return load(library, extension.arch, given["is_python_module"])
 
 
 def _has_gpu() -> bool:

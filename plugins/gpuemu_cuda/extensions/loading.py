@@ -18,6 +18,7 @@ import torch
 from gpuemu_core.sdk.basics import KernelFault, UsageError
 from gpuemu_cuda.extensions import host_accesses
 from gpuemu_cuda.runtime.calls import native_call
+from gpuemu_cuda.runtime.coverage import add_library
 from gpuemu_cuda.toolchain import CompileError
 from gpuemu_device.archs import Arch
 from gpuemu_device.recording import emulating
@@ -58,7 +59,7 @@ def _import(library: Path, arch: Arch) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    _guard_members(module, module.__name__, functools.partial(_guarded, arch))
+    _guard_members(module, module.__name__, functools.partial(_guarded, library, arch))
     module.__name__ = library.stem
     return module
 
@@ -78,7 +79,7 @@ def _guard_members(owner: Any, module: str, guard: Callable[[Any], Any]) -> None
             _guard_members(member, module, guard)
 
 
-def _guarded(arch: Arch, function: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(library: Path, arch: Arch, function: Callable[..., Any]) -> Callable[..., Any]:
     def enter(*args: Any, **kwargs: Any) -> Any:
         # The core knows a TORCH_CHECK by a frame that calls a native function by its plain name.
         return function(*args, **kwargs)
@@ -91,6 +92,8 @@ def _guarded(arch: Arch, function: Callable[..., Any]) -> Callable[..., Any]:
                     f"{function.__name__} runs code that was built for {arch.name}; to build it for this "
                     "session's GPU, load the extension in such a session, as `gpuemu fuzz --arch` does"
                 )
+            if tally := session.tally:
+                add_library(tally, library)
             with native_call():
                 return call_native(enter, args, kwargs)
         if not any(getattr(each, "is_cuda", False) is True for each in args):

@@ -85,6 +85,12 @@ class Survey:
         elif not divisor.parts:
             self._size(place, divisor.constant, is_divisor=True)
 
+    def takes_apart(self, place: Place, result: Term) -> None:
+        """Of a step that may divide, as a shift or a bit mask does."""
+        for atom, _ in result.parts if isinstance(result, Sum) else ():
+            if atom.operation in ("//", "%", "cdiv"):
+                self.divides(place, *atom.operands)
+
     def narrows(self, place: Place, whole: Term, format: str) -> None:
         """A whole number is cast to this format."""
         for limit in LIMITS.get(format, ()):
@@ -100,7 +106,7 @@ class Survey:
         for place, test, guards in self._tests:
             sides = (test, negated(test)) if any(map(_varies, comparisons(test))) else (test,)
             said = [self._condition(place, reach.needs(side)) for side in sides]
-            if guards:
+            if any(map(reach.needs, guards)):
                 for side in (test, negated(test)):
                     if reach.needs(side):
                         self._condition(place, reach.needs(joined("and", *guards, side)))
@@ -161,6 +167,8 @@ class Survey:
     def _multiple(self, place: Place, value: Sum, divisor: Sum) -> None:
         if not divisor.parts and divisor.constant > 1:
             value = Sum(value.constant % divisor.constant, value.parts)
+        elif len((value + divisor).parts) < len(value.parts):  # the test was of the next trip
+            value += divisor
         if value.parts and (rest := calculate("%", value, divisor)) and rest.parts:
             self._condition(place, f"{rest} == 0")
 
@@ -187,7 +195,7 @@ def surveyed(read: Callable[[Survey], None]) -> Clues:
     try:
         read(survey)
         return survey.clues()
-    except Exception:
+    except Exception:  # noqa: BLE001 - see above
         _LOG.info("a kernel's conditions could not be read", exc_info=True)
         return Clues()
 

@@ -13,6 +13,7 @@ from gpuemu_core.sdk.kernels import OUTCOMES, Coverage, Site, Visit
 from gpuemu_device.coverage.clues import Clues
 
 MARKS = 8  # bytes for each site: one for each of its kind's outcomes, in their order
+REMAINDERS = frozenset({"remainder", "no remainder"})  # which not every loop has
 _LONGEST_VARIANT = 160
 _MOST_REMEMBERED = 64
 

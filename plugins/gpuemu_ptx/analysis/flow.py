@@ -103,6 +103,11 @@ class Flow:
             return self.position[first] < self.position[second]
         return bool(self._dominators[inner] >> outer & 1)
 
+    def nearest_dominator(self, block: int) -> int:
+        """The last block that every path to this one goes through. The first has none."""
+        earlier = (self.order[rank] for rank in range(self.rank[block] - 1, -1, -1))
+        return next(each for each in earlier if self._dominators[block] >> each & 1)
+
     def only_definition(self, name: str) -> Instruction | None:
         """The instruction that sets a register before each use, if no other does."""
         found = self.definitions.get(name, ())

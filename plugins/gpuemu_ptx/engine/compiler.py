@@ -12,6 +12,7 @@ from gpuemu_device.llvm import jit
 from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.precision import Precision, analyse
 from gpuemu_ptx.engine import layout, runtime
+from gpuemu_ptx.engine.coverage import KernelCoverage
 from gpuemu_ptx.engine.emitter import BRANCH_WEIGHTS
 from gpuemu_ptx.engine.functions import lower
 from gpuemu_ptx.engine.image import Image
@@ -37,13 +38,16 @@ class Program:
     stack_bytes: int
     never_waits: bool
     precision: Precision
+    coverage: KernelCoverage | None  # if its code sets marks
 
 
-def compile_kernel(image: Image, *, follows_wraps: bool, hurries: bool) -> Program:
+def compile_kernel(
+    image: Image, coverage: KernelCoverage | None, *, follows_wraps: bool, hurries: bool
+) -> Program:
     runtime.library()  # a rule would take its failure for a malformed instruction
     unit = Unit(image, follows_wraps=follows_wraps)
     unit.symbols[image.kernel] = jit.UNNAMED
-    lowered = {function: lower(unit, function) for function in image.functions}
+    lowered = {function: lower(unit, function, coverage) for function in image.functions}
     parts = sorted(set().union(*(fn.declarations for fn in lowered.values())))
     for content, name in unit.constants.items():
         spelt = "".join(f"\\{byte:02x}" for byte in content)
@@ -62,6 +66,7 @@ def compile_kernel(image: Image, *, follows_wraps: bool, hurries: bool) -> Progr
         _stack_bytes(image, sum(fn.frame_bytes for fn in lowered.values())),
         _never_waits(unit),
         analyse(image.functions),
+        coverage,
     )
 
 

@@ -6,7 +6,9 @@ from gpuemu_device.llvm import builder
 from gpuemu_ptx.analysis.flow import JUMPS
 from gpuemu_ptx.engine.choices import Choices
 from gpuemu_ptx.engine.context import Context
+from gpuemu_ptx.engine.coverage import KernelCoverage
 from gpuemu_ptx.engine.layout import Status
+from gpuemu_ptx.engine.marks import Marks
 from gpuemu_ptx.engine.matrices import rules as matrices
 from gpuemu_ptx.engine.operands import BadOperand
 from gpuemu_ptx.engine.rules import bulk, calls, clusters, copies, meetings, memory, values
@@ -28,11 +30,12 @@ RULES: dict[str, Rule] = {
 _ACTING = JUMPS | (RULES.keys() - values.RULES.keys())
 
 
-def lower(unit: Unit, function: Function) -> builder.Function:
+def lower(unit: Unit, function: Function, coverage: KernelCoverage | None) -> builder.Function:
     context = Context(unit, function)
     fn, flow = context.fn, context.flow
     wraps = Wraps(context) if unit.follows_wraps else None
     choices = Choices(context, _ACTING)
+    marks = Marks(context, coverage) if coverage and coverage.numbers else None
     calls.receive_arguments(context)
     fn.lines.append("br label %block0")
     for block in flow.order:
@@ -41,8 +44,10 @@ def lower(unit: Unit, function: Function) -> builder.Function:
         choices.join(block)
         for instruction in flow.blocks[block]:
             try:
+                if marks:
+                    marks.before(instruction)
                 if instruction.name in ("bra", "brx"):
-                    _jump(context, block, instruction, choices.test_of(instruction))
+                    _jump(context, block, instruction, choices.test_of(instruction), marks)
                 else:
                     _guarded(context, instruction, wraps)
             except BadOperand as error:
@@ -52,7 +57,7 @@ def lower(unit: Unit, function: Function) -> builder.Function:
         if not flow.blocks[block]:
             calls.give_results(context)
         elif block + 1 in flow.successors[block]:
-            _go(context, block, block + 1)
+            _go(context, block, block + 1, marks)
         fn.lines.append("unreachable")
     context.begin("unused")
     fn.lines[:0] = context.registers.initialisers
@@ -79,19 +84,21 @@ def _carry_out(context: Context, instruction: Instruction, wraps: Wraps | None) 
         wraps.after(instruction, twin)
 
 
-def _jump(context: Context, block: int, jump: Instruction, test: builder.Val) -> None:
+def _jump(context: Context, block: int, jump: Instruction, test: builder.Val, marks: Marks | None) -> None:
     """Leaves the code that follows to run when the guard is false."""
     fn = context.fn
     targets = context.flow.targets(jump)
     index = context.checked(context.read(jump.operands[0], "u32"), jump) if jump.name == "brx" else None
     for number, target in enumerate(targets):
         with fn.when(test if index is None else test & index.eq(number)):
-            _go(context, block, target)
+            _go(context, block, target, marks)
     if index is not None:
         context.require(~test, jump, Status.WILD_JUMP, index)
 
 
-def _go(context: Context, block: int, target: int) -> None:
+def _go(context: Context, block: int, target: int, marks: Marks | None) -> None:
+    if marks:
+        marks.on_edge(block, target)
     if context.flow.goes_back(block, target):
         last = context.flow.blocks[block][-1]
         context.burn_fuel(last)

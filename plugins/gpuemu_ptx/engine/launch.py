@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_device.archs import Arch
+from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.sanitizer.selection import ALWAYS_RUN, Selection
 from gpuemu_ptx.engine import layout, runtime
@@ -76,6 +78,7 @@ def launch(
     output: Callable[[bytes], None] | None = None,
     selection: Selection | None = None,
     replicas: Replicas | None = None,
+    tally: Tally | None = None,
 ) -> LaunchResult:
     """Raises KernelFault for a defect, and Unsupported, before running, for code that cannot be emulated."""
     block = new_span(kernel.parameter_bytes, read_only=True, name="(the parameters)")
@@ -83,13 +86,13 @@ def launch(
     block.memory[:] = memoryview(parameters.ljust(kernel.parameter_bytes, b"\0")[: kernel.parameter_bytes])
     workspace = [new_span(_WORKSPACE_BYTES, name="(the grid's barrier)")] if configuration.cooperative else []
     try:
-        program = kernel.program()
+        program = kernel.program(marks=bool(tally))
     except Malformed as error:
         raise Unsupported(f"the PTX of {kernel.name} cannot be read: {error}") from None
     regions = Regions(find, [block, *workspace, *kernel.linked.spans])
     spans = (regions.find(value) for value, _ in _pointers(program, block))
     if any(span and span.buffer.nbytes >= LARGE_BYTES for span in spans):
-        program = kernel.program(follows_wraps=True)
+        program = kernel.program(follows_wraps=True, marks=bool(tally))
     sites, arrays = program.table.copy(), _shared_arrays(kernel, configuration.shared_bytes)
     words = _words(kernel, program, configuration, arch)
     words.sites, words.site_count, words.parameters = sites.ctypes.data, len(sites), block.buffer.address
@@ -114,7 +117,8 @@ def launch(
         output or _print,
         selection,
     )
-    with _ONE_AT_A_TIME:
+    marking = program.coverage.marking(tally) if program.coverage else nullcontext(0)
+    with _ONE_AT_A_TIME, marking as words.marks:
         runtime.library().gpuemu_start(ctypes.addressof(words))
         began = time.monotonic()
         try:

@@ -138,7 +138,7 @@ Block = _record("Block", "x y z number rank")
 # In clusters they are numbered by that place. `cluster_size` is 0 for a kernel that knows nothing of clusters.
 Launch = _record(
     "Launch",
-    "fuel time sites site_count parameters variables entry stack_bytes roots "
+    "fuel time sites site_count parameters variables entry stack_bytes roots marks "
     "order blocks started grid_x grid_y grid_z block_x block_y block_z capacity cooperative workspace multiprocessors "
     "cluster_x cluster_y cluster_z cluster_size rank_shift is_explicit_cluster "
     "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift "

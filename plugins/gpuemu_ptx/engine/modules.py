@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 
+from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.launches import Grid
 from gpuemu_ptx.engine.compiler import Program, compile_kernel
+from gpuemu_ptx.engine.coverage import KernelCoverage
 from gpuemu_ptx.engine.frames import packed
 from gpuemu_ptx.engine.image import Image
 from gpuemu_ptx.engine.linking import Linked
 from gpuemu_ptx.engine.lockstep import in_step
 from gpuemu_ptx.engine.spans import Span
-from gpuemu_ptx.syntax.model import Function
+from gpuemu_ptx.syntax.model import Function, Malformed
 from gpuemu_ptx.syntax.names import short_name
 from gpuemu_ptx.syntax.parser import parse
 
@@ -47,14 +50,27 @@ class Kernel:
     def local_bytes(self) -> int:
         return sum(each.size for each in self.function.variables.values() if each.space == "local")
 
-    def program(self, *, follows_wraps: bool = False) -> Program:
-        """A large kernel is compiled in a hurry, until it has run for as long as doing it well would take."""
+    @cached_property
+    def coverage(self) -> KernelCoverage:
+        return KernelCoverage(self.image)
+
+    def add_clues(self, tally: Tally, grid: Grid, block: Grid, parameters: bytes) -> None:
+        with suppress(Malformed):  # which is for the launch to say
+            self.coverage.add_clues(tally, grid, block, parameters.ljust(self.parameter_bytes, b"\0"))
+
+    def program(self, *, follows_wraps: bool = False, marks: bool = False) -> Program:
+        """A large kernel is compiled in a hurry, until it has run for as long as doing it well would take.
+
+        Code that sets marks of coverage also serves the launches that want none, to save compiling twice.
+        """
         size = sum(len(flow.body) for flow in self.image.flows.values()) / _INSTRUCTIONS_IN_A_SECOND
         hurries = size > 1 and self.seconds_run < size**2
-        if (follows_wraps, hurries) not in self._programs:
-            program = compile_kernel(self.image, follows_wraps=follows_wraps, hurries=hurries)
+        program = self._programs.get((follows_wraps, hurries))
+        if program is None or (marks and program.coverage is None):
+            coverage = self.coverage if marks else None
+            program = compile_kernel(self.image, coverage, follows_wraps=follows_wraps, hurries=hurries)
             self._programs[follows_wraps, hurries] = program
-        return self._programs[follows_wraps, hurries]
+        return program
 
 
 class LoadedModule:
@@ -66,6 +82,7 @@ class LoadedModule:
         self._functions = {each.name: each for each in linked.module_of if each.is_kernel}
         self._kernels: dict[str, Kernel] = {}
         self.kernel_names = tuple(self._functions)
+        self.kernel_places = tuple(each.place for each in self._functions.values())
         self.variables: Mapping[str, Span] = {
             name: linked.span(variable)
             for module in linked.modules

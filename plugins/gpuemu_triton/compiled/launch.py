@@ -8,6 +8,7 @@ from typing import Any
 
 from gpuemu_device.archs import Arch
 from gpuemu_device.buffers import Buffer
+from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.sanitizer.regions import Resolver
 from gpuemu_device.sanitizer.selection import Selection
@@ -37,6 +38,7 @@ def launch_compiled(
     selection: Selection | None = None,
     may_write: Callable[[Buffer], bool] = lambda buffer: True,
     output: Callable[[bytes], None] | None = None,
+    tally: Tally | None = None,
 ) -> LaunchResult:
     """`arguments` are as the TTIR engine takes them."""
     blocks = blocks_of(compiled, grid)
@@ -61,14 +63,18 @@ def launch_compiled(
         cluster=(compiled.num_ctas, 1, 1),
     )
     address = scratch.buffer.address if scratch.buffer.nbytes else 0
+    parameters = packed(compiled, source, arguments, address)
+    if tally and source.fn.is_gluon():  # any other kernel's TTIR says more
+        compiled.kernel.add_clues(tally, blocks, configuration.block, parameters)
     return launch(
         compiled.kernel,
         configuration,
-        packed(compiled, source, arguments, address),
+        parameters,
         find=find,
         arch=arch,
         timeout=timeout,
         selection=selection,
         replicas=replicas,
         output=output,
+        tally=tally,
     )

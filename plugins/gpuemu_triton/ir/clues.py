@@ -122,9 +122,7 @@ class _Reader:
 
     def _division(self, survey: Survey, op: Op, operation: str) -> None:
         place, result = (op.location.file, op.location.line), self.term(op.result)
-        for atom, _ in result.parts if isinstance(result, Sum) else ():
-            if atom.operation in ("//", "%", "cdiv"):
-                survey.divides(place, *atom.operands)
+        survey.takes_apart(place, result)
         if not isinstance(result, Sum) and operation in ("//", "%"):
             survey.divides(place, None, self.term(op.operands[1]))
 

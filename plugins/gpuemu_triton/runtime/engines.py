@@ -94,6 +94,7 @@ class Work:
                 resolve=self.resolve,
                 replicas=Replicas(),
                 selection=select(session, blocks_of(compiled, grid), kernel.name),
+                tally=session.tally,
             )
         except BuildError as error:
             raise Unsupported(f"{kernel.name} needs the PTX engine: {error}") from None

@@ -159,5 +159,15 @@ def test_the_compiled_run_of_auto_adds_nothing():
     assert sum_rows(3, 33, engine="auto", ration=Ration("all")) == sum_rows(3, 33)
 
 
+def test_compiled_code_is_charged_to_the_same_lines():
+    coverage = sum_rows(3, 33, engine="ptx", programs=4)
+    assert outcomes(coverage, "branch", "spare") == {"true", "false"}
+    assert outcomes(coverage, "loop", "tiles") == {"two trips"}
+    assert outcomes(coverage, "mask", "loads") == {"partly off"}
+    assert outcomes(coverage, "mask", "hidden") == set()
+    assert outcomes(sum_rows(3, 200, engine="ptx"), "loop", "tiles") == {"more trips"}
+    assert coverage.conditions == sum_rows(3, 33, programs=4).conditions
+
+
 def test_nothing_is_recorded_unless_it_is_asked_for():
     assert sum_rows(3, 33, records_coverage=False) == Coverage()

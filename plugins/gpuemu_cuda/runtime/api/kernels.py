@@ -11,7 +11,7 @@ import threading
 from collections import defaultdict
 
 from gpuemu_cuda.libraries import refusal
-from gpuemu_cuda.runtime import occupancy, sites
+from gpuemu_cuda.runtime import coverage, occupancy, sites
 from gpuemu_cuda.runtime.api import clusters
 from gpuemu_cuda.runtime.api.registration import Function, function_at
 from gpuemu_cuda.runtime.api.streams import stream_of
@@ -132,6 +132,9 @@ def _run(function: Function, wanted: Configuration, parameters: bytes, work: Cal
 
     def execute(grid: Grid) -> LaunchResult:
         timeout, output = visit.session.request.timeout, visit.printed.extend
+        if tally := visit.session.tally:
+            coverage.add_launch(tally, function)
+            kernel.add_clues(tally, grid, wanted.block, parameters)
         return launch(
             kernel,
             wanted,
@@ -141,6 +144,7 @@ def _run(function: Function, wanted: Configuration, parameters: bytes, work: Cal
             timeout=timeout,
             output=output,
             selection=select(visit.session, grid, short_name(kernel.name)),
+            tally=tally,
         )
 
     work.run(wanted.grid, execute)

@@ -64,6 +64,10 @@ _functions: dict[int, Function] = {}
 _variables: dict[int, tuple[Module, str]] = {}
 
 
+def all_modules() -> list[Module]:
+    return list(_modules)
+
+
 def function_at(address: int) -> Function:
     if address not in _functions:
         raise Failure("cudaErrorInvalidResourceHandle", f"{address:#x} is not a __global__ function")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from gpuemu_core.sdk.kernels import Site, SiteKind
-from gpuemu_device.coverage.tally import MARKS
+from gpuemu_device.coverage.tally import MARKS, REMAINDERS
 from gpuemu_device.llvm.builder import Val
 from gpuemu_device.llvm.jit import Routine
 from gpuemu_triton.engine.lowering import emit
@@ -15,8 +15,6 @@ from gpuemu_triton.engine.native import marks
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.constants import constant_value
 from gpuemu_triton.ir.model import Op, Value
-
-_REMAINDERS = frozenset({"remainder", "no remainder"})
 
 
 def mark_lanes(lowering: Lowering, op: Op, kind: SiteKind, flags: Tile) -> None:
@@ -38,7 +36,7 @@ def mark_for(lowering: Lowering, op: Op) -> None:
     start, stop, step = (each.data for each in lowering.operands(op)[:3])
     stepped = (start, stop, step) if _number(op.operands[2]) != 1 else _divided(lowering, op.operands[1])
     routine = marks.trips(start.lane, not op.attributes.get("unsignedCmp"))
-    _mark(lowering, op, "loop", routine, start, stop, step, excused=frozenset() if stepped else _REMAINDERS)
+    _mark(lowering, op, "loop", routine, start, stop, step, excused=frozenset() if stepped else REMAINDERS)
     if stepped:
         _mark(lowering, op, "loop", marks.remainder(stepped[0].lane), *stepped)
 
@@ -51,7 +49,7 @@ def count_while(lowering: Lowering, op: Op) -> tuple[Callable[[], object], Calla
 
     def finish() -> None:
         if not op.location.is_in_library:
-            _mark(lowering, op, "loop", marks.trips("i32", True), zero, count, one, excused=_REMAINDERS)
+            _mark(lowering, op, "loop", marks.trips("i32", True), zero, count, one, excused=REMAINDERS)
 
     return lambda: emit.apply(asm, Formula(_one_more), [count], "i32", register=count.register), finish
 

@@ -94,7 +94,7 @@ def _lower(program: Program, exact: bool) -> Executable:
                 op.name in LOADS, op.name == "tt.store", op.name in ATOMIC_WRITES, acquires(op), size
             )
     synchronises = any(acquires(op) for op in program.flow.ops)
-    chart = Chart(tuple(Visit(site) for site in lowering.marked))
+    chart = Chart(tuple(Visit(site, excused=excused) for site, (_, excused) in lowering.marked.items()))
     return Executable(
         program, exact, asm, arguments, lowering.sites, dict(uses), synchronises, lowering.marks, chart
     )
