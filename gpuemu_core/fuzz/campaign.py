@@ -225,7 +225,7 @@ class Campaign:
     def _try(self, usual: Subject, case: Case, ration: Ration, step: Step | None) -> Trial:
         subject, started = replace(usual, ration=ration), time.monotonic()
         if step is not None:
-            subject = replace(subject, records_coverage=step.records_coverage)
+            subject = replace(subject, records_coverage=step.records_coverage, is_brief=step.has_failed)
         if self.patience.has_hung:
             timeout = self.patience.limit(subject.options.timeout)
             subject = replace(subject, options=replace(subject.options, timeout=timeout))

@@ -31,6 +31,7 @@ class Narrowing:
     line: int = 0
     tree: bool = False  # a sum across one block, whose error hardly grows
     looped: bool = False  # a sum that a loop carries
+    demoted: bool = False  # a sum whose terms were float32, and are narrowed only to be summed
 
 
 @dataclass(frozen=True)

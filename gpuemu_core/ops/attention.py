@@ -17,15 +17,17 @@ from gpuemu_core.ops.grouped_heads import Attention
 QUERY_OR_KEY = Between(peak=12.0)
 HEAD_SIZES = [16, 32, 64, 128]
 SCALES = [0.05, 0.125, 0.3]
+_SCORES_AT_ONCE, _FEWEST_QUERIES = 2**16, 48
+_LEAST_FLOAT32_SCORE = -64.0
 
 
 def _scale(q: Array, scale: float | None) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
 
-@functools.lru_cache(maxsize=1)
-def _causal_mask(length: int) -> np.ndarray:
-    return np.tri(length, dtype=bool)
+@functools.lru_cache(maxsize=4)
+def _hidden(queries: int, keys: int) -> np.ndarray:
+    return ~np.tri(queries, keys, dtype=bool)
 
 
 def _require_aligned(q: Array, k: Array, causal: bool) -> None:
@@ -33,22 +35,26 @@ def _require_aligned(q: Array, k: Array, causal: bool) -> None:
         raise Undefined("libraries align a causal mask differently when q and k differ in length")
 
 
-def _weights(q: Array, k: Array, scale: float | None, causal: bool) -> Array:
-    """Softmax before its division. In place, since the oracle's time goes into this square."""
-    scores = (q * _scale(q, scale)) @ k.swapaxes(-1, -2)
-    _require_aligned(q, k, causal)
-    visible = _causal_mask(q.shape[-2]) if causal else True
-    scores -= scores.max(axis=-1, keepdims=True, where=visible, initial=-np.inf)
-    np.exp(scores, out=scores, where=visible)
-    if causal:
-        # Multiplied, not selected: a NaN in a hidden key then spreads, as it does in many correct kernels.
-        scores *= visible
-    return scores
-
-
 def _attention(q: Array, k: Array, v: Array, *, scale: float | None, causal: bool) -> Array:
-    weights = _weights(q, k, scale, causal)
-    return weights @ v / weights.sum(axis=-1, keepdims=True)
+    """A few queries at a time and in place, since the oracle's time goes into the square of scores."""
+    _require_aligned(q, k, causal)
+    q, keys, length = q * _scale(q, scale), k.swapaxes(-1, -2), k.shape[-2]
+    step = max(_FEWEST_QUERIES, _SCORES_AT_ONCE // max(1, math.prod(k.shape[:-1])))
+    # A NaN in a hidden key or value spreads, as it does in many correct kernels.
+    skips_hidden = causal and q.shape[-2] > step and np.isfinite(k).all() and np.isfinite(v).all()
+    parts = []
+    for start in range(0, max(1, q.shape[-2]), step):
+        stop = start + step if skips_hidden else length
+        scores = q[..., start : start + step, :] @ keys[..., :stop]
+        if causal:
+            late = np.asarray(scores)[..., start:]
+            np.copyto(late, late * 0 - np.inf, where=_hidden(*late.shape[-2:]))
+        scores -= scores.max(axis=-1, keepdims=True, initial=-np.inf)
+        if scores.dtype == np.float32:  # Subnormal weights would make the product many times slower.
+            np.maximum(scores, _LEAST_FLOAT32_SCORE, out=scores)
+        np.exp(scores, out=scores)
+        parts.append(scores @ v[..., :stop, :] / scores.sum(axis=-1, keepdims=True))
+    return np.concatenate(parts, axis=-2)
 
 
 def _attention_vjp(

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -34,6 +34,9 @@ _PLATEAU_ROUNDS, _PLATEAU_STEPS, _HIGHEST_PLATEAU = (1, 2, 3), 8, 1024
 NUDGE = 2.0**-40
 FAINT_STEP = 2.0**-34  # breaks an exact tie, and does nothing else
 _NOISE_POOL = 2**19 + 21
+_HEAD_START = 8  # draws of N in a row, while each settles half of what is left
+# A probe may run in float32 if it moves the inputs 2^13 times as far as that rounds them, and nothing can overflow.
+_COARSE_DELTA, _FLOAT32_SAFE = 2.0**-11, 2.0**12
 
 
 def clip(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -44,9 +47,19 @@ def clip(values: np.ndarray, dtype: str) -> np.ndarray:
     return np.asarray(np.clip(values.astype(np.float64, copy=False), -limit, limit))
 
 
+def relative_error(precision: Precision, unit: float, summed: int = 0) -> float:
+    """δ"""
+    return 2 * unit + precision.summing * (32 + summed * precision.drift)
+
+
+def least_error(dtype: str) -> float:
+    """t"""
+    return max(dtypes.smallest(dtype), _UNDERFLOW)
+
+
 @rule("A reference that escaped widening is only as good as the dtype that it returned.")
 def narrow_reference(problem: Problem) -> float:
-    return coarsest([result.dtype.name for result in problem.results])
+    return coarsest([result.dtype for result in problem.results])
 
 
 @rule("The errors of a long serial sum may all lean one way.")
@@ -63,14 +76,14 @@ def long_sum(problem: Problem) -> int:
 @rule("Cancellation, large logits and jumps magnify a rounding error in the inputs.")
 def input_rounding(budget: Budget, number: int) -> list[np.ndarray]:
     """N"""
-    return budget.distances(budget.shaken(budget.delta))
+    return budget.distances(budget.cheaply(budget.shaken(budget.delta)))
 
 
 @rule("Where the reference is flat, as a saturated softmax is, its steps need not be.")
 def far_slope(budget: Budget, number: int) -> list[np.ndarray]:
     """F"""
     step = 2.0 ** -_FAR_SCALES[number % len(_FAR_SCALES)]
-    distances = budget.distances(budget.shaken(step))
+    distances = budget.distances(budget.cheaply(budget.shaken(step)))
     return [np.minimum(d, cap) / step for d, cap in zip(distances, budget.caps, strict=False)]
 
 
@@ -86,7 +99,9 @@ def ordinary_size(budget: Budget, number: int) -> list[np.ndarray]:
         inputs[index] = noise if number % 2 else np.asarray(np.abs(noise))
     # A pole near a random point must not count, but a large factor such as a weight must.
     cap = math.prod(problem.magnitudes[index] for index in problem.floats if index not in problem.curved)
-    return [np.where(np.isfinite(r), np.minimum(np.abs(r), cap), 0) for r in problem.probe(inputs)]
+    return [
+        np.where(np.isfinite(r), np.minimum(np.abs(r), cap), 0) for r in problem.probe(budget.cheaply(inputs))
+    ]
 
 
 @rule("A soft cap cancels at the level at which it saturates, and a loss at that of its logits.")
@@ -132,32 +147,58 @@ class Budget:
         self.problem, self._dtypes, self._precision = problem, output_dtypes, precision
         self._rng = Rng(0, "oracle")
         self._is_float = [dtypes.is_float(name) for name in output_dtypes]
-        self.expected = list(map(clip, problem.expected, output_dtypes))
+        self.in_range = [
+            is_float and top < dtypes.largest(name) / 2
+            for is_float, top, name in zip(self._is_float, problem.tops, output_dtypes, strict=True)
+        ]
+        self.expected = [
+            np.asarray(r, np.float64) if fits else clip(r, name)
+            for r, fits, name in zip(problem.expected, self.in_range, output_dtypes, strict=True)
+        ]
         returned = narrow_reference.apply(problem)
         self._units = {**precision.allowed_by, narrow_reference.name: returned}
         self._unit = max(precision.unit, returned)
         self._summed = long_sum.apply(problem) if not precision.replay or returned > 2**-53 else 0
         self.delta = self._delta(self._unit, self._summed)
+        self.sum_error = self.delta - self._delta(self._unit, 0)
         self.faint = min(FAINT_STEP / self.delta, 1 / 16)  # as a share of rounding error
         self._base = [self._rounding(i, r, self.delta) for i, r in enumerate(self.expected)]
         # For each output, the most that each probe has found.
         self.terms = [{probe.name: np.zeros(()) for probe in PROBES} for _ in self._base]
         self.values = self._base
+        self._draws = dict.fromkeys((probe.name for probe in PROBES), 0)
 
-    def grow(self, rounds: range) -> Iterator[None]:
-        """Yields before the first probe and after each one."""
+    def grow(self, rounds: range, unfit: Callable[[], int] | None = None) -> Iterator[None]:
+        """Yields before the first probe and after each one. `unfit` counts the elements that need more."""
         yield
         probes = PROBES if self.problem.floats and any(self._is_float) else (step_rounding,)
         for number, probe in itertools.product(rounds, probes):
-            if amounts := probe.apply(self, number):
-                for terms, amount, is_float in zip(self.terms, amounts, self._is_float, strict=True):
-                    if is_float or probe is step_rounding:
-                        terms[probe.name] = np.fmax(terms[probe.name], amount)
-                self.values = [
-                    self._total(base, terms, self.delta)
-                    for base, terms in zip(self._base, self.terms, strict=True)
-                ]
-                yield
+            # The cheapest probe, and the one most often needed, makes its later draws early while they help.
+            runs_ahead = unfit is not None and probe is input_rounding
+            while (draws := self._draws[probe.name]) <= number or (runs_ahead and draws < _HEAD_START):
+                before = unfit() if unfit and runs_ahead else 0
+                self._draws[probe.name] += 1
+                if amounts := probe.apply(self, draws):
+                    self._take(probe.name, amounts)
+                    yield
+                runs_ahead = runs_ahead and unfit is not None and 2 * unfit() < before
+
+    def _take(self, name: str, amounts: Sequence[np.ndarray]) -> None:
+        for terms, amount, is_float in zip(self.terms, amounts, self._is_float, strict=True):
+            if is_float or name == step_rounding.name:
+                terms[name] = np.fmax(terms[name], amount)
+        self.values = [
+            self._total(base, terms, self.delta) for base, terms in zip(self._base, self.terms, strict=True)
+        ]
+
+    def cheaply(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """A probe's inputs, in float32 where that saves time and changes nothing that matters."""
+        problem = self.problem
+        if not problem.is_costly or self.delta < _COARSE_DELTA or problem.has_extremes:
+            return inputs
+        if max(problem.magnitudes.values()) > _FLOAT32_SAFE:
+            return inputs
+        return [x.astype(np.float32) if x.dtype == np.float64 else x for x in inputs]
 
     def needed(self, index: int, error: np.ndarray) -> Iterator[str]:
         """The rules without which an output's errors would not fit, by the probes so far and no others."""
@@ -235,7 +276,7 @@ class Budget:
         return [min(max(self.problem.magnitudes.values()), 2 * size) for size in sizes]
 
     def _delta(self, unit: float, summed: int) -> float:
-        return 2 * unit + self._precision.summing * (32 + summed * self._precision.drift)
+        return relative_error(self._precision, unit, summed)
 
     def _step_error(self, unit: float) -> float:
         return _JITTER * unit + 8 * self._precision.summing
@@ -245,14 +286,22 @@ class Budget:
             return np.zeros(expected.shape)
         dtype = self._dtypes[index]
         output_unit = dtypes.unit(dtype) if self._precision.rounds_output else 0.0
-        return np.asarray((output_unit + delta) * np.abs(expected) + max(dtypes.smallest(dtype), _UNDERFLOW))
+        is_whole = expected is self.expected[index] and self.in_range[index]
+        found = np.asarray(
+            (output_unit + delta) * (self.problem.sizes[index] if is_whole else np.abs(expected))
+        )
+        found += least_error(dtype)
+        return found
 
     def _total(self, base: np.ndarray, terms: Mapping[str, np.ndarray], delta: float) -> np.ndarray:
         near, far = _near(terms), terms[far_slope.name]
         # F is for flat points. Where N found a slope, all of it would hide a one-pass variance.
         far = np.maximum(far - near * (16 / delta), far / 8) if far.any() else far
         steps = self._precision.summing * (2**9 * far + _PLATEAU_STEPS * terms[plateau.name])
-        return np.asarray(base + near + (steps + delta * terms[ordinary_size.name]))
+        total, rest = np.asarray(base + near), steps + delta * terms[ordinary_size.name]
+        if rest.ndim or rest:
+            total += rest
+        return total
 
     def jitter(self, times: float = 1.0) -> Arithmetic:
         """Arithmetic in which every step errs as much as the kernel's may."""
@@ -278,14 +327,28 @@ class Budget:
         results = self.problem.probe(inputs, arithmetic)
         # A probe that overflowed or left f's domain says nothing about this point.
         return [
-            np.where(np.isfinite(result), np.abs(clip(result, dtype) - expected), 0)
-            for result, dtype, expected in zip(results, self._dtypes, self.expected, strict=False)
+            found
+            if (found := self.plain_distance(index, result)) is not None
+            else np.where(
+                np.isfinite(result), np.abs(clip(result, self._dtypes[index]) - self.expected[index]), 0
+            )
+            for index, result in enumerate(results)
         ]
+
+    def plain_distance(self, index: int, values: np.ndarray) -> np.ndarray | None:
+        """|values − r|, in few sweeps. None unless both are well within the output's range."""
+        if not self.in_range[index]:
+            return None
+        found = np.asarray(dtypes.widen(values) - self.expected[index])
+        np.abs(found, out=found)
+        return found if found.max(initial=0) < dtypes.largest(self._dtypes[index]) / 2 else None
 
     def shaken(self, scale: float) -> list[np.ndarray]:
         def shake(values: np.ndarray) -> np.ndarray:
             noise = self.noise(values.shape)
-            moved = values * (1 + scale * noise)
+            moved = np.asarray(scale * noise)
+            moved += 1
+            moved *= values
             if self.problem.gradient_of:
                 # Scaling leaves a zero on its corner; the gradient must be seen from both sides.
                 moved = np.where(values == 0, NUDGE * noise, moved)
@@ -310,7 +373,8 @@ class Budget:
 
 
 def _near(terms: Mapping[str, np.ndarray]) -> np.ndarray:
-    return np.asarray(np.fmax(terms[input_rounding.name], terms[step_rounding.name]))
+    inputs, steps = terms[input_rounding.name], terms[step_rounding.name]
+    return np.asarray(np.fmax(inputs, steps)) if steps.ndim or steps else inputs
 
 
 @functools.cache

@@ -42,6 +42,7 @@ class Caveats:
     # Asked once the reference has run: whether any of its steps could be a matrix product. By default one could.
     multiplies: Callable[[], bool] | None = field(default=None, kw_only=True)
     emulation: Emulation | None = None  # takes the place of a reference
+    is_brief: bool = False  # An earlier case has failed, so another failure needs no diagnosis.
 
 
 @dataclass(frozen=True)

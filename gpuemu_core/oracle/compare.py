@@ -14,11 +14,13 @@ from gpuemu_core.model.verdict import Comparison, Element, Verdict, failed, inco
 from gpuemu_core.oracle import doubts, excuses
 from gpuemu_core.oracle.budget import ROUNDS, clip
 from gpuemu_core.oracle.evidence import Evidence, error_of, scores
+from gpuemu_core.oracle.lean import find_lean
+from gpuemu_core.oracle.other_forms import OTHER_FORMS
 from gpuemu_core.oracle.precision import Precision
 from gpuemu_core.oracle.problem import Problem
+from gpuemu_core.oracle.shortcuts import GROSS, GROSS_ELEMENTS, plainly_right, wild_limits
 
-# After the first rounds, this many elements this far over budget fail without the remaining ones.
-_FIRST_ROUNDS, _GROSS, _GROSS_ELEMENTS = 2, 64, 8
+_FIRST_ROUNDS = 2  # After these, gross errors fail without the remaining ones.
 _MEASURING_ROUNDS = 8
 
 
@@ -34,12 +36,13 @@ class Tolerance:
     measuring: bool = False
     quick: int = 0  # only so many rounds of probes: enough to confirm a pass, never on its own to accuse
     sums_drift: bool = True  # False leaves out the room for a long sum, as a float64 replay does
-    sees_scale: bool = False  # An error of scale fails, even within every element's budget.
+    is_brief: bool = False  # A failure only repeats an earlier one, and needs no diagnosis.
+    is_live: bool = False  # An error of scale fails, even within every element's budget.
     has_jumps: bool = True  # False lets an element at a jump lie anywhere between its sides.
 
     @property
     def is_plain(self) -> bool:
-        return replace(self, sees_scale=False, has_jumps=True) == Tolerance()
+        return replace(self, is_live=False, is_brief=False, has_jumps=True) == Tolerance()
 
     @property
     def is_explicit(self) -> bool:
@@ -58,6 +61,9 @@ def compare(
         names = list(output_dtypes or [output.dtype.name for output in outputs])
         tolerance = tolerance or Tolerance()
         precision = precision if tolerance.sums_drift else replace(precision, drift=0)
+        uses_budget = tolerance.scale >= 1 and not (tolerance.is_explicit or tolerance.measuring)
+        if uses_budget and (verdict := plainly_right(problem, outputs, names, precision)) is not None:
+            return verdict
         return _verdict(Evidence(problem, outputs, names, precision), tolerance)
 
 
@@ -79,9 +85,9 @@ def rejudge(comparison: Comparison) -> Verdict:
 
 def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
     def fits(rounds: range) -> bool:
-        for _ in seen.budget.grow(rounds):
+        for _ in seen.budget.grow(rounds, seen.unfit):
             seen.limits = excuses.calibrated.apply(seen, tolerance.scale)
-            if seen.score() <= 1:
+            if not seen.unfit():
                 return True
         return False
 
@@ -95,25 +101,54 @@ def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
     if tolerance.is_explicit:
         seen.limits = excuses.given_tolerance.apply(seen, tolerance.atol or 0.0, tolerance.rtol or 0.0)
         return _passed(seen, excuses.given_tolerance.name) if seen.score() <= 1 else _failed(seen)
+    if tolerance.is_brief and tolerance.scale == 1 and (limits := wild_limits(seen)) is not None:
+        seen.limits = limits
+        return _failed(seen)
     if tolerance.quick:
         return _passed(seen) if fits(range(tolerance.quick)) and _holds_candidates(seen) else _failed(seen)
     if tolerance.measuring and (measured := _measured(seen)) is not None:
         return measured
-    last_rounds = False
+    is_gross = False
     if not fits(range(_FIRST_ROUNDS)):
         seen.excuse(excuses.ties.name, excuses.ties.apply(seen))
-        if not _is_gross(seen) and not fits(range(_FIRST_ROUNDS, ROUNDS)):
-            last_rounds = excuses.near_miss.apply(seen) and fits(range(ROUNDS, 3 * ROUNDS))
-    for each in excuses.CORNERS if seen.score() > 1 else ():
+        if not (is_gross := _is_gross(seen)):
+            fits(range(_FIRST_ROUNDS, ROUNDS))
+    for each in excuses.CORNERS if seen.unfit() else ():
         seen.excuse(each.name, each.apply(seen))
-    if _holds_candidates(seen) if tolerance.has_jumps else seen.score() <= 1:
-        return _passed(seen).needing(*[excuses.near_miss.name] * last_rounds)
+    if seen.unfit() and (form := _in_another_form(seen)):
+        return _passed(seen, form)
+    is_near = not is_gross and seen.unfit() > 0 and excuses.near_miss.apply(seen)
+    last_rounds = is_near and fits(range(ROUNDS, 3 * ROUNDS))
+    if _holds_candidates(seen) if tolerance.has_jumps else not seen.unfit():
+        verdict = _passed(seen).needing(*[excuses.near_miss.name] * last_rounds)
+        leaning = _leaning(seen) if verdict.ok and tolerance.scale == 1 else None
+        return verdict if leaning is None else leaning
     return _appeal(seen)
+
+
+def _in_another_form(seen: Evidence) -> str | None:
+    """The rule, if any, whose form of the function would err so. The limits are then that form's."""
+    limits = seen.limits
+    for form in OTHER_FORMS if all(map(dtypes.is_float, seen.dtypes)) else ():
+        if more := form.apply(seen):
+            seen.limits = [limit + each for limit, each in zip(limits, more, strict=True)]
+            if not seen.unfit():
+                return form.name
+            seen.limits = limits
+    return None
+
+
+def _leaning(seen: Evidence) -> Verdict | None:
+    if (lean := find_lean(seen)) is None:
+        return None
+    seen.hold_to(lean.output, lean.mask, lean.limit)
+    how = f"{abs(lean.amount):.2g} too {'large' if lean.amount > 0 else 'small'}"
+    return _failed(seen).noting(drift=f"as if the result were {how}", scaled=seen.problem.names[lean.output])
 
 
 def _holds_candidates(seen: Evidence) -> bool:
     """Whether every element fits, once those at a jump are held to the values on its sides."""
-    if seen.score() > 1:
+    if seen.unfit():
         return False
     if not (seen.precision.replay or seen.problem.is_smooth):
         excuses.hold_to_candidates(seen)
@@ -136,11 +171,11 @@ def _measured(seen: Evidence) -> Verdict | None:
 def _is_gross(seen: Evidence) -> bool:
     def count(allowance: Sequence[np.ndarray | float]) -> int:
         triples = zip(seen.errors, seen.limits, allowance, strict=True)
-        return sum(int((error > _GROSS * limit + 2 * more).sum()) for error, limit, more in triples)
+        return sum(int((error > GROSS * limit + 2 * more).sum()) for error, limit, more in triples)
 
-    if not all(map(dtypes.is_float, seen.dtypes)) or count([0.0] * len(seen.errors)) < _GROSS_ELEMENTS:
+    if not all(map(dtypes.is_float, seen.dtypes)) or count([0.0] * len(seen.errors)) < GROSS_ELEMENTS:
         return False
-    return count(seen.budget.reach()) >= _GROSS_ELEMENTS
+    return count(seen.budget.reach()) >= GROSS_ELEMENTS
 
 
 def _appeal(seen: Evidence) -> Verdict:

@@ -90,6 +90,9 @@ def overflowed_forward(
 
 @rule("A case that an output of zeros would pass too shows nothing of the kernel.")
 def zeros_would_pass(seen: Evidence) -> str | None:
+    ranged = zip(seen.problem.sizes, seen.limits, seen.budget.in_range, strict=True)
+    if not seen.excused and any(fits and (size > limit).any() for size, limit, fits in ranged):
+        return None
     if seen.score(seen.errors_of([np.zeros_like(expected) for expected in seen.budget.expected])) <= 1:
         return "an output of all zeros would have passed too"
     return None
@@ -97,7 +100,7 @@ def zeros_would_pass(seen: Evidence) -> str | None:
 
 @rule("The probes would take a reference's randomness for rounding error.")
 def random_reference(seen: Evidence) -> str | None:
-    if seen.budget.is_wide() and seen.problem.is_random:
+    if not seen.problem.is_builtin and seen.budget.is_wide() and seen.problem.is_random:
         return "the reference gives other results on a second call"
     return None
 

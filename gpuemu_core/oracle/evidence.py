@@ -42,19 +42,25 @@ class Evidence:
         self.untried = False  # some element is tied in more ways than were tried, and none gave its value
 
     def errors_of(self, outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [
-            error_of(overflow.apply(output, expected, dtype), expected, judged)
-            for output, expected, dtype, judged in zip(
-                outputs, self.budget.expected, self.dtypes, self.judged, strict=False
-            )
-        ]
+        return [self._error_of(index, output) for index, output in enumerate(outputs)]
+
+    def _error_of(self, index: int, output: np.ndarray) -> np.ndarray:
+        expected, judged = self.budget.expected[index], self.judged[index]
+        if (error := self.budget.plain_distance(index, output)) is None:
+            return error_of(overflow.apply(output, expected, self.dtypes[index]), expected, judged)
+        return error if judged.all() else np.where(judged, error, 0.0)
+
+    def unfit(self) -> int:
+        """How many elements are beyond their limits."""
+        pairs = zip(self.errors, self.limits, strict=True)
+        return sum(int(np.count_nonzero(error > limit)) for error, limit in pairs)
 
     def score(self, errors: Sequence[np.ndarray] | None = None, *, floats: bool | None = None) -> float:
         """The largest error as a multiple of its limit; with `floats`, in that sort of output alone."""
         triples = zip(errors or self.errors, self.limits, self.dtypes, strict=True)
         return max(
             (
-                float(scores(error, limit).max(initial=0))
+                float(np.fmax.reduce(error / limit, axis=None, initial=0))
                 for error, limit, dtype in triples
                 if floats in (None, dtypes.is_float(dtype))
             ),
@@ -97,7 +103,7 @@ class Evidence:
     def needed_excuses(self) -> Iterator[str]:
         """For each element that is beyond its limit as it stands, the first rule that excused it."""
         for index, (output, expected) in enumerate(zip(self.outputs, self.problem.expected, strict=True)):
-            if not self.excused and np.abs(expected).max(initial=0) < _half_range(self.dtypes[index]):
+            if not self.excused and (self.budget.in_range[index] or not dtypes.is_float(self.dtypes[index])):
                 continue
             beyond = (output != expected) & ~(error_of(output, expected, True) <= self.limits[index])
             for name, masks in self.excused.items():
@@ -118,7 +124,3 @@ def error_of(actual: np.ndarray, expected: np.ndarray, judged: np.ndarray | bool
 
 def scores(error: np.ndarray, limit: np.ndarray) -> np.ndarray:
     return np.asarray(np.fmax(error / limit, 0.0))  # fmax turns the NaN of 0/0 into 0
-
-
-def _half_range(dtype: str) -> float:
-    return dtypes.largest(dtype) / 2 if dtypes.is_float(dtype) else np.inf

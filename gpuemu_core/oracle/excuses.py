@@ -50,7 +50,7 @@ def extreme_inputs(problem: Problem) -> Masks:
 
 @rule("Where the reference is NaN, no value is the right one.")
 def reference_nan(problem: Problem) -> Masks:
-    return [np.isnan(expected) for expected in problem.expected]
+    return [] if problem.is_finite else [np.isnan(expected) for expected in problem.expected]
 
 
 @rule("A textbook formula can overflow even float64 where a stable kernel does not.")
@@ -68,7 +68,7 @@ UNJUDGEABLE = (not_sampled, extreme_inputs, reference_nan, reference_overflow)
 
 @rule("Where the reference leaves the order of equal values open, a slot may hold what any order gives.")
 def ties(seen: Evidence) -> Masks:
-    if not seen.ties.sorts:
+    if seen.problem.is_smooth or not seen.ties.sorts:
         return []
     doubtful = [
         error > np.minimum(limit, seen.budget.without_jumps(index, seen.budget.expected[index]))

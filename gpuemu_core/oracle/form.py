@@ -37,7 +37,7 @@ def wrong_dtype(
                     allowed[0]
                 ):
                     continue
-            if undeclared and _is_float32_statistic(op, inputs, index, output, adapter):
+            if undeclared and is_float32_statistic(op, inputs, index, output, adapter):
                 continue
             message = (
                 f"{param.name} has dtype {output.dtype.name}, expected {' or '.join(dict.fromkeys(allowed))}"
@@ -48,7 +48,7 @@ def wrong_dtype(
     return None
 
 
-def _is_float32_statistic(
+def is_float32_statistic(
     op: Op, inputs: Mapping[str, Any], index: int, output: np.ndarray, adapter: Adapter
 ) -> bool:
     """A single loss, or scales and the like that the reference, as written, returns in float32 too.

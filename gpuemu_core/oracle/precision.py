@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.dtypes import FLOAT32_UNIT
@@ -14,7 +17,7 @@ from gpuemu_core.oracle.rule import rule
 # A float64 kernel sums in float64, but its math library is good to a few ulps only.
 _FLOAT64_UNIT = 2.0**-50
 # Room for constants that are written to five or six digits, or rounded to float32 by the compiler.
-_REPLAY_FLOOR = 2.0**-20
+REPLAY_FLOOR = 2.0**-20
 _REPLAY_GAIN = 64
 # The allowance for a step is several times its real error, which is room for a narrow accumulator to hide in.
 _SHELTER = 4
@@ -124,9 +127,7 @@ def working_precision(
 def replay_precision(inputs: Sequence[str], outputs: Sequence[str]) -> Precision:
     """For a float64 replay. An error far below the output's own rounding is not worth an alarm."""
     rounding = coarsest(outputs) or coarsest(inputs)
-    return Precision(
-        max(_REPLAY_FLOOR, rounding / _REPLAY_GAIN), known=True, replay=True, rounds_output=False
-    )
+    return Precision(max(REPLAY_FLOOR, rounding / _REPLAY_GAIN), known=True, replay=True, rounds_output=False)
 
 
 def suspects(narrowings: Sequence[Narrowing], precision: Precision) -> list[Narrowing]:
@@ -135,5 +136,5 @@ def suspects(narrowings: Sequence[Narrowing], precision: Precision) -> list[Narr
     return sorted(dict.fromkeys(found), key=lambda step: step.role != "accumulator")
 
 
-def coarsest(names: Sequence[str]) -> float:
+def coarsest(names: Sequence[str | np.dtype[Any]]) -> float:
     return max((dtypes.unit(name) for name in names if dtypes.is_differentiable(name)), default=0.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -25,7 +26,7 @@ class Problem:
     function: Callable[[Sequence[np.ndarray], Arithmetic], Sequence[np.ndarray]]
     inputs: Sequence[np.ndarray]  # in their own dtypes
     names: Sequence[str]  # of the outputs
-    # Whether f is affine in each input. Shared between problems where that cannot differ.
+    # Whether f is affine in each input. Shared between problems where that cannot differ, and between live calls.
     affine: dict[int, bool] = field(default_factory=dict)
     # For gradients: the input that each output is the gradient of.
     gradient_of: Sequence[int] = ()
@@ -38,6 +39,9 @@ class Problem:
     # For each output, the elements that the kernel was not given the time to compute.
     skipped: Sequence[np.ndarray] = ()
     input_names: Sequence[str] = ()
+    is_builtin: bool = False  # and so never random
+    is_costly: bool = False  # Its work far exceeds its inputs' size, and it can run in float32.
+    forward: Callable[[], Problem] | None = None  # for gradients: the function that they are of
 
     @functools.cached_property
     def wide(self) -> list[np.ndarray]:
@@ -58,15 +62,35 @@ class Problem:
         return [dtypes.widen(result) for result in self.results]
 
     @functools.cached_property
+    def sizes(self) -> list[np.ndarray]:
+        return [np.asarray(np.abs(expected, dtype=np.float64)) for expected in self.expected]
+
+    @functools.cached_property
+    def tops(self) -> list[float]:
+        """The largest size in each result: NaN if it holds one."""
+        return [float(size.max(initial=0)) for size in self.sizes]
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.tops))
+
+    @functools.cached_property
+    def _input_ranges(self) -> dict[int, tuple[float, bool]]:
+        return {index: _range_of(self.wide[index]) for index in self.floats}
+
+    @property
+    def has_extremes(self) -> bool:
+        return any(is_extreme for _, is_extreme in self._input_ranges.values())
+
+    @functools.cached_property
     def magnitudes(self) -> dict[int, float]:
         """The largest ordinary value of each float input, and at least 1."""
-        sizes = {index: np.abs(self.wide[index]) for index in self.floats}
-        return {index: float(size.max(initial=1, where=size <= _HUGE)) for index, size in sizes.items()}
+        return {index: top for index, (top, _) in self._input_ranges.items()}
 
     @functools.cached_property
     def moved_by_clamping(self) -> list[np.ndarray]:
         """Elements that depend on how a kernel treats extreme inputs. Empty if there is no such input."""
-        if not any(_extreme(self.wide[index]).any() for index in self.floats):
+        if not self.has_extremes:
             return []
         masks = [~np.isfinite(expected) for expected in self.expected]
         for variant in (_tamed, _saturated):
@@ -79,7 +103,11 @@ class Problem:
     @functools.cached_property
     def overflowed(self) -> list[np.ndarray]:
         """Infinite results that are finite on smaller inputs. A mask or a log(0) is infinite at any scale."""
-        if self.moved_by_clamping or not any(np.isinf(expected).any() for expected in self.expected):
+        if (
+            self.is_finite
+            or self.moved_by_clamping
+            or not any(np.isinf(expected).any() for expected in self.expected)
+        ):
             return []
         smaller = self.probe(self.map_floats(lambda values: values * _SHRINK))
         return [np.isinf(r) & np.isfinite(result) for r, result in zip(self.expected, smaller, strict=False)]
@@ -108,10 +136,10 @@ class Problem:
         """The float inputs in which f is not affine."""
         rng, unknown = Rng(0, "affine"), set(self.floats) - self.affine.keys()
         others = self.map_floats(lambda values: rng.gaussian(values.shape)) if unknown else []
+        middle = self.probe(others) if unknown else []
         for index in unknown:
-            along = [
-                self.probe([*others[:index], others[index] * k, *others[index + 1 :]]) for k in (0, 1, 2)
-            ]
+            ends = [self.probe([*others[:index], others[index] * k, *others[index + 1 :]]) for k in (0, 2)]
+            along = [ends[0], middle, ends[1]]
             self.affine[index] = all(along) and all(
                 bool(np.all(np.abs(zero + two - 2 * one) <= 1e-9 * (1 + np.abs(two))))
                 for zero, one, two in zip(*along, strict=True)
@@ -121,6 +149,8 @@ class Problem:
     @functools.cached_property
     def is_random(self) -> bool:
         """Its probes would then take the randomness for rounding error. Two draws may agree by chance."""
+        if self.is_builtin:
+            return False
         again = (pair for _ in range(4) for pair in zip(self.probe(self.wide), self.expected, strict=False))
         return not all(np.allclose(one, other, 2.0**-12, 2.0**-30, equal_nan=True) for one, other in again)
 
@@ -159,9 +189,12 @@ class Problem:
         return self.probe(inputs, Arithmetic(widened=False))
 
 
-def _extreme(values: np.ndarray) -> np.ndarray:
+def _range_of(values: np.ndarray) -> tuple[float, bool]:
+    """The largest ordinary size, and whether any value is extreme."""
     size = np.abs(values)
-    return np.asarray(~(size <= _HUGE) | ((size < _TINY) & (size > 0)))
+    if not (top := float(size.max(initial=1))) <= _HUGE:
+        return float(size.max(initial=1, where=size <= _HUGE)), True
+    return top, bool(size.min(initial=1) < _TINY and ((size < _TINY) & (size > 0)).any())
 
 
 def _tamed(values: np.ndarray) -> np.ndarray:

@@ -20,17 +20,18 @@ from gpuemu_core.oracle.problem import Problem
 from gpuemu_core.plugin.adapter import Adapter, Arithmetic, FlatFunction
 
 _MAX_CACHED_KINDS = 256
+_TELLING = 64  # elements, on which no built-in looks affine by chance
 _AFFINE: WeakKeyDictionary[Lineage, dict[object, dict[int, bool]]] = WeakKeyDictionary()
 
 
-def forward_problem(op: Op, values: Mapping[str, Any], adapter: Adapter) -> Problem:
+def forward_problem(op: Op, values: Mapping[str, Any], adapter: Adapter, *, is_live: bool = False) -> Problem:
     names = _array_names(op, values)
 
     def function(*arrays: Any) -> Sequence[Any]:
         return _call_reference(op, {**values, **dict(zip(names, arrays, strict=True))})
 
     inputs = [values[name] for name in names]
-    return _problem(op, values, adapter, function, inputs, [param.name for param in op.outputs])
+    return _problem(op, values, adapter, function, inputs, [param.name for param in op.outputs], is_live)
 
 
 def gradient_problem(
@@ -40,6 +41,8 @@ def gradient_problem(
     upstream: Sequence[np.ndarray | None],
     wrt: Sequence[str],
     tied: Mapping[str, Sequence[str]] | None = None,
+    *,
+    is_live: bool = False,
 ) -> Problem:
     """The gradients as one more function, of the inputs and the upstream gradients together."""
     names = _array_names(op, values)
@@ -69,7 +72,10 @@ def gradient_problem(
 
     inputs = [*(values[name] for name in names), *(given for given in upstream if given is not None)]
     labels = [f"grad of {name}" for name in wrt]
-    return _problem(op, values, adapter, function, inputs, labels, [names.index(name) for name in wrt])
+    problem = _problem(op, values, adapter, function, inputs, labels, is_live, list(map(names.index, wrt)))
+    return replace(
+        problem, forward=functools.cache(lambda: forward_problem(op, values, adapter, is_live=is_live))
+    )
 
 
 def differentiable_inputs(op: Op, values: Mapping[str, Any]) -> list[str]:
@@ -103,18 +109,19 @@ def _problem(
     function: FlatFunction,
     inputs: list[np.ndarray],
     names: list[str],
+    is_live: bool,
     gradient_of: Sequence[int] = (),
 ) -> Problem:
     # An `out` buffer holds poison, which is no input to the answer.
     buffers = {id(values[name]) for name in op.out}
     inputs = [np.zeros_like(array) if id(array) in buffers else array for array in inputs]
-    formats = tuple(array.dtype.name for array in inputs)
 
     def evaluate(arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[np.ndarray]:
         try:
             if op.builtin and arithmetic.jitter is None:
                 with np.errstate(all="ignore"):  # Ours neither narrow nor write, so they need no guarding.
                     return [np.asarray(result) for result in function(*arrays)]
+            formats = tuple(array.dtype.name for array in inputs)
             results = _runner(op, adapter).evaluate(function, arrays, replace(arithmetic, formats=formats))
             return [_numeric(result) for result in results]
         except (Undefined, MemoryError):
@@ -125,19 +132,38 @@ def _problem(
                 f"the reference of {op.name} failed, not the kernel: {one_line(error)} (on {shapes})"
             ) from error
 
+    given = _array_names(op, values)
+    return Problem(
+        evaluate,
+        inputs,
+        names,
+        _known_affine(op, values, inputs, names, is_live),
+        gradient_of,
+        native_dtype="float32" if op.builtin else None,
+        is_smooth=bool(op.builtin and op.builtin.is_smooth),
+        held=[at for at, name in enumerate(given) if name in op.state],
+        is_deep=bool(op.state),
+        input_names=given,
+        is_builtin=bool(op.builtin),
+        is_costly=bool(op.builtin and op.builtin.is_smooth and op.cost is not None),
+    )
+
+
+def _known_affine(
+    op: Op, values: Mapping[str, Any], inputs: Sequence[np.ndarray], names: Sequence[str], is_live: bool
+) -> dict[int, bool]:
+    """What earlier cases found. A campaign's verdict must not depend on them, so it takes only what is certain."""
+    if is_live:
+        flags = tuple(v if isinstance(v, bool | str | None) else v in (0, 1) for v in _scalars(op, values))
+    elif op.builtin and all(dtypes.is_float(x.dtype) and x.size >= _TELLING for x in inputs):
+        flags = tuple(map(repr, _scalars(op, values)))
+    else:
+        return {}
     known = _AFFINE.setdefault(op.lineage, {})
     if len(known) > _MAX_CACHED_KINDS:
         known.clear()
     # An axis of length 1, or a flag, can make any function affine.
-    flags = tuple(v if isinstance(v, bool | str | None) else v in (0, 1) for v in _scalars(op, values))
-    kind = (tuple(names), flags, tuple(tuple(size > 1 for size in array.shape) for array in inputs))
-    affine = known.setdefault(kind, {})
-    given = _array_names(op, values)
-    held = [at for at, name in enumerate(given) if name in op.state]
-    problem = Problem(
-        evaluate, inputs, names, affine, gradient_of, held=held, is_deep=bool(op.state), input_names=given
-    )
-    return replace(problem, native_dtype="float32", is_smooth=op.builtin.is_smooth) if op.builtin else problem
+    return known.setdefault((tuple(names), flags, tuple(tuple(n > 1 for n in x.shape) for x in inputs)), {})
 
 
 def _scalars(op: Op, values: Mapping[str, Any]) -> list[Any]:

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuemu_core.oracle import agreement, budget, caveats, doubts, evidence, excuses, precision
+from gpuemu_core.oracle import (
+    agreement,
+    budget,
+    caveats,
+    doubts,
+    evidence,
+    excuses,
+    other_forms,
+    precision,
+    wide_sums,
+)
 from gpuemu_core.oracle.rule import Rule
 
 _TABLE: tuple[Rule[Any], ...] = (
@@ -12,10 +22,12 @@ _TABLE: tuple[Rule[Any], ...] = (
     precision.declared_precision,
     *precision.STEPS,
     precision.promoted_output,
+    wide_sums.wide_sum,
     # What an element's budget holds, beyond rounding.
     budget.narrow_reference,
     budget.long_sum,
     *budget.PROBES,
+    *other_forms.OTHER_FORMS,
     evidence.overflow,
     excuses.given_tolerance,
     excuses.calibrated,

@@ -78,14 +78,15 @@ def _forward(
     tolerance: Tolerance,
 ) -> Verdict:
     outputs = list(observation.outputs)
-    problem = forward_problem(op, inputs, adapter) if op.reference else None
+    problem = forward_problem(op, inputs, adapter, is_live=tolerance.is_live) if op.reference else None
     if (verdict := wrong_shape(op, sizes, outputs, problem)) is not None:
         return verdict
     if problem and observation.skipped:
         # Each probe would take several copies of a huge input.
         huge = [at for at, values in enumerate(problem.inputs) if values.size > _MOST_PROBED]
         problem = replace(problem, skipped=observation.skipped, held=(*problem.held, *huge))
-    arguments = tuple(dtypes.widen(v) if isinstance(v, np.ndarray) else v for v in inputs.values())
+    given = inputs.values() if op.invariants or op.canonicalize else ()
+    arguments = tuple(dtypes.widen(v) if isinstance(v, np.ndarray) else v for v in given)
     if problem is None:
         held = check_invariants(op, arguments, outputs)
         return inconclusive("no invariant could judge this case") if held is None else held
@@ -103,7 +104,11 @@ def _forward(
     if verdict.status == "fail":
         verdict = _unwritten(op, verdict)
         return _located(verdict, op, sizes, observation.device.launches)
-    if not op.canonicalize and not any(np.isnan(expected).any() for expected in problem.expected):
+    if (
+        op.invariants
+        and not op.canonicalize
+        and not any(np.isnan(expected).any() for expected in problem.expected)
+    ):
         held = check_invariants(op, arguments, outputs)
         if held is not None and not held.ok:
             return held
@@ -119,7 +124,9 @@ def _backward(
     tolerance: Tolerance,
 ) -> Verdict:
     wrt = list(observation.gradients)
-    problem = gradient_problem(op, inputs, adapter, observation.upstream, wrt, observation.tied)
+    problem = gradient_problem(
+        op, inputs, adapter, observation.upstream, wrt, observation.tied, is_live=tolerance.is_live
+    )
     gradients = []
     for name, expected in zip(wrt, problem.expected, strict=True):
         gradient = observation.gradients[name]
@@ -164,7 +171,7 @@ def _values(
     usable = [wide is not None for wide in replayed.exact]
     if tolerance.is_explicit or not any(usable) or not all(map(dtypes.is_differentiable, produced)):
         verdict = compare(problem, outputs, precision, tolerance)
-        if tolerance.sees_scale and tolerance.is_plain:
+        if tolerance.is_live and tolerance.is_plain:
             verdict = with_drift(verdict, problem, outputs, precision)
         return _with_suspects(verdict, observation, precision)
     claimed = [op.precision] if op.precision and op.precision != "float32" else []
@@ -175,8 +182,11 @@ def _values(
     )
     exact = compare(problem, _completed(replayed.exact, problem), fine, scaled, produced)
     if exact.status == "fail":
-        plain = compare(problem, outputs, precision, replace(tolerance, quick=1))
-        if plain.status == "fail" and (plain.score or 0) > _PLAINLY_WRONG:
+        # The real output is the one to show, where it is wrong too. Brief verdicts are not shown.
+        plain = (
+            None if tolerance.is_brief else compare(problem, outputs, precision, replace(tolerance, quick=1))
+        )
+        if plain is not None and plain.status == "fail" and (plain.score or 0) > _PLAINLY_WRONG:
             return replace(plain, cause="logic")
         return replace(exact, cause="logic", message=f"with the kernel run in float64, {exact.message}")
     verdict = compare(problem, outputs, precision, tolerance)

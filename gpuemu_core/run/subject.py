@@ -40,6 +40,7 @@ class Subject:
     sample: Sample | None = None  # as a session takes these two
     muted: bool = False
     records_coverage: bool = False
+    is_brief: bool = False  # An earlier case has failed, so another failure needs no diagnosis.
     is_live: bool = False  # It replays a live call, and is judged as that was.
     ration: Ration = field(default_factory=lambda: Ration("some"))
     crop: Callable[[Sequence[Any]], Sequence[Any]] = list  # from a sample's results to what is read of them

@@ -19,6 +19,7 @@ _CASTS = frozenset({"arith.truncf", "arith.extf", "tt.fp_to_fp"})
 _FROM_INTEGER = frozenset({"arith.sitofp", "arith.uitofp"})
 _TO_INTEGER = frozenset({"arith.fptosi", "arith.fptoui"})
 _SUMS = frozenset({"arith.addf", "arith.subf"})
+_PLAIN_ARITHMETIC = _SUMS | {"arith.mulf", "math.fma"}
 _DOTS = frozenset({"tt.dot", "tt.dot_scaled"})
 _COMBINERS = frozenset({"tt.reduce", "tt.scan"})
 _EXTREMES = frozenset(f"arith.{name}f" for name in ("maxnum", "minnum", "maximum", "minimum"))
@@ -44,12 +45,12 @@ class Precision:
     narrowings: tuple[Narrowing, ...]
     rounded_stores: tuple[RoundedStore, ...]
     no_twin: Op | None  # the first op that has no float64 counterpart
-    loop_sums: frozenset[Op]  # the steps of the narrow sums that loops carry
+    loop_sums: frozenset[Op]  # the steps of the narrow sums that loops carry, and of demoted ones
 
 
 def analyse(flow: Flow) -> Precision:
     loop_sums = _loop_sums(flow)
-    accumulating = _block_sums(flow) | loop_sums
+    accumulating, demoted = _block_sums(flow) | loop_sums, _demoted_sums(flow)
     narrowings: list[Narrowing] = []
     stores: list[RoundedStore] = []
     for op in flow.ops:
@@ -59,7 +60,8 @@ def analyse(flow: Flow) -> Precision:
                 continue
             dtype = FLOATS[result.type.element].dtype
             if op in accumulating:
-                narrowings.append(replace(_step("accumulator", dtype, op), looped=op in loop_sums))
+                step = _step("accumulator", dtype, op)
+                narrowings.append(replace(step, looped=op in loop_sums, demoted=op in demoted))
                 continue
             for value, user in _uses(flow, result):
                 if user.name == "tt.store" and value.type.element == result.type.element:
@@ -71,7 +73,7 @@ def analyse(flow: Flow) -> Precision:
                     operand = user.name in _DOTS and value in user.operands[:2]
                     narrowings.append(_step("dot_operand" if operand else "intermediate", dtype, op))
     no_twin = next((op for op in flow.ops if _has_no_twin(flow, op)), None)
-    return Precision(tuple(dict.fromkeys(narrowings)), tuple(stores), no_twin, frozenset(loop_sums))
+    return Precision(tuple(dict.fromkeys(narrowings)), tuple(stores), no_twin, frozenset(loop_sums | demoted))
 
 
 def _is_term_of_narrow_sum(user: Op, accumulating: set[Op]) -> bool:
@@ -209,6 +211,32 @@ def _block_sums(flow: Flow) -> set[Op]:
     return found | {
         op for op in flow.ops if op.name in _COMBINERS and any(i.name in _SUMS for i in op.walk())
     }
+
+
+def _demoted_sums(flow: Flow) -> set[Op]:
+    """The steps of block sums that interrupt float32 arithmetic: nothing but the sum sees its terms in half.
+
+    A kernel that works in half has to widen for exp or a division, so their results are no such terms.
+    """
+
+    def earlier(value: Value) -> Sequence[Value]:
+        return flow.sources[value] or (_chosen_from(value.producer) if value.producer else ())
+
+    def makers(value: Value) -> set[Op | None]:
+        return {leaf.producer for leaf in closure([value], earlier) if not earlier(leaf)}
+
+    found: set[Op] = set()
+    for op in _block_sums(flow):
+        if op.name not in _COMBINERS or len(op.results) > 1 or not op.result.type.is_narrow:
+            continue
+        casts = {maker for maker in makers(op.operands[0]) if maker and maker.name == "arith.truncf"}
+        if (
+            casts
+            and all(user is op for cast in casts for _, user in _uses(flow, cast.result))
+            and any(m and m.name in _PLAIN_ARITHMETIC for cast in casts for m in makers(cast.operands[0]))
+        ):
+            found |= {*casts, *op.walk()}
+    return found
 
 
 def _loop_sums(flow: Flow) -> set[Op]:

@@ -78,6 +78,27 @@ class Examples:
         op, right = gpuemu.Op("x[N], w[N]: float32 -> [N]: float32", lambda x, w: x * x * w), x * x * w
         return lambda y: judged(op, (x, w), y), right, right * 1.02
 
+    def wide_sum():
+        x = normal(8, 300, dtype=F16)
+        return lambda y: judged("sum", x, y), x.sum(-1, dtype=F32), x[:, 1:].sum(-1, dtype=F32)
+
+    def closed_gate():
+        x = np.linspace(-9, -2, 4000).astype(F16)
+        right = x / 2 * (1 + np.tanh(x / 2))
+        return lambda y: judged("silu", x, y), right, right * (x > -5)
+
+    def log_domain():
+        x = spoilt(np.full((40, 3), 280, F16), (..., 0), 300)
+        x[:, 1] = 300 - np.linspace(2, 4, 40)
+        right = np.exp(x - np.logaddexp.reduce(x.astype(F32), -1, keepdims=True).astype(F16))
+        return lambda y: judged("softmax", x, y), right, right * F16(1.3)
+
+    def through_transform():
+        x, w = spoilt(normal(512), 400, 1e4), normal(4, seed=1)
+        op = gpuemu.Op("x[L], w[K] -> [L]", lambda x, w: np.convolve(x, w)[: len(x)])
+        right = np.fft.irfft(np.fft.rfft(x, 1024) * np.fft.rfft(w, 1024))[:512].astype(F32)
+        return lambda y: judged(op, (x, w), y), right, np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(w, 512))
+
     def narrow_reference():
         x, op = normal(500), pointwise(lambda x: np.array(np.tanh(x), F16))
         return lambda y: judged(op, x, y), np.tanh(x), np.tanh(x) * 1.02

@@ -1,0 +1,1 @@
+"""What each of the oracle's rules earns."""
