@@ -11,7 +11,8 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.base.rng import Rng
 from gpuemu_core.model.domains import Between, Domain, inward
 
-_PLANTED_SHARE = 0.25
+_SHARES = np.array([0.25, 0.25, 0.02, 0.0, 0.0])  # of a row's elements. At 0 the whole row is moved instead.
+_ROW_NOISE = 2.0**-8
 
 
 def adjusted(
@@ -25,8 +26,7 @@ def adjusted(
         # fsum is exact, where the order of numpy's sum follows the CPU.
         wide = wide * (spread / math.sqrt(math.fsum(np.square(wide[finite]).tolist()) / finite.sum()))
     if planted:
-        chosen = np.asarray(planted, np.float64)[rng.integers(0, len(planted) - 1, wide.shape)]
-        wide = np.where(finite & (rng.uniform(wide.shape) < _PLANTED_SHARE), chosen, wide)
+        wide = np.where(finite, _with_planted(wide, np.asarray(planted, np.float64), rng), wide)
     if not is_float:
         limits = np.iinfo(dtypes.to_numpy(dtype))
         low, high = np.ceil(max(bounds.low, limits.min)), np.floor(min(bounds.high, limits.max))
@@ -34,3 +34,12 @@ def adjusted(
     top = dtypes.largest(dtype) / 2
     low, high = max(inward(bounds.low, dtype, 1), -top), min(inward(bounds.high, dtype, -1), top)
     return np.where(finite, np.clip(wide, low, high), wide)
+
+
+def _with_planted(values: np.ndarray, planted: np.ndarray, rng: Rng) -> np.ndarray:
+    """Rows differ: a threshold may matter only for one outlier, or only if every element is past it."""
+    rows = (*values.shape[:-1], 1)[: values.ndim]
+    shares = _SHARES[rng.integers(0, len(_SHARES) - 1, rows)]
+    centres, chosen = (planted[rng.integers(0, len(planted) - 1, shape)] for shape in (rows, values.shape))
+    scattered = np.where(rng.uniform(values.shape) < shares, chosen, values)
+    return np.where(shares > 0, scattered, centres * (1 + _ROW_NOISE * rng.gaussian(values.shape)))

@@ -144,7 +144,8 @@ class _Search:
             )
             multiples = (whole[:, None] * np.arange(_MULTIPLES + 1)).ravel()
             shifts = np.concatenate([[-1, 0, 1], whole[:_MULTIPLES]])
-            wanted = [np.arange(130), (multiples[:, None] + shifts).ravel(), np.outer(whole, whole).ravel()]
+            products = np.outer(whole, np.concatenate([whole - 1, whole, whole + 1])).reshape(-1, 1) + shifts[:3]
+            wanted = [np.arange(130), (multiples[:, None] + shifts).ravel(), products.ravel()]
             wanted += [
                 np.ldexp(
                     1 + self._rng.uniform((_RANDOM_SIZES,)), np.arange(_RANDOM_SIZES, dtype=np.int32) % 12 + 5

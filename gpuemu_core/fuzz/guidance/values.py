@@ -20,7 +20,9 @@ from gpuemu_core.model.steps import Steering
 _EXP_SPREADS, _PAST_EXP = (12.0, 64.0), 128.0
 # Numbers outside these are guards and stand-ins for infinity, which no input is meant to meet.
 _LEAST, _MOST = 1e-4, 2.0**24
-_MOST_SPREAD = 2.0**13
+_MOST_SPREAD = 2.0**15
+_LEAST_SLOPE = 2.0**-6
+_DEALT_RANGE = (2.0**-6, 16.0)
 _DEALT_OFTEN = frozenset({0.0, 0.5, 1.0, 2.0, 3.0})
 _NEAR = (1.0, 1 + 2.0**-20, 1 - 2.0**-20, 1 + 2.0**-7, 1 - 2.0**-7, 1.0625, 0.9375, 1.5)
 _TOGETHER = 6
@@ -61,8 +63,11 @@ def value_targets(history: History) -> Iterator[ValueTarget]:
             yield from (ValueTarget(replace(planting, wishes=(_of(dtype),)), came) for dtype in dtypes)
             for operand in range(1, _OTHER_OPERANDS + 1):
                 yield ValueTarget(replace(planting, wishes=(_of(roomy[0]),), operand=operand), came)
-        for spread, family in _spreads(numbers) if _is_one_sided(history, line) else ():
-            yield ValueTarget(Steering(reason, wishes=(_of(roomy[0]),), family=family, spread=spread), came)
+        is_one_sided = _is_one_sided(history, line)
+        far = [each for each in numbers if is_one_sided or not _DEALT_RANGE[0] <= abs(each) <= _DEALT_RANGE[1]]
+        for spread, family in _spreads(far):
+            scaling = Steering(reason, wishes=(_of(roomy[0]),), family=family, spread=spread)
+            yield ValueTarget(scaling, came, is_optional=not is_one_sided)
 
 
 def _of(dtype: str) -> str:
@@ -84,7 +89,7 @@ def _from_scalars(history: History) -> Iterator[Steering]:
                     spread=_PAST_EXP * most,
                     past_peak=True,
                 )
-            if _PAST_EXP / _MOST_SPREAD <= least < 1 / 4:
+            if _LEAST_SLOPE <= least < 1 / 4:
                 yield Steering(
                     reason, (f"{name} == {least!r} or {name} == -{least!r}",), spread=_PAST_EXP / least
                 )
