@@ -6,14 +6,17 @@ import math
 import re
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from gpuemu_core.base.errors import NO_SCHEMA, UsageError
 from gpuemu_core.ci.plan import Stored, Task
-from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.ci.trail import Trail
+from gpuemu_core.fuzz.driver import Stopped, drive
+from gpuemu_core.fuzz.pool import NeedsOneProcess
 from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import format_seed
@@ -35,10 +38,6 @@ _BY_CHANCE = ("nondeterministic", "race")  # A second try that passes would not 
 _KILLED = re.compile(r"killed by SIG(KILL|TERM)")
 
 
-class Stopped(Exception):
-    """The whole run has to end; the message says why."""
-
-
 class _Stalled(UsageError):
     pass
 
@@ -53,6 +52,8 @@ class Progress:
 
     header: Header | None = None
     cases: dict[int, CaseResult] = field(default_factory=dict)  # those that `drive` counts, by its numbers
+    trail: Trail = field(default_factory=Trail)  # of every step, whether it counts or not
+    coverage: Coverage = field(default_factory=Coverage)
     replays: dict[str, CaseResult | str] = field(default_factory=dict)  # or why it is not this op's
     warnings: list[str] = field(default_factory=list)
     stopped: str | None = None
@@ -74,7 +75,7 @@ class Progress:
         return [dtype for dtype in self.header.dtypes if dtype not in tried] if self.header else []
 
     def result(self, header: Header) -> Result:
-        return Result(header, list(self.cases.values()), self.stopped)
+        return Result(header, list(self.cases.values()), self.stopped, self.coverage)
 
     def if_mended(self, header: Header) -> Result:
         """The campaign with every failure taken for a pass, which shows whether enough of it was checked."""
@@ -82,13 +83,16 @@ class Progress:
         return Result(header, cases, self.stopped)
 
     def to_json(self) -> dict[str, Any]:
-        cases = {number: case.to_json() for number, case in self.cases.items()}
-        return {"header": self.header and self.header.to_json(), "cases": cases, "seconds": self.seconds}
+        steps = {"counted": list(self.cases), "trail": self.trail.to_json()}
+        return {"header": self.header and self.header.to_json(), **steps, "seconds": self.seconds}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Progress:
-        cases = {int(number): CaseResult.from_json(case) for number, case in data["cases"].items()}
-        return cls(data["header"] and Header.from_json(data["header"]), cases, seconds=float(data["seconds"]))
+        trail = Trail.from_json(data["trail"])
+        every = {number: trail[number].alone() for number in trail.packed}  # Any damage shows now.
+        cases = {number: every[number] for number in data["counted"]}
+        header = data["header"] and Header.from_json(data["header"])
+        return cls(header, cases, trail, seconds=float(data["seconds"]))
 
 
 class Checker:
@@ -129,11 +133,11 @@ class Checker:
         progress.seconds += time.monotonic() - started
 
     def _attempt_twice(self, task: Task, progress: Progress, turn_is_over: Callable[[], bool]) -> None:
-        kept, doubt = dict(progress.cases), None
+        kept, doubt = (dict(progress.cases), progress.trail.copy()), None
         try:
             return self._attempt(task, progress, turn_is_over)
         except _FailedInCompany as failure:
-            progress.cases = kept
+            progress.cases, progress.trail = kept
             doubt = str(failure)
         except UsageError as error:
             may_be_others_doing = self._earlier_kernels or _KILLED.search(str(error))
@@ -153,7 +157,17 @@ class Checker:
         for stored in sorted(task.stored, key=lambda stored: stored.job.options.grad):
             if stored.path not in progress.replays:
                 progress.replays[stored.path] = self._replay(stored, progress)
-        if task.job is not None:
+        if task.job is None:
+            return
+        kept = dict(progress.cases), progress.trail.copy()
+        try:
+            self._open(task.job)
+            self._fuzz(task, progress, turn_is_over)
+        except NeedsOneProcess as difference:
+            progress.cases, progress.trail = kept
+            progress.warnings.append(str(difference))
+            self.close()
+            self.module = task.module
             self._open(task.job)
             self._fuzz(task, progress, turn_is_over)
 
@@ -182,14 +196,25 @@ class Checker:
 
     def _fuzz(self, task: Task, progress: Progress, turn_is_over: Callable[[], bool]) -> None:
         header, at_first, latest = self._lane.header, len(progress.cases), -1
+        trail, ended = progress.trail, list[Stopped]()
 
         def run(step: Step) -> CaseResult:
             nonlocal latest
-            latest = step.number
-            return progress.cases.get(latest) or self._case(self._lane.run, step, progress)
+            if (latest := step.number) in trail:
+                return trail[latest]
+            try:
+                trail.add(latest, case := self._case(self._lane.run, step, progress))
+            except Stopped as stop:
+                ended.append(stop)
+                raise
+            return case
+
+        def expect(steps: Sequence[Step]) -> None:
+            if hasattr(self._lane, "expect"):
+                self._lane.expect([step for step in steps if step.number not in trail])
 
         def count(case: CaseResult) -> None:
-            progress.cases[latest] = case
+            progress.cases[latest] = case.alone()
 
         def give_way() -> str | None:
             if len(progress.cases) == at_first or not turn_is_over():
@@ -197,8 +222,11 @@ class Checker:
             is_enough = not progress.untried_dtypes and progress.if_mended(header).ok
             return OUT_OF_TIME if is_enough or (progress.has_failed and not task.known) else None
 
-        runner = types.SimpleNamespace(header=header, survives_crashes=True, run=run)
-        progress.stopped = drive(runner, count, give_way).stopped
+        runner = types.SimpleNamespace(header=header, survives_crashes=True, run=run, expect=expect)
+        result = drive(runner, count, give_way)
+        progress.header, progress.stopped, progress.coverage = result.header, result.stopped, result.coverage
+        if ended:
+            raise ended[0]
 
     def _case(self, action: Callable[[T], CaseResult], argument: T, progress: Progress) -> CaseResult:
         try:

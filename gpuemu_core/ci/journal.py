@@ -18,7 +18,7 @@ from gpuemu_core.ci.model import MAX_FILE_BYTES, Entry
 from gpuemu_core.ci.plan import Task, digest
 from gpuemu_core.plugin.hooks import PROJECT
 
-FORMAT = 2
+FORMAT = 3
 _CHANGED = "the sources, options or installed packages have changed"
 _OTHER_RELEASE = "the unfinished run is from another release of gpuemu, whose verdicts may differ"
 

@@ -7,9 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
-from gpuemu_core.base.cores import sharing_cores
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.fuzz.pool import Pool
 from gpuemu_core.plugin.ci import ExecutorRequest, LaneFactory, choose_executor
 from gpuemu_core.plugin.hooks import hook
 from gpuemu_core.store.failures import Store
@@ -25,6 +24,7 @@ def find_executor(name: str) -> Executor:
 def _local(request: ExecutorRequest) -> Iterator[Sequence[LaneFactory]]:
     if request.gpus or request.address:
         raise UsageError("--gpus and --address need --executor ray; here, --device cuda uses the GPU")
-    jobs = min(request.jobs or 1, request.most)
-    with sharing_cores(jobs):
-        yield [functools.partial(Worker, Store(request.store))] * jobs
+    jobs = request.jobs or 1
+    lanes = min(jobs, request.most)
+    # With fewer kernels than jobs, each campaign gets several processes.
+    yield [functools.partial(Pool, Store(request.store), most=jobs // lanes)] * lanes

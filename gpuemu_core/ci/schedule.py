@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from gpuemu_core.ci.checking import OUT_OF_TIME, Checker, Progress, Stopped
+from gpuemu_core.ci.checking import OUT_OF_TIME, Checker, Progress
 from gpuemu_core.ci.gating import run_gate
 from gpuemu_core.ci.journal import Journal
 from gpuemu_core.ci.model import Entry
 from gpuemu_core.ci.plan import Task
 from gpuemu_core.ci.summary import summarise
+from gpuemu_core.fuzz.driver import Stopped
 from gpuemu_core.plugin.ci import LaneFactory
 
 

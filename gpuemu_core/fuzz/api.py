@@ -12,7 +12,7 @@ from gpuemu_core.base.errors import UsageError
 from gpuemu_core.fuzz.budget import Budget
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.fuzz.driver import drive
-from gpuemu_core.fuzz.pool import NeedsOneProcess, Pool, say_why_alone
+from gpuemu_core.fuzz.pool import NeedsOneProcess, Pool
 from gpuemu_core.infer.examples import Example, infer_op
 from gpuemu_core.model.op import Op, PerDtype
 from gpuemu_core.model.options import MAX_ITERATIONS, Options
@@ -88,7 +88,7 @@ def run_campaign(
                     if pool.jobs > 1:
                         return drive(pool, budget=time)
             except NeedsOneProcess as difference:
-                say_why_alone(difference)
+                warnings.warn(f"gpuemu: {difference}", RuntimeWarning, stacklevel=3)
     return drive(campaign, budget=time)
 
 

@@ -68,8 +68,6 @@ def drive(
         if not runner.survives_crashes:
             raise
         stopped = INTERRUPTED
-    late = [
-        replace(case, coverage=None, left=None) for at, case in in_hand.items() if at not in schedule.done
-    ]
+    late = [case.alone() for number, case in in_hand.items() if number not in schedule.done]
     result = Result(schedule.header, [*schedule.done.values(), *late], stopped, schedule.coverage)
     return budget.concluded(result) if budget else result

@@ -36,6 +36,13 @@ _CASES_PER_COPY, _CASES_PER_PROCESS = 4, 25
 class NeedsOneProcess(Exception):
     """A case went wrong beside others, and not by itself. Nothing has been stored yet."""
 
+    def __init__(self, outcome: Outcome) -> None:
+        what = outcome if isinstance(outcome, Exception) else f"seed {format_seed(outcome.seed)}, {outcome.kind}"
+        super().__init__(
+            f"a case went wrong among others but not by itself ({what}). The kernel may keep state, "
+            "share a file or be unsteady, so its campaign starts again in one process"
+        )
+
 
 class _Dismissed(Exception):
     pass
@@ -173,7 +180,7 @@ class Pool:
                 raise again
             if is_first and not _is_wrong(again):
                 self._loner = self._job
-                raise NeedsOneProcess(_described(outcome))
+                raise NeedsOneProcess(outcome)
         self._has_failed |= _is_wrong(again)
         return again
 
@@ -207,17 +214,9 @@ def one_or_many(pool: Pool, campaign: Callable[[], T]) -> T:
     try:
         return campaign()
     except NeedsOneProcess as difference:
-        say_why_alone(difference)
+        logging.getLogger(PROJECT).warning(difference)
         pool.start_again()
         return campaign()
-
-
-def say_why_alone(difference: NeedsOneProcess) -> None:
-    logging.getLogger(PROJECT).warning(
-        "a case went wrong among others but not by itself (%s). The kernel may keep state, share a file or "
-        "be unsteady, so the campaign starts again in one process",
-        difference,
-    )
 
 
 def _is_wrong(outcome: Outcome) -> bool:
@@ -227,12 +226,4 @@ def _is_wrong(outcome: Outcome) -> bool:
 def _lacked_memory(outcome: Outcome) -> bool:
     return (
         isinstance(outcome, CaseResult) and outcome.status == "inconclusive" and "memory" in outcome.message
-    )
-
-
-def _described(outcome: Outcome) -> str:
-    return (
-        str(outcome)
-        if isinstance(outcome, Exception)
-        else f"seed {format_seed(outcome.seed)}, {outcome.kind}"
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import msgspec
@@ -16,7 +16,7 @@ from gpuemu_core.model.steps import Allowance
 from gpuemu_core.model.verdict import Verdict, jsonable
 
 EXTERNAL = "external"  # the device and framework of a kernel that another program ran
-PASSING = ("coverage", "left")
+_PASSING = ("coverage", "left")
 _INDENT = "\n     "
 _HISTORIES = {
     "primed": "after two calls with other values",
@@ -80,6 +80,10 @@ class CaseResult:
             parts.append(f"values={','.join(families)}")
         return " ".join(parts)
 
+    def alone(self) -> CaseResult:
+        """Without what only the driver needs."""
+        return replace(self, coverage=None, left=None)
+
     def __str__(self) -> str:
         head = f"{self.status.upper()} seed={format_seed(self.seed)} {self.arguments}"
         lines = [f"{self.kind}: {self.message}" if self.kind else self.message]
@@ -95,7 +99,7 @@ class CaseResult:
         spelt = {"seed": format_seed(self.seed), "verdict": self.verdict.to_json()}
         derived = {"kind": self.kind, "message": self.message, "config": self.config}
         own = {each.name: getattr(self, each.name) for each in fields(self)}
-        passing = {name: msgspec.to_builtins(value) for name in PASSING if (value := own.pop(name))}
+        passing = {name: msgspec.to_builtins(value) for name in _PASSING if (value := own.pop(name))}
         return dict(jsonable(own | spelt | derived)) | passing
 
     @classmethod
