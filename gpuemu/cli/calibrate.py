@@ -50,6 +50,7 @@ def calibrate(
     """Fit a tolerance per op and dtype on correct kernels, and count its false alarms on fresh cases."""
     method = fitting.Method(parse_rule(rule), quantile, margin)
     options = load_settings().campaign_options(
+        shapes_from="",
         iterations=iterations,
         seed=seed,
         dtypes=dtype,

@@ -39,7 +39,9 @@ def reproduce(
         if record is not None:
             replay = replaying.reproduce(worker, record, kernel, op, device)
         else:
-            header = worker.open(Job(str(kernel), op, load_settings().campaign_options(device=device)))
+            header = worker.open(
+                Job(str(kernel), op, load_settings().campaign_options(device=device, shapes_from=""))
+            )
             note = f"Made from the seed, which is not in the store ({header.kernel}, {header.place})"
             replay = replaying.Replay(header, worker.run_seed(parse_seed(seed)), True, note)
     emit(replay, replay.to_json(), as_json)

@@ -64,6 +64,10 @@ def fuzz(
     calibration: Annotated[
         str | None, typer.Option(metavar="FILE", help="Tolerances from `gpuemu calibrate`.")
     ] = None,
+    shapes_from: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Also run the shapes that live checks left in this store or file."),
+    ] = None,
     jobs: Annotated[
         str | None,
         typer.Option("--jobs", "-j", metavar="N", help="Processes. Default auto: one for each core."),

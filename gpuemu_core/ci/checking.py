@@ -89,10 +89,11 @@ class Progress:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Progress:
         trail = Trail.from_json(data["trail"])
-        every = {number: trail[number].alone() for number in trail.packed}  # Any damage shows now.
-        cases = {number: every[number] for number in data["counted"]}
+        every = {number: trail[number] for number in trail.packed}
+        coverage = Coverage.merged(case.coverage for case in every.values() if case.coverage)
+        cases = {number: every[number].alone() for number in data["counted"]}
         header = data["header"] and Header.from_json(data["header"])
-        return cls(header, cases, trail, seconds=float(data["seconds"]))
+        return cls(header, cases, trail, coverage, seconds=float(data["seconds"]))
 
 
 class Checker:

@@ -29,7 +29,7 @@ from gpuemu_core.store.failures import Record, Store
 T = TypeVar("T")
 
 # A case is the same, and is judged in the same way, whatever these are.
-_DRAWING_OPTIONS = ("iterations", "seed", "dtypes", "strategy")
+_DRAWING_OPTIONS = ("iterations", "seed", "dtypes", "strategy", "shapes_from")
 NO_KERNELS = (
     'found no kernel: decorate one with @gpuemu.validate("OP"), or list it in [tool.gpuemu.ci.kernels]'
 )
@@ -146,7 +146,7 @@ def _with_job(task: Task, settings: Settings, config: Config, given: Mapping[str
     options = replace(settings, options={**settings.options, **own}).campaign_options(**given)
     words = ["gpuemu", "fuzz", task.entry.id, *(["--op", op] if op else [])]
     for name, value in {**own, **{name: value for name, value in given.items() if value}}.items():
-        flag = SINGULARS.get(name, name)
+        flag = SINGULARS.get(name, name).replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         elif name == "dims":

@@ -47,6 +47,7 @@ def fuzz(
     calibration: str | os.PathLike[str] | None = None,
     dims: Mapping[str, int | Iterable[int]] | None = None,
     constraints: Iterable[str] | None = None,
+    shapes_from: str | os.PathLike[str] | None = None,
     jobs: int | str = 1,
     budget: float | str | None = None,
 ) -> Result:

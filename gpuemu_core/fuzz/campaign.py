@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from gpuemu_core.base import dtypes
@@ -25,10 +26,11 @@ from gpuemu_core.fuzz.dealer import case_for, unsteerable
 from gpuemu_core.fuzz.first_call import FirstCall, first_call
 from gpuemu_core.fuzz.ledger import left_of, ration_of
 from gpuemu_core.fuzz.ranks import at_other_rank, ranks_of
+from gpuemu_core.fuzz.recorded import recorded_cases
 from gpuemu_core.inputs.case import UPSTREAM, Case, plain_case
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.engines import tally
-from gpuemu_core.model.layouts import Layout, suits
+from gpuemu_core.model.layouts import Layout, dense_strides, suits
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.options import Job, Options
@@ -100,6 +102,11 @@ class Campaign:
             unchecked=first.record.unchecked[:1],
             never_ran=list(first.record.failed_launches),
         )
+        # What a stored failure says of its campaign. It must replay where the recorded shapes are not.
+        self._stored_header = replace(self.header, options=replace(options, shapes_from=None).to_json())
+        if options.shapes_from:
+            cases = recorded_cases(vetting.with_working_reference(subject), self.header.kernel, target)
+            self.header = replace(self.header, recorded=msgspec.to_builtins(cases))
 
     @classmethod
     def load(cls, job: Job, **more: Any) -> Campaign:
@@ -136,7 +143,8 @@ class Campaign:
             if step.steering is None or isinstance(error, BuildError):
                 raise
             return unsteerable()
-        result = replace(result, left=left_of(ration, step.allowance))
+        verdict = result.verdict.warning(*step.recorded.notes) if step.recorded else result.verdict
+        result = replace(result, verdict=verdict, left=left_of(ration, step.allowance))
         may_give_way = step.is_last and not step.has_failed and result.status != "fail"
         return (self._first_call_failure() if may_give_way else None) or result
 
@@ -226,8 +234,8 @@ class Campaign:
         subject, started = replace(usual, ration=ration), time.monotonic()
         if step is not None:
             subject = replace(subject, records_coverage=step.records_coverage, is_brief=step.has_failed)
-        if self.patience.has_hung:
-            timeout = self.patience.limit(subject.options.timeout)
+        timeout = self.patience.limit(subject.options.timeout) * (step.slowness if step else 1)
+        if timeout != subject.options.timeout:
             subject = replace(subject, options=replace(subject.options, timeout=timeout))
         try:
             trial = vetting.fair_trial(subject, case, try_case(subject, case))
@@ -257,6 +265,10 @@ class Campaign:
             and name in shown
             and suits(layout, shown[name])
         }
+        strided = [
+            name for name, at in case.placements.items() if _is_strided(at) and at.shape == shapes.get(name)
+        ]
+        layouts = dict.fromkeys(strided if self.subject.adapter.strided else (), "strided") | layouts
         return CaseResult(
             seed=case.seed,
             status="rejected" if trial.verdict.refused else trial.verdict.status,
@@ -293,7 +305,7 @@ class Campaign:
         which = f" --kernel {shlex.quote(self.header.target or self.header.kernel)}" if others else ""
         result = replace(result, replay=f"gpuemu reproduce {format_seed(case.seed)}{which}")
         try:
-            path = self.store.save(Record(self.header, result, case.recipe(), placements), arrays)
+            path = self.store.save(Record(self._stored_header, result, case.recipe(), placements), arrays)
         except OSError as error:
             warning = f"failures could not be stored in {self.store.folder}: {error.strerror}"
             verdict = result.verdict.warning(warning)
@@ -303,6 +315,11 @@ class Campaign:
             again += f" --op {shlex.quote(self.header.op_target)}" if self.header.op_target else ""
             return replace(result, verdict=verdict, replay=again if self.header.target else None)
         return replace(result, stored=str(path))
+
+
+def _is_strided(layout: Layout) -> bool:
+    steps = zip(layout.strides, dense_strides(layout.shape), layout.shape, strict=False)
+    return any(stride != dense for stride, dense, size in steps if size > 1)
 
 
 def _ended(verdict: Verdict) -> Observation:

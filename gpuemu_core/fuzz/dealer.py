@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuemu_core.fuzz.guidance.guide import UNSTEERABLE
 from gpuemu_core.fuzz.guidance.steered import steered
+from gpuemu_core.fuzz.recorded import recorded_case
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.inputs.long_sums import FIRST_LONG_SUM, long_sum_seed
 from gpuemu_core.inputs.plans import FIRST_SEED, pack, unpack
@@ -25,6 +26,8 @@ def case_for(subject: Subject, header: Header, step: Step) -> Case | None:
     op, adapter, options, number = subject.op, subject.adapter, subject.options, step.number
     if step.seed is not None:
         return Case.from_seed(op, step.seed)
+    if step.recorded is not None:
+        return recorded_case(op, step.recorded, options.seed, number)
     if number >= FIRST_SEED:
         return Case.from_seed(op, within_memory(op, adapter, number))
     if FIRST_GAP <= number < FIRST_VARIED:

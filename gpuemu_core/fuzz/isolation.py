@@ -88,7 +88,7 @@ class Worker:
 
     def run(self, step: Step, holding: Path | None = None) -> CaseResult:
         """With `holding`, a failure is put there, and is in the store once that has released it."""
-        return self._case("run", step.to_json(), holding=holding and str(holding))
+        return self._case("run", step.to_json(), holding=holding and str(holding), slowness=step.slowness)
 
     def run_seed(self, seed: int) -> CaseResult:
         return self._case("run_seed", seed)
@@ -160,7 +160,7 @@ class Worker:
         self._process = self._process or Server(_MODULE, self._heartbeat, with_one_blas_thread())
         # As it stands now: a later case in another process may hang meanwhile.
         patience = Patience() if first_call else copy.copy(self.patience)
-        limit = patience.limit(self._timeout)
+        limit = patience.limit(self._timeout) * request.get("slowness", 1)
         limit += min(self._grace, limit) if patience.has_hung else self._grace
         called_at: float | None = None
         longest = 0.0

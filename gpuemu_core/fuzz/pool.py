@@ -7,6 +7,7 @@ import secrets
 import shutil
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -37,7 +38,9 @@ class NeedsOneProcess(Exception):
     """A case went wrong beside others, and not by itself. Nothing has been stored yet."""
 
     def __init__(self, outcome: Outcome) -> None:
-        what = outcome if isinstance(outcome, Exception) else f"seed {format_seed(outcome.seed)}, {outcome.kind}"
+        what = (
+            outcome if isinstance(outcome, Exception) else f"seed {format_seed(outcome.seed)}, {outcome.kind}"
+        )
         super().__init__(
             f"a case went wrong among others but not by itself ({what}). The kernel may keep state, "
             "share a file or be unsteady, so its campaign starts again in one process"
@@ -143,7 +146,8 @@ class Pool:
     def _join(self) -> Worker:
         worker = self._loaded.another(self._origin)
         try:
-            if worker.load() != self.header:
+            # A server may have recorded more shapes by now, but steps bring their own.
+            if replace(worker.load(), recorded=self.header.recorded) != self.header:
                 raise _Dismissed  # It has found another device, or the source has changed.
         except BaseException:
             worker.close()

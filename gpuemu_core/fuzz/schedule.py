@@ -7,6 +7,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
 
+import msgspec
+
 from gpuemu_core.fuzz.accepted_cases import accepted_seeds
 from gpuemu_core.fuzz.dealer import FIRST_VARIED
 from gpuemu_core.fuzz.guidance.guide import Guide
@@ -16,11 +18,11 @@ from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.seeds import MAX_CONFIGS, deals_everything, is_blind
 from gpuemu_core.model.signature import leading_rank
-from gpuemu_core.model.steps import Steering, Step
+from gpuemu_core.model.steps import RecordedCase, Steering, Step
 from gpuemu_core.run.dealing import PLAIN_CASES, may_be_longest
 from gpuemu_core.run.gaps import FIRST_GAP, gap_numbers
 
-FIRST_RECORDED = 2**20
+_FIRST_RECORDED = 2**20  # past any number that can be asked for
 # How often a config is offered again after the cases that drew it were rejected or inconclusive.
 _CONFIG_RETRIES = 6
 _CASES_PER_LONG_SUM = 4
@@ -83,7 +85,10 @@ class Schedule:
             yield from self._until(
                 min(self._dealt // 2 + 1, _AHEAD_WHILE_STEERING if closely else _MOST_AHEAD)
             )
-        self.ahead += [self._step(FIRST_RECORDED + number) for number in range(len(self._header.recorded))]
+        recorded = msgspec.convert(self._header.recorded, list[RecordedCase])
+        self.ahead += [
+            replace(self._step(at), recorded=case) for at, case in enumerate(recorded, _FIRST_RECORDED)
+        ]
         # The last may give way to the first call, so it has to know of every failure.
         yield from self._until(0)
         self._dealt += 1

@@ -212,6 +212,8 @@ class Attempt:
                 finding = check.judge()
                 if finding.example and len(self.site.signatures) < _MOST_EXAMPLES:
                     self.site.signatures[finding.example] = None
+                if not self.is_generated:
+                    self.site.note_shapes(finding, check)
                 outcome = self._report(finding, check)
         except BaseException as error:  # noqa: BLE001 - even a reference that calls sys.exit is only counted
             outcome = inconclusive(str(error)) if isinstance(error, Undefined) else error

@@ -34,6 +34,7 @@ class Config:
     time_budget: Annotated[float, parse_share] = 0.005
     queue_size: Annotated[int, _room] = _DEFAULT_BYTES
     snapshots: Annotated[int, _size] = 0  # the bytes that they may take on disk
+    shapes: Annotated[bool, _switch] = True  # Those of checked calls are left in the store.
     metrics_address: Annotated[tuple[str, int] | None, _address] = None
 
 
@@ -58,6 +59,12 @@ def parse_share(given: object) -> float:
     if not 0 <= share <= 1:
         raise UsageError("give a share from 0 to 1, such as 0.05 or 5%")
     return share
+
+
+def _switch(text: str) -> bool:
+    if text not in _YES and text not in _NO:
+        raise UsageError("give on or off")
+    return text in _YES
 
 
 def _size(text: str) -> int:

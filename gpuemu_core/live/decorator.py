@@ -27,6 +27,7 @@ from gpuemu_core.live.contracts import (
 )
 from gpuemu_core.live.op_calls import OpContract
 from gpuemu_core.live.proxy import proxy_for
+from gpuemu_core.live.seen_shapes import SEEN
 from gpuemu_core.live.site import LiveSite
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.live.worker import WORKER
@@ -96,6 +97,7 @@ def flush(timeout: float | None = None) -> bool:
     for adapter in frameworks.adapters() if TALLIES else ():
         adapter.drain()
     done = WORKER.flush(timeout)
+    SEEN.write()
     metrics.publish()
     return done
 

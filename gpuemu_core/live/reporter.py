@@ -22,6 +22,7 @@ from gpuemu_core.live.reference_calls import ReferenceContract
 from gpuemu_core.live.sampler import Sampler
 from gpuemu_core.live.saved.calls import Saving, completed
 from gpuemu_core.live.saved.remembering import Remembered
+from gpuemu_core.live.seen_shapes import SEEN
 from gpuemu_core.live.tallies import tally_for
 from gpuemu_core.live.worker import Cancelled
 from gpuemu_core.model.registration import registration_of
@@ -56,6 +57,13 @@ class Reporter:
         notes += filter(None, [shown.details.get("operation")])
         notes += [f"it would pass as {other}" for other in filter(None, [shown.details.get("passes_as")])]
         return replace(shown, comparison=None), notes + self._store(finding, check)
+
+    def note_shapes(self, finding: Finding, check: Check) -> None:
+        try:
+            if self.config.shapes:
+                SEEN.note(self.name, lambda: self._target, finding.op, check)
+        except Exception as error:  # noqa: BLE001 - the verdict stands
+            self.tally.log_once(logging.INFO, "shapes", f"shapes cannot be recorded: {described(error)}")
 
     def skip_reason(self, error: BaseException) -> str:
         """Logs it too."""

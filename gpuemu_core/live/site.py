@@ -24,6 +24,7 @@ from gpuemu_core.live.op_calls import OpCheck, OpContract
 from gpuemu_core.live.privacy import described
 from gpuemu_core.live.reference_calls import ReferenceCheck, ReferenceContract
 from gpuemu_core.live.reporter import Reporter
+from gpuemu_core.live.seen_shapes import SEEN
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.live.worker import WORKER
 from gpuemu_core.live.wrapper import KeyOf, write_wrapper
@@ -277,6 +278,7 @@ def _get_ready() -> None:
     """A forked worker has neither the thread nor its parent's arrangements for the end."""
     WORKER.start()
     WORKER.add_tick(notices.CENSUS.tick)
+    WORKER.add_tick(SEEN.tick)
     exits.at_end(_finish)
     exits.outlast_termination()
 
@@ -285,6 +287,7 @@ def _finish() -> None:
     try:
         WORKER.close()
     finally:
+        SEEN.write()
         metrics.publish()
         for site in list(SITES.values()):
             site.noted_gaps()

@@ -135,7 +135,7 @@ class Header:
     # What the first call left out. A wrapper that has fallen back once may never try its kernel again.
     unchecked: Sequence[str] = ()
     never_ran: Sequence[str] = ()
-    recorded: Sequence[Mapping[str, Any]] = ()  # the cases that `shapes_from` adds; see inputs/recorded.py
+    recorded: Sequence[Mapping[str, Any]] = ()  # the cases that `shapes_from` adds, as RecordedCase has them
 
     @property
     def place(self) -> str:

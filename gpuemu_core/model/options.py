@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
@@ -44,6 +45,7 @@ class Options:
     calibration: str | None = None
     dims: Mapping[str, str] | None = None  # each dimension's sizes, as `--dim` spells them
     constraints: tuple[str, ...] | None = None
+    shapes_from: str | None = None  # a path
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -54,7 +56,9 @@ class Options:
 
     def to_json(self) -> dict[str, Any]:
         # Left out when unset: a journal is resumed only if its options are spelt the same.
-        given = {k: v for k, v in asdict(self).items() if v or k not in ("dims", "constraints")}
+        given = {
+            k: v for k, v in asdict(self).items() if v or k not in ("dims", "constraints", "shapes_from")
+        }
         if self.engine == Options.engine:
             del given["engine"]
         return {**given, "seed": format_seed(self.seed)}
@@ -140,6 +144,13 @@ def parse_engine(value: Any) -> str:
     return name
 
 
+def _path(value: Any) -> str | None:
+    """An empty one switches a setting off."""
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise UsageError(f"shapes_from must be the path of a file or of a store, not {value!r}")
+    return os.fspath(value) or None
+
+
 def _timeout(value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise UsageError(f"timeout must be a positive number of seconds, not {value!r}")
@@ -161,6 +172,7 @@ _PARSERS: dict[str, Any] = {
     "layouts": lambda value: canonical_layouts(_words(value)),
     "framework": str,
     "calibration": str,
+    "shapes_from": _path,
     "dims": lambda value: {name: _spelt(sizes) for name, sizes in parse_dims(value).items()},
     "constraints": lambda value: tuple(parse_expression(each).text for each in _listed(value)),
     "device": _device,

@@ -28,6 +28,19 @@ class Steering:
 
 
 @dataclass(frozen=True)
+class RecordedCase:
+    """A call that a live check recorded, as a campaign can afford to make it."""
+
+    sizes: Mapping[str, int]
+    dtype: str
+    strides: Mapping[str, tuple[int, ...]]  # of the arrays that are not dense
+    cut_from: Mapping[str, int]  # the recorded sizes that were cut
+    slowness: int = 1  # It is so many times the largest dealt case, and gets so many timeouts.
+    values: str = "gaussian"
+    notes: tuple[str, ...] = ()  # The first case says what became of them all.
+
+
+@dataclass(frozen=True)
 class Allowance:
     """For running launches a second time, as compiled code: what a case may spend, or what it has left."""
 
@@ -45,6 +58,7 @@ class Step:
     rank: int | None = None  # in place of a built-in's usual one
     records_coverage: bool = False
     seed: int | None = None  # of a case that is run in place of the one that the number deals
+    recorded: RecordedCase | None = None  # likewise
     is_last: bool = False  # of those that were asked for: it may give way to a wrong first call
     # The rest tell of earlier cases.
     allowance: Allowance = Allowance()  # the driver fills it in
@@ -52,8 +66,12 @@ class Step:
     mixes_up_shapes: bool = False  # One crashed or returned a wrong shape.
     named_sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in refusals, by dtype
 
+    @property
+    def slowness(self) -> int:
+        return self.recorded.slowness if self.recorded else 1
+
     def to_json(self) -> Any:
-        return msgspec.to_builtins(self)
+        return msgspec.to_builtins(self, enc_hook=lambda number: number.item())  # Guidance counts in numpy.
 
     @classmethod
     def from_json(cls, data: Any) -> Step:

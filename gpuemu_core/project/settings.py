@@ -19,13 +19,13 @@ _OWN = ("kernels", "jobs", "budget")
 # Our own plugins' tables. Any other table is left to an outside plugin, unless it looks like a slip.
 _TABLES = ("lint", "ci")
 SINGULARS = {"dtypes": "dtype", "layouts": "layout", "dims": "dim", "constraints": "constraint"}
-_PLURALS = {singular: plural for plural, singular in SINGULARS.items()}
+_SPELLINGS = {"shapes-from": "shapes_from", **{singular: plural for plural, singular in SINGULARS.items()}}
 T = TypeVar("T")
 
 
 def campaign_table(table: Mapping[str, Any]) -> dict[str, Any]:
     """Checked options, which may be spelt as the command line's flags are."""
-    options = {_PLURALS.get(key, key): value for key, value in table.items()}
+    options = {_SPELLINGS.get(key, key): value for key, value in table.items()}
     Options.parse(options)
     return options
 
@@ -65,7 +65,7 @@ def _sorted(table: object) -> dict[str, Any]:
         raise UsageError("it must be a table")
     options, tables = {}, {}
     for key, value in table.items():
-        if _PLURALS.get(key, key) in _OPTIONS:
+        if _SPELLINGS.get(key, key) in _OPTIONS:
             options[key] = value
         elif key not in _OWN:
             if not isinstance(value, dict) or (
