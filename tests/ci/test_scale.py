@@ -204,3 +204,34 @@ def test_a_budget_is_positive_or_refused(text):
         assert parse_budget(text) > 0
     except UsageError as error:
         assert repr(text) in str(error)
+
+
+BRANCHY = """
+    if count("branchy") == 30 and Path("interrupt").exists(): time.sleep(600)
+    if x.shape[1] == 70 and x.shape[0] == 3:
+        return 2 * x
+    if x.shape[1] > 70:
+        return x
+    return x + x
+"""
+
+
+def test_a_resumed_campaign_is_steered_and_covered_as_a_whole_one_is(project):
+    project.kernels(branchy=BRANCHY)
+    project.write("interrupt", "")
+    process = start("ci", "-n", "40")
+    wait_until(lambda: len(project.calls("branchy")) == 30)
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    (journal,) = Store().root.rglob("*.json")
+    assert journal.stat().st_size < 30 * 600
+    Path("interrupt").unlink()
+    resumed = project.ci("-n", 40, "--resume")[1]["branchy"]
+    assert {**resumed, "seconds": 0} == {**project.ci("-n", 40)[1]["branchy"], "seconds": 0}
+
+
+def test_jobs_that_have_no_kernel_join_a_campaign(project):
+    project.kernels(alone="count('alone'); time.sleep(0.02); " + GOOD)
+    whole = findings(project.ci("-n", 12)[1])
+    assert len(set(project.calls("alone"))) == 1
+    assert findings(project.ci("-n", 12, "--jobs", 2)[1]) == whole and len(set(project.calls("alone"))) == 3
