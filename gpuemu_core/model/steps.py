@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -24,7 +24,9 @@ class Steering:
     family: str | None = None
     spread: float | None = None
     planted: tuple[float, ...] = ()
-    past_peak: bool = False  # The op's own scalar brings such values back to a size that can be judged.
+    scaled_to: Literal["cap", "slope"] | None = (
+        None  # In place of `spread`, one that suits such a scalar of the op.
+    )
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ _CAMPAIGN = 100  # What dealt cases reach often enough in so many needs no help.
 _NEW_CODE, _NEW_OUTCOME = 10, 3
 _REFUSALS = 2
 _RARE = 0.15
-_MOST_WISHES, _MOST_PAIRS = 8, 24
+_MOST_WISHES, _MOST_SIDES, _MOST_PAIRS = 8, 64, 24
+_PAIRED, _VARIED_AT_ONCE = 3, 3
 _LARGE, _CASES_PER_LARGE = 2**19, 12
 _OPTIONAL_LAG = 4
 
@@ -49,7 +50,7 @@ class Guide:
         self._history, self._reviewed = History(), 0
         self._wanted: list[_Wanted] = []
         self._tests: list[str] = []  # goals that tell cases apart, and may be what lets one reach a line
-        self._sides: list[Target] = []
+        self._reached: list[tuple[Target, np.ndarray]] = []  # with the cases that met it
         self._tries: Counter[Hashable] = Counter()
         self._refusals: Counter[Hashable] = Counter()
         self._answered: set[Hashable] = set()  # that have had a case which the kernel took
@@ -115,9 +116,10 @@ class Guide:
                 -target.wanted,
             ):
                 targets[key] = target
-        self._sides = [target for target in targets.values() if target.wanted == SIDE]
+        judged = ((each, history.where(each.goals) & history.judged) for each in targets.values())
+        self._reached = [(target, met) for target, met in judged if met.any()]
         dtypes, ranks = history.taken()
-        self._tests = [target.goals[0] for target in self._sides]
+        self._tests = [target.goals[0] for target in targets.values() if target.wanted == SIDE]
         self._tests += [
             f"{DENSE} == 1",
             *(f"{IS}{name} == 1" for name in dtypes),
@@ -164,20 +166,30 @@ class Guide:
                 steer = partial(self._like, keys[0], reached)
                 yield _Wanted(keys, wanted, int((reached & history.judged).sum()), not code, steer)
 
-    def _pairs(self) -> Iterator[Target]:
-        """Sides of two tests, each of which was reached, though never together."""
-        history = self._history
-        met = [(side, history.where(side.goals) & history.judged) for side in self._sides]
-        apart = (
-            Target(one.line, (*one.goals, *other.goals), 1, one.cases, is_optional=True)
-            for (one, first), (other, second) in itertools.combinations(met, 2)
-            if first.any() and second.any() and not (first & second).any() and _may_meet(one, other)
+    def _pairs(self) -> list[Target]:
+        """Sides of two tests, each of which was reached, though never together. Neighbours in the source first."""
+        met = [(side, cases) for side, cases in self._reached if side.wanted == SIDE]
+        apart = [
+            (one, other)
+            for (one, first), (other, second) in itertools.combinations(met[:_MOST_SIDES], 2)
+            if not (first & second).any() and _may_meet(one.goals, other.goals)
+        ]
+        apart.sort(
+            key=lambda pair: (
+                pair[0].is_optional + pair[1].is_optional,
+                abs(pair[0].line[1] - pair[1].line[1]),
+            )
         )
-        return itertools.islice(apart, _MOST_PAIRS)
+        pairs = []
+        for one, other in apart[:_MOST_PAIRS]:
+            is_optional, cases = one.is_optional or other.is_optional, min(one.cases, other.cases, key=len)
+            goals = tuple(dict.fromkeys([*one.goals, *other.goals]))
+            pairs.append(Target(one.line, goals, 1 if is_optional else _PAIRED, cases, is_optional))
+        return pairs
 
     def _towards(self, target: Target, met: np.ndarray, rng: Rng, tries: int) -> Steering:
         guards = self._guards(self._history.among(list(target.cases)), rng if tries else None)
-        return Steering(target.reason, target.goals, (*guards, *self._variety(met, rng, tries)))
+        return Steering(target.reason, target.goals, (*guards, *self._variety(met, target.goals, rng, tries)))
 
     def _with_values(self, target: ValueTarget, rng: Rng, tries: int) -> Steering:
         guards = self._guards(self._history.among(list(target.cases))) if target.cases else []
@@ -193,7 +205,7 @@ class Guide:
         return replace(
             before,
             reason=f"{PurePath(outcome[0].file).name}:{outcome[0].line}",
-            wishes=(*guards, *self._variety(reached, rng, tries), *sizes),
+            wishes=(*guards, *self._variety(reached, before.goals, rng, tries), *sizes),
             family=parent.family if needs_values and self._steers_values else None,
         )
 
@@ -210,20 +222,15 @@ class Guide:
         doubts = {test: min(shares[test] ** int(cases.sum()), 0.5) for test in guards}
         return [test for test in guards if not rng.chance(max(doubts[test], _RARE / int(cases.sum())) * 1.5)]
 
-    def _variety(self, cases: np.ndarray, rng: Rng, tries: int) -> list[str]:
-        """Another dtype, and the sides of other tests that none of these cases has had."""
-        history = self._history
-        dtypes, ranks = history.taken()
-        unmet = (
-            [side for side in self._sides if not (history.where(side.goals) & cases).any()]
-            if cases.any()
-            else []
-        )
-        usual = [side.goals for side in rng.shuffled(unmet)[:2]]
-        usual += [(f"{RANK} == {rng.choice(ranks)}",)] * rng.chance(0.25)
+    def _variety(self, cases: np.ndarray, goals: Sequence[str], rng: Rng, tries: int) -> list[str]:
+        """Another dtype, and some targets that other cases have met and none of these has."""
+        dtypes, ranks = self._history.taken()
+        unmet = [each.goals for each, met in self._reached if cases.any() and not (met & cases).any()]
+        others = [each for each in rng.shuffled(unmet) if _may_meet(goals, each)][:_VARIED_AT_ONCE]
+        others += [(f"{RANK} == {rng.choice(ranks)}",)] * (len(ranks) > 1 and rng.chance(0.25))
         return [
             f"{IS}{dtypes[tries % len(dtypes)]} == 1",
-            *(" and ".join(f"({goal})" for goal in goals) for goals in usual),
+            *(" and ".join(f"({goal})" for goal in each) for each in others),
         ]
 
 
@@ -231,8 +238,15 @@ def _names(goals: Sequence[str]) -> set[str]:
     return {name for goal in goals if (expression := parsed(goal)) for name in expression.names}
 
 
-def _may_meet(one: Target, other: Target) -> bool:
-    """Two tests of one size mostly exclude each other, unless one is of its remainder."""
-    if one.line == other.line:
-        return False
-    return not _names(one.goals) & _names(other.goals) or ("%" in one.goals[0]) != ("%" in other.goals[0])
+def _may_meet(one: Sequence[str], other: Sequence[str]) -> bool:
+    """Two tests of one size mostly exclude each other, unless one is of its remainder and the other is a bound."""
+    for first, second in itertools.product(one, other):
+        if first != second and _names([first]) == _names([second]):
+            remainders = ["%" in goal for goal in (first, second)]
+            is_exact = any(
+                "==" in goal and "%" not in goal and not goal.startswith("not") for goal in (first, second)
+            )
+            is_opposite = first in second or second in first
+            if is_exact or is_opposite or not any(remainders):
+                return False
+    return True

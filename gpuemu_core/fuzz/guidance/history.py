@@ -61,7 +61,8 @@ class History:
         is_new = steering is not None or any(outcome not in self.outcomes for outcome in reached)
         if at >= (_MOST_KEPT if is_new else _KEPT_ANYWAY):
             return
-        self._note_dims(case)
+        if case.status != "rejected" or not self.dims:
+            self._note_dims(case)
         is_dense = not case.layouts.keys() & case.shapes.keys()
         self.rows.append(
             Row(

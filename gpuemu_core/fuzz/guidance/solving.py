@@ -78,10 +78,11 @@ class _Search:
         if self._steering.goals and not self._goals:
             return None
         found: list[Choice] = []
+        first = self._rng.below(3) // 2
         for attempt in range(_ATTEMPTS):
             # Wishes may be what makes a case too large, so the later attempts do without the lesser ones.
             wishes = self._wishes[: len(self._wishes) >> attempt // 2]
-            choice = self._scattered() if attempt % 2 else self._start
+            choice = self._scattered() if (attempt + first) % 2 else self._start
             for _ in range(_PASSES):
                 choice = self._improved(choice, wishes, thorough=attempt >= _ATTEMPTS - 2)
                 if self._meets(choice, [*self._goals, *wishes]):
@@ -144,7 +145,9 @@ class _Search:
             )
             multiples = (whole[:, None] * np.arange(_MULTIPLES + 1)).ravel()
             shifts = np.concatenate([[-1, 0, 1], whole[:_MULTIPLES]])
-            products = np.outer(whole, np.concatenate([whole - 1, whole, whole + 1])).reshape(-1, 1) + shifts[:3]
+            products = (
+                np.outer(whole, np.concatenate([whole - 1, whole, whole + 1])).reshape(-1, 1) + shifts[:3]
+            )
             wanted = [np.arange(130), (multiples[:, None] + shifts).ravel(), products.ravel()]
             wanted += [
                 np.ldexp(

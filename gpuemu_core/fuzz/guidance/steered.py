@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.fuzz.guidance.solving import solved
 from gpuemu_core.inputs.case import UPSTREAM, Case
+from gpuemu_core.inputs.scalars import scalar_choices
 from gpuemu_core.model.domains import Between, Logits
 from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.model.steps import Steering
 
 # The largest of the values drawn is about so many times their root mean square.
 _PEAK_PER_SPREAD = 4
+_PAST_EXP = 128.0  # exp2 overflows there, and exp before
+_CAPS, _SLOPES = (1.5, 2.0**17), (2.0**-6, 0.25)
 
 
 def steered(dealt: Case, steering: Steering, number: int) -> Case | None:
     """None if the op has no such case. Its seed is below those of any mapping, so only its record makes it again."""
+    if steering.scaled_to:
+        if (scaled := _scaled(dealt, steering)) is None:
+            return None
+        steering = scaled
     choice = solved(dealt, steering)
     if choice is None:
         return None
@@ -43,6 +51,25 @@ def steered(dealt: Case, steering: Steering, number: int) -> Case | None:
     )
 
 
+def _scaled(dealt: Case, steering: Steering) -> Steering | None:
+    """A cap divides what goes into an exponential, and a slope multiplies it. The kernel may have it built in."""
+    op, rng, is_cap = dealt.op, Rng(dealt.seed, "scalar"), steering.scaled_to == "cap"
+    low, high = _CAPS if is_cap else _SLOPES
+    found = []
+    for param in op.arguments:
+        if param.scalar_type == "float" and param.name in (*op.omitted, *dealt.free_scalars):
+            choices = [param.default] if param.name in op.omitted else scalar_choices(op, param.name, (), rng)
+            if suited := [
+                each for each in choices if isinstance(each, int | float) and low < abs(each) < high
+            ]:
+                found.append((param.name, (max if is_cap else min)(suited, key=abs)))
+    if not found:
+        return None
+    name, value = rng.choice(found)
+    goals = () if name in op.omitted else (f"{name} == {value!r}",)
+    return replace(steering, goals=goals, spread=_PAST_EXP * abs(value) ** (1 if is_cap else -1))
+
+
 def _values(dealt: Case, steering: Steering, dtype: str) -> dict[str, Any] | None:
     """Only an input that may hold any number within its bounds is given other values."""
     op = dealt.op
@@ -56,7 +83,8 @@ def _values(dealt: Case, steering: Steering, dtype: str) -> dict[str, Any] | Non
     if steering.operand >= len(free):
         return None if steering.spread or steering.planted else {}
     name, changes = free[steering.operand], dict[str, Any]()
-    peak = math.inf if steering.past_peak else getattr(domains[name], "peak", math.inf)
+    # A cap brings values back to a size that can be judged.
+    peak = math.inf if steering.scaled_to == "cap" else getattr(domains[name], "peak", math.inf)
     if steering.spread or steering.planted:
         changes["values"] = {name: steering.family or "gaussian"}
     elif steering.family:

@@ -39,6 +39,7 @@ class Target:
 def size_targets(history: History) -> list[Target]:
     found: list[Target] = []
     loose: dict[Constant, frozenset[int]] = {}
+    explained: set[tuple[Line, float]] = set()
     divisors: dict[Line, int] = defaultdict(int)
     for (line, text), seen in sorted(history.conditions.items(), key=lambda each: -len(each[1])):
         cases, formulas, needs = frozenset(history.lines[line]), {}, set()
@@ -49,15 +50,20 @@ def size_targets(history: History) -> list[Target]:
                 formulas[name] = fitted[0]
                 needs |= {f"{DENSE} == 1"} if fitted[1] else set()
         sides, edges, constants = _read(text, tuple(formulas.items()))
-        loose |= {
-            Constant(*line, value, "divisor" if divides else "size"): cases for value, divides in constants
+        explained |= {(line, number) for number in _numbers_of(text)} - {
+            (line, value) for value, _ in constants
         }
+        for value, divides in constants:
+            if not _is_usual(value) or value >= _LIKELY_A_COUNT:
+                loose[Constant(*line, value, "divisor" if divides else "size")] = cases
         is_plain_tile = _is_a_usual_division(text)
         divisors[line] += is_plain_tile
         if not is_plain_tile or divisors[line] <= _MOST_DIVISORS:
             found += [Target(line, (*goals, *needs), SIDE, cases, is_plain_tile) for goals in sides]
             found += [Target(line, (*goals, *needs), _EDGE, cases, is_plain_tile) for goals in edges]
-    loose |= {each: frozenset(cases) for each, cases in history.constants.items() if each.role != "value"}
+    for each, came in history.constants.items():
+        if each.role != "value" and ((each.file, each.line), each.value) not in explained:
+            loose[each] = frozenset(came)
     return [*found, *_from_constants(history, loose)]
 
 
@@ -131,7 +137,9 @@ def _varies(node: ast.expr) -> bool:
 
 def _edges(test: ast.expr) -> Iterator[tuple[str, ...]]:
     match test:
-        case ast.Compare(left=ast.BinOp(left=size, op=ast.Mod(), right=tile), ops=[ast.Eq() | ast.NotEq()]):
+        case ast.Compare(
+            left=ast.BinOp(left=size, op=ast.Mod(), right=tile), ops=[ast.Eq() | ast.NotEq()]
+        ) if _varies(size):
             n, block = f"({ast.unparse(size)})", f"({ast.unparse(tile)})"
             yield f"{n} % {block} == 1", f"{n} > {block}"
             yield f"{n} % {block} == {block} - 1", f"{n} > {block}"
@@ -147,6 +155,11 @@ def _edges(test: ast.expr) -> Iterator[tuple[str, ...]]:
                 isinstance(each, ast.Constant) and isinstance(each.value, float) for each in ast.walk(test)
             ):
                 yield (f"{one} == {other} + {_ORDERS[type(order)]}",)
+
+
+@functools.lru_cache(1024)
+def _numbers_of(text: str) -> list[int]:
+    return [number for number, _ in _numbers(ast.parse(text, mode="eval").body)] if parsed(text) else []
 
 
 def _numbers(node: ast.expr) -> list[tuple[int, bool]]:

@@ -9,19 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-import numpy as np
-
 from gpuemu_core.fuzz.guidance.history import History, Line
-from gpuemu_core.fuzz.guidance.variables import HAS, IS
+from gpuemu_core.fuzz.guidance.variables import IS
 from gpuemu_core.model.coverage import OUTCOMES, Site
 from gpuemu_core.model.steps import Steering
 
-# exp overflows past 11.1 in float16 and past 88.7 in float32, and exp2 at 128.
-_EXP_SPREADS, _PAST_EXP = (12.0, 64.0), 128.0
+# exp overflows past 11.1 in float16 and past 88.7 in float32, or at so many times a cap that divides its input.
+_EXP_SPREADS = (12.0, 64.0, 8192.0)
 # Numbers outside these are guards and stand-ins for infinity, which no input is meant to meet.
 _LEAST, _MOST = 1e-4, 2.0**24
 _MOST_SPREAD = 2.0**15
-_LEAST_SLOPE = 2.0**-6
 _DEALT_RANGE = (2.0**-6, 16.0)
 _DEALT_OFTEN = frozenset({0.0, 0.5, 1.0, 2.0, 3.0})
 _NEAR = (1.0, 1 + 2.0**-20, 1 - 2.0**-20, 1 + 2.0**-7, 1 - 2.0**-7, 1.0625, 0.9375, 1.5)
@@ -41,13 +38,12 @@ def value_targets(history: History) -> Iterator[ValueTarget]:
     dtypes, _ = history.taken()
     # The square of a large float16 overflows, in right kernels too.
     roomy = [name for name in _WIDE_RANGE if name in dtypes] or list(dtypes)
-    for spread, dtype in zip(_EXP_SPREADS, (dtypes[-1], roomy[0]), strict=True):
-        yield ValueTarget(
-            Steering("where exp overflows", wishes=(_of(dtype),), spread=spread), is_optional=True
-        )
-    for steering in _from_scalars(history):
-        for dtype, family in zip(itertools.cycle(roomy), ("gaussian", "uniform", "positive")):
-            yield ValueTarget(replace(steering, wishes=(_of(dtype),), family=family))
+    for spread, dtype in zip(_EXP_SPREADS, (dtypes[-1], roomy[-1], roomy[0]), strict=True):
+        scaling = Steering("where exp overflows", wishes=(_of(dtype),), spread=spread)
+        yield ValueTarget(scaling, is_optional=True)
+    for dtype, family in zip(itertools.cycle(roomy), ("gaussian", "uniform", "positive")):
+        scaling = Steering("where exp overflows", wishes=(_of(dtype),), family=family)
+        yield from (ValueTarget(replace(scaling, scaled_to=kind)) for kind in ("cap", "slope"))
     by_line: dict[Line, list[float]] = defaultdict(list)
     cases: dict[Line, set[int]] = defaultdict(set)
     for constant, seen in history.constants.items():
@@ -64,7 +60,9 @@ def value_targets(history: History) -> Iterator[ValueTarget]:
             for operand in range(1, _OTHER_OPERANDS + 1):
                 yield ValueTarget(replace(planting, wishes=(_of(roomy[0]),), operand=operand), came)
         is_one_sided = _is_one_sided(history, line)
-        far = [each for each in numbers if is_one_sided or not _DEALT_RANGE[0] <= abs(each) <= _DEALT_RANGE[1]]
+        far = [
+            each for each in numbers if is_one_sided or not _DEALT_RANGE[0] <= abs(each) <= _DEALT_RANGE[1]
+        ]
         for spread, family in _spreads(far):
             scaling = Steering(reason, wishes=(_of(roomy[0]),), family=family, spread=spread)
             yield ValueTarget(scaling, came, is_optional=not is_one_sided)
@@ -72,27 +70,6 @@ def value_targets(history: History) -> Iterator[ValueTarget]:
 
 def _of(dtype: str) -> str:
     return f"{IS}{dtype} == 1"
-
-
-def _from_scalars(history: History) -> Iterator[Steering]:
-    """A cap divides what goes into an exponential, and a slope multiplies it."""
-    for name, column in history.columns.items():
-        values = (
-            np.abs(column[np.isfinite(column) & ~history.refused]) if HAS + name in history.columns else []
-        )
-        if len(values) and column.dtype.kind == "f":
-            reason, most, least = f"the scale of {name}", float(np.max(values)), float(np.min(values))
-            if 1 < most <= _MOST / _PAST_EXP:
-                yield Steering(
-                    reason,
-                    (f"{name} == {most!r} or {name} == -{most!r}",),
-                    spread=_PAST_EXP * most,
-                    past_peak=True,
-                )
-            if _LEAST_SLOPE <= least < 1 / 4:
-                yield Steering(
-                    reason, (f"{name} == {least!r} or {name} == -{least!r}",), spread=_PAST_EXP / least
-                )
 
 
 def _around(numbers: Sequence[float]) -> tuple[float, ...]:
