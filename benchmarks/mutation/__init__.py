@@ -1,1 +1,1 @@
-"""A mutation score on third-party Triton kernels. docs/mutation.md describes the study."""
+"""A mutation score on third-party Triton and CUDA kernels. docs/mutation.md describes the study."""

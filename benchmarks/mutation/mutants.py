@@ -1,12 +1,14 @@
-"""Listing a kernel's mutants, drawing a sample, and putting one in the kernel's place."""
+"""Listing a kernel's mutants, and putting one in the kernel's place."""
 
 import ast
 import contextlib
-import hashlib
-import itertools
 from dataclasses import dataclass, field
 
 from benchmarks.mutation.operators import OPERATORS, apply
+
+
+class NotRun(Exception):
+    """A mutant's change cannot run. The message is its outcome."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Mutant:
     variant: str
     source: str = field(repr=False)
     # The tests of the `if`s round the site, each with the outcome that leads to it.
-    guards: tuple[tuple[ast.expr, bool], ...] = field(repr=False)
+    guards: tuple[tuple[ast.expr, bool], ...] = field(default=(), repr=False)
 
     @property
     def id(self):
@@ -62,26 +64,7 @@ def _guards(tree, nodes):
 
 
 def population(subjects):
-    return [
-        mutant
-        for subject in subjects
-        for kernel in subject.kernels
-        for mutant in mutants_of(subject.name, kernel, subject.jit_function(kernel))
-    ]
-
-
-def draw(mutants, per_operator, seed):
-    """For each operator, take from each op in turn, in the order of a hash. No outcome has a say."""
-    ordered = sorted(mutants, key=lambda mutant: hashlib.sha256(f"{seed} {mutant.id}".encode()).digest())
-    drawn = []
-    for operator in OPERATORS:
-        piles = {}
-        for mutant in ordered:
-            if mutant.operator == operator:
-                piles.setdefault(mutant.subject, []).append(mutant)
-        in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*piles.values())))
-        drawn += itertools.islice(in_turn, per_operator)
-    return drawn
+    return [mutant for subject in subjects for mutant in subject.mutants()]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The six mutation operators. Each finds its sites in a kernel's syntax tree and edits the text in place.
+"""The mutation operators for Triton. Each finds its sites in a kernel's syntax tree and edits the text in place.
 
 An edit keeps every line where it was, so that a finding names the line of the installed file.
 """

@@ -6,13 +6,16 @@ from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 COMMITTED = Path(__file__).with_name("results.jsonl")
-MUTATED_PACKAGES = ("liger-kernel", "fla-core")
+MUTATED_PACKAGES = ("liger-kernel", "fla-core", "torch")
 
 
 def installed_versions():
-    return {name: importlib.metadata.version(name) for name in (*MUTATED_PACKAGES, "triton")}
+    """Without a suffix such as +cpu: those builds have the same headers."""
+    return {
+        name: importlib.metadata.version(name).partition("+")[0] for name in (*MUTATED_PACKAGES, "triton")
+    }
 
 
 def read(path):
@@ -28,13 +31,14 @@ def read(path):
     return header, by_id
 
 
-def resume(path):
+def resume(path, seed, iterations):
     """The rows so far, with the file ready for more."""
-    header, rows = {"format": FORMAT, "versions": installed_versions()}, {}
+    header = {"format": FORMAT, "versions": installed_versions(), "seed": seed, "iterations": iterations}
+    rows = {}
     if path.exists():
         stored, rows = read(path)
         if stored != header:
-            raise UsageError(f"{path} was measured on {stored['versions']}; name a new file")
+            raise UsageError(f"{path} was measured with {json.dumps(stored)}; name a new file")
     write(path, header, rows)
     return rows
 
@@ -47,5 +51,6 @@ def write(path, header, rows):
 
 
 def append(path, row):
+    """One short write, so that processes can share the file."""
     with path.open("a") as file:
         file.write(json.dumps(row) + "\n")

@@ -1,5 +1,6 @@
-"""The third-party ops under test: each one's public wrapper, its schema, and the kernels behind it."""
+"""The Triton ops that gpuemu's rules were tuned on: each one's public wrapper, its schema, and the kernels behind it."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Mapping
@@ -8,8 +9,10 @@ from dataclasses import dataclass, replace
 import torch
 
 import gpuemu
+from benchmarks.mutation.mutants import NotRun, installed, is_compiled_out, mutants_of
 from benchmarks.third_party_cases import imported
 from gpuemu_core.model.domains import Between
+from gpuemu_core.model.options import Options
 from gpuemu_core.ops import resolve_op
 
 
@@ -26,6 +29,9 @@ class Subject:
     typical: Mapping[str, object]
     ragged: Mapping[str, object]
 
+    language = "Triton"
+    timeout = Options.timeout
+
     @property
     def kernels(self):
         return self.forward + self.backward
@@ -36,6 +42,22 @@ class Subject:
         while not hasattr(found, "src"):  # autotuners and heuristics wrap it
             found = found.fn
         return found
+
+    def source(self, kernel):
+        return self.jit_function(kernel).src
+
+    def mutants(self):
+        for kernel in self.kernels:
+            yield from mutants_of(self.name, kernel, self.jit_function(kernel))
+
+    @contextlib.contextmanager
+    def holding(self, mutant):
+        """The unmutated campaign comes first: it shows which versions of the kernel the wrapper launches."""
+        function = self.jit_function(mutant.kernel)
+        if is_compiled_out(mutant, function):
+            raise NotRun("not reached")
+        with installed(function, mutant.source):
+            yield
 
 
 def liger(name):

@@ -1,8 +1,13 @@
 """Two ways to test a kernel: a default campaign, and `allclose` on one shape."""
 
+import functools
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 
-from benchmarks.mutation.mutants import installed, is_compiled_out
+from benchmarks.mutation.mutants import NotRun
 from gpuemu import Case
 from gpuemu_core.base import dtypes
 from gpuemu_core.fuzz.campaign import Campaign
@@ -12,24 +17,11 @@ from gpuemu_core.oracle.conduct import misconduct
 from gpuemu_core.oracle.references import forward_problem, gradient_problem
 from gpuemu_core.run.calls import call_kernel
 from gpuemu_core.run.refusals import settled
+from gpuemu_core.store.failures import Store
 
 ONE_SHAPE_DTYPES = ("float32", "bfloat16")
 # Each result gets the tightest of these, as both atol and rtol, at which the unmutated kernel passes.
 TOLERANCES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 2e-2, 5e-2, 1e-1, 1.0)
-
-
-class Unstored:
-    """Runs a campaign's cases without storing failures. A case in `done` is not run again."""
-
-    survives_crashes = False
-
-    def __init__(self, campaign, done=()):
-        self.campaign, self.header, self.done = campaign, campaign.header, dict(done)
-
-    def run(self, step):
-        if step.number not in self.done:
-            self.done[step.number] = self.campaign.run(step)
-        return self.done[step.number]
 
 
 def _results(observation):
@@ -40,7 +32,9 @@ class OneShape:
     """A hand-written test: Gaussian values, one shape, a float64 reference, gradients if the campaign has them."""
 
     def __init__(self, campaign, sizes, dtype):
-        self.subject = subject = campaign.subject
+        # Such a test runs the kernel once, so it does not also run it as compiled code.
+        options = replace(campaign.subject.options, engine="ttir")
+        self.subject = subject = replace(campaign.subject, options=options)
         self.case = case = Case(subject.op, sizes=sizes, dtype=dtype)
         seen = call_kernel(subject, case).observation
         problem = (subject.op, case.inputs, subject.adapter)
@@ -64,39 +58,56 @@ class OneShape:
 class Bench:
     """Everything that tests one op, with or without gradients. Making one runs the unmutated campaign."""
 
-    def __init__(self, subject, grad, iterations):
-        options = Options(iterations, framework="torch", device="emulated", grad=grad)
-        self.subject, self.campaign = subject, Campaign(subject.wrapper, subject.op, options)
-        self.runner = Unstored(self.campaign)
-        self.unmutated = drive(self.runner)
-        names = [name for name in ONE_SHAPE_DTYPES if name in subject.op.dtypes]
-        self.one_shape = {
+    def __init__(self, subject, grad, iterations=Options.iterations, seed=0):
+        self.subject = subject
+        self.options = Options(
+            iterations, seed, framework="torch", device="emulated", grad=grad, timeout=subject.timeout
+        )
+        self.campaign, self.unmutated = self._fuzz(until_failure=False)
+
+    @functools.cached_property
+    def one_shape(self):
+        names = [name for name in ONE_SHAPE_DTYPES if name in self.subject.op.dtypes]
+        return {
             label: [OneShape(self.campaign, sizes, name) for name in names]
-            for label, sizes in (("typical", subject.typical), ("ragged", subject.ragged))
+            for label, sizes in (("typical", self.subject.typical), ("ragged", self.subject.ragged))
         }
 
-    def try_mutant(self, mutant):
-        function = self.subject.jit_function(mutant.kernel)
-        nothing_narrower = mutant.operator == "narrow_accumulator" and self.subject.op.dtypes == ("float32",)
-        if nothing_narrower or is_compiled_out(mutant, function):
+    def try_mutant(self, mutant, is_trusted=False):
+        """A mutant that is trusted to be equivalent gets the one-shape tests, and no campaign."""
+        if mutant.operator == "narrow_accumulator" and self.subject.op.dtypes == ("float32",):
             return {"outcome": "not reached"}
-        with installed(function, mutant.source):
-            row = self._first_failure(mutant)
-            for label, tests in self.one_shape.items():
-                row[label] = next(filter(None, (test.finding() for test in tests)), None)
+        one_shape = self.one_shape  # its tolerances come from the unmutated kernel
+        try:
+            with self.subject.holding(mutant):
+                row = {"outcome": "trusted"} if is_trusted else self._first_failure(mutant)
+                for label, tests in one_shape.items():
+                    row[label] = next(filter(None, (test.finding() for test in tests)), None)
+        except NotRun as reason:
+            return {"outcome": str(reason)}
         return row
 
+    def _fuzz(self, until_failure):
+        """What `gpuemu.fuzz` does in one process, with a store that is thrown away."""
+        statuses = set()
+
+        def stop():
+            return "killed" if until_failure and "fail" in statuses else None
+
+        with tempfile.TemporaryDirectory() as folder:
+            campaign = Campaign(
+                self.subject.wrapper, self.subject.op, self.options, store=Store(Path(folder))
+            )
+            return campaign, drive(campaign, lambda case: statuses.add(case.status), stop)
+
     def _first_failure(self, mutant):
-        # A case that never launches the mutated kernel ends as it did without the mutation.
-        unaffected = {at: case for at, case in self.runner.done.items() if mutant.kernel not in case.launched}
-        runner, seen = Unstored(self.campaign, unaffected), []
-        result = drive(runner, seen.append, lambda: "killed" if seen and seen[-1].status == "fail" else None)
-        if result.failed:
-            last = result.cases[-1]
-            return {"outcome": "killed", "case": len(seen), "kind": last.kind, "cause": last.verdict.cause}
-        tried = [case for at, case in runner.done.items() if at not in unaffected]
-        if tried and all(case.status == "rejected" for case in tried):
-            return {"outcome": "does not compile"}
+        result = self._fuzz(until_failure=True)[1]
+        for number, case in enumerate(result.cases, 1):
+            if case.status == "fail":
+                return {"outcome": "killed", "case": number, "kind": case.kind, "cause": case.verdict.cause}
+        is_gone = mutant.kernel in self.unmutated.launched and mutant.kernel not in result.launched
+        if is_gone and result.rejected > self.unmutated.rejected:
+            raise NotRun("does not compile")
         new_warnings = set(result.warnings) - set(self.unmutated.warnings)
         return {
             "outcome": "survived",

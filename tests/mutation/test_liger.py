@@ -40,7 +40,7 @@ def liger_group_norm(x, weight, bias):
     return liger("group_norm")(x, weight, bias, x.shape[1], 1, 1e-5)
 
 
-# The defects that campaigns find in Liger's group norm, shown without the oracle.
+# The defects that campaigns find in Liger, shown without the oracle.
 
 
 def test_group_norm_sums_the_bias_gradient_in_half_precision():
@@ -63,3 +63,17 @@ def test_group_norm_loses_the_variance_beside_a_large_mean():
         result = liger_group_norm(x.cuda(), weight.cuda(), bias.cuda()).cpu()
     assert (F.group_norm(x, 1) - expected).abs().max() < 1e-3
     assert (result - expected).abs().max() > 0.1
+
+
+def test_cross_entropy_gives_transposed_logits_as_their_own_gradient():
+    with gpuemu.emulate():
+        logits = torch.arange(6.0, device="cuda").view(3, 2).T.requires_grad_()
+        liger("cross_entropy")(logits, torch.tensor([0, 1], device="cuda")).backward()
+        assert logits.grad.tolist() == logits.tolist()
+
+
+def test_total_variation_sums_a_row_in_half_precision():
+    with gpuemu.emulate():
+        p = torch.ones(1, 257, dtype=torch.bfloat16, device="cuda")
+        distance = liger("tvd")(p, torch.zeros_like(p), reduction="sum")
+        assert (distance.dtype, distance.item()) == (torch.float32, 128)  # not 128.5

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,8 +10,7 @@ import triton
 import triton.language as tl
 
 import gpuemu
-from benchmarks.mutation.mutants import draw, installed, mutants_of
-from benchmarks.mutation.operators import OPERATORS
+from benchmarks.mutation.mutants import installed, mutants_of
 from benchmarks.mutation.subjects import Subject
 from benchmarks.mutation.testing import Bench
 
@@ -83,15 +81,6 @@ def test_a_choice_made_at_compile_time_is_not_mutated():
     assert all("if DOUBLE == 1:" in each.source for each in MUTANTS)
 
 
-def test_the_draw_is_seeded_and_balanced_and_a_larger_one_extends_it():
-    both = MUTANTS + [replace(each, subject="twin") for each in MUTANTS]
-    drawn = draw(both, 2, seed=0)
-    assert drawn == draw(both[::-1], 2, seed=0) != draw(both, 2, seed=1)
-    assert set(Counter((each.subject, each.operator) for each in drawn).values()) == {1}
-    assert {each.operator for each in drawn} == set(OPERATORS)
-    assert set(drawn) < set(draw(both, 3, seed=0))
-
-
 def test_the_kernel_is_itself_again_afterwards():
     def total():
         with gpuemu.emulate():
@@ -122,6 +111,11 @@ def test_a_campaign_kills_what_one_typical_shape_misses(bench):
 
 def test_an_equivalent_mutant_survives(bench):
     assert bench.try_mutant(mutant("shift_bound", "stop + 1"))["outcome"] == "survived"
+
+
+def test_a_wrong_label_shows_even_without_a_campaign(bench):
+    row = bench.try_mutant(mutant("change_other", "to 1.0"), is_trusted=True)
+    assert row == {"outcome": "trusted", "typical": None, "ragged": "values"}
 
 
 def test_a_mutant_that_never_runs_is_no_kill(bench):

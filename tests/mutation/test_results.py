@@ -2,15 +2,13 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from benchmarks.mutation import rows, study
 from benchmarks.mutation.__main__ import main
-from benchmarks.mutation.report import Score
-
-DOCS = Path(__file__).parents[2] / "docs" / "mutation.md"
+from benchmarks.mutation.report import DOCS, Label, Score
+from gpuemu_core.base.errors import UsageError
 
 
 @pytest.fixture(scope="module")
@@ -18,42 +16,62 @@ def score():
     return Score.read(rows.COMMITTED)
 
 
-def test_the_results_are_every_mutant_and_nothing_else(score):
-    measured_on, installed = rows.read(rows.COMMITTED)[0]["versions"], rows.installed_versions()
+@pytest.fixture(scope="module")
+def mutants():
+    return {each.id: each.subject in study.HELD_OUT for each in study.choose()}
+
+
+def test_each_set_in_the_results_is_whole(score, mutants):
+    measured_on, installed = score.header["versions"], rows.installed_versions()
     assert all(measured_on[name] == installed[name] for name in rows.MUTATED_PACKAGES)
-    assert sorted(row["id"] for row in score.mutants) == sorted(each.id for each in study.choose())
-    tuning = {row["id"] for row in score.mutants if row.get("tuning")}
-    assert tuning == {each.id for each in study.choose(*study.TUNING_DRAW)}
+    measured = {row["id"]: row["held_out"] for row in score.mutants}
+    sets = {False, *measured.values()}
+    assert measured == {name: is_held_out for name, is_held_out in mutants.items() if is_held_out in sets}
 
 
-def test_exactly_the_survivors_have_labels(score):
-    assert score.labels.keys() == {row["id"] for row in score.having("survived")}
+def test_each_label_names_a_mutant_and_no_result_contradicts_it(score, mutants):
+    assert score.labels.keys() <= mutants.keys()
     assert not score.contradicted
 
 
 def test_the_docs_hold_the_measured_tables(score):
-    assert score.by_operator() in DOCS.read_text()
-    assert score.by_op() in DOCS.read_text()
+    page = DOCS.read_text(encoding="utf-8")
+    assert score.written_into(page) == page != replace(score, mutants=[]).written_into(page)
 
 
-def test_only_a_labelled_survivor_leaves_the_denominator():
-    outcomes = ["killed"] * 190 + ["survived"] * 11 + ["not reached", "does not compile"]
-    score = Score([], [{"id": str(at), "outcome": outcome} for at, outcome in enumerate(outcomes)], {})
+def scored(outcomes, equivalent=(), **facts):
+    facts = {"held_out": True, "language": "CUDA", **facts}
+    mutants = [{"id": at, "outcome": outcome, **facts} for at, outcome in enumerate(outcomes)]
+    return Score({}, [], mutants, {at: Label("equivalent", "") for at in equivalent})
+
+
+@pytest.mark.parametrize("fifth", ["survived", "trusted"])
+def test_only_a_labelled_survivor_leaves_the_denominator(fifth):
+    outcomes = ["killed"] * 196 + ["survived"] * 4 + [fifth, "not reached", "does not compile", "same code"]
+    score, labelled = scored(outcomes), scored(outcomes, [200])
     assert (len(score.non_equivalent), score.meets_target) == (201, False)
-    labelled = replace(score, labels={"190": "equivalent"})
     assert (len(labelled.non_equivalent), labelled.meets_target) == (200, True)
     assert not replace(labelled, unmutated=[{"cases": {"fail": 1}}]).meets_target
-    assert not replace(score, labels={"190": "equivalent", "0": "equivalent"}).meets_target
+    assert not scored(outcomes, [200, 0]).meets_target
+
+
+def test_the_target_needs_cuda_and_enough_that_are_held_out():
+    kills = ["killed"] * 200
+    assert scored(kills).meets_target
+    short = scored(kills[1:]), scored(kills, held_out=False), scored(kills, language="Triton")
+    assert not any(each.meets_target for each in short)
 
 
 def test_a_run_goes_on_after_a_torn_line(tmp_path):
     path = tmp_path / "results.jsonl"
-    assert rows.resume(path) == {}
+    assert rows.resume(path, 0, 100) == {}
     rows.append(path, {"id": "first"})
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b'{"id": "sec')
-    assert list(rows.resume(path)) == ["first"]
+    assert list(rows.resume(path, 0, 100)) == ["first"]
     rows.append(path, {"id": "second"})
     assert list(rows.read(path)[1]) == ["first", "second"]
+    with pytest.raises(UsageError, match="name a new file"):
+        rows.resume(path, 1, 100)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +79,8 @@ def test_a_run_goes_on_after_a_torn_line(tmp_path):
     [
         ("notes\n", "does not hold results"),
         ("no line break", "does not hold results"),
-        (json.dumps({"format": 2}) + "\n", "has format 2"),
-        (json.dumps({"format": 1, "versions": {"triton": "3.0"}}) + "\n", "name a new file"),
+        (json.dumps({"format": 1}) + "\n", "has format 1"),
+        (json.dumps({"format": 2, "versions": {"triton": "3.0"}}) + "\n", "name a new file"),
     ],
 )
 def test_another_file_is_refused_and_left_alone(tmp_path, capsys, content, message):

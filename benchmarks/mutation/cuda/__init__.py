@@ -1,0 +1,1 @@
+"""Mutants of CUDA C++: reading a function out of a header, changing it, and building it."""
