@@ -1,4 +1,4 @@
-"""The Triton ops that gpuemu's rules were tuned on: each one's public wrapper, its schema, and the kernels behind it."""
+"""The Triton ops that gpuemu was tuned on: the public wrapper of each, its schema, and the kernels behind it."""
 
 import contextlib
 import functools
