@@ -80,10 +80,12 @@ def to_numpy(name: str) -> np.dtype[Any]:
     return np.dtype(scalar_type)
 
 
+@functools.cache
 def is_float(dtype: str | np.dtype[Any]) -> bool:
     return "float" in name_of(dtype)
 
 
+@functools.cache
 def is_differentiable(dtype: str | np.dtype[Any]) -> bool:
     return is_float(dtype) and not name_of(dtype).startswith("float8")
 

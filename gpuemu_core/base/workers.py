@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import gc
 import sys
 import threading
 import traceback
 import warnings
+from collections.abc import Iterator
 
 COMPILER_POLL, LONGEST_COMPILE = 0.25, 900.0
 _MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+_OBJECTS_OF_A_FRAMEWORK = 1_000_000
 _COMPILERS = (
     "<frozen importlib._bootstrap>",
     "torch/_dynamo/convert_frame.py",
@@ -31,6 +35,17 @@ _COMPILERS = (
 def is_compiling() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return any(each.f_code.co_filename.endswith(_COMPILERS) for each, _ in traceback.walk_stack(frame))
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """For importing a framework: a sixth of that time goes on searching its objects for cycles, and finds none."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_OF_A_FRAMEWORK, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def settle_in() -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from gpuemu_core.base.children import Handle, Note, serve
 from gpuemu_core.base.copies import obstacle_to_forking, serve_copies, use_one_thread
 from gpuemu_core.base.lingering import many_calls
-from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compiling, settle_in
+from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compiling, settle_in, uncollected
 from gpuemu_core.fuzz import shrinking
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.model.options import Job
@@ -54,9 +54,10 @@ class _Handler:
         if action == "open":
             self._calls.close()
             job, store = Job.from_json(argument), Store(Path(request["store"]))
-            self._campaign = Campaign.load(
-                job, store=store, watch=self._watch, call_first=request["call_first"], first_ended=ended
-            )
+            with uncollected():
+                self._campaign = Campaign.load(
+                    job, store=store, watch=self._watch, call_first=request["call_first"], first_ended=ended
+                )
             self._calls.enter_context(many_calls())
             gc.freeze()  # What has been imported stays, and need not be searched for cycles again and again.
             return self._campaign.header.to_json()

@@ -70,9 +70,11 @@ class Between(Domain):
         if not dtypes.is_float(draw.dtype):
             return self._whole_numbers(draw)
         values = np.asarray(FAMILIES[draw.family](draw.rng, draw.shape, draw.dtype))
+        low, high = inward(self.low, draw.dtype, 1), inward(self.high, draw.dtype, -1)
+        if values.size and max(low, -self.peak) < values.min() and values.max() < min(high, self.peak):
+            return values
         finite = np.isfinite(values)
         folded = self._fold(np.where(finite, values, 0.0))
-        low, high = inward(self.low, draw.dtype, 1), inward(self.high, draw.dtype, -1)
         return np.where(finite, np.clip(folded, low, high), values)
 
     def _fold(self, values: np.ndarray) -> np.ndarray:

@@ -59,6 +59,8 @@ ARCHS = {
 
 def find_arch(name: str) -> Arch:
     """The arch that `sm_90`, `SM90`, `sm_90a`, `90` or `9.0` names."""
+    if isinstance(name, str) and name in ARCHS:
+        return ARCHS[name]
     spelt = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)[af]?", str(name).strip().lower())
     arch = ARCHS.get(f"sm_{spelt[1]}{spelt[2]}") if spelt else None
     if arch is None:

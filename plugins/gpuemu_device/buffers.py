@@ -21,6 +21,7 @@ UNWRITTEN = 0x80
 
 _EAGER_BYTES = 64 << 20
 _MARKED_BYTES = 256 << 20  # the most states that are written out to tell known bytes from unknown ones
+_UNBOUNDED = ctypes.c_char * (1 << 60)
 _MAP_NORESERVE = 0x4000  # Linux; the mmap module names it from Python 3.13 on
 
 
@@ -38,6 +39,11 @@ def lazy_pages(size: int) -> np.ndarray:
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, np.uint8, size)
+
+
+def memory_at(address: int) -> Any:
+    """A buffer with no end. One of the true size would be a new ctypes class for each size, and those are slow."""
+    return _UNBOUNDED.from_address(address)
 
 
 class Buffer:
@@ -139,7 +145,7 @@ class View:
 
     def values(self) -> np.ndarray:
         """The elements themselves, not copied."""
-        memory = (ctypes.c_char * self.buffer.nbytes).from_address(self.buffer.address)
+        memory = np.frombuffer(memory_at(self.buffer.address), np.uint8, self.buffer.nbytes)
         return self._over(memory, numpy_dtype(self.dtype))
 
     def mark_written(self) -> None:
@@ -182,14 +188,15 @@ class View:
         if self.buffer.inexact:
             return None
         held = self.values()
-        with np.errstate(all="ignore"):
-            if self.dtype not in self.buffer.twins:
+        if self.dtype not in self.buffer.twins:
+            with np.errstate(all="ignore"):
                 return held.astype(np.float64)
-            twins = self._twins()
-            rounded = twins.astype(np.float32).astype(held.dtype, copy=False)
-            if not np.count_nonzero(dtypes.bits(rounded) != dtypes.bits(held)):
-                return twins.copy("K")
-            return np.where(rounded == held, twins, held.astype(np.float64))
+        from gpuemu_device.llvm.twins import trusted_twins  # A real GPU needs no LLVM.
+
+        # In the order of memory, which the result keeps.
+        order = sorted(range(held.ndim), key=lambda axis: -self.strides[axis])
+        held, twins = (np.asarray(each.transpose(order), order="C") for each in (held, self._twins()))
+        return trusted_twins(held, twins, self.dtype).transpose([order.index(axis) for axis in sorted(order)])
 
     def set_exact_values(self, values: np.ndarray | None) -> None:
         """Record what the host computed in float64 before rounding it into this view; None: unknown."""

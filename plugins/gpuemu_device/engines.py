@@ -42,7 +42,7 @@ class Launcher:
             if not (allocation.on_device or allocation.pinned or tensor.numel() == 0):
                 return None
             self._reached[allocation.buffer] = allocation
-            self._arguments.append((name, view := view_of(tensor)))
+            self._arguments.append((name, view := view_of(tensor, allocation)))
             return view
 
     def resolve(self, address: int) -> Buffer | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 import types
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from gpuemu_core.sdk.basics import lingers, when_imported
 from gpuemu_device.recording import emulating
 
 ABSENT: Any = object()
+_FIND, _REPLACEMENT = operator.attrgetter("find"), operator.attrgetter("_replacement")
 
 
 class Patch:
@@ -23,7 +25,12 @@ class Patch:
         self.original: Any = getattr(owner, name, None)
         self._replacement = build(self)
         self._saved = ABSENT
-        self._attributes = vars(owner)
+        # What is in the attribute's place now.
+        self.find = (
+            functools.partial(type, owner)
+            if name == "__class__"
+            else functools.partial(vars(owner).get, name, ABSENT)
+        )
 
     def apply(self) -> None:
         self._saved = vars(self.owner).get(self.name, ABSENT)
@@ -32,8 +39,7 @@ class Patch:
         self._set(self._replacement)
 
     def renew(self) -> None:
-        """Whatever an earlier call put in the replacement's place must not outlast that call."""
-        if self._attributes.get(self.name, ABSENT) is not self._replacement:
+        if self.find() is not self._replacement:
             self._set(self._replacement)
 
     def undo(self) -> None:
@@ -78,9 +84,15 @@ class PatchSet:
                 self._is_lingering = self._may_linger and lingers(self._release)
                 self._users += self._is_lingering
             elif self._is_lingering and self._users == 1:
-                for patch in self._patches:
-                    patch.renew()
+                self._renew()
             self._users += 1
+
+    def _renew(self) -> None:
+        """Whatever an earlier call put in a patch's place must not outlast that call."""
+        found = map(operator.call, map(_FIND, self._patches))
+        if not all(map(operator.is_, found, map(_REPLACEMENT, self._patches))):
+            for patch in self._patches:
+                patch.renew()
 
     def _release(self) -> None:
         with self._lock:

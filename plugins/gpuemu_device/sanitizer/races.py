@@ -49,8 +49,12 @@ class Shadow:
 
     def count(self) -> int:
         """How many granules bear a stamp."""
-        whole = (np.bitwise_count(lines[lines > 0].astype(np.uint16)).sum() for _, lines in self._pieces())
-        return int(sum(whole) + np.count_nonzero(self._splits()))
+        splits = self._splits()
+        total = np.count_nonzero(splits)
+        for _, lines in self._pieces():
+            whole = np.maximum(lines, 0) if len(splits) else lines
+            total += np.add.reduce(np.bitwise_count(whole.astype(np.uint16)))
+        return int(total)
 
     def stamped(self, *, sparse: bool = False) -> Iterator[tuple[int, np.ndarray]]:
         """In pieces: a first granule, and whether it and each that follows bears a stamp.

@@ -35,6 +35,8 @@ class Use:
     smallest: int = 8  # bytes in its narrowest access
 
     def __or__(self, other: Use) -> Use:
+        if self is _UNUSED and other.smallest <= self.smallest:
+            return other
         return Use(
             self.loads or other.loads,
             self.stores or other.stores,
@@ -46,6 +48,9 @@ class Use:
     @property
     def writes(self) -> bool:
         return self.stores or self.atomics
+
+
+_UNUSED = Use()
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,9 @@ class Regions:
         self._held: list[np.ndarray] = []
         self._clashes: dict[Buffer, tuple[np.ndarray, Mapping[str, Any]]] = {}
         self._reached: dict[tuple[Buffer, str], int] = {}
-        self._uses: dict[Buffer, Use] = defaultdict(lambda: uses.get(None, Use()))
+        self._uses: dict[Buffer, Use] = defaultdict(lambda: uses.get(None, _UNUSED))
         for entry in arguments:
-            self._uses[entry.view.buffer] |= uses.get(entry.slot, Use())
+            self._uses[entry.view.buffer] |= uses.get(entry.slot, _UNUSED)
         self._deferred = {
             entry.view.buffer for entry in arguments if self._is_fresh_output(entry.view, programs)
         }
@@ -168,8 +173,9 @@ class Regions:
         row[Region.BYTES] = buffer.nbytes
         row[Region.START] = row[Region.BUFFER] + view.offset * size
         row[Region.EXTENT], row[Region.RUN], axes = _outline(view)
-        row[Region.AXES] = len(axes)
-        row[len(Region) : len(Region) + 2 * len(axes)] = [word for axis in axes for word in axis]
+        if axes:
+            row[Region.AXES] = len(axes)
+            row[len(Region) : len(Region) + 2 * len(axes)] = [word for axis in axes for word in axis]
         row[Region.FILL], row[Region.STATES] = buffer.fill, self._states(buffer)
         row[Region.GRANULE] = use.smallest.bit_length() - 1
         row[Region.WRITERS], row[Region.READERS] = self._race_shadows(buffer, use)

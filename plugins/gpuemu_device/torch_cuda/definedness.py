@@ -12,13 +12,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from gpuemu_core.sdk.basics import KernelFault, Unsupported
-from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer
+from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer, memory_at
 from gpuemu_device.recording import Recording, user_line
 from gpuemu_device.torch_cuda.aten import Call, Effect
 from gpuemu_device.torch_cuda.storage import allocation_of, has_memory, known, storage_of, tensors_in, view_of
 
 # Repeated, these bytes are a NaN in every float format of two bytes or more, and no arithmetic yields it.
 POISON = b"\xf5\xff"
+_POISON_PAIR = int.from_bytes(POISON, "little", signed=True)
 # Poison costs real memory, which a workspace that is mostly unused would not.
 MAX_POISONED_BYTES = 1 << 30
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -50,7 +51,8 @@ def poison(session: Recording, tensor: Any) -> None:
             f"torch.empty above {MAX_POISONED_BYTES >> 30} GiB is not checked for unwritten elements"
         )
     elif size and _is_tracked(tensor):
-        spoil(session, tensor)
+        if tensor.is_cpu:
+            _fill_with_poison(tensor, address, size)
         allocation.buffer = Buffer(address, size, written=False)
         allocation.poisoned = True
         allocation.made_at = user_line()
@@ -63,11 +65,14 @@ def spoil(session: Recording, tensor: Any) -> None:
         session.lost = True
         allocation_of(tensor).buffer.forget()
     elif tensor.is_cpu and _is_tracked(tensor) and 0 < storage.nbytes() <= MAX_POISONED_BYTES:
-        lane = np.dtype("u1" if tensor.element_size() == 1 else "i2")
-        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-        np.frombuffer(memoryview(memory), lane)[...] = poison_bits(
-            tensor.dtype if lane.itemsize == 1 else torch.int16
-        )
+        _fill_with_poison(tensor, storage.data_ptr(), storage.nbytes())
+
+
+def _fill_with_poison(tensor: Any, address: int, size: int) -> None:
+    if tensor.element_size() == 1:
+        ctypes.memset(address, poison_bits(tensor.dtype), size)
+    else:
+        np.frombuffer(memory_at(address), np.int16, size // 2).fill(_POISON_PAIR)
 
 
 def undefined_states(session: Recording, tensor: Any) -> np.ndarray | None:

@@ -23,7 +23,7 @@ class ModeStack:
     pop: Callable[[], Any]
 
     def modes(self) -> list[Any]:
-        return [self.at(index) for index in range(self.depth())]
+        return list(map(self.at, range(self.depth())))
 
     @contextmanager
     def holding(self, mode: Any) -> Iterator[None]:

@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 from gpuemu_device.patches import Patch, around
 from gpuemu_device.recording import Recording, emulating, unsupported
-from gpuemu_device.torch_cuda import definedness, exactness, native_operators, ordering
+from gpuemu_device.torch_cuda import allocations, definedness, exactness, native_operators, ordering
 from gpuemu_device.torch_cuda.aten import (
     ALLOCATORS,
     Effect,
     describe,
     has_kernel,
+    names,
     python_kernel,
     redispatch_function,
 )
@@ -40,7 +41,7 @@ from gpuemu_device.torch_cuda.storage import (
     tensors_in,
     unobserved,
 )
-from gpuemu_device.torch_cuda.tracking import Tracking, destination
+from gpuemu_device.torch_cuda.tracking import Sending, Tracking
 
 CUDA = torch.device("cuda", 0)
 CPU = torch.device("cpu")
@@ -63,24 +64,15 @@ def is_cuda(device: Any) -> bool:
     return True
 
 
-@contextmanager
-def _sending(named: bool | None, implied: bool, in_backward: bool = False) -> Iterator[None]:
-    before = destination.named, destination.implied, destination.in_backward
-    destination.named, destination.implied, destination.in_backward = named, implied, in_backward
-    try:
-        yield
-    finally:
-        destination.named, destination.implied, destination.in_backward = before
-
-
 class Placement(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Dynamo reads this method, where the program has a mode of its own beneath it.
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        session = emulating()
-        if session is None or func in _METADATA:
+        if func in _METADATA or (session := emulating()) is None:
+            return func(*args, **kwargs)
+        if func in _VIEWS and _only_views(func, args, kwargs):
             return func(*args, **kwargs)
         if func in _ATTRIBUTES:
             emulated = _is_on_device(args[0]) and not _needs_the_truth(sys._getframe(1))
@@ -93,6 +85,15 @@ class Placement(TorchFunctionMode):  # type: ignore[misc]
             return _handle(session, func, types, args, kwargs)
         with _tracked_again():
             return _handle(session, func, types, args, kwargs)
+
+
+def _only_views(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if type(args[0]) is not Tensor:
+        return False
+    if func is not Tensor.contiguous:
+        return True
+    with unobserved():
+        return len(args) == 1 and not kwargs and args[0].layout is torch.strided and args[0].is_contiguous()
 
 
 def _handle(session: Recording, func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -146,7 +147,7 @@ PLACEMENT = Placement()
 @contextmanager
 def _user_code() -> Iterator[None]:
     """Torch takes its modes off while it handles a call. Code that it calls back needs them again."""
-    with FUNCTION_MODES.holding(PLACEMENT), _sending(None, False):
+    with FUNCTION_MODES.holding(PLACEMENT), Sending(None, False):
         yield
 
 
@@ -200,7 +201,7 @@ def _key_to_force(overload: Any, cuda: bool) -> Any:
 def call_native(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call C++ that was built for the emulator. The operators that it calls pass no function mode."""
     cuda = any(map(_is_on_device, tensors_in((*args, *kwargs.values()))))
-    with _sending(None, cuda):
+    with Sending(None, cuda):
         return call_with_autocast(function, args, kwargs) if cuda else function(*args, **kwargs)
 
 
@@ -210,10 +211,12 @@ def _call(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[str, 
         given = tensors_in((*args, *kwargs.values()))
         cuda = any(map(on_device, given)) if named is None else named
     pinned = kwargs.pop("pin_memory", False)
+    if cuda and not pinned and allocations.is_plain(session, func, given, kwargs):
+        return allocations.allocate(session, func, args, kwargs)
     if (generator := kwargs.get("generator")) is not None:
         _check_generator(generator, cuda)
         kwargs["generator"] = getattr(generator, "engine", generator)
-    with _sending(named, cuda):
+    with Sending(named, cuda):
         result = call_with_autocast(func, args, kwargs) if cuda else func(*args, **kwargs)
     name = getattr(func, "__name__", "").partition(".")[0]
     if name == "new" and are_sizes(args[1:]):
@@ -284,9 +287,9 @@ def transfer(tensor: Any, device: Any, **options: Any) -> Any:
     source, target = _is_on_device(tensor), is_cuda(device)
     real = CPU if target else device
     if source == target:
-        with _sending(target, target):
+        with Sending(target, target):
             return tensor.to(real, **options)
-    with _sending(target, target):
+    with Sending(target, target):
         moved = tensor.to(real, **{**options, "copy": True})
     if moved.grad_fn is not None:
         back = CUDA if source else CPU
@@ -347,7 +350,7 @@ def _as_tensor(session: Recording, func: Any, args: Sequence[Any], kwargs: dict[
     device = default_device() if device is None else device
     if device is None:
         return _call(session, func, args[:1], kwargs)
-    with _sending(None, False):
+    with Sending(None, False):
         made = func(*args[:1], **{**kwargs, "device": CPU if is_cuda(device) else device})
     return transfer(made, device)
 
@@ -453,7 +456,7 @@ def _run_backward(original: Callable[..., Any], outputs: Sequence[Any], *args: A
     cuda = any(map(_is_on_device, tensors_in((outputs, args[:1]))))
     with (
         FUNCTION_MODES.holding(PLACEMENT),
-        _sending(None, cuda, in_backward=True),
+        Sending(None, cuda, in_backward=True),
         native_operators.guarded(),
     ):
         return original(outputs, *args, **kwargs)
@@ -475,6 +478,11 @@ _METADATA = frozenset(
     [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad", "grad", "grad_fn")]
     + [Tensor.size, Tensor.stride, Tensor.dim, Tensor.numel, Tensor.data_ptr, Tensor.element_size]
     + [Tensor.is_contiguous, Tensor.is_floating_point, Tensor.storage_offset, Tensor.untyped_storage]
+)
+# What these give is on its argument's device by sharing its memory.
+_VIEWS = frozenset(
+    getattr(Tensor, name)
+    for name in names("contiguous view t transpose permute squeeze unsqueeze expand detach requires_grad_")
 )
 _ATTRIBUTES = {
     Tensor.device.__get__: CUDA,

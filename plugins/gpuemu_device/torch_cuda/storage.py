@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import weakref
@@ -16,6 +17,7 @@ from gpuemu_device.buffers import Buffer, View
 _ATTRIBUTE = "_gpuemu_allocation"
 _storage_of = torch._C.TensorBase.untyped_storage
 _functorch = torch._C._functorch
+_is_functorch_wrapper = _functorch.is_functorch_wrapped_tensor
 
 # Hides our own use of tensors from torch function modes, the emulator's included.
 unobserved = torch._C.DisableTorchFunction
@@ -96,7 +98,7 @@ MEMORY = DeviceMemory()
 
 def storage_of(tensor: Any) -> Any:
     """None for a tensor that has none, such as a sparse one. Call it where modes do not observe."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
+    while _is_functorch_wrapper(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     try:
         return _storage_of(tensor)
@@ -117,10 +119,13 @@ def on_device(tensor: Any) -> bool:
 
 def has_memory(tensor: Any) -> bool:
     """False for meta, fake, sparse and wrapper tensors."""
-    storage = storage_of(tensor)
+    return _holds_values(tensor, storage_of(tensor))
+
+
+def _holds_values(tensor: Any, storage: Any) -> bool:
     if storage is None or storage.device.type == "meta" or tensor._is_zerotensor():
         return False
-    return not is_wrapper(type(tensor))
+    return type(tensor) is torch.Tensor or not is_wrapper(type(tensor))
 
 
 def is_wrapper(kind: Any) -> bool:
@@ -161,16 +166,18 @@ def pin_in_place(tensor: Any) -> None:
 
 def place(tensor: Any) -> None:
     """Make the tensor's storage "cuda"."""
-    if has_memory(tensor) and tensor.is_cpu:
-        put_on_device(storage_of(tensor))
+    if _holds_values(tensor, storage := storage_of(tensor)) and tensor.is_cpu:
+        put_on_device(storage)
 
 
+@functools.cache
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def view_of(tensor: Any) -> View:
-    buffer = allocation_of(tensor).buffer
+def view_of(tensor: Any, allocation: Allocation | None = None) -> View:
+    """`allocation` is the tensor's, if the caller has just found that."""
+    buffer = (allocation or allocation_of(tensor)).buffer
     return View(
         buffer, dtype_name(tensor.dtype), tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     )

@@ -48,6 +48,19 @@ class Destination(threading.local):
 destination = Destination()
 
 
+class Sending:
+    """A context that sets the `destination`. It is entered for every torch call, so it is no generator."""
+
+    def __init__(self, named: bool | None, implied: bool, in_backward: bool = False) -> None:
+        self._other = named, implied, in_backward
+
+    def __enter__(self, *_: object) -> None:
+        other, self._other = self._other, (destination.named, destination.implied, destination.in_backward)
+        destination.named, destination.implied, destination.in_backward = other
+
+    __exit__ = __enter__
+
+
 class Tracking(Watcher):
     def __init__(self, user_code: Callable[[], AbstractContextManager[None]]) -> None:
         super().__init__()

@@ -80,12 +80,12 @@ class Scene:
 
     def excused_lines(self) -> frozenset[int | None]:
         """A load that strays from its view may meet a neighbour's store."""
-        strays = np.flatnonzero(self.notes[:, Note.STRAY])
+        strays = self.notes[:, Note.STRAY].nonzero()[0]
         return frozenset({*self.excused, *(self.code.sites[site].location.line for site in strays)})
 
     def warnings(self) -> tuple[str, ...]:
         found = list(self.doubts)
-        for site in np.flatnonzero(self.notes[:, Note.STRAY]):
+        for site in self.notes[:, Note.STRAY].nonzero()[0]:
             pointer, program = self.notes[site, : Note.UNDEFINED].tolist()
             details = self.details(self.code.sites[site], program, pointer)
             found.append(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -119,10 +120,9 @@ def _first_frame(code: Executable, grid: Grid, values: Sequence[Any], regions: R
 
 def _result(scene: Scene) -> LaunchResult:
     regions, program = scene.regions, scene.code.program
-    read, written, reloaded = (
-        tuple(dict.fromkeys(entry.view.buffer for entry, _ in regions.field(name)))
-        for name in (Region.READ, Region.WRITTEN, Region.READ_BACK)
-    )
+    buffers = [entry.view.buffer for entry in regions.entries]
+    flags = regions.table[1:, Region.READ : Region.READ_BACK + 1].T.tolist()
+    read, written, reloaded = [tuple(dict.fromkeys(itertools.compress(buffers, each))) for each in flags]
     rounded = tuple(
         (entry.view.buffer, store.narrowing)
         for store in program.precision.rounded_stores

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 OLDEST_TRITON = (3, 6)
@@ -17,6 +18,7 @@ def _text(release: tuple[int, ...]) -> str:
     return ".".join(map(str, release))
 
 
+@functools.cache
 def untested(triton_version: str, torch_version: str) -> str | None:
     """A warning, if these versions are outside the tested range."""
     if not OLDEST_TRITON <= _release(triton_version) <= NEWEST_TRITON:

@@ -204,6 +204,9 @@ def _overflows(*elements: Val | Formula) -> Val:
     """Whether an int32 result differs from the same sum or product in 64 bits."""
     formula = elements[-1]
     assert isinstance(formula, Formula)
+    if formula.function is operator.add:  # the usual one, which needs no wider lanes
+        a, b = (value for value in elements if isinstance(value, Val))
+        return ((a + b) ^ a) & ((a + b) ^ b) < 0
     wide = [value.to("i64", signed=True) for value in elements if isinstance(value, Val)]
     exact = formula(*wide) if len(wide) > 1 else wide[0]
     return exact.ne(exact.to("i32").to("i64", signed=True))

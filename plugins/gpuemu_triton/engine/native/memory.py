@@ -19,6 +19,7 @@ from gpuemu_device.sanitizer.checks import (
     check_races,
     read_taint,
     region_of,
+    room,
     write_taint,
 )
 from gpuemu_device.sanitizer.layout import (
@@ -229,6 +230,38 @@ def _write(access: Operands, pointer: Val, raw: Val, taint: Val, kind: Val | Acc
         address.store(raw)
 
 
+@contextmanager
+def _plain_run(access: Operands, index: Val) -> Iterator[Val]:
+    """Where lane 0 points, if the lanes are consecutive elements of a view that is defined and has no shadows."""
+    fn, size, active = access.fn, access.element.size, access.active(index)
+    start, lanes = access.pointers(index, 0), active.bitmask()
+    region = region_of(access.step.machine, start)
+    apart = access.pointers(index, LANES).ne(fn.vector("i64", range(0, LANES * size, size)) + start)
+    shadows = region[Region.STATES] | region[Region.FILL] | region[Region.WRITERS]
+    is_plain = (shadows | start & (size - 1)).eq(0) & ~access.tracking & ~(apart & active).any()
+    reach = (fn.word(64) - lanes.count_zeros("ctlz")) * size
+    with fn.when(is_plain & lanes.ne(0)), fn.when(room(fn, region, start) >= reach):
+        region[Region.READ] = region[Region.WRITTEN] = 1
+        yield start
+
+
+def _update_run(
+    access: Operands, index: Val, start: Val, update: Formula, values: Stream, target: Val
+) -> None:
+    element, machine, active = access.element, access.step.machine, access.active(index)
+    pointers, address = access.pointers(index, LANES), start & ADDRESS_MASK
+    old_raw = address.load_where(active, element.raw)
+    old = access.decode(old_raw, pointers, active)
+    new = update(old, values.at(index, element.lane))
+    raw = element.encode(new)
+    address.store_where(active, raw)
+    access.keep_twins(new, pointers, active)
+    machine[Machine.CHANGES] = machine[Machine.CHANGES] + (raw.ne(old_raw) & active).bitmask().intrinsic(
+        "ctpop"
+    )
+    (target + index * size_of(element.lane)).store(active.select(old, 0))
+
+
 @instruction
 def atomic(step: Step, element: Element, offset_type: str, update: Formula | None, replaces: bool) -> None:
     """Writes update(old, value), or with no `update` the value where the old bits are the expected ones.
@@ -246,7 +279,12 @@ def atomic(step: Step, element: Element, offset_type: str, update: Formula | Non
     with fn.loop(access.count, LANES) as index:
         (target + index * size_of(element.lane)).store(fn.constant(element.lane, 0).splat(LANES))
         (target_taints + index).store(fn.constant("i8", 0).splat(LANES))
-        with access.each_lane(index, access.active(index).bitmask(), writes=True) as (lane, pointer):
+        remaining = fn.variable(access.active(index).bitmask())
+        if update:
+            with _plain_run(access, index) as start:
+                _update_run(access, index, start, update, values, target)
+                remaining.set(0)
+        with access.each_lane(index, remaining.get(), writes=True) as (lane, pointer):
             at = index + lane
             old_taint = access.require(read_taint, pointer, element.size, access.site).to("i8")
             old_raw = (pointer & ADDRESS_MASK).load(element.raw)
