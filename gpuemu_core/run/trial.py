@@ -28,6 +28,7 @@ from gpuemu_core.run.subject import Subject
 
 # A value frozen into compiled code can be the second call's, so one earlier call is not enough.
 _EARLIER_CALLS = 2
+_NO_CAVEATS = Caveats()
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,13 @@ def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -
         if (moved := relocated(subject, case, calls.first)) is not None:
             return try_case(moved, case, tolerance)
         trial = judge_calls(
-            case, calls.made(), calls.again, subject.adapter, subject.op, tolerance, is_live=subject.is_live
+            case,
+            calls.made(),
+            calls.again,
+            subject.adapter,
+            subject.op,
+            tolerance,
+            Caveats(is_live=subject.is_live, is_brief=subject.is_brief),
         )
     except MemoryError as error:
         return Trial(inconclusive(f"out of memory: {error}"))
@@ -94,18 +101,24 @@ def judge_calls(
     adapter: Adapter,
     op: Op,
     tolerance: Tolerance | None = None,
-    *,
-    is_live: bool = False,
+    caveats: Caveats = _NO_CAVEATS,
 ) -> Trial:
     """`again` repeats the call, to tell a wrong result from an unsteady one."""
 
     def judged(observation: Observation) -> Verdict:
         with suspended():
-            return judge(op, case.inputs, observation, adapter, tolerance, caveats=Caveats(is_live=is_live))
+            return judge(op, case.inputs, observation, adapter, tolerance, caveats=caveats)
 
     seen, repeat = made.seen, made.repeat
     verdict = judged(seen)
-    if again and misconduct(op, seen) is None and verdict.kind in VALUE_KINDS and repeat is None:
+    is_settled = caveats.is_brief and verdict.cause == "logic"  # Both of its runs were wrong.
+    if (
+        again
+        and misconduct(op, seen) is None
+        and verdict.kind in VALUE_KINDS
+        and repeat is None
+        and not is_settled
+    ):
         repeat = again()
     if verdict.refused and made.named_sizes is not None:
         verdict = verdict.noting(named_sizes=made.named_sizes)
@@ -119,8 +132,8 @@ def with_replays(op: Op, seen: Observation, replay: Callable[[bool], Observation
     if not (seen.device.launches and seen.device.replayable and op.reference) or op.atol or op.rtol:
         return seen
     exact = replay(False)
-    looped = op.precision is None and any(step.looped for step in seen.device.narrowings or ())
-    return replace(seen, replay=exact, loop_sums=replay(True) if exact.outputs and looped else None)
+    sums = op.precision is None and any(step.looped or step.demoted for step in seen.device.narrowings or ())
+    return replace(seen, replay=exact, loop_sums=replay(True) if exact.outputs and sums else None)
 
 
 def _prime(subject: Subject, case: Case) -> Call:
