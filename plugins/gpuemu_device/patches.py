@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 import types
 from collections.abc import Callable, Iterable
@@ -13,7 +12,6 @@ from gpuemu_core.sdk.basics import lingers, when_imported
 from gpuemu_device.recording import emulating
 
 ABSENT: Any = object()
-_FIND, _REPLACEMENT = operator.attrgetter("find"), operator.attrgetter("_replacement")
 
 
 class Patch:
@@ -25,12 +23,7 @@ class Patch:
         self.original: Any = getattr(owner, name, None)
         self._replacement = build(self)
         self._saved = ABSENT
-        # What is in the attribute's place now.
-        self.find = (
-            functools.partial(type, owner)
-            if name == "__class__"
-            else functools.partial(vars(owner).get, name, ABSENT)
-        )
+        self._attributes = vars(owner)
 
     def apply(self) -> None:
         self._saved = vars(self.owner).get(self.name, ABSENT)
@@ -39,7 +32,7 @@ class Patch:
         self._set(self._replacement)
 
     def renew(self) -> None:
-        if self.find() is not self._replacement:
+        if self._attributes.get(self.name, ABSENT) is not self._replacement and self.name != "__class__":
             self._set(self._replacement)
 
     def undo(self) -> None:
@@ -60,10 +53,12 @@ class PatchSet:
     """
 
     def __init__(self, patches: Iterable[Patch], *, may_linger: bool = False) -> None:
-        self._patches = list(patches)
+        self._patches: list[Patch] = []
+        self._uppermost: dict[tuple[int, str], Patch] = {}  # One attribute may have several.
         self._may_linger, self._is_lingering = may_linger, False
         self._users = 0
         self._lock = threading.RLock()
+        self._extend(patches)
 
     def on_import(self, name: str, build: Callable[[Any], Iterable[Patch]]) -> None:
         """For a module that takes seconds to load, and is patched only once somebody else has imported it."""
@@ -73,6 +68,7 @@ class PatchSet:
         with self._lock:
             for patch in patches:
                 self._patches.append(patch)
+                self._uppermost[id(patch.owner), patch.name] = patch
                 if self._users:
                     patch.apply()
 
@@ -89,10 +85,8 @@ class PatchSet:
 
     def _renew(self) -> None:
         """Whatever an earlier call put in a patch's place must not outlast that call."""
-        found = map(operator.call, map(_FIND, self._patches))
-        if not all(map(operator.is_, found, map(_REPLACEMENT, self._patches))):
-            for patch in self._patches:
-                patch.renew()
+        for patch in self._uppermost.values():
+            patch.renew()
 
     def _release(self) -> None:
         with self._lock:

@@ -5,6 +5,7 @@ import torch
 
 import gpuemu
 from gpuemu_core.base.lingering import many_calls
+from gpuemu_device.patches import Patch
 from tests.device.kernels import scale, session
 from tests.device.test_sessions import state
 
@@ -36,3 +37,14 @@ def test_a_result_with_its_sign_kept_aside_is_read_with_that_sign():
     options = {"iterations": 4, "device": "emulated", "dtypes": ["float32"]}
     assert gpuemu.fuzz(lambda x: torch._neg_view(-x.relu()), "relu", framework="torch", **options).ok
     assert gpuemu.fuzz(lambda x: torch._neg_view(x.relu()), "relu", framework="torch", **options).failed
+
+
+def test_no_patch_has_to_be_put_back_after_a_call_that_left_them_alone(monkeypatch):
+    with many_calls():
+        with session():
+            scale(torch.ones(3, device="cuda"))
+        renewed = []
+        monkeypatch.setattr(Patch, "_set", lambda patch, value: renewed.append(patch.name))
+        with session():
+            monkeypatch.undo()
+    assert renewed == []

@@ -393,3 +393,19 @@ def test_float64_powers_are_within_an_ulp_of_the_c_librarys_over_the_whole_range
         wanted = torch.tensor([function(each) for each in x.tolist()], dtype=torch.float64)
         assert values.isnan().equal(wanted.isnan()) and values.isinf().equal(wanted.isinf())
         assert (values.view(torch.int64) - wanted.view(torch.int64))[wanted.isfinite()].abs().max() <= 1
+
+
+@triton.jit
+def add_from(x, total, start, count):
+    at = tl.arange(0, 32)
+    tl.atomic_add(total + start + at, tl.load(x + at), mask=(at < count) & (at != 3), sem="relaxed")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int32])
+def test_consecutive_atomics_update_only_their_lanes_and_stay_inside_the_view(dtype):
+    x, whole = torch.arange(32).to(dtype), torch.ones(64, dtype=dtype)
+    run(add_from, (2,), x, whole[:22], 2, 20)
+    assert whole.tolist() == [1, 1, *(1 + 2 * at * (at != 3) for at in range(20)), *[1] * 42]
+    with pytest.raises(KernelFault) as found:
+        run(add_from, (1,), x, whole[:22], 2, 21)
+    assert (found.value.kind, found.value.details["offset"]) == ("out_of_bounds", 22)
