@@ -120,8 +120,15 @@ def _is_open(atom: Atom) -> bool:
     return isinstance(atom, Index) and (atom.role == "lane" or atom.end is None)
 
 
+def _is_plain(atom: Atom, *, is_alone: bool) -> bool:
+    """The bounds of parts that depend on each other, as in `min(n, end) - start`, add up to no real limit."""
+    if atom.operation not in ("", "*") and not is_alone:
+        return False
+    return all(_is_plain(inner, is_alone=False) for operand in atom.operands for inner, _ in operand.parts)
+
+
 def _at_least_one(value: Sum) -> str | None:
-    """None if all sizes agree on that."""
+    """None if all sizes agree on that, or if it is not worth a case."""
     if len(value.parts) == 1 and value.parts[0][1] > 0:
         ((atom, factor),) = value.parts
         least = -((value.constant - 1) // factor)
@@ -130,6 +137,8 @@ def _at_least_one(value: Sum) -> str | None:
             if atom.operation == "//":
                 return _at_least_one(inner - least * number + 1)
             return _at_least_one(inner - least + 1) if number >= least else None
+    if not all(_is_plain(atom, is_alone=len(value.parts) == 1) for atom, _ in value.parts):
+        return None
     factors = [factor for _, factor in value.parts]
     at_ones = value.constant + sum(factors)
     if all(factor > 0 if at_ones > 0 else factor < 0 for factor in factors):

@@ -171,3 +171,10 @@ def test_compiled_code_is_charged_to_the_same_lines():
 
 def test_nothing_is_recorded_unless_it_is_asked_for():
     assert sum_rows(3, 33, records_coverage=False) == Coverage()
+
+
+@pytest.mark.gpu
+def test_a_real_launch_has_the_variants_conditions_and_constants_of_an_emulated_one():
+    real, emulated = sum_rows(3, 33, device="cuda"), sum_rows(3, 33)
+    assert real.visits == tuple(each for each in emulated.visits if each.site.kind == "variant")
+    assert (real.conditions, real.constants) == (emulated.conditions, emulated.constants)
