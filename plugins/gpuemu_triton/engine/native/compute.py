@@ -127,16 +127,15 @@ def fold(step: Step, formula: Formula, type: str, kept: int) -> None:
             half, start = remaining.get() >> 1, current.get()
             with fn.loop(half * size, LANES * size) as at:
                 pair = (start + at).load(type, LANES), (start + half * size + at).load(type, LANES)
-                (scratch + at).store(formula(*pair))
+                (scratch + at).store(_as(formula(*pair), type))
             current.set(scratch)
             remaining.set(half)
         with fn.loop(shortest * size, LANES * size) as at:
             vector = (current.get() + at).load(type, LANES)
             while vector.lanes > kept:
                 lanes = range(vector.lanes)
-                vector = formula(
-                    vector.shuffle(lanes[: len(lanes) // 2]), vector.shuffle(lanes[len(lanes) // 2 :])
-                )
+                halves = vector.shuffle(lanes[: len(lanes) // 2]), vector.shuffle(lanes[len(lanes) // 2 :])
+                vector = _as(formula(*halves), type)
             (target + row * inner * size + at).store(vector)
 
 
