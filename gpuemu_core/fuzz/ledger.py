@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpuemu_core.model.steps import Allowance, Step
 from gpuemu_core.plugin.device import Ration
 
-_SPREAD = 8  # What is free is meant for this many cases.
+_SPREAD = 16  # What is free is meant for this many cases.
 _GOLDEN = 0.6180339887498949  # Its multiples cover the unit interval most evenly.
 
 

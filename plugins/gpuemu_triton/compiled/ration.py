@@ -23,7 +23,8 @@ _EARNED = 0.01
 _TO_COMPILE, _TO_COMPILE_EACH = 0.1, 1e-3  # a kernel, and an instruction of it
 _TO_RUN, _TO_RUN_EACH = 0.01, 2e-8  # a launch, and an instruction of a thread
 _FEWEST_PROGRAMS, _LONGEST_RUN = 16, 0.05
-_RESERVE = 2  # code that shows nothing new must leave this many times its cost for code that does
+# Code that shows nothing new must leave so many times its cost for code that does. A campaign repeats itself more.
+_RESERVE, _CAMPAIGN_RESERVE = 2, 16
 _ALIGNED_SHARE = 0.75
 _MOST_TRIES = 2  # launches that are passed over for being tiny, or too ill-conditioned to compare
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in the repr of a constexpr
@@ -81,7 +82,8 @@ def grant(
     if is_owed and ration.covers == "some" and total == 1:  # a campaign has larger cases to come
         is_owed = not _put_off(ration, owed)
     if not (is_owed or ration.covers == "all" or (ration.covers == "new" and is_new)):
-        if ration.credit < cost * (1 if is_new else _RESERVE):
+        reserve = _CAMPAIGN_RESERVE if ration.covers == "some" else _RESERVE
+        if ration.credit < cost * (1 if is_new else reserve):
             return None
         ration.credit -= cost
         if total == 1:
