@@ -15,6 +15,7 @@ from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, Usag
 from gpuemu_core.base.settings import Amount, Count, read_json, require_format
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.scope import Scope
+from gpuemu_core.model.unreached import Unreached
 from gpuemu_core.model.verdict import jsonable
 from gpuemu_core.plugin.ci import GateFinding
 
@@ -104,6 +105,7 @@ class Entry:
     scores: Mapping[str, Scores] = field(default_factory=dict)  # by dtype
     error_map: ErrorMap | None = None
     scope: Scope | None = None
+    unreached: Sequence[Unreached] = ()
     required: bool = True  # False if the settings skip it by name, or the project does not declare it
 
     @property
@@ -129,6 +131,7 @@ class Entry:
             "failures": [case.to_json() for case in self.failures],
             "findings": [vars(finding) for finding in self.findings],
             "coverage": self.coverage or {},
+            "unreached": [vars(each) for each in self.unreached],
             "scope": self.scope and vars(self.scope),
         }
         return dict(jsonable({**vars(self), **nested, "ok": self.ok, "now_passes": self.now_passes}))
@@ -136,7 +139,7 @@ class Entry:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Entry:
         """Raises ValueError and the like for damaged data, so that nothing is made from it."""
-        data = {"scope": None, **data}
+        data = {"scope": None, "unreached": [], **data}
         known = {f.name: data[f.name] for f in fields(cls)}
         known["failures"] = [CaseResult.from_json(case) for case in data["failures"]]
         known["coverage"] = data["coverage"] or None

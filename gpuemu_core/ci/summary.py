@@ -73,6 +73,7 @@ def summarise(task: Task, progress: Progress) -> Entry:
         gaps=[*_gaps(task, progress, result), *gaps],
         scope=result.scope if task.job else None,
         coverage=_coverage(result),
+        unreached=result.unreached,
         scores=_scores([*result.cases, *([] if task.job else progress.replayed)]),
         error_map=first_error_map(failures),
     )

@@ -48,7 +48,7 @@ def _constants(outline: Outline, namespace: Mapping[str, Any]) -> dict[ast.AST, 
     for statement in outline.statements.values():
         nested = [statement.node] if isinstance(statement.node, ast.FunctionDef) else []
         nodes = [each for part in (*statement.header, *nested) for each in ast.walk(part)]
-        nodes += [each for each in getattr(statement.node, "cases", ())]
+        nodes += getattr(statement.node, "cases", ())
         on_elements = {
             inner
             for each in nodes
@@ -56,8 +56,6 @@ def _constants(outline: Outline, namespace: Mapping[str, Any]) -> dict[ast.AST, 
             for inner in own_nodes(each)
         }
         for node in nodes:
-            if outline.remembers(node):
-                continue
             line = getattr(node, "pattern", node) if isinstance(node, ast.match_case) else node
             numbers = list(dict.fromkeys(_numbers(node, scope, node in on_elements)))[:_MOST_PER_NODE]
             if numbers:

@@ -75,7 +75,7 @@ class Evaluator:
     def _constant(self, node: ast.Constant) -> Value:
         return objects.wrapped(node.value, "0@literal", True)
 
-    def _attribute(self, node: ast.Attribute) -> Value:
+    def attribute(self, node: ast.Attribute) -> Value:
         owner = self.value(node.value)
         if node.attr == "value" and isinstance(owner, Term):  # of a constexpr
             return owner
@@ -297,7 +297,7 @@ _BUILTINS: dict[str, Callable[[Sequence[Value]], Value]] = {
 _RULES: dict[type, Callable[[Evaluator, Any], Value]] = {
     ast.Name: Evaluator._name,
     ast.Constant: Evaluator._constant,
-    ast.Attribute: Evaluator._attribute,
+    ast.Attribute: lambda scope, node: scope.attribute(node),
     ast.Subscript: Evaluator._subscript,
     **dict.fromkeys((ast.Tuple, ast.List, ast.Set, ast.Dict), Evaluator._items),
     ast.BinOp: Evaluator._binary,

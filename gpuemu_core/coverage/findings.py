@@ -19,6 +19,7 @@ class Findings:
         self.conditions: dict[tuple[str, int, str], Condition] = {}
         self.constants: dict[Constant, None] = {}
         self.functions: dict[Outline, Mapping[str, object]] = {}  # those met, with their globals
+        self.saved: dict[str, Term | None] = {}  # for a backward pass, by attribute
         self.expressed: set[ast.AST] = set()  # Their numbers are in a condition, so they are not constants.
 
     def visit(self, site: Site, outcomes: Iterable[str], excused: Iterable[str]) -> None:

@@ -14,17 +14,17 @@ from gpuemu_core.coverage import objects
 from gpuemu_core.coverage.findings import Findings
 from gpuemu_core.coverage.objects import MISSING, Entry, Items, Known, Value
 from gpuemu_core.coverage.outline import Outline, Statement
-from gpuemu_core.coverage.ownership import is_own, memoised_source
+from gpuemu_core.coverage.ownership import memoised_source
 from gpuemu_core.coverage.paths import layout_of
-from gpuemu_core.coverage.reading import Caller
-from gpuemu_core.coverage.scope import MOST_TRIPS, Scope
-from gpuemu_core.coverage.syntax import last_name
+from gpuemu_core.coverage.reading import Caller, Reader
+from gpuemu_core.coverage.scope import MOST_TRIPS, Scope, unpack
+from gpuemu_core.coverage.syntax import dotted, last_name
 from gpuemu_core.coverage.terms import Term
 
 _FEW_TRIPS = 3  # for which the tests in any other loop are read
-_SEES_LOCALS = frozenset({"locals", "vars", "eval", "exec"})
 # Whatever a class or module is called by.
 _ENTRIES = ("forward", "__init__", "__call__", "call")
+_CONTEXT = "ctx"  # on which an autograd function's forward leaves numbers for its backward
 
 
 class Follower(Caller):
@@ -33,20 +33,24 @@ class Follower(Caller):
         self.layout = layout_of(outline)
         self.path: list[int] = []
         self.statement: Statement | None = None
+        self.is_awaited = False  # Its caller is followed, and may keep its result.
+        self.result: Value = None
+        self.called: tuple[ast.Call, Follower] | None = None  # by the running statement
         self._variables: Mapping[str, Any] = {}  # only while a statement is read
         self._pending: dict[str, Value] = {}  # what the running statement sets
-        self._line = 0
+        self._node: ast.stmt = outline.body[0]
+        self._has_read_muted = False
         self._turns: dict[Statement, int] = {}
         self._entries: set[str] = set()  # variables of loops over tables
         self._counters: set[str] = set()  # Those of other loops hold for no whole call.
         # Reading its variables would change the dict that `locals()` gave it.
-        self._may_look = _SEES_LOCALS.isdisjoint(outline.code.co_names)
+        self._may_look = not outline.sees_locals
 
     def enter(self, statement: Statement, frame: FrameType) -> None:
         """It is about to run."""
         self._settle()
         turns = self._turns[statement] = self._turns.get(statement, 0) + 1
-        self._pending, self._line = dict.fromkeys(statement.stores), statement.node.lineno
+        self._pending, self._node, self.called = dict.fromkeys(statement.stores), statement.node, None
         if turns > (MOST_TRIPS if self._entries else _FEW_TRIPS) or not self._may_look:
             return
         self._variables = _locals_of(frame)
@@ -55,21 +59,32 @@ class Follower(Caller):
         finally:
             self._variables = {}
 
-    def arguments(self, frame: FrameType, callee: str | None, parameters: Sequence[str]) -> dict[str, Value]:
-        """Of the call that the frame is making, if that is to `callee`. None stands for a launch."""
+    def call_at(self, frame: FrameType, callee: str | None) -> ast.Call | None:
+        """The call that the frame is making, if that is to `callee`. None stands for a launch."""
         place = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
         call = self.outline.calls.get((place[1], place[3]))
         if call is None or not self._may_look:
-            return {}
+            return None
         if callee is None:
-            is_that_call = isinstance(call.func, ast.Subscript)
-        else:
-            is_that_call = last_name(call.func) == callee or callee in _ENTRIES
+            return call if isinstance(call.func, ast.Subscript) else None
+        return call if last_name(call.func) == callee or callee in _ENTRIES else None
+
+    def arguments(self, frame: FrameType, call: ast.Call, parameters: Sequence[str]) -> dict[str, Value]:
         self._variables = _locals_of(frame)
         try:
-            return self.passed(call, parameters) if is_that_call else {}
+            return self.passed(call, parameters)
         finally:
             self._variables = {}
+
+    def result_of(self, call: ast.Call) -> Value:
+        """A function that is about to be followed need not be read for what it gives a variable."""
+        is_assigned = isinstance(self._node, ast.Assign) and self._node.value is call
+        return None if is_assigned and not memoised_source(self.callee(call)) else super().result_of(call)
+
+    def attribute(self, node: ast.Attribute) -> Value:
+        value = super().attribute(node)
+        saved = self.findings.saved.get(node.attr) if dotted(node.value) == _CONTEXT else None
+        return saved if saved and isinstance(value, Term) and agrees(saved, value.value) else value
 
     def local(self, name: str) -> Value:
         held = self._variables.get(name, MISSING)
@@ -79,17 +94,21 @@ class Follower(Caller):
         return None if name in self._counters and isinstance(value, Term) else value
 
     def _read(self, statement: Statement) -> None:
+        if statement.is_muted:
+            return self._read_muted()
         for call in statement.calls:
-            function = self.callee(call)
-            if source := memoised_source(function) or (statement.is_muted and is_own(function) and function):
+            if source := memoised_source(self.callee(call)):
                 self.read_call(call, source)
             else:
                 self.meet_functions(call)
-        if statement.is_muted:
-            return
         self.note_conditions(statement)
         self._pending = {name: lasting(value) for name, value in self.assigned(statement).items()}
-        if isinstance(node := statement.node, ast.For) and _is_over_a_table(node.iter, self):
+        match node := statement.node:
+            case ast.Return(value=ast.expr() as result) if self.is_awaited:
+                self.result = lasting(self.value(result))
+            case ast.Assign(targets=[ast.Attribute(value=owner, attr=name)]) if dotted(owner) == _CONTEXT:
+                self.findings.saved[name] = self.number(node.value)
+        if isinstance(node, ast.For) and _is_over_a_table(node.iter, self):
             self._entries.update(statement.stores)
             return
         self._entries.difference_update(statement.stores)
@@ -98,9 +117,21 @@ class Follower(Caller):
         else:
             self._counters.difference_update(statement.stores)
 
+    def _read_muted(self) -> None:
+        """All of it at once, since which of it will run depends on earlier calls."""
+        if not self._has_read_muted:
+            self._has_read_muted = True
+            reader = Reader(self.outline, self.namespace, self.findings, self)
+            reader.bound = {name: self.local(name) for name in self.outline.locals}
+            for node in self.outline.memory.outermost:
+                reader.read([node])
+
     def _settle(self) -> None:
+        if self.called and isinstance(node := self._node, ast.Assign) and node.value is self.called[0]:
+            for target in node.targets:
+                unpack(target, self.called[1].result, self._pending)
         self.bound |= self._pending
-        self.origins |= dict.fromkeys(self._pending, self._line)
+        self.origins |= dict.fromkeys(self._pending, self._node.lineno)
 
 
 def agrees(formula: Value, held: Any) -> bool:

@@ -1,6 +1,6 @@
 """Code that runs or not by what earlier calls left behind, as round a cache.
 
-It is not recorded: a case has to give the same coverage in whichever process it runs.
+It is read, not followed: a case has to give the same coverage in whichever process it runs.
 """
 
 from __future__ import annotations
@@ -53,17 +53,15 @@ class Memory:
     """Which statements of one function depend on remembered names."""
 
     def __init__(self, body: Sequence[ast.stmt], remembered: frozenset[str], local: frozenset[str]) -> None:
-        self._names = set(remembered - local)
+        self.names = set(remembered - local)
         self._muted: set[ast.stmt] = set()
+        self.outermost: list[ast.stmt] = []  # of those that are muted
         self._is_past_a_return = False
-        if self._names:
+        if self.names:
             self._scan(body, is_muted=False)
 
     def mutes(self, statement: ast.stmt) -> bool:
         return statement in self._muted
-
-    def is_read_in(self, node: ast.AST) -> bool:
-        return bool(self._names) and any(map(self._is_read, ast.walk(node)))
 
     def _scan(self, block: Sequence[ast.stmt], is_muted: bool) -> None:
         for node in block:
@@ -72,19 +70,20 @@ class Memory:
             reads = any(self._is_read(each) for each in nodes)
             if reads and isinstance(node, ast.Assign | ast.AnnAssign | ast.If):
                 stored = [each for each in nodes if isinstance(each, ast.Name)]
-                self._names.update(each.id for each in stored if isinstance(each.ctx, ast.Store))
+                self.names.update(each.id for each in stored if isinstance(each.ctx, ast.Store))
             if is_muted or reads or self._is_past_a_return:
                 self._muted.add(node)
+                self.outermost += [node] * (not is_muted)
             self._is_past_a_return |= is_muted and isinstance(node, ast.Return)
             for inner in blocks_of(node):
-                self._scan(inner, is_muted or reads)
+                self._scan(inner, node in self._muted)
 
     def _is_read(self, node: ast.AST) -> bool:
         match node:
             case ast.Call(
                 func=ast.Name(id="hasattr" | "getattr"), args=[owner, ast.Constant(value=name), *_]
             ):
-                return f"{dotted(owner)}.{name!s}" in self._names
+                return f"{dotted(owner)}.{name!s}" in self.names
             case ast.Name(ctx=ast.Load()) | ast.Attribute(ctx=ast.Load()):
-                return dotted(node) in self._names
+                return dotted(node) in self.names
         return False

@@ -26,6 +26,7 @@ from gpuemu_core.coverage.syntax import (
 )
 from gpuemu_core.model.coverage import OUTCOMES, Site, SiteKind
 
+_SEE_LOCALS = ("locals", "vars", "eval", "exec")
 _DIVISIONS = (ast.FloorDiv, ast.Mod)
 CEILING_DIVISIONS = frozenset({"cdiv", "ceil_div", "ceildiv", "div_ceil", "div_up", "divup"})
 _TESTING_CALLS = CEILING_DIVISIONS | {"min", "max", "divmod", "get", "ceil", "range", "static_range"}
@@ -74,16 +75,14 @@ class Outline:
         )
         decorators = [getattr(each, "func", each) for each in getattr(function, "decorator_list", ())]
         self.is_memoised = any("cache" in last_name(each) for each in decorators)
-        self._memory = Memory(self.body, remembered, self.locals - set(code.co_freevars))
+        self.memory = Memory(self.body, remembered, self.locals - set(code.co_freevars))
         self._guards: list[Span] = []  # blocks that end in a `raise`
         self._add_block(self.body, in_loop=False)
-
-    def remembers(self, node: ast.AST) -> bool:
-        return self._memory.is_read_in(node)
+        self.sees_locals = any(getattr(each.func, "id", "") in _SEE_LOCALS for each in self.calls.values())
 
     def _add_block(self, block: Sequence[ast.stmt], in_loop: bool) -> None:
         for node in block:
-            statement = Statement(node, header_of(node), in_loop, self._memory.mutes(node), blocks_of(node))
+            statement = Statement(node, header_of(node), in_loop, self.memory.mutes(node), blocks_of(node))
             self.statements[node] = statement
             if isinstance(node, ast.If | ast.While | ast.Assert):
                 statement.tests.append(node.test)
@@ -164,7 +163,8 @@ class Outline:
         if isinstance(test[0], ast.Constant) or any(contains(guard, tested) for guard in self._guards):
             return
         place = (tested[0][0], kind)
-        number = sum((each.site.line, each.site.kind) == place for each in self.branches.values())
+        # It counts down, since the engines number the sites of a Triton kernel's line from 0 up.
+        number = -1 - sum((each.site.line, each.site.kind) == place for each in self.branches.values())
         excused = frozenset(itertools.compress(OUTCOMES["branch"], excuses))
         whole = tested if isinstance(node, ast.match_case) else span_of(node)
         self.branches[node] = Branch(Site(self.file, *place, number), whole, tested, span_of(*arm), excused)

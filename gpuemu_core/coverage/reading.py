@@ -9,7 +9,7 @@ import ast
 import contextlib
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from gpuemu_core.coverage import objects
 from gpuemu_core.coverage.findings import Findings
@@ -38,9 +38,9 @@ class Caller(Scope):
         if outline is None or len(outline.statements) > _LONGEST_HELPER or self.depth >= _MOST_DEPTH:
             return None
         arguments = self.passed(call, parameters_of(outline.code))
-        reader = Reader(function, outline, arguments, Findings(), self, _spreads(call))
+        reader = Reader(outline, function.__globals__, Findings(), self)
         reader.is_for_result = True
-        return reader.read()
+        return reader.given(function, arguments, _spreads(call)).read()
 
     def callee(self, call: ast.Call) -> Any:
         found = self.value(call.func) if isinstance(call.func, ast.Name | ast.Attribute) else None
@@ -49,7 +49,8 @@ class Caller(Scope):
     def read_call(self, call: ast.Call, function: types.FunctionType) -> None:
         if self.depth < _MOST_DEPTH and (outline := outline_of(function.__code__)):
             arguments = self.passed(call, parameters_of(outline.code))
-            Reader(function, outline, arguments, self.findings, self, _spreads(call)).read()
+            reader = Reader(outline, function.__globals__, self.findings, self)
+            reader.given(function, arguments, _spreads(call)).read()
 
     def meet_functions(self, call: ast.Call) -> None:
         """One that is handed on, as to `pallas_call` or `scan`, gives its constants at least."""
@@ -65,30 +66,25 @@ class Caller(Scope):
 
 class Reader(Caller):
     def __init__(
-        self,
-        function: types.FunctionType,
-        outline: Outline,
-        arguments: Mapping[str, Value],
-        findings: Findings,
-        caller: Caller | None = None,
-        spreads: bool = False,
+        self, outline: Outline, namespace: Mapping[str, Any], findings: Findings, caller: Caller | None = None
     ) -> None:
-        """With `spreads`, the call has `*args` or `**kwargs`, so no parameter is sure to have its default."""
-        super().__init__(outline, function.__globals__, findings)
+        super().__init__(outline, namespace, findings)
         self.is_for_result = False
         self.depth = caller.depth + 1 if caller else 0
         self._budget: list[int] = caller._budget if isinstance(caller, Reader) else [_MOST_STATEMENTS]
         self._results: list[Value] = []
-        for name, cell in zip(outline.code.co_freevars, function.__closure__ or (), strict=True):
+
+    def given(self, function: types.FunctionType, arguments: Mapping[str, Value], spreads: bool = False) -> Self:
+        """With `spreads`, the call has `*args` or `**kwargs`, so no parameter is sure to have its default."""
+        for name, cell in zip(self.outline.code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 self.bound[name] = objects.wrapped(cell.cell_contents, self.label(name))
-        if not spreads:
-            self.bound |= defaults_of(function)
-        self.bound |= arguments
+        self.bound |= ({} if spreads else _defaults(function)) | dict(arguments)
+        return self
 
-    def read(self) -> Value:
+    def read(self, block: Sequence[ast.stmt] | None = None) -> Value:
         """What it returns, if that is sure."""
-        self._block(self.outline.body)
+        self._block(block or self.outline.body)
         return self._results[0] if len(self._results) == 1 else None
 
     def _block(self, block: Sequence[ast.stmt]) -> bool:
@@ -97,10 +93,10 @@ class Reader(Caller):
 
     def _statement(self, statement: Statement) -> bool:
         self._budget[0] -= 1
-        if self._budget[0] < 0 or (statement.is_muted and self.is_for_result):
+        if self._budget[0] < 0:
             self._results += [None, None]
             return False
-        if not (self.is_for_result or statement.is_muted):
+        if not self.is_for_result:
             self.note_conditions(statement)
             self._follow_calls(statement)
             for choice in statement.choices:
@@ -111,12 +107,12 @@ class Reader(Caller):
                 return False
             case ast.Raise():
                 return False
-            case ast.If(test=test, body=body, orelse=other) if not statement.is_muted:
+            case ast.If(test=test, body=body, orelse=other):
                 taken = self._decide(node, self.test(test))
                 if taken is None and (only_raises(body) or only_raises(other)):
                     taken = only_raises(other)
                 return self._either(node) if taken is None else self._block(body if taken else other)
-            case ast.Match(cases=cases) if not statement.is_muted:
+            case ast.Match(cases=cases):
                 for case in cases:
                     if (taken := self._decide(case, self.case_test(node, case))) is not False:
                         self.bound |= dict.fromkeys(statement.stores)
@@ -129,7 +125,7 @@ class Reader(Caller):
                 return self._either(node, target, (objects.items_of(table) or [None])[:MOST_TRIPS])
         if statement.blocks:
             return self._either(node)
-        self.bound |= dict.fromkeys(statement.stores) if statement.is_muted else self.assigned(statement)
+        self.bound |= self.assigned(statement)
         return True
 
     def _either(
@@ -153,7 +149,7 @@ class Reader(Caller):
         if test is None:
             return None
         if (branch := self.outline.branches.get(node)) and not (test.is_runtime or self.is_for_result):
-            site = branch.site._replace(number=-1 - branch.site.number)  # An engine counts up from 0.
+            site = branch.site
             if test.is_sure:
                 self.findings.visit(site, ["true" if test.value else "false"], branch.excused)
             else:
@@ -170,7 +166,7 @@ class Reader(Caller):
                 self.meet_functions(call)
 
 
-def defaults_of(function: types.FunctionType) -> dict[str, Value]:
+def _defaults(function: types.FunctionType) -> dict[str, Value]:
     names = reversed(parameters_of(function.__code__))
     given = dict(zip(names, reversed(function.__defaults__ or ()), strict=False)) | (
         function.__kwdefaults__ or {}

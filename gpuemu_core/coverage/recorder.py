@@ -71,8 +71,9 @@ class Recorder:
         if not is_recorded:
             return False
         follower = Follower(outline, frame, self._findings)
-        if caller and at:
-            given = caller.arguments(at, frame.f_code.co_name, parameters_of(frame.f_code))
+        if caller and at and (call := caller.call_at(at, frame.f_code.co_name)):
+            caller.called, follower.is_awaited = (call, follower), True
+            given = caller.arguments(at, call, parameters_of(frame.f_code))
             follower.bound |= {name: lasting(value) for name, value in given.items()}
         self._running[id(frame)] = follower
         self._followers.append(follower)
@@ -102,7 +103,8 @@ class Recorder:
         if not is_recorded:
             return
         names = parameters_of(outline.code)
-        formulas = caller.arguments(at, None, names) if caller and at else {}
+        call = caller.call_at(at, None) if caller and at else None
+        formulas = caller.arguments(at, call, names) if caller and at and call else {}
         given = dict(zip(names, variables["args"], strict=False)) | variables["kwargs"]
         folded = {each.name for each in kernel.params if each.is_constexpr}  # type: ignore[union-attr]
         arguments: dict[str, Value] = {}
@@ -119,7 +121,7 @@ class Recorder:
             elif name not in folded and given[name] is not None:
                 value = None
             arguments[name] = value
-        Reader(function, outline, arguments, self._findings).read()
+        Reader(outline, function.__globals__, self._findings).given(function, arguments).read()
 
     def missed_some(self) -> None:
         self._has_gaps = True
@@ -163,7 +165,7 @@ class Recorder:
             given = dict(zip(parameters_of(outline.code), positional, strict=False)) | dict(keywords)
             line = outline.function.lineno
             arguments = {name: objects.wrapped(value, f"{line}@{name}") for name, value in given.items()}
-            Reader(function, outline, arguments, self._findings).read()
+            Reader(outline, function.__globals__, self._findings).given(function, arguments).read()
 
 
 def _is_memoised(frame: FrameType) -> bool:

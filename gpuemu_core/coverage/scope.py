@@ -15,6 +15,7 @@ from gpuemu_core.coverage.evaluation import Evaluator
 from gpuemu_core.coverage.findings import Findings
 from gpuemu_core.coverage.objects import MISSING, Form, Items, Known, Value
 from gpuemu_core.coverage.outline import Outline, Statement
+from gpuemu_core.coverage.syntax import dotted
 from gpuemu_core.coverage.terms import Term
 from gpuemu_core.model.coverage import Constant
 
@@ -33,9 +34,15 @@ class Scope(Evaluator):
     def variable(self, name: str) -> Value:
         if name in self._shadows:
             return self._shadows[name]
+        if name in self.outline.memory.names:
+            return None
         if name in self.outline.locals:
             return self.local(name)
         return objects.wrapped(self.namespace.get(name, MISSING), f"0@{name}", True)
+
+    def attribute(self, node: ast.Attribute) -> Value:
+        remembered = self.outline.memory.names
+        return None if remembered and dotted(node) in remembered else super().attribute(node)
 
     def local(self, name: str) -> Value:
         return self.bound.get(name)

@@ -100,7 +100,8 @@ def negative(term: Term) -> Term | None:
 def negation(test: Term | None) -> Term | None:
     if test is None:
         return None
-    return test._replace(value=not test.value, text=f"(not {test.text})")
+    is_negated = test.text.startswith("(not ")
+    return test._replace(value=not test.value, text=test.text[5:-1] if is_negated else f"(not {test.text})")
 
 
 def as_test(term: Term) -> Term | None:
@@ -128,7 +129,7 @@ def joined(word: str, parts: Sequence[Term | None]) -> Term | None:
     kept = [part for part in known if part.leaves] or known[:1]
     return Term(
         deciding if decided else not deciding,
-        f"({f' {word} '.join(part.text for part in kept)})",
+        f"({f' {word} '.join(part.text for part in kept)})" if kept[1:] else kept[0].text,
         {label: value for part in kept for label, value in part.leaves.items()},
         True,
         is_sure,

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
-from gpuemu_core.model import engines, patterns
+from gpuemu_core.model import engines, patterns, unreached
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.scope import Scope
 from gpuemu_core.model.signature import leading_rank
+from gpuemu_core.model.unreached import Unreached
 from gpuemu_core.model.verdict import jsonable
 
 JSON_FORMAT = 1
@@ -66,6 +67,15 @@ class Result:
     @functools.cached_property
     def scope(self) -> Scope:
         return Scope.of(self.header, self.cases)
+
+    @functools.cached_property
+    def _unreached(self) -> dict[Unreached, str]:
+        return unreached.unreached(self.coverage)
+
+    @property
+    def unreached(self) -> list[Unreached]:
+        """The branches, loops and masks of the kernel's code that no case took one way or another."""
+        return list(self._unreached)
 
     @property
     def ok(self) -> bool:
@@ -147,6 +157,8 @@ class Result:
             **jsonable({name: getattr(self, name) for name in names}),
             "scope": vars(self.scope),
             "unjudged": unjudged(self.cases),
+            "unreached": [vars(each) for each in self.unreached],
+            "sites": unreached.sites_json(self.coverage),
             **{name: [case.to_json() for case in cases] for name, cases in listed.items()},
         }
 
@@ -191,6 +203,8 @@ def _described(found: Result) -> str:
         needed = ", ".join(f"{rule} ({count})" for rule, count in found.rules.items())
         lines += [str(found.scope), *[f"Rules needed: {needed}"] * bool(needed)]
         lines += [f"Engines: {engines.described(found.engines)}"] * bool(found.engines)
+        files = found._unreached
+        lines += unreached.described(list(files), lambda gap: unreached.source_line(files[gap], gap.line))
     return "\n".join([*lines, summary(found)])
 
 

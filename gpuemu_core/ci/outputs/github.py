@@ -79,6 +79,7 @@ def summary(run: Run) -> str:
     head += ["", "| Verdict | Kernel or gate | Result |", "|---|---|---|"]
     rows = [f"| {LABELS[entry.status]} | {_code(entry.id)} | {_result(entry)} |" for entry in run.by_urgency]
     blocks = [_block(entry) for entry in run.by_urgency if entry.failures or entry.findings]
+    blocks += [_block(entry) for entry in run.by_urgency if entry.unreached and not entry.failures]
     kept, size = [], 0
     for part in (*head, *rows, *blocks):
         if (size := size + len(part.encode()) + 1) > MAX_SUMMARY_BYTES:

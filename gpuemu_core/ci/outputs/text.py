@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from gpuemu_core.ci.model import LABELS, Entry, Run
+from gpuemu_core.model import unreached
 
 SHOWN_FAILURES = 3
 _SHOWN_FINDINGS = 20
@@ -59,6 +60,7 @@ def details(entry: Entry, most: int = SHOWN_FAILURES) -> Iterator[str]:
         yield f"... and {more} more"
     if entry.scope and not entry.failures:
         yield from str(entry.scope).splitlines()
+        yield from unreached.described(entry.unreached)
     yield from (f"warning: {warning}" for warning in entry.warnings)
     # The usual limits of a campaign are for the report; these explain a missing verdict or replay.
     yield from (
