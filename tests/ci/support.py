@@ -18,6 +18,7 @@ import pytest
 
 from gpuemu_core.base import children
 from gpuemu_core.ci.model import Entry, read_run
+from gpuemu_core.model.unreached import Unreached
 from gpuemu_core.plugin.ci import GateFinding
 from tests.ci import forking
 
@@ -168,6 +169,7 @@ def hostile_run():
         failures=[replace(case, verdict=verdict, replay=HOSTILE, configs={HOSTILE: (HOSTILE, 2)})],
         warnings=[HOSTILE],
         gaps=[HOSTILE],
+        unreached=[Unreached(HOSTILE, 1, "branch", HOSTILE)],
         coverage={**entry.coverage, "configs": {HOSTILE: 1}, "launched": {HOSTILE: 1}},
         scores={HOSTILE: entry.scores["float32"]},
         error_map={**entry.error_map, "output": HOSTILE, "where": HOSTILE},
