@@ -22,8 +22,8 @@ def recording_never_fails(caplog):
 
 def recorded(kernel, **options):
     """Made twice: the second call finds every cache warm, and has to record the same."""
-    subject = prepare(kernel, "relu", Options(dtypes=["float32"], dims={"H": "40"}, **options))
-    case = Case.from_seed(subject.op, 1 << 62 | 5)
+    subject = prepare(kernel, "relu", Options(dtypes=["float32"], **options))
+    case = Case(subject.op, sizes={"...": [3], "H": 40})
     first, second = (call_kernel(replace(subject, records_coverage=True), case) for _ in range(2))
     assert first.raised is None
     assert first.observation.device.coverage == second.observation.device.coverage
