@@ -139,7 +139,7 @@ class Evaluator:
             other = self.number(node.orelse if test.value else node.body)
             if other and other.is_test and not other.leaves and other.value != value.value:
                 return test if test.value == value.value else negation(test)
-        return value._replace(is_runtime=True) if isinstance(value, Term) and test.is_runtime else value
+        return value
 
     def _named(self, node: ast.NamedExpr) -> Value:
         return self.value(node.value)
@@ -294,6 +294,7 @@ _BUILTINS: dict[str, Callable[[Sequence[Value]], Value]] = {
     "float": lambda arguments: arguments[0] if isinstance(arguments[0], Term) else None,
     **dict.fromkeys(("tuple", "list", "constexpr"), lambda arguments: arguments[0]),
 }
+NUMERIC_CALLS = frozenset({*_FUNCTIONS, *_BUILTINS, *objects.READERS, "is_contiguous", "bit_length", "get"})
 _RULES: dict[type, Callable[[Evaluator, Any], Value]] = {
     ast.Name: Evaluator._name,
     ast.Constant: Evaluator._constant,

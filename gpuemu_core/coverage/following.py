@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import ctypes
-import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
@@ -16,6 +15,7 @@ from gpuemu_core.coverage.objects import MISSING, Entry, Items, Known, Value
 from gpuemu_core.coverage.outline import Outline, Statement
 from gpuemu_core.coverage.ownership import memoised_source
 from gpuemu_core.coverage.paths import layout_of
+from gpuemu_core.coverage.plans import may_be_a_number, plan_of
 from gpuemu_core.coverage.reading import Caller, Reader
 from gpuemu_core.coverage.scope import MOST_TRIPS, Scope, unpack
 from gpuemu_core.coverage.syntax import dotted, last_name
@@ -31,6 +31,8 @@ class Follower(Caller):
     def __init__(self, outline: Outline, frame: FrameType, findings: Findings) -> None:
         super().__init__(outline, frame.f_globals, findings)
         self.layout = layout_of(outline)
+        self._plan = plan_of(outline, frame.f_globals)
+        findings.functions |= self._plan.handed_on
         self.path: list[int] = []
         self.statement: Statement | None = None
         self.is_awaited = False  # Its caller is followed, and may keep its result.
@@ -41,17 +43,24 @@ class Follower(Caller):
         self._node: ast.stmt = outline.body[0]
         self._has_read_muted = False
         self._turns: dict[Statement, int] = {}
+        self._tables: set[ast.stmt] = set()
         self._entries: set[str] = set()  # variables of loops over tables
         self._counters: set[str] = set()  # Those of other loops hold for no whole call.
         # Reading its variables would change the dict that `locals()` gave it.
         self._may_look = not outline.sees_locals
+
+    @property
+    def needs_steps(self) -> bool:
+        """One that does not may still hand its arguments on."""
+        return bool(self._plan.calls or self.outline.branches)
 
     def enter(self, statement: Statement, frame: FrameType) -> None:
         """It is about to run."""
         self._settle()
         turns = self._turns[statement] = self._turns.get(statement, 0) + 1
         self._pending, self._node, self.called = dict.fromkeys(statement.stores), statement.node, None
-        if turns > (MOST_TRIPS if self._entries else _FEW_TRIPS) or not self._may_look:
+        is_due = turns <= (MOST_TRIPS if self._entries else _FEW_TRIPS) and self._may_look
+        if not is_due or statement not in self._plan.calls:
             return
         self._variables = _locals_of(frame)
         try:
@@ -61,8 +70,7 @@ class Follower(Caller):
 
     def call_at(self, frame: FrameType, callee: str | None) -> ast.Call | None:
         """The call that the frame is making, if that is to `callee`. None stands for a launch."""
-        place = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-        call = self.outline.calls.get((place[1], place[3]))
+        call = self.layout.calls.get(frame.f_lasti)
         if call is None or not self._may_look:
             return None
         if callee is None:
@@ -72,9 +80,15 @@ class Follower(Caller):
     def arguments(self, frame: FrameType, call: ast.Call, parameters: Sequence[str]) -> dict[str, Value]:
         self._variables = _locals_of(frame)
         try:
-            return self.passed(call, parameters)
+            return self.passed(call, parameters, self._number_in)
         finally:
             self._variables = {}
+
+    def _number_in(self, node: ast.expr) -> Value:
+        """An array is left for the callee to read."""
+        if isinstance(node, ast.Name) and node.id in self.outline.locals and not self.bound.get(node.id):
+            return self.value(node) if type(self._variables.get(node.id)) in (int, float, bool) else None
+        return self.value(node) if may_be_a_number(node) else None
 
     def result_of(self, call: ast.Call) -> Value:
         """A function that is about to be followed need not be read for what it gives a variable."""
@@ -96,26 +110,19 @@ class Follower(Caller):
     def _read(self, statement: Statement) -> None:
         if statement.is_muted:
             return self._read_muted()
-        for call in statement.calls:
+        for call in self._plan.calls[statement]:
             if source := memoised_source(self.callee(call)):
                 self.read_call(call, source)
-            else:
-                self.meet_functions(call)
         self.note_conditions(statement)
-        self._pending = {name: lasting(value) for name, value in self.assigned(statement).items()}
+        if statement.stores:
+            self._pending = {name: lasting(value) for name, value in self.assigned(statement).items()}
         match node := statement.node:
             case ast.Return(value=ast.expr() as result) if self.is_awaited:
                 self.result = lasting(self.value(result))
             case ast.Assign(targets=[ast.Attribute(value=owner, attr=name)]) if dotted(owner) == _CONTEXT:
                 self.findings.saved[name] = self.number(node.value)
-        if isinstance(node, ast.For) and _is_over_a_table(node.iter, self):
-            self._entries.update(statement.stores)
-            return
-        self._entries.difference_update(statement.stores)
-        if isinstance(node, ast.For) or statement.in_loop:
-            self._counters.update(statement.stores)
-        else:
-            self._counters.difference_update(statement.stores)
+            case ast.For(iter=source) if _is_over_a_table(source, self):
+                self._tables.add(node)
 
     def _read_muted(self) -> None:
         """All of it at once, since which of it will run depends on earlier calls."""
@@ -127,6 +134,13 @@ class Follower(Caller):
                 reader.read([node])
 
     def _settle(self) -> None:
+        """The statement before has run."""
+        if not self._pending:
+            return
+        is_entry = self._node in self._tables
+        is_counter = isinstance(self._node, ast.For) or self.outline.statements[self._node].in_loop
+        for names, holds in ((self._entries, is_entry), (self._counters, is_counter and not is_entry)):
+            (names.update if holds else names.difference_update)(self._pending)
         if self.called and isinstance(node := self._node, ast.Assign) and node.value is self.called[0]:
             for target in node.targets:
                 unpack(target, self.called[1].result, self._pending)

@@ -18,10 +18,14 @@ from gpuemu_core.coverage.terms import Term, constant, flag, leaf
 
 MISSING: Any = object()
 MOST_ITEMS = 512  # of a table
+# Methods of arrays, and the attributes that they give.
+READERS = {"size": "shape", "stride": "strides", "dim": "ndim", "element_size": "itemsize"}
+READERS |= dict.fromkeys(("numel", "nelement"), "size")
 
 _FIELD = type(collections.namedtuple("_Field", "only").only)  # type: ignore[attr-defined]
 _ARRAY_PACKAGES = ("jax", "jaxlib", "tensorflow", "gpuemu_jax")
 _CONTAINERS = (tuple, list, set, frozenset, dict, range)
+_PLAIN = frozenset({*_CONTAINERS, str, type(None), types.ModuleType, types.FunctionType})
 
 
 class Form(NamedTuple):
@@ -65,6 +69,8 @@ def wrapped(value: Any, label: str, is_fixed: bool = False) -> Value:
         return constant(value) if is_fixed else leaf(label, value)
     if value is MISSING:
         return None
+    if type(kind) is type and kind in _PLAIN:
+        return Known(value, label, is_fixed)
     if issubclass(kind, np.integer | np.floating | np.bool_):
         return wrapped(value.item(), label, is_fixed) if kind is not np.longdouble else None
     if kind.__name__ == "constexpr" and kind.__module__.startswith("triton."):
@@ -83,17 +89,15 @@ def attribute(owner: Known, name: str) -> Value:
 
 def method_result(owner: Known, name: str) -> Value:
     """Of a method of an array that takes no argument. With one, `size` and `stride` index this."""
-    form = owner.value
-    read = {"size": "shape", "dim": "ndim", "nelement": "size", "numel": "size", "element_size": "itemsize"}
-    if type(form) is not Form:
-        return None
     if name == "is_contiguous":
-        return None if form.is_contiguous is None else flag(f"{owner.label}_{name}", form.is_contiguous)
-    if name == "stride":
-        return (form.strides and Known(form.strides, f"{owner.label}_stride")) or None
-    if name not in read:
+        is_so = owner.value.is_contiguous
+        return None if is_so is None else flag(f"{owner.label}_{name}", is_so)
+    if name not in READERS:
         return None
-    return wrapped(_of_form(form, read[name]), f"{owner.label}_{'shape' if name == 'size' else name}")
+    label = f"{owner.label}_{'shape' if name == 'size' else name}"
+    return wrapped(
+        owner.value.strides or MISSING if name == "stride" else _of_form(owner.value, READERS[name]), label
+    )
 
 
 def plain_attribute(owner: Any, name: str) -> Any:
@@ -188,6 +192,8 @@ def token(value: Any) -> str | None:
 
 
 def _contents(value: Any) -> Sequence[Any] | None:
+    if type(value) is tuple:
+        return value if len(value) <= MOST_ITEMS else None
     base: Any = next((kind for kind in _CONTAINERS if issubclass(type(value), kind)), None)
     if base is None or type(value) is Form or base.__len__(value) > MOST_ITEMS:
         return None

@@ -26,6 +26,7 @@ from gpuemu_core.coverage.syntax import (
 )
 from gpuemu_core.model.coverage import OUTCOMES, Site, SiteKind
 
+_MOST_OUTLINES = 4096
 _SEE_LOCALS = ("locals", "vars", "eval", "exec")
 _DIVISIONS = (ast.FloorDiv, ast.Mod)
 CEILING_DIVISIONS = frozenset({"cdiv", "ceil_div", "ceildiv", "div_ceil", "div_up", "divup"})
@@ -170,12 +171,20 @@ class Outline:
         self.branches[node] = Branch(Site(self.file, *place, number), whole, tested, span_of(*arm), excused)
 
 
+_outlines: dict[
+    int, tuple[Outline | None, CodeType]
+] = {}  # It holds each code, so that no other takes its id.
+
+
 def outline_of(code: CodeType) -> Outline | None:
     """None without source, and for a comprehension, which is watched from the function round it."""
-    return _outline(code, code.co_filename)
+    if (known := _outlines.get(id(code))) is None:
+        if len(_outlines) > _MOST_OUTLINES:
+            _outlines.clear()
+        known = _outlines[id(code)] = _outline(code, code.co_filename), code
+    return known[0]
 
 
-@functools.lru_cache(4096)
 def _outline(code: CodeType, file: str) -> Outline | None:
     functions, remembered = _module("".join(linecache.getlines(file)))
     named = [each for each in functions.get(code.co_firstlineno, ()) if _name(each) == code.co_name]

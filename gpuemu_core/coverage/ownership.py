@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal
 
 from gpuemu_core.base.libraries import is_library
-from gpuemu_core.coverage.objects import MISSING, plain_attribute
+from gpuemu_core.coverage.objects import plain_attribute
 
 Role = Literal[
     "own",  # the kernel's
@@ -82,11 +82,10 @@ def memoised_source(wrapper: Any) -> types.FunctionType | None:
             if is_own(wrapper) and "__wrapped__" not in vars(wrapper):
                 return wrapper if is_memoised else None
             is_memoised |= "_torchdynamo_orig_callable" in vars(wrapper) and is_compiled(wrapper.__code__)
-        elif not is_library(str(kind.__module__)):
+        elif not _MEMOISING.fullmatch(kind.__name__) or not is_library(str(kind.__module__)):
             return None
-        is_memoised |= bool(_MEMOISING.fullmatch(kind.__name__))
-        if (wrapper := plain_attribute(wrapper, "__wrapped__")) is MISSING:
-            return None
+        is_memoised |= kind is not types.FunctionType
+        wrapper = getattr(wrapper, "__wrapped__", None)
     return None
 
 

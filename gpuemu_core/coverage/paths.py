@@ -27,6 +27,7 @@ class Layout:
         self._returns: set[int] = set()
         # Instructions that lie in no statement's head map to None; those with no place at all are left out.
         self.statements: dict[int, Statement | None] = {}
+        self.calls: dict[int, ast.Call] = {}  # by each offset that a frame may have while it makes them
         heads: dict[int, list[tuple[Span, Statement]]] = {}
         for statement in outline.statements.values():
             for part in statement.header if isinstance(statement.node, ast.With) else statement.header[:1]:
@@ -43,6 +44,9 @@ class Layout:
                 self._spans[each.offset] = span = (first, start), (last, end)
                 found = (statement for head, statement in heads.get(first, ()) if contains(head, span))
                 self.statements[each.offset] = next(found, None)
+        for at, (_, last, _, end) in enumerate(outline.code.co_positions()):
+            if call := outline.calls.get((last, end)):
+                self.calls[2 * at] = call
         # A branch has no instruction if the compiler folded it, or if the file has changed since.
         places = set(self._spans.values())
         self._branches = [b for b in outline.branches.values() if any(contains(b.test, at) for at in places)]

@@ -37,7 +37,7 @@ class Caller(Scope):
         outline = outline_of(function.__code__) if is_own(function) else None
         if outline is None or len(outline.statements) > _LONGEST_HELPER or self.depth >= _MOST_DEPTH:
             return None
-        arguments = self.passed(call, parameters_of(outline.code))
+        arguments = self.passed(call, parameters_of(outline.code), self.value)
         reader = Reader(outline, function.__globals__, Findings(), self)
         reader.is_for_result = True
         return reader.given(function, arguments, _spreads(call)).read()
@@ -48,7 +48,7 @@ class Caller(Scope):
 
     def read_call(self, call: ast.Call, function: types.FunctionType) -> None:
         if self.depth < _MOST_DEPTH and (outline := outline_of(function.__code__)):
-            arguments = self.passed(call, parameters_of(outline.code))
+            arguments = self.passed(call, parameters_of(outline.code), self.value)
             reader = Reader(outline, function.__globals__, self.findings, self)
             reader.given(function, arguments, _spreads(call)).read()
 
@@ -74,7 +74,9 @@ class Reader(Caller):
         self._budget: list[int] = caller._budget if isinstance(caller, Reader) else [_MOST_STATEMENTS]
         self._results: list[Value] = []
 
-    def given(self, function: types.FunctionType, arguments: Mapping[str, Value], spreads: bool = False) -> Self:
+    def given(
+        self, function: types.FunctionType, arguments: Mapping[str, Value], spreads: bool = False
+    ) -> Self:
         """With `spreads`, the call has `*args` or `**kwargs`, so no parameter is sure to have its default."""
         for name, cell in zip(self.outline.code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
@@ -97,6 +99,7 @@ class Reader(Caller):
             self._results += [None, None]
             return False
         if not self.is_for_result:
+            self.findings.statements.add(statement)
             self.note_conditions(statement)
             self._follow_calls(statement)
             for choice in statement.choices:
@@ -145,15 +148,13 @@ class Reader(Caller):
         return True
 
     def _decide(self, node: ast.AST, test: Term | None) -> bool | None:
-        """Records the branch, unless an engine will see it in the compiled kernel."""
         if test is None:
             return None
-        if (branch := self.outline.branches.get(node)) and not (test.is_runtime or self.is_for_result):
-            site = branch.site
+        if (branch := self.outline.branches.get(node)) and not self.is_for_result:
             if test.is_sure:
-                self.findings.visit(site, ["true" if test.value else "false"], branch.excused)
+                self.findings.visit(branch.site, ["true" if test.value else "false"], branch.excused)
             else:
-                self.findings.visit(site, [], OUTCOMES["branch"])
+                self.findings.visit(branch.site, [], OUTCOMES["branch"])
         return bool(test.value) if test.is_sure else None
 
     def _follow_calls(self, statement: Statement) -> None:

@@ -6,24 +6,25 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType, FunctionType
 from typing import Any
 
 from gpuemu_core.coverage import constants, objects
 from gpuemu_core.coverage.findings import Findings
-from gpuemu_core.coverage.following import Follower, agrees, lasting
+from gpuemu_core.coverage.following import Follower, lasting
+from gpuemu_core.coverage.launches import record_launch
 from gpuemu_core.coverage.objects import Value
 from gpuemu_core.coverage.outline import Outline, outline_of
 from gpuemu_core.coverage.ownership import memoised_source, role_of, triton_source
 from gpuemu_core.coverage.reading import Reader
 from gpuemu_core.coverage.scope import parameters_of
-from gpuemu_core.coverage.terms import Term
 from gpuemu_core.coverage.tracing import watching
-from gpuemu_core.model.coverage import Coverage
+from gpuemu_core.model.coverage import OUTCOMES, Coverage
 
-# For each function in one call. They bound the cost of a kernel that loops in Python.
-MOST_INSTRUCTIONS = 5000
-_MOST_READINGS = 4
+# These bound the cost of a kernel that loops in Python.
+MOST_INSTRUCTIONS = 5000  # of each function in one call
+_MOST_LAUNCHES = 256
 
 _log = logging.getLogger("gpuemu.coverage")
 
@@ -34,7 +35,7 @@ class Recorder:
         self._followers: list[Follower] = []
         self._running: dict[int, Follower] = {}  # by the id of the frame: holding that would hold its arrays
         self._left: dict[Outline, int] = {}
-        self._readings: dict[Outline, int] = {}
+        self._launches = 0
         self._root = 0
         self._has_gaps = False
 
@@ -55,11 +56,13 @@ class Recorder:
             self.failed()
             numbers = ()
         visits = list(findings.visits)
+        if self._has_gaps:
+            visits = [replace(each, excused=frozenset(OUTCOMES["branch"])) for each in visits]
         for each in self._followers:
             visits += each.layout.visits(
                 tuple(each.path), self._left[each.outline] > 0 and not self._has_gaps
             )
-        return Coverage.merged([Coverage(tuple(visits), tuple(findings.conditions.values()), numbers)])
+        return Coverage.merged([Coverage(tuple(visits), findings.conditions(), numbers)])
 
     def started(self, frame: FrameType) -> bool:
         """Whether to be told of each instruction of this frame, which is the kernel's own."""
@@ -68,7 +71,7 @@ class Recorder:
         if outline is None or self._left.setdefault(outline, MOST_INSTRUCTIONS) <= 0:
             return False
         is_recorded, caller, at = self._caller_of(frame)
-        if not is_recorded:
+        if not is_recorded or _is_memoised(frame):
             return False
         follower = Follower(outline, frame, self._findings)
         if caller and at and (call := caller.call_at(at, frame.f_code.co_name)):
@@ -76,8 +79,9 @@ class Recorder:
             given = caller.arguments(at, call, parameters_of(frame.f_code))
             follower.bound |= {name: lasting(value) for name, value in given.items()}
         self._running[id(frame)] = follower
-        self._followers.append(follower)
-        return True
+        self._followers += [follower] * bool(outline.branches)
+        self._left[outline] -= 1
+        return follower.needs_steps
 
     def stepped(self, frame: FrameType, offset: int) -> bool:
         """An instruction is about to run. Returns whether to go on with this code."""
@@ -94,34 +98,22 @@ class Recorder:
 
     def launched(self, frame: FrameType) -> None:
         variables = frame.f_locals
-        kernel = variables.get("self")
-        function = triton_source(kernel)
-        outline = function and outline_of(function.__code__)
-        if not function or not outline or variables.get("warmup") or not self._may_read(outline):
+        function = triton_source(kernel := variables.get("self"))
+        self._launches += 1
+        if function is None or variables.get("warmup"):
             return
+        if self._launches > _MOST_LAUNCHES:
+            return self.missed_some()
         is_recorded, caller, at = self._caller_of(frame)
-        if not is_recorded:
-            return
-        names = parameters_of(outline.code)
-        call = caller.call_at(at, None) if caller and at else None
-        formulas = caller.arguments(at, call, names) if caller and at and call else {}
-        given = dict(zip(names, variables["args"], strict=False)) | variables["kwargs"]
-        folded = {each.name for each in kernel.params if each.is_constexpr}  # type: ignore[union-attr]
-        arguments: dict[str, Value] = {}
-        for name in filter(given.__contains__, names):
-            value = formulas.get(name)
-            if not (isinstance(value, Term) and value.is_sure and agrees(value, given[name])):
-                value = objects.wrapped(given[name], f"{outline.function.lineno}@{name}")
-            if isinstance(value, Term):
-                value = value._replace(is_runtime=name not in folded)
-            elif isinstance(value, objects.Known) and type(value.value) is objects.Form:
-                value = value._replace(
-                    value=object()
-                )  # It is a pointer now, with no shape and another dtype.
-            elif name not in folded and given[name] is not None:
-                value = None
-            arguments[name] = value
-        Reader(outline, function.__globals__, self._findings).given(function, arguments).read()
+        names = parameters_of(function.__code__)
+
+        def formulas() -> Mapping[str, Value]:
+            call = caller.call_at(at, None) if caller and at else None
+            return caller.arguments(at, call, names) if caller and at and call else {}
+
+        if is_recorded:
+            given = dict(zip(names, variables["args"], strict=False)) | variables["kwargs"]
+            record_launch(function, kernel, given, formulas, self._findings)
 
     def missed_some(self) -> None:
         self._has_gaps = True
@@ -131,22 +123,16 @@ class Recorder:
         _log.debug("part of a call was not recorded", exc_info=True)
         self.missed_some()
 
-    def _may_read(self, outline: Outline) -> bool:
-        count = self._readings[outline] = self._readings.get(outline, 0) + 1
-        return count <= _MOST_READINGS
-
     def _caller_of(self, frame: FrameType) -> tuple[bool, Follower | None, FrameType | None]:
         """Whether the frame is recorded, and the nearest followed frame above it."""
         at = frame.f_back
-        if role_of(frame) == "own" and _is_memoised(frame):
-            return False, None, None
         while at is not None and id(at) != self._root:
             role = role_of(at)
             if role == "opaque":
                 return False, None, None
             if role == "own":
                 follower = self._running.get(id(at))
-                if follower and follower.outline.code == at.f_code:
+                if follower and follower.outline.code is at.f_code:
                     return not (follower.statement and follower.statement.is_muted), follower, at
                 if _is_memoised(at):
                     return False, None, None
@@ -173,4 +159,6 @@ def _is_memoised(frame: FrameType) -> bool:
     code = frame.f_code
     if (outline := outline_of(code)) and outline.is_memoised:
         return True
-    return memoised_source(frame.f_globals.get(code.co_name)) is not None
+    named = frame.f_globals.get(code.co_name)
+    is_itself = type(named) is FunctionType and named.__code__ is code
+    return not is_itself and getattr(memoised_source(named), "__code__", None) is code

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpuemu_core.coverage import implied, objects
@@ -103,16 +103,18 @@ class Scope(Evaluator):
                 unpack(target, self.value(ast.BinOp(target, op, source)), values)
         return values
 
-    def passed(self, call: ast.Call, parameters: Sequence[str]) -> dict[str, Value]:
+    def passed(
+        self, call: ast.Call, parameters: Sequence[str], read: Callable[[ast.expr], Value]
+    ) -> dict[str, Value]:
         """The arguments of a call, by the callee's names for them."""
-        named = {each.arg: self.value(each.value) for each in call.keywords if each.arg}
+        named = {each.arg: read(each.value) for each in call.keywords if each.arg}
         skips = bool(parameters) and parameters[0] in _SELVES
         if skips and call.args and getattr(call.args[0], "id", None) == parameters[0]:
             skips = False
         for name, argument in zip(parameters[skips:], call.args, strict=False):
             if isinstance(argument, ast.Starred):
                 break
-            named[name] = self.value(argument)
+            named[name] = read(argument)
         return named
 
     def _expand(self, generators: Sequence[ast.comprehension], inner: Statement) -> None:

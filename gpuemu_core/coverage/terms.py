@@ -61,7 +61,6 @@ class Term(NamedTuple):
     leaves: Mapping[str, Number]
     is_test: bool = False
     is_sure: bool = True  # False if a part was dropped that could change its value
-    is_runtime: bool = False  # It comes of an argument that Triton does not fold.
 
 
 def constant(value: Number) -> Term | None:
@@ -133,8 +132,16 @@ def joined(word: str, parts: Sequence[Term | None]) -> Term | None:
         {label: value for part in kept for label, value in part.leaves.items()},
         True,
         is_sure,
-        any(part.is_runtime for part in kept),
     )
+
+
+def substituted(term: Term, formulas: Mapping[str, Term]) -> Term:
+    """With some of its leaves, by their labels, replaced by the formulas that gave them."""
+    leaves: dict[str, Number] = {}
+    for label, value in term.leaves.items():
+        leaves.update(formulas[label].leaves if label in formulas else {label: value})
+    text = _LEAF.sub(lambda found: formulas[found[0]].text if found[0] in formulas else found[0], term.text)
+    return term._replace(text=text, leaves=leaves)
 
 
 def spelt(test: Term) -> tuple[str, dict[str, Number]] | None:
@@ -146,19 +153,17 @@ def spelt(test: Term) -> tuple[str, dict[str, Number]] | None:
 
 def _applied(function: Callable[..., Any], text: str, parts: Sequence[Term]) -> Term | None:
     leaves: dict[str, Number] = {}
-    is_runtime = False
     for part in parts:
         if not part.is_sure:
             return None
         leaves.update(part.leaves)
-        is_runtime |= part.is_runtime
     try:
         value = function(*[part.value for part in parts])
     except (ArithmeticError, TypeError, ValueError, AttributeError):
         return None
     if isinstance(value, complex) or len(text) > MAX_CONDITION_LENGTH:
         return None
-    return Term(value, text, leaves, isinstance(value, bool), True, is_runtime) if leaves else constant(value)
+    return Term(value, text, leaves, isinstance(value, bool)) if leaves else constant(value)
 
 
 @functools.lru_cache(4096)

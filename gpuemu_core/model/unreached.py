@@ -6,7 +6,7 @@ import functools
 import linecache
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ def unreached(coverage: Coverage) -> dict[Unreached, str]:
     portable = _portable_paths()
     found = {
         Unreached(portable(visit.site.file), visit.site.line, visit.site.kind, what): visit.site.file
-        for visit in coverage.visits
+        for visit in _joined(coverage.visits)
         if visit.site.line > 0 and (what := _gap(visit))
     }
 
@@ -68,7 +68,9 @@ def unreached(coverage: Coverage) -> dict[Unreached, str]:
     return {each: found[each] for each in sorted(lines.values(), key=order)}
 
 
-def described(gaps: Sequence[Unreached], source: Callable[[Unreached], str] = lambda gap: "") -> Iterator[str]:
+def described(
+    gaps: Sequence[Unreached], source: Callable[[Unreached], str] = lambda gap: ""
+) -> Iterator[str]:
     if gaps:
         yield "Not reached by any case:"
     for gap in gaps[:_SHOWN]:
@@ -93,9 +95,28 @@ def sites_json(coverage: Coverage) -> list[dict[str, Any]]:
             "seen": sorted(visit.outcomes),
             "missing": [each for each in OUTCOMES[site.kind] if each not in visit.outcomes | visit.excused],
         }
-        for visit in sorted(coverage.visits, key=lambda each: (portable(each.site.file), *each.site[1:]))
+        for visit in sorted(
+            _joined(coverage.visits), key=lambda each: (portable(each.site.file), *each.site[1:])
+        )
         for site in [visit.site]
     ]
+
+
+def _joined(visits: Sequence[Visit]) -> list[Visit]:
+    """Triton folds `if n == 1` only where n is 1, so its source shows one outcome and its IR the other."""
+    folded: dict[tuple[str, int], frozenset[str]] = {}
+    for each in visits:
+        if each.site.number < 0 and each.site.kind == "branch":
+            folded[each.site[:2]] = each.outcomes | folded.get(each.site[:2], frozenset())
+    compiled = [each for each in visits if each.site.number >= 0 and each.site.kind in ("branch", "select")]
+    shared = {each.site[:2] for each in compiled} & folded.keys()
+    joined = {
+        each.site: replace(each, outcomes=each.outcomes | folded[each.site[:2]])
+        for each in compiled
+        if each.site[:2] in shared
+    }
+    kept = [each for each in visits if each.site.number >= 0 or each.site[:2] not in shared]
+    return [joined.get(each.site, each) for each in kept]
 
 
 def _gap(visit: Visit) -> str | None:

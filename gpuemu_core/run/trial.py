@@ -50,8 +50,10 @@ class Calls:
     """The kernel's side of a trial, which never meets the reference and may be in another process."""
 
     def __init__(self, subject: Subject, case: Case) -> None:
-        self._subject, self._case = subject, case
-        self.earlier = _prime(subject, case) if case.history == "primed" else Call()
+        # Only the case's own call is recorded.
+        self._subject = replace(subject, records_coverage=False) if subject.records_coverage else subject
+        self._case = case
+        self.earlier = _prime(self._subject, case) if case.history == "primed" else Call()
         self.first = call_kernel(subject, case, reuse=self.earlier.placed)
 
     def made(self) -> Made:
@@ -91,6 +93,9 @@ def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -
     except MemoryError as error:
         return Trial(inconclusive(f"out of memory: {error}"))
     verdict = _explained(subject, case, trial.verdict, trial.observation)
+    seen, coverage = trial.observation, calls.first.observation.device.coverage
+    if subject.records_coverage and seen.device.coverage is not coverage:  # It was judged by a repeat.
+        trial = replace(trial, observation=replace(seen, device=replace(seen.device, coverage=coverage)))
     return replace(trial, verdict=verdict.warning(*subject.notes))
 
 

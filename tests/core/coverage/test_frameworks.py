@@ -35,7 +35,9 @@ def branches(coverage):
     ours = [each for each in coverage.visits if each.site.number < 0]
     assert {each.site.file for each in ours} == {__file__}
     assert not any(each.excused for each in ours)
-    return {linecache.getline(*each.site[:2]).partition("  # ")[2].strip(): set(each.outcomes) for each in ours}
+    return {
+        linecache.getline(*each.site[:2]).partition("  # ")[2].strip(): set(each.outcomes) for each in ours
+    }
 
 
 def texts(coverage):

@@ -358,7 +358,9 @@ def test_a_breakpoint_in_the_kernel_works(tmp_path):
         "print('result', Recorder().call(kernel, 20))\n"
     )
     commands = "until 5\np m\nc\n"
-    done = subprocess.run([sys.executable, script], input=commands, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, script], input=commands, capture_output=True, text=True, check=True
+    )
     assert "(Pdb) 21" in done.stdout
     assert "result 42" in done.stdout
     assert "Unknown" not in done.stdout
