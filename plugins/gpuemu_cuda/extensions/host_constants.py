@@ -50,12 +50,16 @@ def host_constants(extension: Extension) -> tuple[Constant, ...]:
     folders = [extension.folder / flag[2:] for flag in flags if flag.startswith("-I")]
     seen: set[Path] = set()
     files = [each for source in extension.sources for each in _with_headers(source, folders, seen)]
-    found = [constant for source in files for constant in _constants(source.text, names)]
-    return tuple(dict.fromkeys(found))[:_MOST_CONSTANTS]
+    found = {source: list(_constants(source.text, names)) for source in files}
+    # A header from elsewhere that launches nothing is a library's, such as CUTLASS, and only lends its names.
+    homes = {source.path.parent for source in extension.sources}
+    headers = [source for source in files if source.path.parent in homes or "<<<" in source.text]
+    kept = (constant for source in (*extension.sources, *headers) for constant in found[source])
+    return tuple(dict.fromkeys(kept))[:_MOST_CONSTANTS]
 
 
 def _with_headers(source: Source, folders: list[Path], seen: set[Path]) -> Iterator[Source]:
-    """The user's own, first."""
+    """Each after those that it includes."""
     for name in _INCLUDE.findall(source.text):
         with suppress(OSError, ValueError, StopIteration):
             path = next(
@@ -80,10 +84,12 @@ def _constants(text: str, names: dict[str, str]) -> Iterator[Constant]:
             continue
         if definition:
             names.pop(definition[1] or definition[2], None)
+        divisors, sizes = _numbers(value)
+        if not any(each > 1 for each in (*divisors, *sizes)):
+            continue
         directive = directives[bisect.bisect_left(starts, statement.start()) - 1]
         file = re.sub(r"\\(.)", r"\1", directive[2])
         line = int(directive[1]) + text.count("\n", directive.end(), statement.start()) - 1
-        divisors, sizes = _numbers(value)
         yield from (Constant(file, line, each, "divisor") for each in divisors if 1 < each < _LARGEST_SIZE)
         yield from (Constant(file, line, each, "size") for each in sizes if 1 < each < _LARGEST_SIZE)
 

@@ -12,7 +12,7 @@ from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_core.sdk.kernels import Constant, Site, Visit
 from gpuemu_cuda.runtime import sites
 from gpuemu_cuda.runtime.api.registration import Function, all_modules
-from gpuemu_device.coverage.clues import Clues
+from gpuemu_device.coverage.clues import Clues, surveyed
 from gpuemu_device.coverage.tally import Tally, variant
 from gpuemu_ptx.syntax.model import Malformed, Place
 from gpuemu_ptx.syntax.names import demangle, is_library, short_name
@@ -52,8 +52,8 @@ def _contents(library: str | Path) -> tuple[tuple[Visit, ...], Clues]:
         if os.path.realpath(sites.library_of(module.wrappers[0])[0]) == path:
             with suppress(Unsupported, Malformed):  # which only a launch of it may say
                 found += map(_site, module.loaded.kernel_places)
-    constants = _host_constants[path]() if path in _host_constants else ()
-    return tuple(Visit(site) for site in dict.fromkeys(found) if site), Clues(constants=constants)
+    clues = surveyed(lambda survey: survey.holds(_host_constants.get(path, tuple)()))
+    return tuple(Visit(site) for site in dict.fromkeys(found) if site), clues
 
 
 def _site(place: Place | None) -> Site | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuemu_core.sdk.kernels import Condition, Constant, Coverage
@@ -99,6 +99,10 @@ class Survey:
             elif whole is None or (isinstance(whole, Sum) and whole.parts):
                 self._size(place, limit)
                 self.tests(place, Comparison(">=", whole, Sum(limit)))
+
+    def holds(self, constants: Iterable[Constant]) -> None:
+        """Those of code that is known only as text."""
+        self._constants |= dict.fromkeys(constants)
 
     def clues(self) -> Clues:
         reach = Reach(each for _, test, _ in self._tests for each in comparisons(test))
