@@ -67,7 +67,7 @@ def _compile(builder: ModuleType, original: Callable[..., Any], /, *args: Any, *
     from gpuemu_cuda.extensions.building import build
     from gpuemu_cuda.extensions.host_constants import host_constants
     from gpuemu_cuda.extensions.loading import load
-    from gpuemu_cuda.runtime.coverage import describe_host_code
+    from gpuemu_cuda.runtime.api.coverage import describe_host_code
 
     with failures.attempting():
         extension = _extension(builder, given, texts)

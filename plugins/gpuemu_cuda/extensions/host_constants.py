@@ -50,11 +50,11 @@ def host_constants(extension: Extension) -> tuple[Constant, ...]:
     folders = [extension.folder / flag[2:] for flag in flags if flag.startswith("-I")]
     seen: set[Path] = set()
     files = [each for source in extension.sources for each in _with_headers(source, folders, seen)]
-    found = {source: list(_constants(source.text, names)) for source in files}
+    numbers = {source: list(_constants(source.text, names)) for source in files}
     # A header from elsewhere that launches nothing is a library's, such as CUTLASS, and only lends its names.
     homes = {source.path.parent for source in extension.sources}
     headers = [source for source in files if source.path.parent in homes or "<<<" in source.text]
-    kept = (constant for source in (*extension.sources, *headers) for constant in found[source])
+    kept = (constant for source in (*extension.sources, *headers) for constant in numbers[source])
     return tuple(dict.fromkeys(kept))[:_MOST_CONSTANTS]
 
 
@@ -124,7 +124,9 @@ def _decimal(literal: str) -> str:
 
 def _numbers(code: str) -> tuple[list[int], list[int]]:
     """The divisors, and the other numbers."""
-    divisors, sizes, addends = [], [], []
+    divisors: list[int] = []
+    sizes: list[int] = []
+    addends: list[int] = []
     for found in re.finditer(_NUMBER, code):
         number, before = int(found[1]), code[max(0, found.start() - 80) : found.start()]
         if _DIVIDING.search(before):

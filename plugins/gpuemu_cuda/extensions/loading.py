@@ -17,8 +17,8 @@ import torch
 
 from gpuemu_core.sdk.basics import KernelFault, UsageError
 from gpuemu_cuda.extensions import host_accesses
+from gpuemu_cuda.runtime.api.coverage import add_library
 from gpuemu_cuda.runtime.calls import native_call
-from gpuemu_cuda.runtime.coverage import add_library
 from gpuemu_cuda.toolchain import CompileError
 from gpuemu_device.archs import Arch
 from gpuemu_device.recording import emulating

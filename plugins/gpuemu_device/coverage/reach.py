@@ -65,7 +65,7 @@ class Reach:
         if test.operation == "==":
             return " and ".join(filter(None, map(self._may_be_negative, (gap - 1, gap * -1 - 1)))) or None
         below = shortfall(test)
-        return below and self._may_be_negative(below)
+        return self._may_be_negative(below) if below else None
 
     def largest(self, value: Sum) -> Sum | None:
         total = Sum()
@@ -112,7 +112,7 @@ class Reach:
 
     def _may_be_negative(self, value: Sum) -> str | None:
         least = self.smallest(value)
-        return least and _at_least_one(least * -1)
+        return _at_least_one(least * -1) if least else None
 
 
 def _is_open(atom: Atom) -> bool:

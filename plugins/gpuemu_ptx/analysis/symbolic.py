@@ -187,7 +187,8 @@ class Symbolic:
                 scaled = Scaled(self.term(operands[0], type), factor / (1 << bits * ("hi" in step.modifiers)))
                 return scaled if name == "mul" else _added(scaled, self.held(operands[2], type), 1)
         elif name in ("add", "sub"):
-            return _added(*(self.held(each, type) for each in operands[:2]), sign=1 if name == "add" else -1)
+            left, right = (self.held(each, type) for each in operands[:2])
+            return _added(left, right, 1 if name == "add" else -1)
         return None
 
     def _loaded(self, load: Instruction, register: Register) -> Term:

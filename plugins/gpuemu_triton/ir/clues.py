@@ -156,7 +156,7 @@ class _Reader:
         if name in ACCESSES:
             return Element()
         if name == "tt.make_range":
-            start, end = op.attributes["start"], op.attributes["end"]
+            start, end = int(op.attributes["start"]), int(op.attributes["end"])
             return index(f"{start}:{end}", "lane", Sum(), Sum(end - start)) + start
         if name in ("tt.get_program_id", "tt.get_num_programs"):
             size = named(f"grid{op.attributes['axis']}")

@@ -98,6 +98,7 @@ def test_trips_and_masks(n, loop, mask):
     assert outcomes(coverage, "mask", "loads") == mask
 
 
+@pytest.mark.emulator
 def test_branches_and_selects():
     small, large = sum_rows(3, 7), sum_rows(5, 209, programs=6, fill=22.0)
     assert outcomes(small, "branch", "spare") == outcomes(small, "branch", "tuned") == {"false"}
@@ -127,6 +128,7 @@ def test_constants_are_given_as_the_loads_would_have_to_be():
     assert numbers(sum_rows(3, 7, limit=7**-0.5), "value", "clamps") == set()
 
 
+@pytest.mark.emulator
 def test_sizes_that_reach_an_index():
     def work():
         x = torch.ones(100, dtype=torch.int32, device="cuda")
@@ -140,6 +142,7 @@ def test_sizes_that_reach_an_index():
     assert outcomes(coverage, "loop", "waits") == {"more trips"}
 
 
+@pytest.mark.emulator
 def test_variants():
     def work(n, dtype):
         return lambda: tuned[(2,)](torch.zeros(32, dtype=dtype, device="cuda"), n)

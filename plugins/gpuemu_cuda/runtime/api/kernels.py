@@ -11,8 +11,8 @@ import threading
 from collections import defaultdict
 
 from gpuemu_cuda.libraries import refusal
-from gpuemu_cuda.runtime import coverage, occupancy, sites
-from gpuemu_cuda.runtime.api import clusters
+from gpuemu_cuda.runtime import occupancy, sites
+from gpuemu_cuda.runtime.api import clusters, coverage
 from gpuemu_cuda.runtime.api.registration import Function, function_at
 from gpuemu_cuda.runtime.api.streams import stream_of
 from gpuemu_cuda.runtime.calls import Call, Failure, put_int, put_word

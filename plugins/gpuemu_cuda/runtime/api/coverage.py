@@ -47,7 +47,8 @@ def _launch(function: Function) -> tuple[str, tuple[Visit, ...]]:
 
 @functools.cache
 def _contents(library: str | Path) -> tuple[tuple[Visit, ...], Clues]:
-    path, found = os.path.realpath(library), []
+    path = os.path.realpath(library)
+    found: list[Site | None] = []
     for module in all_modules():
         if os.path.realpath(sites.library_of(module.wrappers[0])[0]) == path:
             with suppress(Unsupported, Malformed):  # which only a launch of it may say
