@@ -114,7 +114,7 @@ def _add_branch(flow: Flow, found: Decisions, jump: Instruction, place: Place) -
             return None
     if says(place, _DECIDES):
         # The arm that comes first in the source is the true one, unless that only leaves and so has no code.
-        is_taken_first = _first_line(flow, taken, place) < _first_line(flow, following, place)
+        is_taken_first = _order(flow, taken, place) < _order(flow, following, place)
         only_leaves = bool(_LEAVES.search(statement_at(place) or ""))
         site = _site(flow, place, "branch", jump.guard)
         found.tests[jump] = Decision(site, jump.guard, is_taken_first == only_leaves)
@@ -127,7 +127,10 @@ def _add_loop_test(flow: Flow, found: Decisions, jump: Instruction, heads: list[
         arm for arm in flow.successors[block] if not (flow.blocks[arm] and _leads_to(flow, arm, first))
     ]
     ends = [end for (_, end), (site, _) in found.bypasses.items() if site == loop]
-    if len(skipping) == 1 and (not ends or (len(heads) == 1 and skipping[0] == ends[0])):
+    is_alike = all(
+        set(_straight_on(flow, end)) & set(_straight_on(flow, arm)) for end in ends[:1] for arm in skipping
+    )
+    if len(skipping) == 1 and (not ends or (len(heads) == 1 and is_alike)):
         found.bypasses[block, skipping[0]] = loop, len(ends)
         found.peeled[heads[0]] = len(ends)
     else:
@@ -138,14 +141,22 @@ def _leads_to(flow: Flow, arm: int, instruction: Instruction) -> bool:
     return arm == flow.block_of[instruction] or flow.precedes(flow.blocks[arm][0], instruction)
 
 
-def _first_line(flow: Flow, block: int, after: Place) -> float:
-    for _ in range(_MOST_LINES):
-        steps = flow.blocks[block]
-        if len(steps) != 1 or steps[0].name != "bra" or steps[0].guard:
-            break
-        (block,) = flow.successors[block]
+def _straight_on(flow: Flow, block: int) -> list[int]:
+    """It, and the first few blocks that must follow."""
+    blocks = [block]
+    while len(following := flow.successors[blocks[-1]]) == 1 and len(blocks) < _MOST_LINES:
+        blocks += following
+    return blocks
+
+
+def _order(flow: Flow, arm: int, after: Place) -> tuple[float, int]:
+    """In the source, and then in the PTX."""
+    blocks = _straight_on(flow, arm)
+    block = next(
+        (each for each in blocks if any(step.name != "bra" for step in flow.blocks[each])), blocks[-1]
+    )
     lines = (place.line for step in flow.blocks[block] for place in step.places if place.file == after.file)
-    return min((line for line in lines if line >= after.line), default=float("inf"))
+    return min((line for line in lines if line >= after.line), default=float("inf")), block
 
 
 def _site(flow: Flow, place: Place, kind: SiteKind, test: Register) -> Site:

@@ -162,9 +162,11 @@ def test_the_compiled_run_of_auto_adds_nothing():
     assert sum_rows(3, 33, engine="auto", ration=Ration("all")) == sum_rows(3, 33)
 
 
+@pytest.mark.emulator
 def test_compiled_code_is_charged_to_the_same_lines():
     coverage = sum_rows(3, 33, engine="ptx", programs=4)
     assert outcomes(coverage, "branch", "spare") == {"true", "false"}
+    assert outcomes(coverage, "branch", "tuned") == {"false"}
     assert outcomes(coverage, "loop", "tiles") == {"two trips"}
     assert outcomes(coverage, "mask", "loads") == {"partly off"}
     assert outcomes(coverage, "mask", "hidden") == set()
