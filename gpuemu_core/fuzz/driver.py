@@ -10,6 +10,7 @@ from gpuemu_core.base.lingering import many_calls
 from gpuemu_core.fuzz.budget import Budget
 from gpuemu_core.fuzz.ledger import Ledger
 from gpuemu_core.fuzz.schedule import Schedule
+from gpuemu_core.fuzz.sharing import Sharing
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.steps import Step
@@ -39,7 +40,7 @@ def drive(
     budget: Budget | None = None,
 ) -> Result:
     """`stop` is asked before each case, and gives a reason to end early. Ctrl-C ends early too."""
-    schedule, ledger, stopped = Schedule(runner.header), Ledger(), None
+    schedule, ledger, shared, stopped = Schedule(runner.header), Ledger(), Sharing(), None
     expect: Callable[[Sequence[Step]], None] = getattr(runner, "expect", lambda steps: None)
     in_hand: dict[int, CaseResult] = {}  # A stored failure is shown, even if Ctrl-C comes as it is recorded.
     if budget:
@@ -53,7 +54,7 @@ def drive(
             case = runner.run(step := steps[0])
             in_hand = {step.number: case} if case.status == "fail" else {}
             ledger.settle(step, case.left)
-            if not schedule.record(step, replace(case, left=None)):
+            if not schedule.record(step, shared(replace(case, left=None))):
                 continue
             on_case(case)
             if budget:

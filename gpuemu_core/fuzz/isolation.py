@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 # The emulator times its own launches, with a better message; the worker's clock only backs it up.
 _EMULATOR_GRACE = 10.0
+# A compiler may keep code for every shape, so a process that has grown this much since it was warm is replaced.
+_WARM_STEPS, _MOST_GROWTH = 100, 192 << 20
 _MODULE = "gpuemu_core.fuzz.worker"
 
 
@@ -88,7 +90,13 @@ class Worker:
 
     def run(self, step: Step, holding: Path | None = None) -> CaseResult:
         """With `holding`, a failure is put there, and is in the store once that has released it."""
-        return self._case("run", step.to_json(), holding=holding and str(holding), slowness=step.slowness)
+        result = self._case("run", step.to_json(), holding=holding and str(holding), slowness=step.slowness)
+        self._steps += 1
+        if self._steps == _WARM_STEPS:
+            self._warm_memory = self.memory
+        elif self._steps > _WARM_STEPS and self.memory > self._warm_memory + _MOST_GROWTH:
+            self.close()
+        return result
 
     def run_seed(self, seed: int) -> CaseResult:
         return self._case("run_seed", seed)
@@ -121,6 +129,7 @@ class Worker:
             self._process = None
 
     def load(self) -> Header:
+        self._steps = 0
         if self._origin is not None:
             with contextlib.suppress(Ended):
                 self._process = self._origin.copy(self._heartbeat)
@@ -143,6 +152,7 @@ class Worker:
     def _begin(self, job: Job | None, timeout: float) -> None:
         self._job, self._timeout, self._grace = job, timeout, _EMULATOR_GRACE
         self.patience, self._call_first = Patience(), True
+        self._steps = self._warm_memory = 0
         self._first_ended: dict[str, Any] | None = None
 
     def _take(self, header: Header) -> None:

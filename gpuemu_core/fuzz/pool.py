@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import secrets
 import shutil
 import threading
 from collections.abc import Callable, Sequence
@@ -68,7 +67,7 @@ class Pool:
         most: int | None = None,
     ) -> None:
         self._store, self._heartbeat, self._wanted, self._most = store or Store(), heartbeat, jobs, most
-        self._holding = self._store.folder / f".ahead-{secrets.token_hex(8)}"
+        self._holding = self._store.new_holding()
         self._owner, self._is_ending = threading.current_thread(), False
         self._loaded = self._first = Worker(self._store, self._beat)
         self._team: Team | None = None

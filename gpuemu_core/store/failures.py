@@ -7,6 +7,9 @@ import datetime
 import hashlib
 import json
 import os
+import secrets
+import shutil
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +31,7 @@ FORMAT = 1
 SUFFIX = ".safetensors"
 INPUT, OUTPUT, UPSTREAM_GRADIENT, COMPARED = "input.", "output.", "upstream.", "compared."
 ARGUMENT = "argument."  # an input of the saved call that no tensor under INPUT holds whole
+_HOLDING, _ABANDONED_SECONDS = ".ahead-", 24 * 3600
 _KEY, _SAVED_KEY = "gpuemu", "gpuemu.call"
 
 
@@ -82,6 +86,14 @@ class Store:
         metadata |= {_SAVED_KEY: record.call} if record.call else {}
         write_atomically(self.holding / path.name if self.holding else path, tensors.encode(arrays, metadata))
         return path
+
+    def new_holding(self) -> Path:
+        """A folder that no listing sees. Those of campaigns that were killed are removed."""
+        with contextlib.suppress(OSError):
+            for old in self.folder.glob(f"{_HOLDING}*"):
+                if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(old)
+        return self.folder / f"{_HOLDING}{secrets.token_hex(8)}"
 
     def release(self, holding: Path, path: Path) -> None:
         (holding / path.name).replace(path)

@@ -10,9 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from gpuemu_core.fuzz import isolation
 from gpuemu_core.fuzz.driver import drive
+from gpuemu_core.fuzz.ledger import Ledger, left_of, ration_of
 from gpuemu_core.fuzz.pool import Pool
 from gpuemu_core.model.options import Job, Options
+from gpuemu_core.model.steps import Step
 from gpuemu_core.store import tensors
 from gpuemu_core.store.failures import Store
 
@@ -174,3 +177,30 @@ assert "other threads" in str(said[0].message)
 def test_python_forks_only_when_asked_and_when_that_is_safe(tmp_path):
     variables = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
     subprocess.run([sys.executable, "-c", IN_PYTHON], check=True, cwd=tmp_path, env=variables)
+
+
+def test_a_worker_that_keeps_growing_is_replaced(kernels, monkeypatch):
+    monkeypatch.setattr(isolation, "_WARM_STEPS", 2)
+    monkeypatch.setattr(isolation, "_MOST_GROWTH", 40 << 20)
+    hoards = "kept = []\n@noted\ndef hoards(x, w):\n    kept.append(b'x' * (4 << 20))\n    return x * w"
+    kernels.write_text(kernels.read_text() + hoards)
+    with Pool(jobs=1) as pool:
+        pool.open(Job("kernels.py:hoards", "kernels.py:scaling", Options(16, dtypes=("float32",))))
+        assert drive(pool).ok
+    assert 2 <= len(pids("callers")) <= 4
+
+
+def test_cases_that_are_settled_ahead_spend_what_one_purse_would():
+    """The engine's part is played by one launch a case, which earns 0.01 and could be checked for 0.2."""
+    ledger, window, checks, firsts = Ledger(), 8, 0, 0
+    for number in range(1000):
+        step, *_ = (ledger.allow(Step(at)) for at in range(number, number + window))
+        ration = ration_of(step.allowance)
+        ration.credit += 0.01
+        if "owed" not in ration.checked:
+            firsts += 1
+            ration.checked.add("owed")
+        elif ration.credit >= 0.2:
+            checks, ration.credit = checks + 1, ration.credit - 0.2
+        ledger.settle(step, left_of(ration, step.allowance))
+    assert firsts == window and 0.9 * 11 < 0.2 * checks <= 11
