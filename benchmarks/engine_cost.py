@@ -2,8 +2,8 @@
 
     python -m benchmarks.engine_cost [--rounds 3] [TARGET ...]
 
-Each campaign is a whole `gpuemu fuzz` process with default settings. Times are the least CPU time over the rounds,
-children included. An empty cache holds nothing at all, so it includes building the PTX engine with g++.
+Each campaign is a whole `gpuemu fuzz` process with default settings and one worker. Times are the least CPU time
+over the rounds, children included. An empty cache holds nothing, so it includes building the PTX engine with g++.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ def campaign(target: str, engine: str, cache: str) -> tuple[float, int]:
         "--engine",
         engine,
         "--json",
+        "--jobs=1",
         *["--op", op] * bool(op),
     ]
     before = resource.getrusage(resource.RUSAGE_CHILDREN)

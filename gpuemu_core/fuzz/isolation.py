@@ -53,6 +53,12 @@ class Worker:
         self._origin: Origin | None = None
         self._begin(None, 0.0)
 
+    def _begin(self, job: Job | None, timeout: float) -> None:
+        self._job, self._timeout, self._grace = job, timeout, _EMULATOR_GRACE
+        self.patience, self._call_first = Patience(), True
+        self._steps = self._warm_memory = 0
+        self._first_ended: dict[str, Any] | None = None
+
     def __enter__(self) -> Worker:
         return self
 
@@ -148,12 +154,6 @@ class Worker:
                 self._first_ended = None if death.from_outside else death.verdict.to_json()
             else:
                 return self.header
-
-    def _begin(self, job: Job | None, timeout: float) -> None:
-        self._job, self._timeout, self._grace = job, timeout, _EMULATOR_GRACE
-        self.patience, self._call_first = Patience(), True
-        self._steps = self._warm_memory = 0
-        self._first_ended: dict[str, Any] | None = None
 
     def _take(self, header: Header) -> None:
         self.header, self._grace = header, _EMULATOR_GRACE if header.device == "emulated" else 0.0

@@ -21,7 +21,8 @@ class Sharing:
 
     def __call__(self, case: CaseResult) -> CaseResult:
         """An equal result, whose texts and tables are those of earlier ones where it can be."""
-        parts = self._parts(case) | {"verdict": replace(case.verdict, **self._parts(case.verdict))}
+        parts = self._parts(case)
+        parts["verdict"] = replace(case.verdict, **self._parts(case.verdict))
         for name in _SELDOM_REPEATED:
             parts[name] = {sys.intern(key): value for key, value in getattr(case, name).items()}
         return replace(case, **parts)

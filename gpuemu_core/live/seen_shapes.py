@@ -50,7 +50,7 @@ class SeenShapes:
         )
         if (key := hash((path, name, repr(call)))) in self._known:
             return
-        kernel = shapes.Kernel(name, (call,), target(), op and op.name, op and op.signature)
+        kernel = shapes.Kernel(name, (call,), target(), *((op.name, op.signature) if op else ()))
         with self._lock:
             if len(self._known) > _MOST_KNOWN:
                 self._known.clear()
