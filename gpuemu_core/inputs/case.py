@@ -212,13 +212,11 @@ class Case:
             if values is None or (isinstance(values, np.ndarray) and values.dtype.name in dtypes.DEFAULTS):
                 return values
         else:
-            values = _domain(op, name).draw(
-                Draw(shape, dtype, self.values.get(name, "gaussian"), rng, self.sizes, made)
-            )
+            domain = _domain(op, name)
+            draw = Draw(shape, dtype, self.values.get(name, "gaussian"), rng, self.sizes, made)
+            values = domain.draw(draw)
             if name in self.spread or name in self.planted:
-                values = adjusted(
-                    values, _domain(op, name), dtype, rng, self.spread.get(name), self.planted.get(name, ())
-                )
+                values = adjusted(values, domain, draw, self.spread.get(name), self.planted.get(name, ()))
         values = np.asarray(values)
         if values.shape != shape:
             raise UsageError(f"it has shape {list(values.shape)}, but the sizes give {list(shape)}")

@@ -210,7 +210,8 @@ def _described(found: Result) -> str:
 
 def _about_ranks(found: Result) -> list[str]:
     usual = found.header.ranks[:1]
-    if not (usual and found.failed) or any(leading_rank(each.sizes) in usual for each in found.failures):
+    is_chance = found.failed < 2 or any(each.aimed_at for each in found.failures)
+    if not usual or is_chance or any(leading_rank(each.sizes) in usual for each in found.failures):
         return []
     return [
         "Only inputs with another number of axes show this. If it is not written for those, "

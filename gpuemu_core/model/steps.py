@@ -24,6 +24,7 @@ class Steering:
     family: str | None = None
     spread: float | None = None
     planted: tuple[float, ...] = ()
+    position: int | None = None  # to plant, with its neighbours, among lengths or indices
     scaled_to: Literal["cap", "slope"] | None = (
         None  # In place of `spread`, one that suits such a scalar of the op.
     )

@@ -17,8 +17,6 @@ def run(family, fault, **options):
 
 @pytest.mark.parametrize("bug", study.BUGS, ids=lambda bug: bug.name)
 def test_the_fault_is_caught_within_a_default_campaign(bug):
-    if bug.fault == "two_exponentials":
-        pytest.skip("campaigns do not yet scale values to a cap that is fixed")
     result = run(bug.family, bug.fault)
     assert study.caught(bug, result), result
 

@@ -35,7 +35,7 @@ _OPTIONAL_LAG = 4
 
 @dataclass(frozen=True)
 class _Wanted:
-    keys: tuple[Hashable, ...]  # whose tries it counts towards
+    keys: tuple[Hashable, ...]  # The first counts its tries. The last says whether it can be had at all.
     wanted: int
     hits: int
     is_optional: bool
@@ -84,10 +84,12 @@ class Guide:
         awaited = {key for keys in self._awaited.values() for key in keys}
 
         def is_open(each: _Wanted) -> bool:
-            key = each.keys[0]
+            key = each.keys[-1]
             is_doubtful = key not in self._answered and (key in awaited or self._refusals[key] >= _REFUSALS)
             return (
-                self._tries[key] < each.wanted and not is_doubtful and (or_optional or not each.is_optional)
+                self._tries[each.keys[0]] < each.wanted
+                and not is_doubtful
+                and (or_optional or not each.is_optional)
             )
 
         def urgency(each: _Wanted) -> float:
@@ -135,7 +137,13 @@ class Guide:
                 )
         for each in value_targets(history) if self._steers_values else ():
             self._wanted.append(
-                _Wanted((each.steering,), 1, 0, each.is_optional, partial(self._with_values, each))
+                _Wanted(
+                    (each.steering, ("needs", each.need)),
+                    1,
+                    0,
+                    each.is_optional,
+                    partial(self._with_values, each),
+                )
             )
 
     def _is_rare(self, cases: np.ndarray, wanted: int) -> bool:

@@ -31,7 +31,7 @@ from gpuemu_core.inputs.shapes import affordable, is_too_big
 from gpuemu_core.model.signature import LEADING, leading_names, leading_rank
 from gpuemu_core.model.steps import Steering
 
-_ATTEMPTS, _PASSES = 6, 2
+_ATTEMPTS, _PASSES = 8, 2
 _ROOMS = (1, 4, 32)  # times the usual limits on a case
 _RANDOM_SIZES, _MULTIPLES = 96, 24
 _TYPICAL_SIZES = (64, 256, 1024, 4096)
@@ -81,7 +81,8 @@ class _Search:
         first = self._rng.below(3) // 2
         for attempt in range(_ATTEMPTS):
             # Wishes may be what makes a case too large, so the later attempts do without the lesser ones.
-            wishes = self._wishes[: len(self._wishes) >> attempt // 2]
+            sized = [wish for wish in self._wishes if _sizes_in(_names([wish]), self._start.sizes)]
+            wishes = [wish for wish in self._wishes if wish not in sized[len(sized) >> attempt // 2 :]]
             choice = self._scattered() if (attempt + first) % 2 else self._start
             for _ in range(_PASSES):
                 choice = self._improved(choice, wishes, thorough=attempt >= _ATTEMPTS - 2)
@@ -174,6 +175,9 @@ class _Search:
         allowed = self._op.allowed_sizes(leading_rank(sizes))
         names = _sizes_in(_names(self._goals), sizes)
         for name in names[: len(names) - max(0, leading_rank(sizes) - 1)]:
+            if len(allowed[name]) <= _RANDOM_SIZES:
+                sizes[name] = int(allowed[name][min(self._rng.below(len(allowed[name])) for _ in range(2))])
+                continue
             wish = 2 ** self._rng.below(10) * self._rng.choice((1, 1, 3)) + self._rng.choice((0, 0, 1))
             sizes[name] = int(
                 allowed[name][min(np.searchsorted(allowed[name], wish), len(allowed[name]) - 1)]

@@ -9,6 +9,7 @@ from typing import Any
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.fuzz.guidance.solving import solved
+from gpuemu_core.inputs.adjustments import position_limits
 from gpuemu_core.inputs.case import UPSTREAM, Case
 from gpuemu_core.inputs.scalars import scalar_choices
 from gpuemu_core.model.domains import Between, Logits
@@ -17,12 +18,23 @@ from gpuemu_core.model.steps import Steering
 
 # The largest of the values drawn is about so many times their root mean square.
 _PEAK_PER_SPREAD = 4
+_BESIDE = (0, -1, 1, -3)
 _PAST_EXP = 128.0  # exp2 overflows there, and exp before
 _CAPS, _SLOPES = (1.5, 2.0**17), (2.0**-6, 0.25)
 
 
 def steered(dealt: Case, steering: Steering, number: int) -> Case | None:
     """None if the op has no such case. Its seed is below those of any mapping, so only its record makes it again."""
+    positions = {}
+    if (position := steering.position) is not None:
+        limits = {
+            p.name: limit for p in dealt.op.arrays if (limit := position_limits(dealt.op.domains.get(p.name)))
+        }
+        if not limits:
+            return None
+        name = Rng(dealt.seed, "positions").choice(list(limits))
+        steering = replace(steering, goals=(f"{limits[name][1]} >= {position}",))
+        positions = {"planted": {name: [position + step for step in _BESIDE]}}
     if steering.scaled_to:
         if (scaled := _scaled(dealt, steering)) is None:
             return None
@@ -42,7 +54,7 @@ def steered(dealt: Case, steering: Steering, number: int) -> Case | None:
     if not choice.is_dense and set(layouts.values()) <= {"contiguous"}:
         others = [name for name in op.layouts if name not in ("contiguous", "huge_stride", "broadcast")]
         layouts = dict.fromkeys(dealt.shapes, Rng(seed, "layout").choice(others)) if others else layouts
-    values = _values(dealt, steering, choice.dtype)
+    values = positions or _values(dealt, steering, choice.dtype)
     if values is None:
         return None
     sizes = dict(choice.sizes) if leading_rank(choice.sizes) else {**choice.sizes, LEADING: []}

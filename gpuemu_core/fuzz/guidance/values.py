@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from gpuemu_core.fuzz.guidance.history import History, Line
 from gpuemu_core.fuzz.guidance.variables import IS
-from gpuemu_core.model.coverage import OUTCOMES, Site
+from gpuemu_core.model.coverage import OUTCOMES, Constant, Site
 from gpuemu_core.model.steps import Steering
 
 # exp overflows past 11.1 in float16 and past 88.7 in float32, or at so many times a cap that divides its input.
@@ -22,7 +22,7 @@ _MOST_SPREAD = 2.0**15
 _DEALT_RANGE = (2.0**-6, 16.0)
 _DEALT_OFTEN = frozenset({0.0, 0.5, 1.0, 2.0, 3.0})
 _NEAR = (1.0, 1 + 2.0**-20, 1 - 2.0**-20, 1 + 2.0**-7, 1 - 2.0**-7, 1.0625, 0.9375, 1.5)
-_TOGETHER = 6
+_TOGETHER, _MOST_POSITIONS, _FURTHEST_POSITION = 6, 6, 2**16
 _OTHER_OPERANDS = 2
 _WIDE_RANGE = ("float32", "bfloat16")
 
@@ -32,6 +32,14 @@ class ValueTarget:
     steering: Steering
     cases: frozenset[int] | None = None  # that came to its line
     is_optional: bool = False
+
+    @property
+    def need(self) -> Hashable:
+        """What it needs of the op. If that is lacking, it is for all that need the same."""
+        steering = self.steering
+        if steering.scaled_to or steering.position:
+            return steering.scaled_to or "positions"
+        return ("operand", steering.operand) if steering.operand else steering
 
 
 def value_targets(history: History) -> Iterator[ValueTarget]:
@@ -44,6 +52,7 @@ def value_targets(history: History) -> Iterator[ValueTarget]:
     for dtype, family in zip(itertools.cycle(roomy), ("gaussian", "uniform", "positive")):
         scaling = Steering("where exp overflows", wishes=(_of(dtype),), family=family)
         yield from (ValueTarget(replace(scaling, scaled_to=kind)) for kind in ("cap", "slope"))
+    yield from _positions(history, dtypes)
     by_line: dict[Line, list[float]] = defaultdict(list)
     cases: dict[Line, set[int]] = defaultdict(set)
     for constant, seen in history.constants.items():
@@ -70,6 +79,23 @@ def value_targets(history: History) -> Iterator[ValueTarget]:
 
 def _of(dtype: str) -> str:
     return f"{IS}{dtype} == 1"
+
+
+def _positions(history: History, dtypes: Sequence[str]) -> Iterator[ValueTarget]:
+    """The code may test a length or an index that it loaded, or a count of the tiles in one."""
+    whole = {
+        each: cases for each, cases in history.constants.items() if each.value > 3 and each.value % 1 == 0
+    }
+    divisors = sorted({int(each.value) for each in whole if each.role == "divisor"})[:_TOGETHER]
+    found: dict[tuple[int, frozenset[int]], Constant] = {}
+    for constant, cases in sorted(whole.items(), key=lambda each: len(each[1]))[:_MOST_POSITIONS]:
+        factors = [1, 2, *divisors] if constant.role == "divisor" else [1]
+        for factor in factors:
+            found.setdefault((int(constant.value) * factor, frozenset(cases)), constant)
+    for (position, came), constant in sorted(found.items(), key=lambda each: each[0][0]):
+        reason = f"{PurePath(constant.file).name}:{constant.line}"
+        for dtype in dtypes[:2] if position <= _FURTHEST_POSITION else ():
+            yield ValueTarget(Steering(reason, wishes=(_of(dtype),), position=position), came)
 
 
 def _around(numbers: Sequence[float]) -> tuple[float, ...]:
