@@ -26,7 +26,7 @@ _CAMPAIGN = 100  # What dealt cases reach often enough in so many needs no help.
 # How many judged cases should reach a rare piece of code, and a rare trip count, mask or specialisation.
 _NEW_CODE, _NEW_OUTCOME = 10, 3
 _REFUSALS = 2
-_RARE = 0.15
+_RARE, _WITH_VALUES = 0.15, 0.4
 _MOST_WISHES, _MOST_SIDES, _MOST_PAIRS = 8, 64, 24
 _PAIRED, _VARIED_AT_ONCE = 3, 3
 _LARGE, _CASES_PER_LARGE = 2**19, 12
@@ -51,6 +51,7 @@ class Guide:
         self._wanted: list[_Wanted] = []
         self._tests: list[str] = []  # goals that tell cases apart, and may be what lets one reach a line
         self._reached: list[tuple[Target, np.ndarray]] = []  # with the cases that met it
+        self._values: list[ValueTarget] = []
         self._tries: Counter[Hashable] = Counter()
         self._refusals: Counter[Hashable] = Counter()
         self._answered: set[Hashable] = set()  # that have had a case which the kernel took
@@ -98,7 +99,10 @@ class Guide:
         chosen = min(filter(is_open, self._wanted), key=urgency, default=None)
         if chosen is None:
             return None
-        steering = chosen.steer(Rng(self._key, "steer", number), self._tries[chosen.keys[0]])
+        rng = Rng(self._key, "steer", number)
+        steering = chosen.steer(rng, self._tries[chosen.keys[0]])
+        if self._tries[chosen.keys[0]] and not _changes_values(steering):
+            steering = self._with_any_values(steering, rng)
         self._tries.update(chosen.keys)
         self._awaited[number] = chosen.keys
         dtypes, ranks = self._history.taken()
@@ -135,7 +139,8 @@ class Guide:
                 self._wanted.append(
                     _Wanted((frozenset(target.goals),), target.wanted, hits, target.is_optional, steer)
                 )
-        for each in value_targets(history) if self._steers_values else ():
+        self._values = list(value_targets(history)) if self._steers_values else []
+        for each in self._values:
             self._wanted.append(
                 _Wanted(
                     (each.steering, ("needs", each.need)),
@@ -203,13 +208,24 @@ class Guide:
         guards = self._guards(self._history.among(list(target.cases))) if target.cases else []
         return replace(target.steering, wishes=(*guards, *target.steering.wishes))
 
+    def _with_any_values(self, steering: Steering, rng: Rng) -> Steering:
+        """Values that the code tests may matter only on a rare path."""
+        able = [
+            each.steering
+            for each in self._values
+            if ("needs", each.need) in self._answered and not each.is_optional
+        ]
+        if not able or not rng.chance(_WITH_VALUES):
+            return steering
+        return replace(rng.choice(able), reason=steering.reason, goals=steering.goals, wishes=steering.wishes)
+
     def _like(self, outcome: Outcome, reached: np.ndarray, rng: Rng, tries: int) -> Steering:
         """Keeps some of what a case that reached it had. What proves not to matter is kept no more."""
         parent = self._history.rows[rng.choice(np.flatnonzero(reached).tolist())]
         before = parent.steering or Steering("")
         guards = self._guards(reached, rng)
         sizes = [f"{name} == {parent.variables[name]}" for name in self._history.dims if rng.chance(0.3)]
-        needs_values = bool(before.planted or before.spread) or rng.chance(0.3)
+        needs_values = _changes_values(before) or rng.chance(0.3)
         return replace(
             before,
             reason=f"{PurePath(outcome[0].file).name}:{outcome[0].line}",
@@ -240,6 +256,10 @@ class Guide:
             f"{IS}{dtypes[tries % len(dtypes)]} == 1",
             *(" and ".join(f"({goal})" for goal in each) for each in others),
         ]
+
+
+def _changes_values(steering: Steering) -> bool:
+    return bool(steering.planted or steering.spread or steering.position or steering.scaled_to)
 
 
 def _names(goals: Sequence[str]) -> set[str]:

@@ -70,6 +70,11 @@ class _Search:
             [text for text in texts if (each := parsed(text)) and each.names <= known]
             for texts in (steering.goals, steering.wishes)
         )
+        # The op's own solver sees to its other constraints, by moving a size that no goal names.
+        named = _names(self._goals)
+        self._goals += [
+            rule.text for rule in self._op.requirements if len(rule.names) > 1 and rule.names <= named
+        ]
         self._numbers = sorted(
             {float(n) for text in (*self._goals, *self._wishes) for n in _NUMBER.findall(text)}
         )
@@ -83,15 +88,25 @@ class _Search:
             # Wishes may be what makes a case too large, so the later attempts do without the lesser ones.
             sized = [wish for wish in self._wishes if _sizes_in(_names([wish]), self._start.sizes)]
             wishes = [wish for wish in self._wishes if wish not in sized[len(sized) >> attempt // 2 :]]
-            choice = self._scattered() if (attempt + first) % 2 else self._start
+            choice = (
+                self._scattered() if (attempt + first) % 2 else self._start if attempt < 2 else self._least()
+            )
             for _ in range(_PASSES):
-                choice = self._improved(choice, wishes, thorough=attempt >= _ATTEMPTS - 2)
+                choice = self._paired(
+                    self._improved(choice, wishes, thorough=attempt >= _ATTEMPTS - 1), wishes
+                )
                 if self._meets(choice, [*self._goals, *wishes]):
                     break
-            if self._meets(choice, self._goals) and (fitted := self._fitted(choice, wishes)) is not None:
+            fitted = self._fitted(choice, wishes) if self._meets(choice, self._goals) else None
+            if fitted is not None and is_too_big(self._op, fitted.sizes):
+                fitted = self._fitted(self._cut(fitted, wishes), wishes)
+            if fitted is not None:
                 if not is_too_big(self._op, fitted.sizes):
                     return fitted
                 found.append(fitted)
+            # Two attempts that both need a large case show that it cannot be helped.
+            if len(found) > 1 and attempt >= _ATTEMPTS // 2:
+                break
         room = _ROOMS[-1] if self._steering.may_be_large else _ROOMS[1]
         found = [each for each in found if not is_too_big(self._op, each.sizes, room)]
         return min(found, key=lambda each: self._op.elements(each.sizes), default=None)
@@ -138,6 +153,29 @@ class _Search:
                 choice = replace(choice, sizes={**choice.sizes, name: size})
         return choice
 
+    def _paired(self, choice: Choice, wishes: Sequence[str]) -> Choice:
+        """Two sizes of one goal, such as a count of heads and of their groups, may have to move together."""
+        for goal in self._goals:
+            names = _sizes_in(_names([goal]), choice.sizes)
+            if len(names) > 1 and not self._meets(choice, [goal]):
+                one, other = self._rng.shuffled(names)[:2]
+                first, second = (
+                    self._thinned(self._candidates(choice, name, False)) for name in (one, other)
+                )
+                grid = replace(choice, sizes={**choice.sizes, one: first[:, None], other: second})
+                scores = np.broadcast_to(self._score(grid, wishes), (len(first), len(second)))
+                if scores.size and scores.max() > self._score(choice, wishes):
+                    places = np.argwhere(scores == scores.max())
+                    some = [places[self._rng.below(len(places))] for _ in range(_PASSES * 2)]
+                    row, column = min(some, key=lambda at: first[at[0]] * second[at[1]])
+                    choice = replace(
+                        choice, sizes={**choice.sizes, one: int(first[row]), other: int(second[column])}
+                    )
+        return choice
+
+    def _thinned(self, sizes: np.ndarray) -> np.ndarray:
+        return sizes[self._rng.permutation(len(sizes))[:_RANDOM_SIZES]]
+
     def _candidates(self, choice: Choice, name: str, thorough: bool) -> np.ndarray:
         allowed = self._op.allowed_sizes(leading_rank(choice.sizes))[name]
         if not thorough and len(allowed) > 4 * _RANDOM_SIZES:
@@ -168,6 +206,25 @@ class _Search:
             return int(sizes[np.argmin(np.abs(sizes - dealt))])
         modest = sizes[sizes <= max(2 * sizes[0], self._rng.choice(_TYPICAL_SIZES))]
         return int(modest[self._rng.below(len(modest))])
+
+    def _cut(self, choice: Choice, wishes: Sequence[str]) -> Choice:
+        """The largest sizes give way first, to the least that meets as much."""
+        for name in sorted(choice.sizes, key=lambda name: -choice.sizes[name]):
+            if not is_too_big(self._op, choice.sizes):
+                break
+            options = self._candidates(choice, name, thorough=False)
+            scores = self._score(replace(choice, sizes={**choice.sizes, name: options}), wishes)
+            as_good = options[np.broadcast_to(scores >= self._score(choice, wishes), options.shape)]
+            if len(smaller := as_good[(as_good < choice.sizes[name]) & (as_good > 0)]):
+                least = smaller[min(len(smaller) - 1, int(smaller[0] == 1))]
+                choice = replace(choice, sizes={**choice.sizes, name: int(least)})
+        return choice
+
+    def _least(self) -> Choice:
+        """From here, a size grows only as far as a goal needs."""
+        names = _sizes_in(_names(self._goals), self._start.sizes)
+        least = {name: self._op.smallest.get(name, 2) for name in names}
+        return replace(self._start, sizes={**self._start.sizes, **least})
 
     def _scattered(self) -> Choice:
         """A product may need several of its factors to change at once."""

@@ -18,7 +18,7 @@ from gpuemu_core.model.steps import Steering
 
 # The largest of the values drawn is about so many times their root mean square.
 _PEAK_PER_SPREAD = 4
-_BESIDE = (0, -1, 1, -3)
+_BESIDE, _SEVERAL = (0, 0, -1, 1, -3), 4
 _PAST_EXP = 128.0  # exp2 overflows there, and exp before
 _CAPS, _SLOPES = (1.5, 2.0**17), (2.0**-6, 0.25)
 
@@ -33,7 +33,11 @@ def steered(dealt: Case, steering: Steering, number: int) -> Case | None:
         if not limits:
             return None
         name = Rng(dealt.seed, "positions").choice(list(limits))
-        steering = replace(steering, goals=(f"{limits[name][1]} >= {position}",))
+        axes = [axis.text for p in dealt.op.arrays if p.name == name for axis in p.dims or ()]
+        wishes = (*steering.wishes, *(f"{axis} >= {_SEVERAL}" for axis in axes[-1:]))
+        steering = replace(
+            steering, goals=(*steering.goals, f"{limits[name][1]} >= {position}"), wishes=wishes
+        )
         positions = {"planted": {name: [position + step for step in _BESIDE]}}
     if steering.scaled_to:
         if (scaled := _scaled(dealt, steering)) is None:
@@ -78,7 +82,7 @@ def _scaled(dealt: Case, steering: Steering) -> Steering | None:
     if not found:
         return None
     name, value = rng.choice(found)
-    goals = () if name in op.omitted else (f"{name} == {value!r}",)
+    goals = (*steering.goals, *[f"{name} == {value!r}"] * (name not in op.omitted))
     return replace(steering, goals=goals, spread=_PAST_EXP * abs(value) ** (1 if is_cap else -1))
 
 

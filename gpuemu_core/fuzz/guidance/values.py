@@ -94,7 +94,7 @@ def _positions(history: History, dtypes: Sequence[str]) -> Iterator[ValueTarget]
             found.setdefault((int(constant.value) * factor, frozenset(cases)), constant)
     for (position, came), constant in sorted(found.items(), key=lambda each: each[0][0]):
         reason = f"{PurePath(constant.file).name}:{constant.line}"
-        for dtype in dtypes[:2] if position <= _FURTHEST_POSITION else ():
+        for dtype in dtypes if position <= _FURTHEST_POSITION else ():
             yield ValueTarget(Steering(reason, wishes=(_of(dtype),), position=position), came)
 
 

@@ -173,7 +173,8 @@ def test_steering_finds_the_only_width_that_a_kernel_takes():
 
 def test_a_steered_failure_replays_and_shrinks_from_its_record(cli):
     Path("kernels.py").write_text(
-        "import numpy as np\n\n\ndef relu(x):\n    return np.where((x > 437.0) & (x < 437.5), 0, x * (x > 0)).astype(x.dtype)\n"
+        "import numpy as np\n\n\ndef relu(x):\n"
+        "    return np.where((x > 437.0) & (x < 437.5), 0, x * (x > 0)).astype(x.dtype)\n"
     )
     status, out, _ = cli("fuzz", "kernels.py:relu", "--dtype", "float32", "--dim", "H=1..64", "--json")
     failure = json.loads(out)["failures"][0]
