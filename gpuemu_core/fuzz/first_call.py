@@ -60,6 +60,7 @@ def _plain_cases(op: Op) -> Iterator[Case]:
 
 
 def _call(subject: Subject, case: Case) -> tuple[Subject, Call]:
-    call = call_kernel(subject, case)
+    # Code that records coverage serves the other calls too, so nothing is compiled twice.
+    call = call_kernel(replace(subject, records_coverage=True), case)
     moved = relocated(subject, case, call)
     return (subject, call) if moved is None else _call(moved, case)

@@ -19,6 +19,7 @@ from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.seeds import MAX_CONFIGS, deals_everything, is_blind
 from gpuemu_core.model.signature import leading_rank
 from gpuemu_core.model.steps import RecordedCase, Steering, Step
+from gpuemu_core.model.unreached import has_gaps
 from gpuemu_core.run.dealing import PLAIN_CASES, may_be_longest
 from gpuemu_core.run.gaps import FIRST_GAP, gap_numbers
 
@@ -28,7 +29,7 @@ _CONFIG_RETRIES = 6
 _CASES_PER_LONG_SUM = 4
 # While cases are steered, few are settled ahead, so that each result soon bears on the next.
 _AHEAD_WHILE_STEERING, _MOST_AHEAD = 8, 64
-_FIRST_STEERED, _STEERED_CLOSELY = 20, 400
+_FIRST_STEERED, _ALWAYS_COVERED, _STEERED_CLOSELY = 20, 32, 400
 _STEERINGS_PER_PLACE = 3  # that are refused, before the dealt case runs as it is
 _FEWEST_FOR_MORE = 50  # iterations, for steered cases to be added to them
 # So many failures show the fault well enough: of dealt cases, and of all.
@@ -54,6 +55,7 @@ class Schedule:
         self._axes = 0  # of the first input, besides the leading ones
         self._counts: Counter[str] = Counter()
         self._mixes_up_shapes = False
+        self._has_gaps = True  # Once all the code has been reached, dealt cases are spared the recording.
         self._named_sizes: dict[str, tuple[int, ...]] = {}
 
     @property
@@ -107,7 +109,12 @@ class Schedule:
             self._named_sizes[case.dtype] = tuple(dict.fromkeys([*known, *named]))
         if case.coverage is not None:
             self.coverage = Coverage.merged([self.coverage, case.coverage])
-        if self._guide is not None and self._is_steering:
+            self._counts["covered"] += 1
+            if self._counts["covered"] >= _ALWAYS_COVERED and (
+                not self._has_gaps or self._counts["covered"] % _AHEAD_WHILE_STEERING == 0
+            ):
+                self._has_gaps = has_gaps(self.coverage)
+        if self._guide is not None and self._is_steering and step.records_coverage:
             self._guide.learn(step.number, step.steering, case)
         if step.number >= FIRST_GAP and case.status == "rejected":
             self._try_again(step)
@@ -140,7 +147,7 @@ class Schedule:
             number,
             steering=steering,
             rank=rank,
-            records_coverage=True,
+            records_coverage=self._has_gaps or steering is not None or rank is not None,
             has_failed=bool(self._counts["fail"]),
             mixes_up_shapes=self._mixes_up_shapes,
             named_sizes=dict(self._named_sizes),

@@ -48,8 +48,8 @@ def adjusted(
     if planted:
         wide = np.where(finite, _with_planted(wide, np.asarray(planted, np.float64), rng), wide)
     if not is_float:
-        limits = np.iinfo(dtypes.to_numpy(dtype))
-        low, high = np.ceil(max(bounds.low, limits.min)), np.floor(min(bounds.high, limits.max))
+        whole = np.iinfo(dtypes.to_numpy(dtype))
+        low, high = np.ceil(max(bounds.low, whole.min)), np.floor(min(bounds.high, whole.max))
         return np.asarray(np.clip(np.rint(wide), low, high)).astype(np.int64)
     top = dtypes.largest(dtype) / 2
     low, high = max(inward(bounds.low, dtype, 1), -top), min(inward(bounds.high, dtype, -1), top)

@@ -68,6 +68,10 @@ def unreached(coverage: Coverage) -> dict[Unreached, str]:
     return {each: found[each] for each in sorted(lines.values(), key=order)}
 
 
+def has_gaps(coverage: Coverage) -> bool:
+    return any(visit.site.line > 0 and _gap(visit) for visit in _joined(coverage.visits))
+
+
 def described(
     gaps: Sequence[Unreached], source: Callable[[Unreached], str] = lambda gap: ""
 ) -> Iterator[str]:

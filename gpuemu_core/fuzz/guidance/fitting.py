@@ -101,6 +101,6 @@ def _derived(
         if np.array_equal(first // np.maximum(second, 1), values):
             return f"{one} // {other}"
         grids = -(-first // steps)[:, None] * -(-second // steps)[None]
-        if len(found := np.argwhere((grids == values).all(axis=2))):
-            return f"cdiv({one}, {steps[found[0, 0], 0]}) * cdiv({other}, {steps[found[0, 1], 0]})"
+        if len(pairs := np.argwhere((grids == values).all(axis=2))):
+            return f"cdiv({one}, {steps[pairs[0, 0], 0]}) * cdiv({other}, {steps[pairs[0, 1], 0]})"
     return None

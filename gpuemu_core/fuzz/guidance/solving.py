@@ -139,8 +139,8 @@ class _Search:
         elif not leading_rank(choice.sizes) and _names(self._goals) & {ROWS, INNER, *AXES}:
             choice = self._with_rank(choice, next((rank for rank in self._steering.ranks if rank), 0))
         for name in [name for name in choice.scalars if names & {name, HAS + name}]:
-            options = scalar_choices(self._op, name, self._numbers, self._rng)
-            choice = best([replace(choice, scalars={**choice.scalars, name: value}) for value in options])
+            values = scalar_choices(self._op, name, self._numbers, self._rng)
+            choice = best([replace(choice, scalars={**choice.scalars, name: value}) for value in values])
         for name in self._rng.shuffled(_sizes_in(names, choice.sizes)):
             options = self._candidates(
                 choice, name, thorough and name in _sizes_in(_names(self._goals), choice.sizes)
@@ -174,7 +174,7 @@ class _Search:
         return choice
 
     def _thinned(self, sizes: np.ndarray) -> np.ndarray:
-        return sizes[self._rng.permutation(len(sizes))[:_RANDOM_SIZES]]
+        return np.take(sizes, self._rng.permutation(len(sizes))[:_RANDOM_SIZES])
 
     def _candidates(self, choice: Choice, name: str, thorough: bool) -> np.ndarray:
         allowed = self._op.allowed_sizes(leading_rank(choice.sizes))[name]
@@ -223,7 +223,7 @@ class _Search:
     def _least(self) -> Choice:
         """From here, a size grows only as far as a goal needs."""
         names = _sizes_in(_names(self._goals), self._start.sizes)
-        least = {name: self._op.smallest.get(name, 2) for name in names}
+        least = {name: self._op.smallest.get(name, 1) for name in names}
         return replace(self._start, sizes={**self._start.sizes, **least})
 
     def _scattered(self) -> Choice:

@@ -121,8 +121,8 @@ def test_steering_finds_what_dealing_misses(kernel):
 
 
 def test_a_campaign_follows_from_its_seed_and_its_kernel():
-    runs = [gpuemu.fuzz(nested, ROWS, seed=seed).to_json(every_case=True)["cases"] for seed in (0, 0, 1)]
-    assert runs[0] == runs[1] != runs[2]
+    runs = [until_it_fails(nested, ROWS, seed=seed).to_json(every_case=True)["cases"] for seed in (0, 0, 1)]
+    assert runs[0] == runs[1] != runs[2] and any(case["aimed_at"] for case in runs[0])
 
 
 def test_a_failure_names_its_line_and_what_the_failures_share():
@@ -176,7 +176,9 @@ def test_a_steered_failure_replays_and_shrinks_from_its_record(cli):
         "import numpy as np\n\n\ndef relu(x):\n"
         "    return np.where((x > 437.0) & (x < 437.5), 0, x * (x > 0)).astype(x.dtype)\n"
     )
-    status, out, _ = cli("fuzz", "kernels.py:relu", "--dtype", "float32", "--dim", "H=1..64", "--json")
+    status, out, _ = cli(
+        "fuzz", "kernels.py:relu", "--dtype", "float32", "--dim", "H=1..64", "--iterations", 40, "--json"
+    )
     failure = json.loads(out)["failures"][0]
     assert status == 1 and failure["aimed_at"] == "kernels.py:5"
     assert cli("reproduce", failure["seed"])[0] == 1

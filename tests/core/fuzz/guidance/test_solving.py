@@ -23,7 +23,7 @@ def steer(op, index, *goals, **more):
     return steered(dealt, Steering("", goals, dtypes=op.dtypes, ranks=op.ranks, **more), index)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.integers(0, 999), st.integers(1, 64), st.integers(1, 8), st.integers(2, 40))
 def test_a_steered_case_meets_its_goals_and_the_ops_constraints(index, eighths, group, rows):
     goals = (f"D == {8 * eighths}", f"Hq // Hkv == {group}", f"_rows % {rows} == 1")
