@@ -34,7 +34,8 @@ def fuzz(
     strategy: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="S", help="Shapes: mixed, boundary, regular. Values: adversarial, uniform, nan-injected."
+            metavar="S",
+            help="Shapes: mixed, boundary, regular. Values: adversarial, uniform, nan-injected. Also: blind.",
         ),
     ] = None,
     layouts: Annotated[

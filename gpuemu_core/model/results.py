@@ -215,7 +215,7 @@ def _about_ranks(found: Result) -> list[str]:
         return []
     return [
         "Only inputs with another number of axes show this. If it is not written for those, "
-        f'make it assert so, or pass --dim ...={usual[0]} or dims={{"...": {usual[0]}}}'
+        f"make it assert so, or pass --dim '...={usual[0]}' or dims={{\"...\": {usual[0]}}}"
     ]
 
 

@@ -49,7 +49,7 @@ def test_a_rank_that_is_misread_fails(kernel):
 
 
 def test_the_remedy_is_named():
-    assert "make it assert so, or pass --dim ...=1" in str(gpuemu.fuzz(misreads, "relu", **QUICK))
+    assert "make it assert so, or pass --dim '...=1'" in str(gpuemu.fuzz(misreads, "relu", **QUICK))
 
 
 def test_a_product_that_ignores_a_batch_has_refused_it():
