@@ -21,7 +21,7 @@ from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.store.failures import read_record
 
 LETTERS = {"pass": ".", "fail": "F", "inconclusive": "?", "rejected": "r"}
-# Each process would need 8 to 16 GB of a GPU for one. Only these put a caller's stride into an offset.
+# Each process would need 8 to 16 GB of a GPU for one. These are the fault that needs one, and its twin.
 HUGE_STRIDES_ON_A_GPU = ("triton_row_sum_plain", "triton_row_sum_int32_offset")
 # One batch of a small transformer. Rows span four blocks, and attention eight.
 _TYPICAL = {"...": [8], "B": 8, "H": 1024, "M": 256, "N": 256, "K": 256, "D": 64, "V": 256, "W": 4}

@@ -11,12 +11,12 @@ BLOCK = 32
 def matmul_kernel(
     a_ptr, b_ptr, c_ptr, M, N, K, a_row, a_col, b_row, b_col, VARIANT: tl.constexpr, BLOCK: tl.constexpr
 ):
-    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK).to(tl.int64)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK).to(tl.int64)[None, :]
     acc = tl.zeros([BLOCK, BLOCK], a_ptr.dtype.element_ty if VARIANT == "half_accumulator" else tl.float32)
     end = K // BLOCK * BLOCK if VARIANT == "dropped_tail" else K
     for start in range(tl.program_id(2) * BLOCK, end, tl.num_programs(2) * BLOCK):
-        k = start + tl.arange(0, BLOCK)
+        k = start + tl.arange(0, BLOCK).to(tl.int64)
         a = tl.load(a_ptr + rows * a_row + k[None, :] * a_col, (rows < M) & (k[None, :] < K), 0.0)
         b = tl.load(b_ptr + k[:, None] * b_row + columns * b_col, (k[:, None] < K) & (columns < N), 0.0)
         if VARIANT == "bfloat16_operands":
