@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -67,6 +66,7 @@ def recorded_cases(subject: Subject, kernel: str, target: str | None) -> list[Re
         replace(case, values=family, notes=notes if at == turn == 0 else ())
         for turn, family in enumerate(families)
         for at, case in enumerate(cases.values())
+        if turn == 0 or case.slowness <= _USUAL
     ]
 
 
@@ -103,6 +103,7 @@ def _calls_of(
     ]
     more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
     held = f"those of {', '.join(names[:_MOST_NAMED])}{more}" if names else "none at all"
+    held = "".join(filter(str.isprintable, held))
     raise UsageError(f"{path} has no shapes of {name} or of the op {op.name}; it has {held}")
 
 
@@ -169,16 +170,27 @@ def _affordable(subject: Subject, seen: Mapping[str, int], dtype: str) -> dict[s
         return not fits_in_memory(Case(op, sizes=_with_rank(sizes), dtype=dtype), subject.adapter)
 
     # A second row or head shows a wrong stride, so those go last.
-    for floor, name in itertools.product((2, 1), batch):
-        wish = sizes[name]
-        while wish > floor and is_too_large(sizes):
-            wish = max(floor, _halved(wish))
+    for floor in (2, 1):
+        wishes = {name: sizes[name] for name in batch if sizes[name] > floor}
+        while wishes and is_too_large(sizes):
+            name = _next_to_cut(wishes, seen, batch)
+            wish = wishes[name] = max(floor, _halved(wishes[name]))
             capped = {axis: options[options <= sizes[axis]] for axis, options in allowed.items()}
             capped[name] = capped[name][capped[name] <= max(wish, capped[name][0])]
             sizes = solve(capped, op.requirements, {**sizes, name: wish}) or sizes
+            if wish == floor:
+                del wishes[name]
     if is_too_large(sizes):
         raise _LeftOut("they are too large to judge, even with one row")
     return {name: int(sizes[name]) for name in allowed}
+
+
+def _next_to_cut(wishes: Mapping[str, int], seen: Mapping[str, int], batch: Sequence[str]) -> str:
+    """Short axes, which count requests and heads, go before long ones, along which tiles run."""
+    short = [name for name in wishes if seen[name] <= 2 * _TILE]
+    return (
+        short[0] if short else max(wishes, key=lambda name: wishes[name] * (_TILE if name == batch[0] else 1))
+    )
 
 
 def _batch_axes(op: Op, sizes: Mapping[str, int]) -> list[str]:
