@@ -32,7 +32,7 @@ def solve(
             if name in constraint.names and constraint.names <= {*order[: depth + 1]}:
                 options = options[np.asarray(constraint({**sizes, name: options}), dtype=bool)]
         bound = any(name in constraint.names for constraint in constraints)
-        for size in _candidates(options, wishes[name])[: None if bound else 1]:
+        for size in _candidates(options, wishes[name]) if bound else [nearest(options, wishes[name])]:
             sizes[name] = size
             if assign(depth + 1):
                 return True

@@ -18,6 +18,7 @@ class Steering:
     wishes: tuple[str, ...] = ()  # as many as can, the first before all the rest
     dtypes: tuple[str, ...] = ()  # that the kernel takes
     ranks: tuple[int, ...] = ()
+    is_needed: bool = True  # Otherwise the search for it soon gives up.
     may_be_large: bool = False
     # For the values of one input, counted among those that may hold any number.
     operand: int = 0

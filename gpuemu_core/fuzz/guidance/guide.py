@@ -108,7 +108,14 @@ class Guide:
         dtypes, ranks = self._history.taken()
         may_be_large = not chosen.is_optional and self._large * _CASES_PER_LARGE <= max(self._seen, _CAMPAIGN)
         wishes = tuple(dict.fromkeys([*self._guards(~self._history.refused), *steering.wishes]))
-        return replace(steering, wishes=wishes, dtypes=dtypes, ranks=ranks, may_be_large=may_be_large)
+        return replace(
+            steering,
+            wishes=wishes,
+            dtypes=dtypes,
+            ranks=ranks,
+            is_needed=not chosen.is_optional,
+            may_be_large=may_be_large,
+        )
 
     def _review(self) -> None:
         history = self._history

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -28,6 +29,7 @@ from gpuemu_core.fuzz.guidance.variables import (
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.inputs.scalars import scalar_choices
 from gpuemu_core.inputs.shapes import affordable, is_too_big
+from gpuemu_core.model.op import MAX_RANK
 from gpuemu_core.model.signature import LEADING, leading_names, leading_rank
 from gpuemu_core.model.steps import Steering
 
@@ -64,6 +66,7 @@ class _Search:
         self._start = Choice(case.sizes, case.free_scalars, dtype, is_dense)
         if leading_rank(case.sizes) not in steering.ranks:
             self._start = self._with_rank(self._start, self._rng.choice(steering.ranks))
+        self._candidates = functools.cache(self._list_candidates)
         known = self._start.variables().keys()
         # A scalar that follows from other inputs cannot be set, so goals about it are left to chance.
         self._goals, self._wishes = (
@@ -84,7 +87,7 @@ class _Search:
             return None
         found: list[Choice] = []
         first = self._rng.below(3) // 2
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(_ATTEMPTS if self._steering.is_needed else _ATTEMPTS // 2 - 1):
             # Wishes may be what makes a case too large, so the later attempts do without the lesser ones.
             sized = [wish for wish in self._wishes if _sizes_in(_names([wish]), self._start.sizes)]
             wishes = [wish for wish in self._wishes if wish not in sized[len(sized) >> attempt // 2 :]]
@@ -143,7 +146,7 @@ class _Search:
             choice = best([replace(choice, scalars={**choice.scalars, name: value}) for value in values])
         for name in self._rng.shuffled(_sizes_in(names, choice.sizes)):
             options = self._candidates(
-                choice, name, thorough and name in _sizes_in(_names(self._goals), choice.sizes)
+                name, thorough and name in _sizes_in(_names(self._goals), choice.sizes)
             )
             scores = np.broadcast_to(
                 self._score(replace(choice, sizes={**choice.sizes, name: options}), wishes), options.shape
@@ -159,9 +162,7 @@ class _Search:
             names = _sizes_in(_names([goal]), choice.sizes)
             if len(names) > 1 and not self._meets(choice, [goal]):
                 one, other = self._rng.shuffled(names)[:2]
-                first, second = (
-                    self._thinned(self._candidates(choice, name, False)) for name in (one, other)
-                )
+                first, second = (self._thinned(self._candidates(name, False)) for name in (one, other))
                 grid = replace(choice, sizes={**choice.sizes, one: first[:, None], other: second})
                 scores = np.broadcast_to(self._score(grid, wishes), (len(first), len(second)))
                 if scores.size and scores.max() > self._score(choice, wishes):
@@ -176,8 +177,9 @@ class _Search:
     def _thinned(self, sizes: np.ndarray) -> np.ndarray:
         return np.take(sizes, self._rng.permutation(len(sizes))[:_RANDOM_SIZES])
 
-    def _candidates(self, choice: Choice, name: str, thorough: bool) -> np.ndarray:
-        allowed = self._op.allowed_sizes(leading_rank(choice.sizes))[name]
+    def _list_candidates(self, name: str, thorough: bool) -> np.ndarray:
+        """Unless `thorough`, only small sizes, some at random, and those made of the goals' own numbers."""
+        allowed = self._op.allowed_sizes(MAX_RANK)[name]
         if not thorough and len(allowed) > 4 * _RANDOM_SIZES:
             whole = np.array(
                 [int(n) for n in self._numbers if 0 < n <= allowed[-1] and n.is_integer()], np.int64
@@ -212,7 +214,7 @@ class _Search:
         for name in sorted(choice.sizes, key=lambda name: -choice.sizes[name]):
             if not is_too_big(self._op, choice.sizes):
                 break
-            options = self._candidates(choice, name, thorough=False)
+            options = self._candidates(name, False)
             scores = self._score(replace(choice, sizes={**choice.sizes, name: options}), wishes)
             as_good = options[np.broadcast_to(scores >= self._score(choice, wishes), options.shape)]
             if len(smaller := as_good[(as_good < choice.sizes[name]) & (as_good > 0)]):
