@@ -97,10 +97,15 @@ class Evaluator:
 
     def _items(self, node: ast.Tuple | ast.List | ast.Set | ast.Dict) -> Value:
         parts = node.keys if isinstance(node, ast.Dict) else node.elts
-        if any(each is None or isinstance(each, ast.Starred) for each in parts):
-            return None
-        values = tuple([self.value(each) for each in parts if each])
-        return Items(values, isinstance(node, ast.Tuple | ast.List))
+        values: list[Value] = []
+        for each in parts:
+            if not isinstance(each, ast.Starred | None):
+                values.append(self.value(each))
+            elif each and (spread := objects.items_of(self.value(each.value))) is not None:
+                values += spread
+            else:
+                return None
+        return Items(tuple(values), isinstance(node, ast.Tuple | ast.List))
 
     def _binary(self, node: ast.BinOp) -> Value:
         if is_test(node):

@@ -22,11 +22,14 @@ def remembered_names(functions: Iterable[Function]) -> frozenset[str]:
             continue
         written: list[str | None] = []
         read: list[str | None] = []
+        aliases: dict[str | None, str] = {}
         local = {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)} - {"self", "cls"}
         for node in (each for statement in function.body for each in own_nodes(statement)):
             match node:
                 case ast.Global(names=names) | ast.Nonlocal(names=names):
                     found.update(names)
+                case ast.Assign(targets=[ast.Name(id=name)], value=source) if whole := _container_of(source):
+                    aliases[name] = whole
                 case ast.Name(id=name, ctx=ast.Store()):
                     local.add(name)
                 case ast.Subscript(value=owner, ctx=ast.Store() | ast.Del()):
@@ -38,6 +41,8 @@ def remembered_names(functions: Iterable[Function]) -> frozenset[str]:
                     read.append(dotted(node))
                 case ast.Name() | ast.Attribute():
                     read.append(dotted(node))
+        parts = [aliases[name] for name in written if name in aliases]
+        found.update(name for name in parts if name.partition(".")[0] not in local)
         # Each write to a container also loads it once.
         found.update(
             name
@@ -47,6 +52,16 @@ def remembered_names(functions: Iterable[Function]) -> frozenset[str]:
             and (read.count(name) > written.count(name) or "." in name)
         )
     return frozenset(found)
+
+
+def _container_of(node: ast.expr) -> str | None:
+    """`self.caches` for `self.caches[device]`, and for `self.caches.setdefault(device, {})`."""
+    match node:
+        case (
+            ast.Subscript(value=whole) | ast.Call(func=ast.Attribute(value=whole, attr="get" | "setdefault"))
+        ):
+            return _container_of(whole)
+    return dotted(node)
 
 
 class Memory:

@@ -18,6 +18,7 @@ from gpuemu_core.coverage.syntax import (
     blocks_of,
     contains,
     header_of,
+    is_about_types,
     is_test,
     last_name,
     only_raises,
@@ -89,6 +90,7 @@ class Outline:
                 statement.tests.append(node.test)
             for part in statement.header:
                 self._add_parts(statement, part)
+            statement.tests = [each for each in statement.tests if not is_about_types(each)]
             if not statement.is_muted:
                 self._add_branches(statement)
             statement.all_stores.update(statement.stores)

@@ -37,6 +37,7 @@ _FRAMEWORKS = frozenset({"torch", "triton", "jax", "tensorflow"})
 _DEBUGGERS = re.compile(r"(pdb|bdb|ipdb|pudb|debugpy|_?pydev\w*)(\.|$)")
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _GENERATED = re.compile(r"^<(?!ipython|doctest)|__autograph_generated_file")
+_DIRECT_LAUNCH = re.compile(r"\w+Kernel\.__getitem__\.<locals>\.")  # of a compiled kernel that a library kept
 _MEMOISING = re.compile(r"_lru_cache_wrapper|PjitFunction|(Polymorphic)?Function")
 _NATIVE = (
     types.BuiltinFunctionType,
@@ -105,6 +106,8 @@ def _role(code: CodeType, namespace: Mapping[str, Any]) -> Role:
     # A generator's frame outlives each of its turns.
     if code.co_flags & inspect.CO_GENERATOR:
         return "library"
+    if "triton" in module and _DIRECT_LAUNCH.match(code.co_qualname):
+        return "launch"
     if module == "triton.runtime.jit" and code.co_name != "<lambda>":
         return "launch" if code.co_name == "run" else "opaque"
     if module.startswith("gpuemu") and code.co_name in ("__torch_function__", "__torch_dispatch__"):

@@ -98,13 +98,18 @@ class Recorder:
 
     def launched(self, frame: FrameType) -> None:
         variables = frame.f_locals
-        function = triton_source(kernel := variables.get("self"))
+        kernel = variables.get("self")
+        is_direct = frame.f_code.co_name != "run"
+        kernel = kernel.src.fn if is_direct else kernel  # type: ignore[union-attr]
+        function = triton_source(kernel)
         self._launches += 1
         if function is None or variables.get("warmup"):
             return
         if self._launches > _MOST_LAUNCHES:
             return self.missed_some()
         is_recorded, caller, at = self._caller_of(frame)
+        if not is_recorded and caller:  # A library that keeps compiled kernels launches them either way.
+            is_recorded, caller = True, None
         names = parameters_of(function.__code__)
 
         def formulas() -> Mapping[str, Value]:
@@ -112,7 +117,8 @@ class Recorder:
             return caller.arguments(at, call, names) if caller and at and call else {}
 
         if is_recorded:
-            given = dict(zip(names, variables["args"], strict=False)) | variables["kwargs"]
+            positional = variables.get("args") or variables.get("arguments", ())
+            given = dict(zip(names, positional, strict=False)) | variables.get("kwargs", {})
             record_launch(function, kernel, given, formulas, self._findings)
 
     def missed_some(self) -> None:

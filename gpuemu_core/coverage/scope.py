@@ -55,7 +55,7 @@ class Scope(Evaluator):
 
     def compared(self, node: ast.Compare, sides: Sequence[Value], test: Term | None) -> None:
         if test is not None and test.is_sure:
-            self.findings.expressed.add(node)
+            self.findings.expressed.update((node, node.left))
         elif any(map(_holds_floats, sides)):
             self.findings.expressed.add(node)
             for side in sides:

@@ -60,6 +60,18 @@ def is_test(node: ast.AST) -> bool:
     return False
 
 
+def is_about_types(test: ast.expr) -> bool:
+    """Such as `bias is not None and isinstance(x, Tensor)`, which no size or value can turn."""
+    match test:
+        case ast.BoolOp(values=parts):
+            return all(map(is_about_types, parts))
+        case ast.UnaryOp(op=ast.Not(), operand=inner):
+            return is_about_types(inner)
+        case ast.Compare(left=ast.Name() | ast.Attribute(), ops=[ast.Is() | ast.IsNot()]):
+            return True
+    return isinstance(test, ast.Call) and last_name(test.func) in ("isinstance", "hasattr", "callable")
+
+
 def only_raises(block: Sequence[ast.stmt]) -> bool:
     match block:
         case [*_, ast.Raise()] | [*_, ast.Assert(test=ast.Constant(value=False | 0))]:

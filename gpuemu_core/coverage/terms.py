@@ -140,7 +140,11 @@ def substituted(term: Term, formulas: Mapping[str, Term]) -> Term:
     leaves: dict[str, Number] = {}
     for label, value in term.leaves.items():
         leaves.update(formulas[label].leaves if label in formulas else {label: value})
-    text = _LEAF.sub(lambda found: formulas[found[0]].text if found[0] in formulas else found[0], term.text)
+    text = term.text
+    for label in term.leaves:
+        if label in formulas and formulas[label].is_test:
+            text = text.replace(f"({label} != 0)", label)
+    text = _LEAF.sub(lambda found: formulas[found[0]].text if found[0] in formulas else found[0], text)
     return term._replace(text=text, leaves=leaves)
 
 

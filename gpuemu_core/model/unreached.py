@@ -16,6 +16,9 @@ from gpuemu_core.model.coverage import OUTCOMES, Coverage, SiteKind, Visit
 _SHOWN = 5
 _LONGEST_SOURCE = 70
 _INSTALLED = ("site-packages", "dist-packages")
+_GENERATED = re.compile(
+    r"\bc[a-z2-7]{51}\.py$"
+)  # Inductor names its files by their hash. Nobody can edit them.
 _NEVER_RAN, _NEVER_LAUNCHED = "never reached", "the kernel was never launched"
 # In a condition's text. A test of a size is more telling than one of a mode that the kernel was not asked for.
 _ABOUT_A_SIZE = re.compile(r"[<>%]|_shape_|\b\d\d")
@@ -52,14 +55,16 @@ def unreached(coverage: Coverage) -> dict[Unreached, str]:
     found = {
         Unreached(portable(visit.site.file), visit.site.line, visit.site.kind, what): visit.site.file
         for visit in _joined(coverage.visits)
-        if visit.site.line > 0 and (what := _gap(visit))
+        if visit.site.line > 0 and not _GENERATED.search(visit.site.file) and (what := _gap(visit))
     }
 
     sized = {(each.file, each.line) for each in coverage.conditions if _ABOUT_A_SIZE.search(each.text)}
 
+    in_python = {each.site[:2] for each in coverage.visits if each.site.number < 0}
+
     def order(each: Unreached) -> tuple[object, ...]:
         is_installed = any(part in _INSTALLED for part in Path(found[each]).parts)
-        is_a_mode = each.kind == "branch" and (found[each], each.line) not in sized
+        is_a_mode = (place := (found[each], each.line)) in in_python and place not in sized
         topic = (each.what == _NEVER_RAN, is_installed, is_a_mode, _ORDER.index(each.what))
         return *topic, each.file, each.line, each.kind
 

@@ -9,6 +9,7 @@ import torch
 
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.options import Options
+from gpuemu_core.model.unreached import unreached
 from gpuemu_core.run.calls import call_kernel
 from gpuemu_core.run.subject import prepare
 
@@ -84,6 +85,32 @@ def test_triton_with_its_heuristics_grid_and_backward():
     assert branches(found) == {"folded": {"false"}, "backward": {"false"}}
     wanted = {"x_shape_m1 == 2880", "x_shape_m1 // 8 == 77 and g_stride_m1 == 1"}
     assert wanted | {"given_size % 96 == 0", "size % 64 == 0"} <= texts(found)
+
+
+def test_an_argument_of_1_and_a_kept_kernel_leave_no_false_gap():
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def copy(X, Y, n, MODE: tl.constexpr):
+        at = tl.arange(0, 128)
+        x = tl.load(X + at, at < 120)
+        if n == 1:  # one
+            tl.store(Y + 119, 0.0)
+        if MODE == 7:  # mode
+            x *= 2
+        tl.store(Y + at, x, at < 120)
+
+    def kernel(x):
+        y = torch.empty_like(x)
+        copy[(1,)](x, y, 1, 0)
+        kept = copy[(1,)](x, y, 2, 0)
+        copy.warmup(x, y, 2, 7, grid=(1,))[(1, 1, 1)](x, y, 2, 7)
+        return y if kept else x
+
+    found = unreached(recorded(kernel, device="emulated", engine="ttir", framework="torch"))
+    lines = [linecache.getline(file, gap.line).strip() for gap, file in found.items()]
+    assert lines == ["return y if kept else x"]
 
 
 def test_a_custom_operator():
