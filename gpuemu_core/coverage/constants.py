@@ -56,10 +56,10 @@ def _constants(outline: Outline, namespace: Mapping[str, Any]) -> dict[ast.AST, 
             for inner in own_nodes(each)
         }
         for node in nodes:
-            line = getattr(node, "pattern", node) if isinstance(node, ast.match_case) else node
+            place: Any = node.pattern if isinstance(node, ast.match_case) else node
             numbers = list(dict.fromkeys(_numbers(node, scope, node in on_elements)))[:_MOST_PER_NODE]
             if numbers:
-                found[node] = [Constant(outline.file, line.lineno, *each) for each in numbers]  # type: ignore[attr-defined]
+                found[node] = [Constant(outline.file, place.lineno, *each) for each in numbers]
         scope.bound |= scope.assigned(statement)
     return found
 

@@ -86,14 +86,14 @@ class Evaluator:
             return None
         if not isinstance(cut := node.slice, ast.Slice):
             return objects.item(container, self.value(cut))
-        ends = [each and self.number(each) for each in (cut.lower, cut.upper, cut.step)]
-        is_known = all(
-            given is None or (end is not None and isinstance(end.value, int))
-            for given, end in zip((cut.lower, cut.upper, cut.step), ends, strict=True)
-        )
-        if not is_known or (items := objects.items_of(container)) is None:
-            return None
-        return Items(tuple(items[slice(*(end and end.value for end in ends))]))
+        ends: list[int | None] = []
+        for each in (cut.lower, cut.upper, cut.step):
+            end = self.number(each) if each else None
+            if each and (end is None or not isinstance(end.value, int)):
+                return None
+            ends.append(int(end.value) if end else None)
+        items = objects.items_of(container)
+        return None if items is None or ends[2] == 0 else Items(tuple(items[slice(*ends)]))
 
     def _items(self, node: ast.Tuple | ast.List | ast.Set | ast.Dict) -> Value:
         parts = node.keys if isinstance(node, ast.Dict) else node.elts

@@ -121,7 +121,7 @@ class Follower(Caller):
                 self.result = lasting(self.value(result))
             case ast.Assign(targets=[ast.Attribute(value=owner, attr=name)]) if dotted(owner) == _CONTEXT:
                 self.findings.saved[name] = self.number(node.value)
-            case ast.For(iter=source) if _is_over_a_table(source, self):
+            case ast.For(iter=table) if _is_over_a_table(table, self):
                 self._tables.add(node)
 
     def _read_muted(self) -> None:

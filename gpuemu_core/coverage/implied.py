@@ -80,10 +80,10 @@ def case_test(
                 return matches(inner, value) if inner else constant(True)
             case ast.MatchSequence(patterns=patterns) if (items := objects.items_of(value)) is not None:
                 star = next((at for at, each in enumerate(patterns) if isinstance(each, ast.MatchStar)), None)
-                count, wanted = objects.length(value), len(patterns) - (star is not None)
+                count, least = objects.length(value), len(patterns) - (star is not None)
                 assert count is None or isinstance(count, Term)
-                parts = [infix("==" if star is None else ">=", count, constant(wanted))]
-                for at, each in enumerate(patterns if len(items) >= wanted else ()):
+                parts = [infix("==" if star is None else ">=", count, constant(least))]
+                for at, each in enumerate(patterns if len(items) >= least else ()):
                     if at != star:
                         index = at if star is None or at < star else at - len(patterns)
                         parts.append(matches(each, objects.item(value, constant(index))))

@@ -192,7 +192,7 @@ def _outline(code: CodeType, file: str) -> Outline | None:
     named = [each for each in functions.get(code.co_firstlineno, ()) if _name(each) == code.co_name]
     if len(named) > 1:  # lambdas on one line
         spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if a and b and c is not None and d]
-        named.sort(key=lambda each: -sum(contains(span_of(each.body), span) for span in spans))  # type: ignore[arg-type]
+        named.sort(key=lambda each: -sum(contains(span_of(each.body), span) for span in spans))
     return Outline(code, named[0], remembered) if named else None
 
 

@@ -28,10 +28,10 @@ EXPECTED = [
 
 def test_a_campaign_passes_and_names_the_lines(project, cli):  # noqa: F811
     project.kernels("lib/k.py", twice=BODY)
-    status, out, _ = cli("fuzz", "lib/k.py:twice", "--seed", 1)
+    status, out, _ = cli("fuzz", "lib/k.py:twice", "-j", 1)
     assert status == 0
     assert f"  lib/k.py:{LINE}: never true: if x.shape[1] == 2880:\n" in out
-    data = json.loads(cli("fuzz", "lib/k.py:twice", "--seed", 1, "--json")[1])
+    data = json.loads(cli("fuzz", "lib/k.py:twice", "-j", 1, "--json")[1])
     assert (data["format"], data["unreached"]) == (1, EXPECTED)
     assert [each["missing"] for each in data["sites"]] == [[], ["true"], ["true", "false"], []]
     assert str(project.root) not in json.dumps(data["sites"])
