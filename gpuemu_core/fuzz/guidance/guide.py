@@ -68,7 +68,10 @@ class Guide:
     def learn(self, number: int, steering: Steering | None, case: CaseResult) -> None:
         keys = self._awaited.pop(number, ())
         if UNSTEERABLE in case.verdict.details:
-            self._refusals.update(keys * _REFUSALS)
+            # The search for sizes may have been unlucky, which that for an input or a scalar cannot be.
+            self._refusals.update(
+                keys if steering and steering.goals and steering.is_needed else keys * _REFUSALS
+            )
             return
         self._history.add(case, steering)
         self._seen += 1
@@ -188,11 +191,14 @@ class Guide:
 
     def _pairs(self) -> list[Target]:
         """Sides of two tests, each of which was reached, though never together. Neighbours in the source first."""
-        met = [(side, cases) for side, cases in self._reached if side.wanted == SIDE]
+        met = sorted(self._reached, key=lambda each: each[0].wanted != SIDE)
         apart = [
             (one, other)
             for (one, first), (other, second) in itertools.combinations(met[:_MOST_SIDES], 2)
-            if not (first & second).any() and _may_meet(one.goals, other.goals)
+            if one.wanted == SIDE
+            and (other.wanted == SIDE or (one.line == other.line and not other.is_optional))
+            and not (first & second).any()
+            and _may_meet(one.goals, other.goals)
         ]
         apart.sort(
             key=lambda pair: (
@@ -230,6 +236,8 @@ class Guide:
         """Keeps some of what a case that reached it had. What proves not to matter is kept no more."""
         parent = self._history.rows[rng.choice(np.flatnonzero(reached).tolist())]
         before = parent.steering or Steering("")
+        if not self._history.where(before.goals)[reached].all() or rng.chance(_RARE):
+            before = replace(before, goals=())
         guards = self._guards(reached, rng)
         sizes = [f"{name} == {parent.variables[name]}" for name in self._history.dims if rng.chance(0.3)]
         needs_values = _changes_values(before) or rng.chance(0.3)

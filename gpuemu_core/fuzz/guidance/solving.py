@@ -86,6 +86,8 @@ class _Search:
         if self._steering.goals and not self._goals:
             return None
         found: list[Choice] = []
+        # Cutting a case to size takes it to the edge of its goals, and their inside is wanted too.
+        roomy = self._rng.choice(_ROOMS[:2]) if self._steering.is_needed else 1
         first = self._rng.below(3) // 2
         for attempt in range(_ATTEMPTS if self._steering.is_needed else _ATTEMPTS // 2 - 1):
             # Wishes may be what makes a case too large, so the later attempts do without the lesser ones.
@@ -101,10 +103,10 @@ class _Search:
                 if self._meets(choice, [*self._goals, *wishes]):
                     break
             fitted = self._fitted(choice, wishes) if self._meets(choice, self._goals) else None
-            if fitted is not None and is_too_big(self._op, fitted.sizes):
+            if fitted is not None and is_too_big(self._op, fitted.sizes, roomy):
                 fitted = self._fitted(self._cut(fitted, wishes), wishes)
             if fitted is not None:
-                if not is_too_big(self._op, fitted.sizes):
+                if not is_too_big(self._op, fitted.sizes, roomy):
                     return fitted
                 found.append(fitted)
             # Two attempts that both need a large case show that it cannot be helped.

@@ -105,7 +105,10 @@ def _comparisons(
             for part in parts:
                 others = [other for other in parts if other is not part]
                 if isinstance(connective, ast.Or):
-                    others = [ast.UnaryOp(ast.Not(), other) for other in others]
+                    # The entries of a table exclude each other anyway.
+                    others = [
+                        ast.UnaryOp(ast.Not(), other) for other in others if len(parts) <= _MOST_TOGETHER
+                    ]
                 yield from _comparisons(part, (*context, *others))
         case ast.Compare(left=left, ops=[_, _, *_] as ops, comparators=rest):
             pairs = zip([left, *rest], ops, rest, strict=False)
@@ -154,7 +157,11 @@ def _edges(test: ast.expr) -> Iterator[tuple[str, ...]]:
             if not any(
                 isinstance(each, ast.Constant) and isinstance(each.value, float) for each in ast.walk(test)
             ):
-                yield (f"{one} == {other} + {_ORDERS[type(order)]}",)
+                step = _ORDERS[type(order)]
+                yield (f"{one} == {other} + {step}",)
+                # A count of blocks or splits is often right only at round numbers.
+                if any(word in one + other for word in ("//", "cdiv")):
+                    yield (f"{one} == {other} - {step}",)
 
 
 @functools.lru_cache(1024)
