@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,11 @@ def canonical_precision(precision: object) -> str:
 def to_numpy(name: str) -> np.dtype[Any]:
     scalar_type: type[np.generic] = getattr(np, name, None) or getattr(_ml_dtypes(), name)
     return np.dtype(scalar_type)
+
+
+def itemsize(name: str) -> int:
+    """In bytes. A process that holds no array can learn it without loading ml_dtypes."""
+    return 1 if name == "bool" else int(re.findall(r"\d+", name)[0]) // 8
 
 
 @functools.cache

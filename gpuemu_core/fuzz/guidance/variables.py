@@ -35,7 +35,7 @@ def variables(
         if name not in sizes and not isinstance(value, str):
             found |= {name: math.nan if value is None else value, HAS + name: int(value is not None)}
     found |= {IS + name: int(name == dtype) for name in dtypes.NAMES}
-    return found | {ITEMSIZE: dtypes.to_numpy(dtype).itemsize, DENSE: int(dense)}
+    return found | {ITEMSIZE: dtypes.itemsize(dtype), DENSE: int(dense)}
 
 
 def parsed(text: str) -> Expression | None:
