@@ -1,0 +1,234 @@
+"""Kernels of the kinds that the other rules were written for, where the corpus has few or none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks.ablation.specimen import HALVES, Inputs, Specimen
+from gpuemu import Op
+from gpuemu_core.model.observation import Observation
+from gpuemu_core.ops import resolve_op
+from gpuemu_core.oracle.agreement import Emulation
+from gpuemu_core.oracle.caveats import Caveats
+
+Array = Any
+Source = Callable[[Inputs, Observation], tuple[Observation, Caveats]]
+NUMPY, TORCH = {"framework": "numpy"}, {"framework": "torch", "device": "cpu"}
+SINGLE, GRAD = {**NUMPY, "dtypes": "float32"}, {**TORCH, "grad": True}
+_EACH, _PER_ROW = "x[B, H] -> [B, H]", "x[B, H] -> [B]"
+
+
+def _tf32(x: Array) -> Array:
+    return (np.ascontiguousarray(x).view(np.uint32) >> 13 << 13).view(np.float32)
+
+
+def _llama_norm(x: Array, w: Array) -> Array:
+    wide = x.float()
+    return w * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def _into_half(x: Array) -> Array:
+    out = np.empty(x.shape, np.float16)
+    out[...] = np.tanh(x)
+    return out
+
+
+def precisions() -> Iterator[Specimen]:
+    declared = {**TORCH, "dtypes": "float32", "precision": "bfloat16"}
+    yield Specimen("silu in bfloat16, declared", lambda x: functional.silu(x.bfloat16()).float(), "silu", declared)
+    norm = Op("x[B, H], w[H]: float32 -> [B, H]: float32", _llama_norm)
+    yield Specimen("a norm with a float32 weight", _llama_norm, norm, {**TORCH, "dtypes": HALVES})
+    yield Specimen("a reference with a half buffer", lambda x: np.tanh(x), Op(_EACH, _into_half), SINGLE)
+    yield Specimen("a serial sum", lambda x: x.cumsum(-1)[..., -1], "sum", SINGLE)
+    cap = Op(_EACH, lambda x: 50 * torch.tanh(x / 50))
+    yield Specimen("a soft cap by sigmoid", lambda x: 50 * (2 * torch.sigmoid(x / 25) - 1), cap, TORCH)
+    yield Specimen("elu by exp", lambda x: torch.where(x > 0, x, x.exp() - 1), "elu", TORCH)
+
+    def nearly_gelu(x: Array) -> Array:
+        return functional.gelu(x, approximate="tanh")
+
+    single = {**TORCH, "dtypes": "float32"}
+    yield Specimen("tanh for erf, with atol", nearly_gelu, "gelu", {**single, "atol": 1e-3, "rtol": 1e-4})
+    yield Specimen("tanh for erf, calibrated", nearly_gelu, resolve_op("gelu").changed(scales={"float32": (1e3, 1e3)}), single)
+
+
+def _one_pass_variance(x: Array) -> Array:
+    return (x * x).mean(-1) - x.mean(-1) * x.mean(-1)
+
+
+def as_written() -> Iterator[Specimen]:
+    """Each kernel is its reference, run in the case's dtype: what `compare` and a compiler's check meet."""
+    functions: dict[str, tuple[str, Callable[..., Array], dict[str, Any]]] = {
+        "a running sum in half": (_EACH, lambda x: np.cumsum(x, -1), {**NUMPY, "dtypes": "float16"}),
+        "a column sum in half": ("x[B, H] -> [H]", lambda x: x.sum(0), {**NUMPY, "dtypes": HALVES}),
+        "a sigmoid that overflows": (_EACH, lambda x: np.exp(x) / (1 + np.exp(x)), NUMPY),
+        "a one-pass variance": (_PER_ROW, _one_pass_variance, TORCH),
+        "bins": (f"{_EACH}: int32", lambda x: (np.tanh(x) * 3000).astype(np.int32), NUMPY),
+    }
+    for name, (signature, function, options) in functions.items():
+        yield Specimen(name, function, Op(signature, function), options)
+
+
+def _last_of_equals(x: Array) -> Array:
+    return x.shape[-1] - 1 - np.argsort(x[:, ::-1], kind="stable")
+
+
+def _sum_of_chosen(x: Array, y: Array, order: Callable[[Array], Array]) -> Array:
+    return np.take_along_axis(y, order(x)[:, :10], -1).astype(np.float32).sum(-1)
+
+
+class _Gated(torch.autograd.Function):  # type: ignore[misc]
+    """exp(a)·b, whose backward pass starts from its result."""
+
+    @staticmethod
+    def forward(context: Any, a: Array, b: Array) -> Array:
+        y = (a.float().exp() * b).to(a.dtype)
+        context.save_for_backward(a, y)
+        return y
+
+    @staticmethod
+    def backward(context: Any, upstream: Array) -> tuple[Array, Array]:
+        a, y = context.saved_tensors
+        return upstream * y, (upstream * a.float().exp()).to(a.dtype)
+
+
+def open_answers() -> Iterator[Specimen]:
+    nans = {**NUMPY, "strategy": "mixed,nan_injected"}
+    yield Specimen("a relu that drops NaN", lambda x: np.where(x > 0, x, 0 * np.ones_like(x)), "relu", nans)
+    yield Specimen("a clamped root", lambda x: x.clamp(min=0).sqrt(), Op(_EACH, lambda x: x.sqrt()), TORCH)
+    textbook = Op(_EACH, lambda x: torch.log(1 + torch.exp(x)))
+    yield Specimen("a stable softplus", lambda x: functional.softplus(x), textbook, TORCH)
+    short = {"H": range(1, 257)}
+    ranks = Op(f"{_EACH}: int64", lambda x: np.argsort(x), dims=short)
+    yield Specimen("a sort that puts the last of equals first", _last_of_equals, ranks, NUMPY, cases=20)
+    chosen = Op(
+        "x[B, H]: int32, y[B, H] -> [B]: float32",
+        lambda x, y: _sum_of_chosen(x, y, np.argsort),
+        dims={"B": range(1, 5), "H": range(16, 65)},
+        domains={"x": range(2)},
+    )
+    yield Specimen("a sum over the ten least", lambda x, y: _sum_of_chosen(x, y, _last_of_equals), chosen, SINGLE, cases=8)
+    yield Specimen("a sum over ten, 10% too large", lambda x, y: _sum_of_chosen(x, y, np.argsort) * np.float32(1.1), chosen, SINGLE, False, 8)
+    top = Op(_PER_ROW, lambda x: x.amax(-1), dims=short)
+    yield Specimen("a maximum with one winner", lambda x: x.max(-1).values, top, GRAD, cases=30)
+    divergence = Op(_PER_ROW, lambda x: -x.log_softmax(-1).mean(-1) - np.log(x.shape[-1]), dims={"H": range(1, 4)})
+    yield Specimen(
+        "a divergence from uniform",
+        lambda x: (x.float().mul(1.442695041).exp2().sum(-1).log() - x.float().mean(-1) - np.log(x.shape[-1])).to(x.dtype),
+        divergence,
+        {**TORCH, "strategy": "mixed,gaussian"},
+        cases=30,
+    )
+    yield Specimen("zeros for a relu", lambda x: np.zeros_like(x), "relu", NUMPY, False)
+    rng = np.random.default_rng(0)
+
+    def dropout(x: Array) -> Array:
+        return x * (rng.uniform(size=x.shape) < 0.5).astype(x.dtype)
+
+    yield Specimen("dropout left out", lambda x: x.copy(), Op(_EACH, dropout, dims=short), SINGLE, False, 10)
+    yield Specimen("dropout, with atol", dropout, Op(_EACH, dropout, dims=short), {**SINGLE, "atol": 1e-3}, cases=10)
+
+
+def ends_of_float16() -> Iterator[Specimen]:
+    half = {"dtypes": "float16"}
+    fourth = Op("x[B, H], w[B, H] -> [B, H]", lambda x, w: x * x * w * (x > 0))
+    yield Specimen(
+        "a masked product that overflows",
+        lambda x, w: (x.float() * x * w).half() * (x > 0),
+        fourth,
+        {**TORCH, **half},
+    )
+    yield Specimen(
+        "a gradient from the saved result",
+        lambda a, b: _Gated.apply(a, b),
+        Op("a[B, H], b[B, H] -> [B, H]", lambda a, b: a.exp() * b),
+        {**GRAD, **half, "strategy": "mixed,gaussian", "dims": {"H": "1..256"}},
+    )
+    small = Op(_EACH, lambda x: x * 1e-4 * 0.5)
+    yield Specimen("a product that flushes subnormals", _flushing, small, {**NUMPY, **half})
+
+
+def _flushing(x: Array) -> Array:
+    y = (x.astype(np.float32) * 5e-5).astype(x.dtype)
+    return np.where(np.abs(y) < 2.0**-14, x.dtype.type(0), y)
+
+
+def _told(**caveats: Any) -> Source:
+    return lambda _, seen: (seen, Caveats(**caveats))
+
+
+def _beside(emulated: Callable[[Array], Array], *, quantises: bool) -> Source:
+    def source(inputs: Inputs, seen: Observation) -> tuple[Observation, Caveats]:
+        def rerun(is_exact: bool, arrays: Sequence[Array]) -> list[Array]:
+            x = arrays[0] if arrays else inputs["x"]
+            return [emulated(x.astype(np.float64 if is_exact and not quantises else np.float32))]
+
+        return seen, Caveats(emulation=Emulation([emulated(inputs["x"])], rerun, quantises))
+
+    return source
+
+
+def _packed(levels: Array) -> Array:
+    codes = np.floor(np.clip(levels, -1e4, 1e4)).astype(np.int32) & 0xFF
+    return codes[:, 0] << 8 | codes[:, 1]
+
+
+def _every_other_row(_: Inputs, seen: Observation) -> tuple[Observation, Caveats]:
+    skipped = np.zeros(seen.outputs[0].shape, bool)
+    skipped[1::2] = True
+    return replace(seen, outputs=[seen.outputs[0] * ~skipped], skipped=[skipped]), Caveats()
+
+
+def _with_loss_scale(inputs: Inputs, seen: Observation) -> tuple[Observation, Caveats]:
+    """The backward pass of x·sigmoid(x), step by step in float16, under a loss scale of 1,024."""
+    x = torch.tensor(np.asarray(inputs["x"]), requires_grad=True)
+    upstream = (torch.tensor(seen.upstream[0]).float() * 1024).clamp(-6e4, 6e4).half()
+    (x * torch.sigmoid(x)).backward(upstream)
+    return replace(seen, upstream=[upstream.numpy()], gradients={"x": x.grad.numpy()}), Caveats(is_live=True)
+
+
+def _first_write_wins(x: Array, at: Array) -> Array:
+    out = np.zeros_like(x)
+    out[at[::-1]] = x[::-1]
+    return out
+
+
+def _last_write_wins(x: Array, at: Array) -> Array:
+    out = x * 0
+    out[at] = x
+    return out
+
+
+def other_sources() -> Iterator[Specimen]:
+    """Rules that only live calls and samples reach, on a campaign's cases."""
+    default_tf32: Source = lambda _, seen: (replace(seen, framework_precision="tf32"), Caveats())  # noqa: E731
+    tensor_cores, hidden = (lambda a, b: _tf32(a) @ _tf32(b)), _told(on_gpu=True)
+    yield Specimen("tf32 by default", tensor_cores, "matmul", SINGLE, cases=20, source=default_tf32)
+    yield Specimen("tf32 in native code", tensor_cores, "matmul", SINGLE, cases=20, source=hidden)
+    yield Specimen("tf32 after a scale", lambda a, b: _tf32(a * 3) @ _tf32(b) / 3, "matmul", SINGLE, cases=20, source=hidden)
+    serial = _beside(lambda x: x.cumsum(-1)[:, -1], quantises=False)
+    yield Specimen("a sum in another order", lambda x: x.sum(-1), Op(_PER_ROW, lambda x: x.sum(-1)), SINGLE, source=serial)
+    pack = Op("x[B, 2] -> [B]: int32", lambda x: _packed(x / 0.003))
+    divided = _beside(lambda x: _packed(x / x.dtype.type(0.003)), quantises=True)
+    yield Specimen("packed codes by a reciprocal", lambda x: _packed(x * np.float32(1 / 0.003)), pack, SINGLE, source=divided)
+    yield Specimen("half of a grid", lambda x: np.tanh(x), "tanh", SINGLE, cases=20, source=_every_other_row)
+    scaled = {**GRAD, "dtypes": "float16"}
+    yield Specimen("a high loss scale", lambda x: x * torch.sigmoid(x), "silu", scaled, cases=30, source=_with_loss_scale)
+    gain = _told(unexplained=["gain"])
+    yield Specimen("an unseen gain", lambda x: 2 * np.tanh(x), "tanh", SINGLE, cases=10, source=gain)
+    scatter = Op("x[N], at[N]: int64 -> [N]", _last_write_wins, domains={"at": lambda draw: draw.rng.integers(0, draw.shape[0] - 1, draw.shape)})
+    twice = _told(doubt=lambda: "it writes twice to one place")
+    yield Specimen("a scatter in another order", _first_write_wins, scatter, SINGLE, cases=20, source=twice)
+    above = Op("x[N] -> [M]", lambda x: x[x >= x.mean()])
+    yield Specimen("elements above the mean", lambda x: x[x >= x.cumsum()[-1] / len(x)], above, SINGLE, source=_told(is_inferred=True))
+
+
+def specimens() -> Iterator[Specimen]:
+    for group in (precisions, as_written, open_answers, ends_of_float16, other_sources):
+        yield from group()
