@@ -15,7 +15,14 @@ from benchmarks.ablation import study
 from gpuemu_core.oracle.rules import RULES
 
 PAGE = studies.ROOT / "docs" / "oracle.md"
-_HEADING = ("Without", "Right cases that fail", "…that are no longer judged", "Wrong cases that pass", "…that now fail")
+_HEADING = (
+    "Rule",
+    "Cases that name it",
+    "Right cases that fail without it",
+    "…that go unjudged",
+    "Wrong cases that pass without it",
+    "…that it excuses",
+)
 
 
 def effects(rows: Sequence[studies.Row], rule: str) -> list[int]:
@@ -31,9 +38,17 @@ def effects(rows: Sequence[studies.Row], rule: str) -> list[int]:
 def summary(rows: Sequence[studies.Row], seed: int) -> str:
     def total(is_right: bool, *statuses: str) -> int:
         counts = (row["statuses"] for row in rows if row["is_right"] == is_right)
-        return sum(each.get(status, 0) for each in counts for status in statuses or ("pass", "fail", "inconclusive"))
+        return sum(
+            each.get(status, 0) for each in counts for status in statuses or ("pass", "fail", "inconclusive")
+        )
 
-    table = studies.table(_HEADING, ([f"`{rule}`", *effects(rows, rule)] for rule in RULES))
+    table = studies.table(
+        _HEADING,
+        (
+            [f"`{rule}`", sum(row["naming"].get(rule, 0) for row in rows), *effects(rows, rule)]
+            for rule in RULES
+        ),
+    )
     return (
         f"On seed {seed}, {len(rows)} kernels give {total(True):,} cases of right kernels and {total(False):,} of wrong ones.\n"
         f"With every rule, {total(True, 'fail')} of the former fail, and {total(False, 'fail'):,} of the latter.\n\n{table}"
@@ -59,7 +74,9 @@ def main() -> int:
     if options.publish:
         if not is_whole:
             parser.error("--publish needs every kernel")
-        PAGE.write_text(studies.filled(PAGE.read_text(encoding="utf-8"), {"ablation": text}), encoding="utf-8")
+        PAGE.write_text(
+            studies.filled(PAGE.read_text(encoding="utf-8"), {"ablation": text}), encoding="utf-8"
+        )
     return int(bool(alarms or idle))
 
 

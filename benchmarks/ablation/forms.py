@@ -58,12 +58,29 @@ def transforms() -> Iterator[Specimen]:
     plane = gpuemu.Op("x[M, N], w[P, Q] -> [M, N]", _causal_2d, dims={"P": range(1, 6), "Q": range(1, 6)})
     on_cpu = {"framework": "torch", "device": "cpu"}
     yield Specimen("fft convolution", lambda x, w: _by_fft(x, w).to(x.dtype), conv, on_cpu)
-    yield Specimen("fft convolution, gradient", lambda x, w: _by_fft(x, w).to(x.dtype), conv, {**on_cpu, "grad": True}, cases=20)
-    yield Specimen("fft convolution, then silu", lambda x, w: functional.silu(_by_fft(x, w)).to(x.dtype), gated, on_cpu)
+    yield Specimen(
+        "fft convolution, gradient",
+        lambda x, w: _by_fft(x, w).to(x.dtype),
+        conv,
+        {**on_cpu, "grad": True},
+        cases=20,
+    )
+    yield Specimen(
+        "fft convolution, then silu", lambda x, w: functional.silu(_by_fft(x, w)).to(x.dtype), gated, on_cpu
+    )
     yield Specimen("fft convolution, channels last", _depthwise_by_fft, depthwise, {"framework": "numpy"})
     yield Specimen("fft convolution in two dimensions", _by_fft_2d, plane, on_cpu)
-    yield Specimen("fft convolution that wraps round", lambda x, w: _by_fft(x, w, 0).to(x.dtype), conv, on_cpu, False, 20)
-    yield Specimen("fft convolution of bfloat16", lambda x, w: _by_fft(x.bfloat16(), w).to(x.dtype), conv, on_cpu, False, 20)
+    yield Specimen(
+        "fft convolution that wraps round", lambda x, w: _by_fft(x, w, 0).to(x.dtype), conv, on_cpu, False, 20
+    )
+    yield Specimen(
+        "fft convolution of bfloat16",
+        lambda x, w: _by_fft(x.bfloat16(), w).to(x.dtype),
+        conv,
+        on_cpu,
+        False,
+        20,
+    )
 
 
 @triton.jit
@@ -134,7 +151,9 @@ def in_half() -> Iterator[Specimen]:
     yield Specimen("softmax by logsumexp, gradient", _torch_softmax, "softmax", {**on_cpu, "grad": True})
     yield Specimen("softmax by log_softmax", lambda x: x.log_softmax(-1).exp(), own, on_cpu)
     yield Specimen("softmax by logsumexp, triton", lambda x: _triton_softmax(x), "softmax", short)
-    yield Specimen("softmax padded with zeros", lambda x: _triton_softmax(x, 0.0), "softmax", short, False, 20)
+    yield Specimen(
+        "softmax padded with zeros", lambda x: _triton_softmax(x, 0.0), "softmax", short, False, 20
+    )
     yield Specimen("softmax 10% too warm", lambda x: _torch_softmax(x * 0.9), "softmax", on_cpu, False, 20)
     yield Specimen("softmax 5% too large", lambda x: _torch_softmax(x) * 1.05, "softmax", on_cpu, False, 20)
     yield Specimen("silu by tanh, numpy", _numpy_silu, "silu", numpy)
@@ -160,7 +179,12 @@ def wide_results() -> Iterator[Specimen]:
     yield Specimen("float32 matmul", lambda a, b: a.float() @ b.float(), "matmul", on_cpu)
     yield Specimen("float32 sum of half products", lambda x, y: (x * y).sum(-1, dtype=wide), dot, on_cpu)
     yield Specimen(
-        "float32 sum without its first term", lambda x: x[..., 1:].sum(-1, dtype=wide), "sum", on_cpu, False, 20
+        "float32 sum without its first term",
+        lambda x: x[..., 1:].sum(-1, dtype=wide),
+        "sum",
+        on_cpu,
+        False,
+        20,
     )
     yield Specimen("softmax with no last cast", lambda x: x.float().softmax(-1), "softmax", on_cpu, False, 20)
 

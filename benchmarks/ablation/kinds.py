@@ -41,7 +41,9 @@ def _into_half(x: Array) -> Array:
 
 def precisions() -> Iterator[Specimen]:
     declared = {**TORCH, "dtypes": "float32", "precision": "bfloat16"}
-    yield Specimen("silu in bfloat16, declared", lambda x: functional.silu(x.bfloat16()).float(), "silu", declared)
+    yield Specimen(
+        "silu in bfloat16, declared", lambda x: functional.silu(x.bfloat16()).float(), "silu", declared
+    )
     norm = Op("x[B, H], w[H]: float32 -> [B, H]: float32", _llama_norm)
     yield Specimen("a norm with a float32 weight", _llama_norm, norm, {**TORCH, "dtypes": HALVES})
     yield Specimen("a reference with a half buffer", lambda x: np.tanh(x), Op(_EACH, _into_half), SINGLE)
@@ -55,7 +57,12 @@ def precisions() -> Iterator[Specimen]:
 
     single = {**TORCH, "dtypes": "float32"}
     yield Specimen("tanh for erf, with atol", nearly_gelu, "gelu", {**single, "atol": 1e-3, "rtol": 1e-4})
-    yield Specimen("tanh for erf, calibrated", nearly_gelu, resolve_op("gelu").changed(scales={"float32": (1e3, 1e3)}), single)
+    yield Specimen(
+        "tanh for erf, calibrated",
+        nearly_gelu,
+        resolve_op("gelu").changed(scales={"float32": (1e3, 1e3)}),
+        single,
+    )
 
 
 def _one_pass_variance(x: Array) -> Array:
@@ -113,14 +120,31 @@ def open_answers() -> Iterator[Specimen]:
         dims={"B": range(1, 5), "H": range(16, 65)},
         domains={"x": range(2)},
     )
-    yield Specimen("a sum over the ten least", lambda x, y: _sum_of_chosen(x, y, _last_of_equals), chosen, SINGLE, cases=8)
-    yield Specimen("a sum over ten, 10% too large", lambda x, y: _sum_of_chosen(x, y, np.argsort) * np.float32(1.1), chosen, SINGLE, False, 8)
+    yield Specimen(
+        "a sum over the ten least",
+        lambda x, y: _sum_of_chosen(x, y, _last_of_equals),
+        chosen,
+        SINGLE,
+        cases=8,
+    )
+    yield Specimen(
+        "a sum over ten, 10% too large",
+        lambda x, y: _sum_of_chosen(x, y, np.argsort) * np.float32(1.1),
+        chosen,
+        SINGLE,
+        False,
+        8,
+    )
     top = Op(_PER_ROW, lambda x: x.amax(-1), dims=short)
     yield Specimen("a maximum with one winner", lambda x: x.max(-1).values, top, GRAD, cases=30)
-    divergence = Op(_PER_ROW, lambda x: -x.log_softmax(-1).mean(-1) - np.log(x.shape[-1]), dims={"H": range(1, 4)})
+    divergence = Op(
+        _PER_ROW, lambda x: -x.log_softmax(-1).mean(-1) - np.log(x.shape[-1]), dims={"H": range(1, 4)}
+    )
     yield Specimen(
         "a divergence from uniform",
-        lambda x: (x.float().mul(1.442695041).exp2().sum(-1).log() - x.float().mean(-1) - np.log(x.shape[-1])).to(x.dtype),
+        lambda x: (
+            x.float().mul(1.442695041).exp2().sum(-1).log() - x.float().mean(-1) - np.log(x.shape[-1])
+        ).to(x.dtype),
         divergence,
         {**TORCH, "strategy": "mixed,gaussian"},
         cases=30,
@@ -132,7 +156,9 @@ def open_answers() -> Iterator[Specimen]:
         return x * (rng.uniform(size=x.shape) < 0.5).astype(x.dtype)
 
     yield Specimen("dropout left out", lambda x: x.copy(), Op(_EACH, dropout, dims=short), SINGLE, False, 10)
-    yield Specimen("dropout, with atol", dropout, Op(_EACH, dropout, dims=short), {**SINGLE, "atol": 1e-3}, cases=10)
+    yield Specimen(
+        "dropout, with atol", dropout, Op(_EACH, dropout, dims=short), {**SINGLE, "atol": 1e-3}, cases=10
+    )
 
 
 def ends_of_float16() -> Iterator[Specimen]:
@@ -211,22 +237,53 @@ def other_sources() -> Iterator[Specimen]:
     tensor_cores, hidden = (lambda a, b: _tf32(a) @ _tf32(b)), _told(on_gpu=True)
     yield Specimen("tf32 by default", tensor_cores, "matmul", SINGLE, cases=20, source=default_tf32)
     yield Specimen("tf32 in native code", tensor_cores, "matmul", SINGLE, cases=20, source=hidden)
-    yield Specimen("tf32 after a scale", lambda a, b: _tf32(a * 3) @ _tf32(b) / 3, "matmul", SINGLE, cases=20, source=hidden)
+    yield Specimen(
+        "tf32 after a scale",
+        lambda a, b: _tf32(a * 3) @ _tf32(b) / 3,
+        "matmul",
+        SINGLE,
+        cases=20,
+        source=hidden,
+    )
     serial = _beside(lambda x: x.cumsum(-1)[:, -1], quantises=False)
-    yield Specimen("a sum in another order", lambda x: x.sum(-1), Op(_PER_ROW, lambda x: x.sum(-1)), SINGLE, source=serial)
+    yield Specimen(
+        "a sum in another order",
+        lambda x: x.sum(-1),
+        Op(_PER_ROW, lambda x: x.sum(-1)),
+        SINGLE,
+        source=serial,
+    )
     pack = Op("x[B, 2] -> [B]: int32", lambda x: _packed(x / 0.003))
     divided = _beside(lambda x: _packed(x / x.dtype.type(0.003)), quantises=True)
-    yield Specimen("packed codes by a reciprocal", lambda x: _packed(x * np.float32(1 / 0.003)), pack, SINGLE, source=divided)
+    yield Specimen(
+        "packed codes by a reciprocal",
+        lambda x: _packed(x * np.float32(1 / 0.003)),
+        pack,
+        SINGLE,
+        source=divided,
+    )
     yield Specimen("half of a grid", lambda x: np.tanh(x), "tanh", SINGLE, cases=20, source=_every_other_row)
     scaled = {**GRAD, "dtypes": "float16"}
-    yield Specimen("a high loss scale", lambda x: x * torch.sigmoid(x), "silu", scaled, cases=30, source=_with_loss_scale)
+    yield Specimen(
+        "a high loss scale", lambda x: x * torch.sigmoid(x), "silu", scaled, cases=30, source=_with_loss_scale
+    )
     gain = _told(unexplained=["gain"])
     yield Specimen("an unseen gain", lambda x: 2 * np.tanh(x), "tanh", SINGLE, cases=10, source=gain)
-    scatter = Op("x[N], at[N]: int64 -> [N]", _last_write_wins, domains={"at": lambda draw: draw.rng.integers(0, draw.shape[0] - 1, draw.shape)})
+    scatter = Op(
+        "x[N], at[N]: int64 -> [N]",
+        _last_write_wins,
+        domains={"at": lambda draw: draw.rng.integers(0, draw.shape[0] - 1, draw.shape)},
+    )
     twice = _told(doubt=lambda: "it writes twice to one place")
     yield Specimen("a scatter in another order", _first_write_wins, scatter, SINGLE, cases=20, source=twice)
     above = Op("x[N] -> [M]", lambda x: x[x >= x.mean()])
-    yield Specimen("elements above the mean", lambda x: x[x >= x.cumsum()[-1] / len(x)], above, SINGLE, source=_told(is_inferred=True))
+    yield Specimen(
+        "elements above the mean",
+        lambda x: x[x >= x.cumsum()[-1] / len(x)],
+        above,
+        SINGLE,
+        source=_told(is_inferred=True),
+    )
 
 
 def specimens() -> Iterator[Specimen]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,8 +28,9 @@ from gpuemu_core.oracle.rules import RULES
 from gpuemu_core.run.subject import Subject
 from gpuemu_core.run.trial import Calls
 
-MOST_ELEMENTS = 2**17  # in a case's inputs: a larger one takes seconds to fail under each rule
-_CORPUS_CASES = 12
+MOST_ELEMENTS = 2**15  # in a case's inputs: a larger one takes seconds to fail under each rule
+MOST_COUNTED = 2  # cases of one kernel for one rule, since each costs all the probes
+_CORPUS_CASES = 8
 
 # What a rule gives when it allows nothing. For any other, that is None.
 _NOTHING: dict[str, Callable[..., Any]] = {
@@ -68,7 +69,9 @@ def without(name: str) -> Iterator[None]:
 def specimens() -> dict[str, Callable[[], Specimen]]:
     """The corpus's Triton and PyTorch kernels, and the rules' own."""
     corpus = {e.name: functools.partial(_of_corpus, e) for e in ENTRIES if e.language in ("triton", "torch")}
-    return corpus | {each.name: functools.partial(replace, each) for each in (*forms.specimens(), *kinds.specimens())}
+    return {
+        each.name: functools.partial(replace, each) for each in (*kinds.specimens(), *forms.specimens())
+    } | corpus
 
 
 def _of_corpus(entry: Entry) -> Specimen:
@@ -78,27 +81,40 @@ def _of_corpus(entry: Entry) -> Specimen:
 
 def work(name: str, seed: int) -> Row:
     specimen = specimens()[name]()
-    campaign = Campaign(specimen.kernel, specimen.op, Options.parse({**specimen.options, "seed": seed}), call_first=False)
+    campaign = Campaign(
+        specimen.kernel, specimen.op, Options.parse({**specimen.options, "seed": seed}), call_first=False
+    )
     statuses: Counter[str] = Counter()
+    naming: Counter[str] = Counter()
     changes: dict[str, Counter[str]] = defaultdict(Counter)
-    for case in (case_for(campaign.subject, campaign.header, Step(number)) for number in range(specimen.cases)):
+    for case in (
+        case_for(campaign.subject, campaign.header, Step(number)) for number in range(specimen.cases)
+    ):
         if case and sum(map(np.prod, case.shapes.values())) <= MOST_ELEMENTS:
-            status, ablated = _statuses(specimen, campaign.subject, case)
+            settled = [rule for rule, counts in changes.items() if counts.total() >= MOST_COUNTED]
+            status, named, ablated = _statuses(specimen, campaign.subject, case, settled)
+            naming.update(named)
             statuses[status] += 1
             for rule, other in ablated.items():
                 changes[rule][f"{status} to {other}"] += 1
-    return {"is_right": specimen.is_right, "statuses": statuses, "changes": changes}
+    return {"is_right": specimen.is_right, "statuses": statuses, "naming": naming, "changes": changes}
 
 
-def _statuses(specimen: Specimen, subject: Subject, case: Case) -> tuple[str, dict[str, str]]:
-    """The case's status, and each other one that it has without some rule that its verdict names."""
+def _statuses(
+    specimen: Specimen, subject: Subject, case: Case, settled: Sequence[str]
+) -> tuple[str, Sequence[str], dict[str, str]]:
+    """The case's status, the rules that it names, and each other status that it has without one of them."""
     seen = Calls(subject, case).made().seen
     if not seen.outputs:
-        return "no output", {}
+        return "no output", (), {}
     with suspended(), np.errstate(all="ignore"):
         seen, caveats = specimen.source(case.inputs, seen)
         verdict, others = judge(subject.op, case.inputs, seen, subject.adapter, caveats=caveats), {}
-        for name in verdict.rules:
+        for name in set(verdict.rules) - set(settled):
             with without(name):
                 others[name] = judge(subject.op, case.inputs, seen, subject.adapter, caveats=caveats).status
-    return verdict.status, {name: status for name, status in others.items() if status != verdict.status}
+    return (
+        verdict.status,
+        verdict.rules,
+        {name: status for name, status in others.items() if status != verdict.status},
+    )

@@ -30,6 +30,7 @@ class Precision:
     known: bool = False  # read from the kernel's IR or declared, not assumed from its dtypes
     replay: bool = False  # the kernel ran in float64
     rounds_output: bool = True
+    only_sums: bool = False  # Its narrow sums are all that errs, so no formula can cancel.
     drift: float = 0.5  # the share of a sum's additions whose errors may all lean one way
     allowed_by: Mapping[str, float] = field(
         default_factory=dict, compare=False

@@ -169,14 +169,16 @@ class Problem:
 
     @functools.cached_property
     def rounds_as_written(self) -> bool:
-        """Whether the reference's own code takes steps in its half inputs' dtype, and still returns float32."""
+        """Whether the reference's own code takes steps in its half inputs' dtype, be it only the last."""
         try:
             results = [] if self.native_dtype else self.function(self.inputs, Arithmetic(widened=False))
         except (BrokenReference, Undefined):
             return False
         pairs = zip(results, self.at_working_precision(in_float32=True) if results else (), strict=False)
         return any(
-            own.dtype == np.float32 and not np.array_equal(own, wide, equal_nan=True) for own, wide in pairs
+            dtypes.is_differentiable(own.dtype)
+            and (own.itemsize < 4 or (own.itemsize == 4 and not np.array_equal(own, wide, equal_nan=True)))
+            for own, wide in pairs
         )
 
     def at_working_precision(self, *, in_float32: bool) -> list[np.ndarray]:

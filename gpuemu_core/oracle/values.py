@@ -192,8 +192,8 @@ def _values(
     verdict = compare(problem, outputs, precision, tolerance)
     # Calibrating measures kernels that the user trusts, narrow sums and all.
     if verdict.status != "fail" and exact.ok and replayed.loop_sums and tolerance.is_plain:
-        sums = _completed(replayed.loop_sums, problem)
-        alone = compare(problem, sums, replace(fine, rounds_output=True), tolerance, produced)
+        sums = _sums_alone(replayed, problem)
+        alone = compare(problem, sums, replace(fine, rounds_output=True, only_sums=True), tolerance, produced)
         if alone.status == "fail":
             verdict = replace(alone, message=f"with only the kernel's narrow sums rounded, {alone.message}")
     if verdict.status == "fail" and exact.ok and usable[list(problem.names).index(str(verdict.output))]:
@@ -205,6 +205,18 @@ def _values(
 
 def _completed(replayed: Sequence[np.ndarray | None], problem: Problem) -> list[np.ndarray]:
     return [right if own is None else own for own, right in zip(replayed, problem.expected, strict=False)]
+
+
+def _sums_alone(replayed: _Replayed, problem: Problem) -> list[np.ndarray]:
+    """The right results, moved as far as rounding the sums moves the kernel's."""
+    runs = zip(replayed.loop_sums, replayed.exact, problem.expected, strict=False)
+    with np.errstate(all="ignore"):
+        return [
+            right
+            if sums is None or exact is None
+            else np.where(np.isfinite(exact), sums - exact + right, sums)
+            for sums, exact, right in runs
+        ]
 
 
 def _with_suspects(verdict: Verdict, observation: Observation, precision: Precision) -> Verdict:

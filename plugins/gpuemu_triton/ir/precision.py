@@ -19,7 +19,7 @@ _CASTS = frozenset({"arith.truncf", "arith.extf", "tt.fp_to_fp"})
 _FROM_INTEGER = frozenset({"arith.sitofp", "arith.uitofp"})
 _TO_INTEGER = frozenset({"arith.fptosi", "arith.fptoui"})
 _SUMS = frozenset({"arith.addf", "arith.subf"})
-_PLAIN_ARITHMETIC = _SUMS | {"arith.mulf", "math.fma"}
+_NEEDS_NO_WIDENING = _SUMS | _FROM_INTEGER | {"arith.mulf", "math.fma", "tt.load"}
 _DOTS = frozenset({"tt.dot", "tt.dot_scaled"})
 _COMBINERS = frozenset({"tt.reduce", "tt.scan"})
 _EXTREMES = frozenset(f"arith.{name}f" for name in ("maxnum", "minnum", "maximum", "minimum"))
@@ -225,16 +225,18 @@ def _demoted_sums(flow: Flow) -> set[Op]:
     def makers(value: Value) -> set[Op | None]:
         return {leaf.producer for leaf in closure([value], earlier) if not earlier(leaf)}
 
+    def demotes(cast: Op) -> bool:
+        if cast.name in _FROM_INTEGER:
+            return cast.operands[0].type.bits == 1  # a count
+        sources = makers(cast.operands[0]) if cast.name == "arith.truncf" else ()
+        return any(source and source.name in _NEEDS_NO_WIDENING for source in sources)
+
     found: set[Op] = set()
     for op in _block_sums(flow):
         if op.name not in _COMBINERS or len(op.results) > 1 or not op.result.type.is_narrow:
             continue
-        casts = {maker for maker in makers(op.operands[0]) if maker and maker.name == "arith.truncf"}
-        if (
-            casts
-            and all(user is op for cast in casts for _, user in _uses(flow, cast.result))
-            and any(m and m.name in _PLAIN_ARITHMETIC for cast in casts for m in makers(cast.operands[0]))
-        ):
+        casts = {maker for maker in makers(op.operands[0]) if maker and demotes(maker)}
+        if casts and all(user is op for cast in casts for _, user in _uses(flow, cast.result)):
             found |= {*casts, *op.walk()}
     return found
 
