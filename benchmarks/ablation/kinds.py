@@ -48,21 +48,18 @@ def precisions() -> Iterator[Specimen]:
     yield Specimen("a norm with a float32 weight", _llama_norm, norm, {**TORCH, "dtypes": HALVES})
     yield Specimen("a reference with a half buffer", lambda x: np.tanh(x), Op(_EACH, _into_half), SINGLE)
     yield Specimen("a serial sum", lambda x: x.cumsum(-1)[..., -1], "sum", SINGLE)
-    cap = Op(_EACH, lambda x: 50 * torch.tanh(x / 50))
-    yield Specimen("a soft cap by sigmoid", lambda x: 50 * (2 * torch.sigmoid(x / 25) - 1), cap, TORCH)
+    single, cap = {**TORCH, "dtypes": "float32"}, Op(_EACH, lambda x: 50 * torch.tanh(x / 50))
+    yield Specimen(
+        "a soft cap by sigmoid", lambda x: 50 * (2 * torch.sigmoid(x / 25) - 1), cap, single, cases=30
+    )
     yield Specimen("elu by exp", lambda x: torch.where(x > 0, x, x.exp() - 1), "elu", TORCH)
 
     def nearly_gelu(x: Array) -> Array:
         return functional.gelu(x, approximate="tanh")
 
-    single = {**TORCH, "dtypes": "float32"}
     yield Specimen("tanh for erf, with atol", nearly_gelu, "gelu", {**single, "atol": 1e-3, "rtol": 1e-4})
-    yield Specimen(
-        "tanh for erf, calibrated",
-        nearly_gelu,
-        resolve_op("gelu").changed(scales={"float32": (1e3, 1e3)}),
-        single,
-    )
+    calibrated = resolve_op("tanh").changed(scales={"float32": (2e3, 2e3)})
+    yield Specimen("tanh to 10 bits, calibrated", lambda x: _tf32(np.tanh(x)), calibrated, SINGLE, cases=20)
 
 
 def _one_pass_variance(x: Array) -> Array:
@@ -80,6 +77,20 @@ def as_written() -> Iterator[Specimen]:
     }
     for name, (signature, function, options) in functions.items():
         yield Specimen(name, function, Op(signature, function), options)
+    emulated = {**TORCH, "device": "emulated", "dtypes": "float32"}
+    rising = Op(_EACH, lambda x: x.exp() / (1 + x.exp()))
+    yield Specimen("a sigmoid that overflows, emulated", rising.reference, rising, emulated, cases=30)
+    halved = Op("x[B, H] -> [H]", lambda x: x.sum(0))
+    yield Specimen(
+        "a column sum in half, from the end", lambda x: x[::-1].sum(0), halved, {**NUMPY, "dtypes": HALVES}
+    )
+    yield Specimen(
+        "a column sum in half, a row short",
+        lambda x: x[1:].sum(0),
+        halved,
+        {**NUMPY, "dtypes": HALVES},
+        False,
+    )
 
 
 def _last_of_equals(x: Array) -> Array:
@@ -105,35 +116,45 @@ class _Gated(torch.autograd.Function):  # type: ignore[misc]
         return upstream * y, (upstream * a.float().exp()).to(a.dtype)
 
 
+def _one_tied_row(draw: Any) -> Array:
+    """Rows of distinct keys, but for the first."""
+    return np.argsort(draw.rng.uniform(draw.shape)) * (np.arange(draw.shape[0]) > 0)[:, None]
+
+
 def open_answers() -> Iterator[Specimen]:
     nans = {**NUMPY, "strategy": "mixed,nan_injected"}
-    yield Specimen("a relu that drops NaN", lambda x: np.where(x > 0, x, 0 * np.ones_like(x)), "relu", nans)
+    yield Specimen(
+        "a sum that clamps its terms",
+        lambda x: np.clip(x, -1e30, 1e30).sum(-1),
+        "sum",
+        {**nans, "dtypes": "float32"},
+    )
     yield Specimen("a clamped root", lambda x: x.clamp(min=0).sqrt(), Op(_EACH, lambda x: x.sqrt()), TORCH)
-    textbook = Op(_EACH, lambda x: torch.log(1 + torch.exp(x)))
-    yield Specimen("a stable softplus", lambda x: functional.softplus(x), textbook, TORCH)
+    textbook = Op(_EACH, lambda x: torch.log(1 + torch.exp(20 * x)) / 20)
+    yield Specimen("a stable softplus", lambda x: functional.softplus(x, 20), textbook, TORCH)
     short = {"H": range(1, 257)}
     ranks = Op(f"{_EACH}: int64", lambda x: np.argsort(x), dims=short)
     yield Specimen("a sort that puts the last of equals first", _last_of_equals, ranks, NUMPY, cases=20)
     chosen = Op(
         "x[B, H]: int32, y[B, H] -> [B]: float32",
         lambda x, y: _sum_of_chosen(x, y, np.argsort),
-        dims={"B": range(1, 5), "H": range(16, 65)},
-        domains={"x": range(2)},
+        dims={"B": range(2, 5), "H": range(16, 65)},
+        domains={"x": _one_tied_row},
     )
     yield Specimen(
         "a sum over the ten least",
         lambda x, y: _sum_of_chosen(x, y, _last_of_equals),
         chosen,
         SINGLE,
-        cases=8,
+        cases=4,
     )
     yield Specimen(
-        "a sum over ten, 10% too large",
-        lambda x, y: _sum_of_chosen(x, y, np.argsort) * np.float32(1.1),
+        "a sum over ten, too large where they tie",
+        lambda x, y: _sum_of_chosen(x, y, np.argsort) + np.float32(0.1) * ~x.any(-1),
         chosen,
         SINGLE,
         False,
-        8,
+        4,
     )
     top = Op(_PER_ROW, lambda x: x.amax(-1), dims=short)
     yield Specimen("a maximum with one winner", lambda x: x.max(-1).values, top, GRAD, cases=30)
@@ -143,27 +164,27 @@ def open_answers() -> Iterator[Specimen]:
     yield Specimen(
         "a divergence from uniform",
         lambda x: (
-            x.float().mul(1.442695041).exp2().sum(-1).log() - x.float().mean(-1) - np.log(x.shape[-1])
+            x.float().logsumexp(-1) - (x.float() * 1.442695041).mean(-1) * 0.693147181 - np.log(x.shape[-1])
         ).to(x.dtype),
         divergence,
-        {**TORCH, "strategy": "mixed,gaussian"},
+        TORCH,
         cases=30,
     )
     yield Specimen("zeros for a relu", lambda x: np.zeros_like(x), "relu", NUMPY, False)
     rng = np.random.default_rng(0)
 
-    def dropout(x: Array) -> Array:
-        return x * (rng.uniform(size=x.shape) < 0.5).astype(x.dtype)
+    def dither(x: Array) -> Array:
+        return x * (1 + 0.1 * rng.uniform(size=x.shape)).astype(x.dtype)
 
-    yield Specimen("dropout left out", lambda x: x.copy(), Op(_EACH, dropout, dims=short), SINGLE, False, 10)
+    yield Specimen("dither left out", lambda x: x.copy(), Op(_EACH, dither, dims=short), SINGLE, False, 10)
     yield Specimen(
-        "dropout, with atol", dropout, Op(_EACH, dropout, dims=short), {**SINGLE, "atol": 1e-3}, cases=10
+        "dither, with atol", dither, Op(_EACH, dither, dims=short), {**SINGLE, "atol": 1e-3}, cases=10
     )
 
 
 def ends_of_float16() -> Iterator[Specimen]:
     half = {"dtypes": "float16"}
-    fourth = Op("x[B, H], w[B, H] -> [B, H]", lambda x, w: x * x * w * (x > 0))
+    fourth = Op("x[B, H], w[B, H] -> [B, H]", lambda x, w: x.float() * x * w * (x > 0))
     yield Specimen(
         "a masked product that overflows",
         lambda x, w: (x.float() * x * w).half() * (x > 0),
@@ -174,15 +195,10 @@ def ends_of_float16() -> Iterator[Specimen]:
         "a gradient from the saved result",
         lambda a, b: _Gated.apply(a, b),
         Op("a[B, H], b[B, H] -> [B, H]", lambda a, b: a.exp() * b),
-        {**GRAD, **half, "strategy": "mixed,gaussian", "dims": {"H": "1..256"}},
+        {**GRAD, **half, "dims": {"H": "1..256"}},
     )
-    small = Op(_EACH, lambda x: x * 1e-4 * 0.5)
-    yield Specimen("a product that flushes subnormals", _flushing, small, {**NUMPY, **half})
-
-
-def _flushing(x: Array) -> Array:
-    y = (x.astype(np.float32) * 5e-5).astype(x.dtype)
-    return np.where(np.abs(y) < 2.0**-14, x.dtype.type(0), y)
+    dot = Op("x[B, H], y[B, H] -> [B]", lambda x, y: (x.float() * y).sum(-1))
+    yield Specimen("a sum of half products", lambda x, y: (x * y).sum(-1), dot, {**TORCH, **half})
 
 
 def _told(**caveats: Any) -> Source:
@@ -245,15 +261,10 @@ def other_sources() -> Iterator[Specimen]:
         cases=20,
         source=hidden,
     )
-    serial = _beside(lambda x: x.cumsum(-1)[:, -1], quantises=False)
-    yield Specimen(
-        "a sum in another order",
-        lambda x: x.sum(-1),
-        Op(_PER_ROW, lambda x: x.sum(-1)),
-        SINGLE,
-        source=serial,
-    )
-    pack = Op("x[B, 2] -> [B]: int32", lambda x: _packed(x / 0.003))
+    fused = _beside(lambda x: _one_pass_variance(x[:, ::-1].copy()), quantises=False)
+    variance = Op(_PER_ROW, _one_pass_variance, dims={"B": range(64, 257)})
+    yield Specimen("a one-pass variance in another order", _one_pass_variance, variance, SINGLE, source=fused)
+    pack = Op("x[B, 2] -> [B]: int32", lambda x: _packed(x / 0.003), dims={"B": range(4096, 16385)})
     divided = _beside(lambda x: _packed(x / x.dtype.type(0.003)), quantises=True)
     yield Specimen(
         "packed codes by a reciprocal",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.model.op import Op
-from gpuemu_core.ops.define import Array, Gradients, builtin
+from gpuemu_core.ops.define import Array, Gradients, builtin, smooth
 
 _GELU_TANH_SCALE, _GELU_TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -81,6 +81,7 @@ OPS = (
         "x·Φ(x), by erf",
         "approximate: str = 'none'",
         alternatives=({"approximate": "tanh"},),
+        is_smooth=True,
     ),
     _unary(
         "gelu_tanh",
@@ -89,9 +90,10 @@ OPS = (
         "GELU by its tanh approximation",
         "approximate: str = 'tanh'",
         alternatives=({"approximate": "none"},),
+        is_smooth=True,
     ),
-    _unary("silu", silu, _silu_slope, "x·sigmoid(x)"),
-    builtin(
+    _unary("silu", silu, _silu_slope, "x·sigmoid(x)", is_smooth=True),
+    smooth(
         "swiglu",
         "gate[..., H], up[..., H] -> [..., H]",
         lambda gate, up: silu(gate) * up,
@@ -116,6 +118,6 @@ OPS = (
         "alpha: float = 1.0",
         domains={"alpha": [0.5, 1.0, 1.5]},
     ),
-    _unary("sigmoid", sigmoid, lambda x: sigmoid(x) * (1 - sigmoid(x)), "1 / (1 + exp(−x))"),
-    _unary("tanh", np.tanh, lambda x: 1 - np.tanh(x) ** 2, "tanh(x)"),
+    _unary("sigmoid", sigmoid, lambda x: sigmoid(x) * (1 - sigmoid(x)), "1 / (1 + exp(−x))", is_smooth=True),
+    _unary("tanh", np.tanh, lambda x: 1 - np.tanh(x) ** 2, "tanh(x)", is_smooth=True),
 )

@@ -292,7 +292,7 @@ class Budget:
             (output_unit + delta) * (self.problem.sizes[index] if is_whole else np.abs(expected))
         )
         found += least_error(dtype)
-        return found
+        return found if self.in_range[index] else np.asarray(np.fmax(found, 0))  # A NaN earns nothing.
 
     def _total(self, base: np.ndarray, terms: Mapping[str, np.ndarray], delta: float) -> np.ndarray:
         near, far = _near(terms), terms[far_slope.name]

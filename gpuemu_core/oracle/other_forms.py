@@ -86,7 +86,7 @@ def _logits(problem: Problem) -> np.ndarray | None:
 )
 def through_transform(seen: Evidence) -> list[np.ndarray]:
     problem = seen.problem
-    unit = _TRANSFORM_STEPS * (seen.precision.unit if seen.precision.replay else seen.precision.summing)
+    unit = _TRANSFORM_STEPS * seen.precision.summing
     ceiling = (
         unit * math.prod(problem.magnitudes.values()) * max(x.size for x in problem.inputs or [np.ones(1)])
     )

@@ -46,7 +46,8 @@ def _sums(op: Op, problem: Problem, index: int) -> bool:
         return {name for axis in param.axes(1) for name in axis.names}
 
     rng = Rng(0, "sums")
-    point = problem.map_floats(lambda values: 0.5 + rng.uniform(values.shape))
+    # Near ±1, so that a running product stays in range.
+    point = problem.map_floats(lambda x: np.copysign(0.5 + rng.uniform(x.shape), rng.gaussian(x.shape)))
     if not problem.floats or not (results := problem.probe(point)):
         return False
     result, widest = results[index], max(problem.floats, key=lambda at: point[at].size)

@@ -1,0 +1,133 @@
+"""Small leans in float32, float32 results of half inputs, and verdicts that take short cuts."""
+
+import numpy as np
+import pytest
+
+import gpuemu
+from gpuemu_core.adapters import adapter_for
+from gpuemu_core.model.calling import name_inputs
+from gpuemu_core.model.observation import DeviceRecord, Observation
+from gpuemu_core.ops import resolve_op
+from gpuemu_core.oracle.caveats import Caveats
+from gpuemu_core.oracle.judge import judge
+from gpuemu_core.oracle.references import forward_problem
+
+F32, F16 = np.float32, np.float16
+NUMPY = adapter_for("numpy")
+
+
+def normal(*shape, dtype=F32, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def exact(op, *inputs):
+    op = resolve_op(op)
+    return forward_problem(op, name_inputs(op, inputs), NUMPY).expected[0]
+
+
+@pytest.mark.parametrize("op", ["silu", "gelu", "tanh", "sigmoid", "softmax", "rmsnorm", "layernorm"])
+@pytest.mark.parametrize("factor", [1 + 1e-5, 1 - 1e-5])
+def test_a_float32_result_may_not_lean(op, factor):
+    x = normal(128, 16)
+    assert gpuemu.check(op, x, exact(op, x).astype(F32)).ok
+    assert gpuemu.check(op, x, (exact(op, x) * factor).astype(F32)).kind == "mismatch"
+
+
+def test_a_lean_is_named_and_found_on_part_of_the_domain():
+    x = normal(4096)
+    verdict = gpuemu.check("silu", x, (exact("silu", x) * (1 + 1e-5 * (x > -0.5))).astype(F32))
+    assert verdict.diagnosis[-1] == "as if the result were 1e-05 too large"
+
+
+@pytest.mark.parametrize("spread", [(0, 1), (2, 0.3), (-1.5, 0.5)])
+def test_constants_to_five_decimals_are_no_lean(spread):
+    x = F32(spread[0]) + F32(spread[1]) * normal(4096)
+    exp = gpuemu.Op("x[N] -> [N]", lambda x: np.exp(x))
+    log = gpuemu.Op("x[N] -> [N]", lambda x: np.log(1 + x * x))
+    assert gpuemu.check(exp, x, np.exp2(x * F32(1.44269))).ok
+    assert gpuemu.check(log, x, np.log2(1 + x * x) * F32(0.69315)).ok
+
+
+def test_serial_sums_may_lean():
+    x = np.repeat(np.linspace(0.1, 1, 200, dtype=F32)[:, None], 4096, 1)
+    assert gpuemu.check("sum", x, x.cumsum(-1)[:, -1]).ok
+
+
+@pytest.mark.parametrize("shape", [(5, 40), (5, 1), (3, 2), (6, 6)])
+def test_sums_and_products_of_halves_may_be_float32(shape):
+    x, w = normal(*shape, dtype=F16), normal(shape[1], shape[1], dtype=F16, seed=1)
+    mean = gpuemu.Op("x[B, H] -> [B]", lambda x: x.mean(-1))
+    for op, inputs, right in [
+        ("sum", x, x.sum(-1, dtype=F32)),
+        ("sum", x, x.sum(-1).astype(F32)),
+        (mean, x, x.mean(-1, dtype=F32)),
+        ("cumsum", x, x.cumsum(-1, dtype=F32)),
+        ("matmul", (x, w), x.astype(F32) @ w.astype(F32)),
+        ("matmul", (x, w), (x[:, :, None] * w).sum(1, dtype=F32)),
+    ]:
+        assert gpuemu.check(op, inputs, right).ok
+        assert gpuemu.check(op, inputs, right * F32(1.05)).kind == "mismatch"
+
+
+def test_a_float32_sum_is_judged_beyond_the_range_of_half():
+    x = np.full((2, 1000), 300, F16)
+    assert gpuemu.check("sum", x, F32([3e5, 3e5])).ok
+    assert gpuemu.check("sum", x, F32([3e5, 2e5])).kind == "mismatch"
+
+
+@pytest.mark.parametrize("op", ["relu", "silu", "softmax", "layernorm"])
+@pytest.mark.parametrize("shape", [(1, 64), (8, 64)])
+def test_other_results_still_need_their_last_cast(op, shape):
+    x = normal(*shape, dtype=F16)
+    assert gpuemu.check(op, x, exact(op, x).astype(F32)).kind == "dtype"
+
+
+def test_a_declared_float32_result_is_held_to_what_its_reference_does():
+    x, y = normal(8, 64, dtype=F16), normal(8, 64, dtype=F16, seed=1)
+    half_products, signature = (x * y).sum(-1, dtype=F32), "x[B, H], y[B, H] -> [B]: float32"
+    in_half = gpuemu.Op(signature, lambda x, y: (x * y).sum(-1))
+    widened = gpuemu.Op(signature, lambda x, y: (x.astype(F32) * y).sum(-1))
+    assert "promoted_output" in gpuemu.check(in_half, (x, y), half_products).rules
+    assert gpuemu.check(widened, (x, y), half_products).kind == "mismatch"
+
+
+@pytest.mark.parametrize("op", ["softmax", "log_softmax", "layernorm", "rmsnorm", "cumsum", "silu"])
+@pytest.mark.parametrize("shape", [(3, 0), (0, 3)])
+def test_an_empty_axis_is_inconclusive(op, shape):
+    assert gpuemu.check(op, np.ones(shape, F32), np.ones(shape, F32)).status == "inconclusive"
+
+
+def test_a_product_has_no_transform_to_hide_a_small_row_in():
+    a, b = normal(8, 64), normal(64, 8, seed=1)
+    a[0] *= F32(1e-7)
+    assert gpuemu.check("matmul", (a, b), (a @ b) * (np.arange(8) > 0)[:, None]).kind == "mismatch"
+
+
+@pytest.mark.parametrize("brief", [False, True])
+def test_a_brief_verdict_takes_fewer_probes_and_fails_only_what_is_wrong(brief):
+    calls, x = [], normal(2**15)
+    op = gpuemu.Op("x[N] -> [N]", lambda x: calls.append(1) or np.floor(x) + np.tanh(x))
+    x[:100] = 1  # A float64 run with a rounded constant falls on the other side of this jump.
+    right = np.floor(x.astype(float) * (1 - 1e-8)) + np.tanh(x.astype(float))
+
+    def verdict(y):
+        seen = Observation([y.astype(F32)], device=DeviceRecord(narrowings=()), replay=Observation([y]))
+        return judge(op, {"x": x}, seen, NUMPY, caveats=Caveats(is_brief=brief))
+
+    assert verdict(right).ok
+    calls.clear()
+    assert verdict(right + 20).cause == "logic"
+    assert (len(calls) < 16) == brief
+
+
+def test_what_one_case_learns_of_a_reference_does_not_reach_the_next():
+    op = gpuemu.Op("x[N] -> [N]", lambda x: np.clip(x, -5, 5))
+    assert [forward_problem(op, {"x": normal(n)}, NUMPY).curved for n in (2, 4096, 2)] == [[], [0], []]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_blocks_of_queries_is_attention(causal):
+    q, k, v = (normal(2, 700, 8, dtype=float, seed=seed) for seed in range(3))
+    weights = np.exp(q @ k.swapaxes(1, 2) / 8**0.5) * (np.tri(700) if causal else 1)
+    found = resolve_op("attention").reference(q, k, v, scale=None, causal=causal)
+    np.testing.assert_allclose(found, weights @ v / weights.sum(-1, keepdims=True), atol=1e-12)
