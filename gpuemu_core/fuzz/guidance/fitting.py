@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from gpuemu_core.fuzz.guidance.variables import AXES, DENSE, HAS, INNER, IS, ITEMSIZE, RANK, ROWS
+from gpuemu_core.fuzz.guidance.variables import AXES, HAS, INNER, IS, ITEMSIZE, RANK, ROWS
 
 _MOST_FACTORS, _MOST_DIMENSIONS = 4, 7
 _TILES = tuple(2**power for power in range(1, 15))
@@ -58,7 +58,7 @@ def _flags(cases: Mapping[str, np.ndarray]) -> Iterator[Formula]:
     yield ITEMSIZE, cases[ITEMSIZE]
     yield f"16 // {ITEMSIZE}", 16 // cases[ITEMSIZE]
     for name, column in cases.items():
-        if name.startswith((IS, HAS, DENSE)):
+        if name.startswith((IS, HAS)):
             yield name, column
             yield f"1 - {name}", 1 - column
         elif column.dtype.kind == "f":

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath
@@ -12,10 +11,10 @@ from pathlib import PurePath
 import numpy as np
 
 from gpuemu_core.base.rng import Rng
+from gpuemu_core.fuzz.guidance.company import Company
 from gpuemu_core.fuzz.guidance.history import History, Outcome
-from gpuemu_core.fuzz.guidance.targets import SIDE, Target, size_targets
+from gpuemu_core.fuzz.guidance.targets import Target, size_targets
 from gpuemu_core.fuzz.guidance.values import ValueTarget, value_targets
-from gpuemu_core.fuzz.guidance.variables import DENSE, IS, RANK, parsed
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.seeds import parse_seed, parse_strategy
 from gpuemu_core.model.steps import Steering
@@ -26,9 +25,8 @@ _CAMPAIGN = 100  # What dealt cases reach often enough in so many needs no help.
 # How many judged cases should reach a rare piece of code, and a rare trip count, mask or specialisation.
 _NEW_CODE, _NEW_OUTCOME = 10, 3
 _REFUSALS = 2
-_RARE, _WITH_VALUES = 0.15, 0.4
-_MOST_WISHES, _MOST_SIDES, _MOST_PAIRS = 8, 64, 24
-_PAIRED, _VARIED_AT_ONCE = 3, 3
+# The chances that a case like an earlier one drops its goals, keeps a size or its values, and gets tested values.
+_DROPS_GOALS, _KEEPS, _WITH_VALUES = 0.15, 0.3, 0.4
 _LARGE, _CASES_PER_LARGE = 2**19, 12
 _OPTIONAL_LAG = 4
 
@@ -43,14 +41,14 @@ class _Wanted:
 
 
 class Guide:
+    _company: Company  # as of the last review
+
     def __init__(self, header: Header) -> None:
         self._key = parse_seed(header.options["seed"])
         shapes, values = parse_strategy(header.options["strategy"])
         self._steers_sizes, self._steers_values = shapes != "regular", values == "adversarial"
         self._history, self._reviewed = History(), 0
         self._wanted: list[_Wanted] = []
-        self._tests: list[str] = []  # goals that tell cases apart, and may be what lets one reach a line
-        self._reached: list[tuple[Target, np.ndarray]] = []  # with the cases that met it
         self._values: list[ValueTarget] = []
         self._tries: Counter[Hashable] = Counter()
         self._refusals: Counter[Hashable] = Counter()
@@ -108,16 +106,15 @@ class Guide:
             steering = self._with_any_values(steering, rng)
         self._tries.update(chosen.keys)
         self._awaited[number] = chosen.keys
-        dtypes, ranks = self._history.taken()
-        may_be_large = not chosen.is_optional and self._large * _CASES_PER_LARGE <= max(self._seen, _CAMPAIGN)
-        wishes = tuple(dict.fromkeys([*self._guards(~self._history.refused), *steering.wishes]))
+        has_room = self._large * _CASES_PER_LARGE <= max(self._seen, _CAMPAIGN)
+        taken, accepting = self._history.taken(), self._company.guards(~self._history.refused)
         return replace(
             steering,
-            wishes=wishes,
-            dtypes=dtypes,
-            ranks=ranks,
+            wishes=tuple(dict.fromkeys([*accepting, *steering.wishes])),
+            dtypes=taken.dtypes,
+            ranks=taken.ranks,
             is_needed=not chosen.is_optional,
-            may_be_large=may_be_large,
+            may_be_large=has_room and not chosen.is_optional,
         )
 
     def _review(self) -> None:
@@ -126,40 +123,20 @@ class Guide:
         self._reviewed = len(history.rows)
         targets: dict[frozenset[str], Target] = {}
         for target in size_targets(history) if self._steers_sizes else ():
-            earlier = targets.get(key := frozenset(target.goals))
-            if earlier is None or (earlier.is_optional, -earlier.wanted) > (
-                target.is_optional,
-                -target.wanted,
-            ):
-                targets[key] = target
-        judged = ((each, history.where(each.goals) & history.judged) for each in targets.values())
-        self._reached = [(target, met) for target, met in judged if met.any()]
-        dtypes, ranks = history.taken()
-        self._tests = [target.goals[0] for target in targets.values() if target.wanted == SIDE]
-        self._tests += [
-            f"{DENSE} == 1",
-            *(f"{IS}{name} == 1" for name in dtypes),
-            *(f"{RANK} == {n}" for n in ranks),
-        ]
+            same = [targets.get(key := frozenset(target.goals), target), target]
+            targets[key] = min(same, key=lambda each: (each.is_optional, -each.wanted))
+        self._company = Company(history, targets.values())
         self._wanted = list(self._rare_outcomes()) if self._steers_sizes else []
-        for target in (*targets.values(), *self._pairs()):
-            met = history.where(target.goals) & history.among(list(target.cases))
+        for target in (*targets.values(), *self._company.pairs()):
+            met = history.where(target.goals) & history.among(target.cases)
             if self._is_rare(met, target.wanted):
-                hits, steer = int((met & history.judged).sum()), partial(self._towards, target, met)
-                self._wanted.append(
-                    _Wanted((frozenset(target.goals),), target.wanted, hits, target.is_optional, steer)
-                )
+                keys, hits = (frozenset(target.goals),), int((met & history.judged).sum())
+                steer = partial(self._towards, target, met)
+                self._wanted.append(_Wanted(keys, target.wanted, hits, target.is_optional, steer))
         self._values = list(value_targets(history)) if self._steers_values else []
         for each in self._values:
-            self._wanted.append(
-                _Wanted(
-                    (each.steering, ("needs", each.need)),
-                    1,
-                    0,
-                    each.is_optional,
-                    partial(self._with_values, each),
-                )
-            )
+            steer = partial(self._with_values, each)
+            self._wanted.append(_Wanted((each.steering, each.need), 1, 0, each.is_optional, steer))
 
     def _is_rare(self, cases: np.ndarray, wanted: int) -> bool:
         history = self._history
@@ -189,44 +166,20 @@ class Guide:
                 steer = partial(self._like, keys[0], reached)
                 yield _Wanted(keys, wanted, int((reached & history.judged).sum()), not code, steer)
 
-    def _pairs(self) -> list[Target]:
-        """Sides of two tests, each of which was reached, though never together. Neighbours in the source first."""
-        met = sorted(self._reached, key=lambda each: each[0].wanted != SIDE)
-        apart = [
-            (one, other)
-            for (one, first), (other, second) in itertools.combinations(met[:_MOST_SIDES], 2)
-            if one.wanted == SIDE
-            and (other.wanted == SIDE or (one.line == other.line and not other.is_optional))
-            and not (first & second).any()
-            and _may_meet(one.goals, other.goals)
-        ]
-        apart.sort(
-            key=lambda pair: (
-                pair[0].is_optional + pair[1].is_optional,
-                abs(pair[0].line[1] - pair[1].line[1]),
-            )
-        )
-        pairs = []
-        for one, other in apart[:_MOST_PAIRS]:
-            is_optional, cases = one.is_optional or other.is_optional, min(one.cases, other.cases, key=len)
-            goals = tuple(dict.fromkeys([*one.goals, *other.goals]))
-            pairs.append(Target(one.line, goals, 1 if is_optional else _PAIRED, cases, is_optional))
-        return pairs
-
     def _towards(self, target: Target, met: np.ndarray, rng: Rng, tries: int) -> Steering:
-        guards = self._guards(self._history.among(list(target.cases)), rng if tries else None)
-        return Steering(target.reason, target.goals, (*guards, *self._variety(met, target.goals, rng, tries)))
+        guards = self._company.guards(self._history.among(target.cases), rng if tries else None)
+        return Steering(
+            target.reason, target.goals, (*guards, *self._company.variety(met, target.goals, rng, tries))
+        )
 
     def _with_values(self, target: ValueTarget, rng: Rng, tries: int) -> Steering:
-        guards = self._guards(self._history.among(list(target.cases))) if target.cases else []
+        guards = self._company.guards(self._history.among(target.cases)) if target.cases else []
         return replace(target.steering, wishes=(*guards, *target.steering.wishes))
 
     def _with_any_values(self, steering: Steering, rng: Rng) -> Steering:
         """Values that the code tests may matter only on a rare path."""
         able = [
-            each.steering
-            for each in self._values
-            if ("needs", each.need) in self._answered and not each.is_optional
+            each.steering for each in self._values if each.need in self._answered and not each.is_optional
         ]
         if not able or not rng.chance(_WITH_VALUES):
             return steering
@@ -236,60 +189,18 @@ class Guide:
         """Keeps some of what a case that reached it had. What proves not to matter is kept no more."""
         parent = self._history.rows[rng.choice(np.flatnonzero(reached).tolist())]
         before = parent.steering or Steering("")
-        if not self._history.where(before.goals)[reached].all() or rng.chance(_RARE):
+        if not self._history.where(before.goals)[reached].all() or rng.chance(_DROPS_GOALS):
             before = replace(before, goals=())
-        guards = self._guards(reached, rng)
-        sizes = [f"{name} == {parent.variables[name]}" for name in self._history.dims if rng.chance(0.3)]
-        needs_values = _changes_values(before) or rng.chance(0.3)
+        guards = self._company.guards(reached, rng)
+        sizes = [f"{name} == {parent.variables[name]}" for name in self._history.dims if rng.chance(_KEEPS)]
+        needs_values = _changes_values(before) or rng.chance(_KEEPS)
         return replace(
             before,
             reason=f"{PurePath(outcome[0].file).name}:{outcome[0].line}",
-            wishes=(*guards, *self._variety(reached, before.goals, rng, tries), *sizes),
+            wishes=(*guards, *self._company.variety(reached, before.goals, rng, tries), *sizes),
             family=parent.family if needs_values and self._steers_values else None,
         )
-
-    def _guards(self, cases: np.ndarray, rng: Rng | None = None) -> list[str]:
-        """What holds in all these cases and not in every other, the rarest first. With `rng`, only some of it."""
-        if cases.all() or not cases.any():
-            return []
-        truths = {test: self._history.where([test]) for test in self._tests}
-        shares = {test: float(truth.mean()) for test, truth in truths.items() if truth[cases].all()}
-        guards = sorted((test for test in shares if shares[test] < 1), key=shares.__getitem__)[:_MOST_WISHES]
-        if rng is None:
-            return guards
-        # The more cases agree on a test, the less likely that is to be chance.
-        doubts = {test: min(shares[test] ** int(cases.sum()), 0.5) for test in guards}
-        return [test for test in guards if not rng.chance(max(doubts[test], _RARE / int(cases.sum())) * 1.5)]
-
-    def _variety(self, cases: np.ndarray, goals: Sequence[str], rng: Rng, tries: int) -> list[str]:
-        """Another dtype, and some targets that other cases have met and none of these has."""
-        dtypes, ranks = self._history.taken()
-        unmet = [each.goals for each, met in self._reached if cases.any() and not (met & cases).any()]
-        others = [each for each in rng.shuffled(unmet) if _may_meet(goals, each)][:_VARIED_AT_ONCE]
-        others += [(f"{RANK} == {rng.choice(ranks)}",)] * (len(ranks) > 1 and rng.chance(0.25))
-        return [
-            f"{IS}{dtypes[tries % len(dtypes)]} == 1",
-            *(" and ".join(f"({goal})" for goal in each) for each in others),
-        ]
 
 
 def _changes_values(steering: Steering) -> bool:
     return bool(steering.planted or steering.spread or steering.position or steering.scaled_to)
-
-
-def _names(goals: Sequence[str]) -> set[str]:
-    return {name for goal in goals if (expression := parsed(goal)) for name in expression.names}
-
-
-def _may_meet(one: Sequence[str], other: Sequence[str]) -> bool:
-    """Two tests of one size mostly exclude each other, unless one is of its remainder and the other is a bound."""
-    for first, second in itertools.product(one, other):
-        if first != second and _names([first]) == _names([second]):
-            remainders = ["%" in goal for goal in (first, second)]
-            is_exact = any(
-                "==" in goal and "%" not in goal and not goal.startswith("not") for goal in (first, second)
-            )
-            is_opposite = first in second or second in first
-            if is_exact or is_opposite or not any(remainders):
-                return False
-    return True

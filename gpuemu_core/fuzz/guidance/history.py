@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpuemu_core.fuzz.guidance.fitting import fit
-from gpuemu_core.fuzz.guidance.variables import DENSE, RANK, ROWS, holds, parsed, variables
+from gpuemu_core.fuzz.guidance.variables import DENSE, RANK, ROWS, holds, layout_of, parsed, variables
 from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.coverage import Constant, Coverage, Site
+from gpuemu_core.model.layouts import EVERYDAY
 from gpuemu_core.model.signature import LEADING
 from gpuemu_core.model.steps import Steering
 
@@ -29,11 +30,21 @@ Outcome = tuple[Site, str | None]  # None: it came to the site at all
 class Row:
     variables: Mapping[str, Any]
     dtype: str
+    layout: str
     family: str  # of its values
     elements: int  # of its first input
     is_judged: bool
     is_refused: bool
     steering: Steering | None
+
+
+@dataclass(frozen=True)
+class Taken:
+    """What the kernel has not always refused."""
+
+    dtypes: tuple[str, ...]
+    ranks: tuple[int, ...]
+    layouts: tuple[str, ...]
 
 
 class History:
@@ -63,11 +74,12 @@ class History:
             return
         if case.status != "rejected" or not self.dims:
             self._note_dims(case)
-        is_dense = not case.layouts.keys() & case.shapes.keys()
+        layout = layout_of(case.layouts, case.shapes)
         self.rows.append(
             Row(
-                variables(case.sizes, case.scalars, case.dtype, is_dense),
+                variables(case.sizes, case.scalars, case.dtype, layout),
                 case.dtype,
+                layout,
                 next((family for family in case.values.values() if family != "gaussian"), "gaussian"),
                 math.prod(next(iter(case.shapes.values()), ())),
                 case.is_judged,
@@ -97,7 +109,7 @@ class History:
         self.dealt = np.array([row.steering is None for row in self.rows])
         self._truths.clear()
 
-    def among(self, cases: Sequence[int] | set[int]) -> np.ndarray:
+    def among(self, cases: Iterable[int]) -> np.ndarray:
         chosen = np.zeros(len(self.judged), bool)
         chosen[[at for at in cases if at < len(chosen)]] = True
         return chosen
@@ -111,11 +123,12 @@ class History:
             met &= False if (truth := self._truths[goal]) is None else truth
         return met
 
-    def taken(self) -> tuple[tuple[str, ...], tuple[int, ...]]:
-        """The dtypes and ranks that the kernel has not always refused."""
+    def taken(self) -> Taken:
         rows = [row for row in self.rows if not row.is_refused] or self.rows
-        return tuple(sorted({row.dtype for row in rows})), tuple(
-            sorted({row.variables[RANK] for row in rows})
+        return Taken(
+            tuple(sorted({row.dtype for row in rows})),
+            tuple(sorted({row.variables[RANK] for row in rows})),
+            tuple(name for name in EVERYDAY if any(row.layout == name for row in rows)),
         )
 
     def formula(self, key: Hashable, values: Mapping[int, float]) -> tuple[str, bool] | None:

@@ -15,7 +15,6 @@ import numpy as np
 from gpuemu_core.base.rng import Rng
 from gpuemu_core.fuzz.guidance.variables import (
     AXES,
-    DENSE,
     HAS,
     INNER,
     IS,
@@ -23,12 +22,15 @@ from gpuemu_core.fuzz.guidance.variables import (
     RANK,
     ROWS,
     holds,
+    layout_of,
+    names_in,
     parsed,
     variables,
 )
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.inputs.scalars import scalar_choices
 from gpuemu_core.inputs.shapes import affordable, is_too_big
+from gpuemu_core.model.layouts import EVERYDAY
 from gpuemu_core.model.op import MAX_RANK
 from gpuemu_core.model.signature import LEADING, leading_names, leading_rank
 from gpuemu_core.model.steps import Steering
@@ -45,10 +47,10 @@ class Choice:
     sizes: Mapping[str, Any]
     scalars: Mapping[str, Any]
     dtype: str
-    is_dense: bool
+    layout: str
 
     def variables(self) -> dict[str, Any]:
-        return variables(self.sizes, self.scalars, self.dtype, self.is_dense)
+        return variables(self.sizes, self.scalars, self.dtype, self.layout)
 
 
 def solved(case: Case, steering: Steering) -> Choice | None:
@@ -61,9 +63,8 @@ class _Search:
 
     def __init__(self, case: Case, steering: Steering) -> None:
         self._op, self._steering, self._rng = case.op, steering, Rng(case.seed, "steering")
-        is_dense = all(case.layouts[name] == "contiguous" for name in case.shapes if name in case.layouts)
         dtype = case.dtype if case.dtype in steering.dtypes else self._rng.choice(steering.dtypes)
-        self._start = Choice(case.sizes, case.free_scalars, dtype, is_dense)
+        self._start = Choice(case.sizes, case.free_scalars, dtype, layout_of(case.layouts, case.shapes))
         if leading_rank(case.sizes) not in steering.ranks:
             self._start = self._with_rank(self._start, self._rng.choice(steering.ranks))
         self._candidates = functools.cache(self._list_candidates)
@@ -74,7 +75,7 @@ class _Search:
             for texts in (steering.goals, steering.wishes)
         )
         # The op's own solver sees to its other constraints, by moving a size that no goal names.
-        named = _names(self._goals)
+        named = names_in(self._goals)
         self._goals += [
             rule.text for rule in self._op.requirements if len(rule.names) > 1 and rule.names <= named
         ]
@@ -91,7 +92,7 @@ class _Search:
         first = self._rng.below(3) // 2
         for attempt in range(_ATTEMPTS if self._steering.is_needed else _ATTEMPTS // 2 - 1):
             # Wishes may be what makes a case too large, so the later attempts do without the lesser ones.
-            sized = [wish for wish in self._wishes if _sizes_in(_names([wish]), self._start.sizes)]
+            sized = [wish for wish in self._wishes if _sizes_in(names_in([wish]), self._start.sizes)]
             wishes = [wish for wish in self._wishes if wish not in sized[len(sized) >> attempt // 2 :]]
             choice = (
                 self._scattered() if (attempt + first) % 2 else self._start if attempt < 2 else self._least()
@@ -128,27 +129,30 @@ class _Search:
         return sum(weight * truth for weight, truth in zip(weights, truths, strict=True) if truth is not None)
 
     def _improved(self, choice: Choice, wishes: Sequence[str], thorough: bool) -> Choice:
-        names = _names([*self._goals, *wishes])
+        names = names_in([*self._goals, *wishes])
 
         def best(others: Sequence[Choice]) -> Choice:
             return max(
                 [choice, *self._rng.shuffled(others)], key=lambda each: float(self._score(each, wishes))
             )
 
-        if any(name.startswith(IS) or name == ITEMSIZE for name in names):
+        if names & {ITEMSIZE, *(IS + dtype for dtype in self._steering.dtypes)}:
             choice = best([replace(choice, dtype=dtype) for dtype in self._steering.dtypes])
-        if DENSE in names and len(self._op.layouts) > 1 and "contiguous" in self._op.layouts:
-            choice = best([replace(choice, is_dense=not choice.is_dense)])
+        if any(IS + name in names for name in EVERYDAY):
+            choice = best([replace(choice, layout=name) for name in self._op.layouts if name in EVERYDAY])
+        needed = names_in(self._goals)
+        needs_rows = RANK not in needed and bool(needed & {ROWS, INNER, *AXES})
+        ranks = [rank for rank in self._steering.ranks if rank or not needs_rows]
+        if ranks and leading_rank(choice.sizes) not in ranks:
+            choice = self._with_rank(choice, ranks[0])
         if RANK in names:
-            choice = best([self._with_rank(choice, rank) for rank in self._steering.ranks])
-        elif not leading_rank(choice.sizes) and _names(self._goals) & {ROWS, INNER, *AXES}:
-            choice = self._with_rank(choice, next((rank for rank in self._steering.ranks if rank), 0))
+            choice = best([self._with_rank(choice, rank) for rank in ranks])
         for name in [name for name in choice.scalars if names & {name, HAS + name}]:
             values = scalar_choices(self._op, name, self._numbers, self._rng)
             choice = best([replace(choice, scalars={**choice.scalars, name: value}) for value in values])
         for name in self._rng.shuffled(_sizes_in(names, choice.sizes)):
             options = self._candidates(
-                name, thorough and name in _sizes_in(_names(self._goals), choice.sizes)
+                name, thorough and name in _sizes_in(names_in(self._goals), choice.sizes)
             )
             scores = np.broadcast_to(
                 self._score(replace(choice, sizes={**choice.sizes, name: options}), wishes), options.shape
@@ -161,7 +165,7 @@ class _Search:
     def _paired(self, choice: Choice, wishes: Sequence[str]) -> Choice:
         """Two sizes of one goal, such as a count of heads and of their groups, may have to move together."""
         for goal in self._goals:
-            names = _sizes_in(_names([goal]), choice.sizes)
+            names = _sizes_in(names_in([goal]), choice.sizes)
             if len(names) > 1 and not self._meets(choice, [goal]):
                 one, other = self._rng.shuffled(names)[:2]
                 first, second = (self._thinned(self._candidates(name, False)) for name in (one, other))
@@ -226,7 +230,7 @@ class _Search:
 
     def _least(self) -> Choice:
         """From here, a size grows only as far as a goal needs."""
-        names = _sizes_in(_names(self._goals), self._start.sizes)
+        names = _sizes_in(names_in(self._goals), self._start.sizes)
         least = {name: self._op.smallest.get(name, 1) for name in names}
         return replace(self._start, sizes={**self._start.sizes, **least})
 
@@ -234,7 +238,7 @@ class _Search:
         """A product may need several of its factors to change at once."""
         sizes = dict(self._start.sizes)
         allowed = self._op.allowed_sizes(leading_rank(sizes))
-        names = _sizes_in(_names(self._goals), sizes)
+        names = _sizes_in(names_in(self._goals), sizes)
         for name in names[: len(names) - max(0, leading_rank(sizes) - 1)]:
             if len(allowed[name]) <= _RANDOM_SIZES:
                 sizes[name] = int(allowed[name][min(self._rng.below(len(allowed[name])) for _ in range(2))])
@@ -255,8 +259,8 @@ class _Search:
         """With the op's constraints met and the other axes cut, and failing that the wished ones too."""
         allowed = self._op.allowed_sizes(leading_rank(choice.sizes))
         met = [*self._goals, *(wish for wish in wishes if self._meets(choice, [wish]))]
-        held = _sizes_in(_names(met), choice.sizes)
-        needed = _sizes_in(_names(self._goals), choice.sizes)
+        held = _sizes_in(names_in(met), choice.sizes)
+        needed = _sizes_in(names_in(self._goals), choice.sizes)
         order = sorted(allowed, key=lambda name: (name not in needed, name not in held))
         found = []
         for pinned in dict.fromkeys([tuple(held), tuple(needed), *itertools.combinations(needed, 1)]):
@@ -268,10 +272,6 @@ class _Search:
                     return other
                 found.append(other)
         return min(found, key=lambda each: math.prod(each.sizes.values()), default=None)
-
-
-def _names(goals: Sequence[str]) -> set[str]:
-    return {name for goal in goals if (expression := parsed(goal)) for name in expression.names}
 
 
 def _sizes_in(names: set[str], sizes: Mapping[str, Any]) -> list[str]:

@@ -9,11 +9,12 @@ from typing import Any
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.fuzz.guidance.solving import solved
+from gpuemu_core.fuzz.guidance.variables import layout_of
 from gpuemu_core.inputs.adjustments import position_limits
-from gpuemu_core.inputs.case import UPSTREAM, Case
+from gpuemu_core.inputs.case import Case
 from gpuemu_core.inputs.scalars import scalar_choices
 from gpuemu_core.model.domains import Between, Logits
-from gpuemu_core.model.signature import LEADING, leading_rank
+from gpuemu_core.model.signature import LEADING, Param, leading_rank
 from gpuemu_core.model.steps import Steering
 
 # The largest of the values drawn is about so many times their root mean square.
@@ -25,45 +26,56 @@ _CAPS, _SLOPES = (1.5, 2.0**17), (2.0**-6, 0.25)
 
 def steered(dealt: Case, steering: Steering, number: int) -> Case | None:
     """None if the op has no such case. Its seed is below those of any mapping, so only its record makes it again."""
-    positions = {}
-    if (position := steering.position) is not None:
-        limits = {
-            p.name: limit for p in dealt.op.arrays if (limit := position_limits(dealt.op.domains.get(p.name)))
-        }
-        if not limits:
+    seed = derive(dealt.seed, "steered", number) >> 2
+    positioned = None
+    if steering.position is not None:
+        if (positioned := _with_positions(dealt, seed)) is None:
             return None
-        name = Rng(dealt.seed, "positions").choice(list(limits))
-        axes = [axis.text for p in dealt.op.arrays if p.name == name for axis in p.dims or ()]
-        wishes = (*steering.wishes, *(f"{axis} >= {_SEVERAL}" for axis in axes[-1:]))
-        steering = replace(
-            steering, goals=(*steering.goals, f"{limits[name][1]} >= {position}"), wishes=wishes
-        )
-        positions = {"planted": {name: [position + step for step in _BESIDE]}}
+        steering = _reaching(dealt, positioned, steering)
     if steering.scaled_to:
         if (scaled := _scaled(dealt, steering)) is None:
             return None
         steering = scaled
-    choice = solved(dealt, steering)
-    if choice is None:
+    if (choice := solved(dealt, steering)) is None:
         return None
-    op, seed = dealt.op, derive(dealt.seed, "steered", number) >> 2
-    layouts = dict(dealt.layouts)
-    if choice.is_dense or "huge_stride" in layouts.values():
-        # A stride past 2^31 elements is dealt only with sizes that suit it.
-        plain = "contiguous" if "contiguous" in op.layouts else next(iter(op.layouts))
-        layouts = {
-            name: each if name == UPSTREAM and each != "huge_stride" else plain
-            for name, each in layouts.items()
+    if positioned and steering.position is not None:
+        values: dict[str, Any] | None = {
+            "planted": {positioned.name: [steering.position + step for step in _BESIDE]}
         }
-    if not choice.is_dense and set(layouts.values()) <= {"contiguous"}:
-        others = [name for name in op.layouts if name not in ("contiguous", "huge_stride", "broadcast")]
-        layouts = dict.fromkeys(dealt.shapes, Rng(seed, "layout").choice(others)) if others else layouts
-    values = positions or _values(dealt, steering, choice.dtype)
+    else:
+        values = _values(dealt, steering, choice.dtype)
     if values is None:
         return None
     sizes = dict(choice.sizes) if leading_rank(choice.sizes) else {**choice.sizes, LEADING: []}
+    layouts = _layouts(dealt, choice.layout, Rng(seed, "layout"))
     return dealt.changed(
         sizes=sizes, dtype=choice.dtype, layouts=layouts, seed=seed, inputs=choice.scalars, **values
+    )
+
+
+def _layouts(dealt: Case, layout: str, rng: Rng) -> dict[str, str]:
+    if layout == "huge_stride" and "contiguous" in dealt.op.layouts:
+        layout = "contiguous"  # That is dealt only with sizes that suit it.
+    if layout == layout_of(dealt.layouts, dealt.shapes):
+        return dealt.layouts
+    # One input alone shows a kernel that takes one tensor's strides for another's.
+    names = list(dealt.shapes)
+    return dict.fromkeys(names[:1] if "contiguous" in dealt.op.layouts and rng.chance(0.5) else names, layout)
+
+
+def _with_positions(dealt: Case, seed: int) -> Param | None:
+    able = [param for param in dealt.op.arrays if position_limits(dealt.op.domains.get(param.name))]
+    return Rng(seed, "positions").choice(able) if able else None
+
+
+def _reaching(dealt: Case, param: Param, steering: Steering) -> Steering:
+    """With sizes at which these lengths or indices can reach the position, and are several."""
+    _, last = position_limits(dealt.op.domains[param.name]) or ("", "")
+    several = [f"{axis.text} >= {_SEVERAL}" for axis in (param.dims or ())[-1:]]
+    return replace(
+        steering,
+        goals=(*steering.goals, f"{last} >= {steering.position}"),
+        wishes=(*steering.wishes, *several),
     )
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from gpuemu_core.fuzz.guidance.history import History, Line
-from gpuemu_core.fuzz.guidance.variables import DENSE, parsed
+from gpuemu_core.fuzz.guidance.variables import AXES, DENSE, INNER, IS, RANK, parsed
 from gpuemu_core.model.coverage import Constant
 
 # How many judged cases each kind of target should have. A side of a test gets every dtype twice.
@@ -19,6 +19,7 @@ SIDE, _NAMED_SIZE, _EDGE = 6, 3, 2
 # A block size that follows the row's gives its line another divisor for each power of two.
 _MOST_DIVISORS = 2
 _MOST_AXES, _MOST_TOGETHER = 4, 3
+_TRIPS = range(2, 9)
 _SMALL, _LIKELY_A_COUNT = 4, 2**13
 _ORDERS = {ast.Lt: -1, ast.LtE: 1, ast.Gt: 1, ast.GtE: -1}  # the side of equality on which the answer differs
 
@@ -33,7 +34,8 @@ class Target:
 
     @property
     def reason(self) -> str:
-        return f"{PurePath(self.line[0]).name}:{self.line[1]}"
+        file, line = self.line
+        return f"{PurePath(file).name}:{line}" if line else file
 
 
 def size_targets(history: History) -> list[Target]:
@@ -61,10 +63,19 @@ def size_targets(history: History) -> list[Target]:
         if not is_plain_tile or divisors[line] <= _MOST_DIVISORS:
             found += [Target(line, (*goals, *needs), SIDE, cases, is_plain_tile) for goals in sides]
             found += [Target(line, (*goals, *needs), _EDGE, cases, is_plain_tile) for goals in edges]
+            found += [Target(line, (goal, *needs), 1, cases, True) for goal in _trip_counts(sides[:1])]
     for each, came in history.constants.items():
         if each.role != "value" and ((each.file, each.line), each.value) not in explained:
             loose[each] = frozenset(came)
-    return [*found, *_from_constants(history, loose)]
+    return [*found, *_from_constants(history, loose), *_strided_batches(history)]
+
+
+def _strided_batches(history: History) -> Iterator[Target]:
+    """Leading axes can be taken for one only if their strides allow it, which no line need test."""
+    taken, every = history.taken(), frozenset(range(len(history.rows)))
+    batch = (f"{RANK} >= 2", f"{AXES[0]} > 1", f"{INNER} > 1")
+    for layout in taken.layouts[1:] if max(taken.ranks) >= 2 else ():
+        yield Target(("a strided batch", 0), (*batch, f"{IS}{layout} == 1"), 1, every, is_optional=True)
 
 
 @functools.lru_cache(1024)
@@ -136,6 +147,17 @@ def _restated(node: ast.expr, known: Mapping[str, ast.expr]) -> ast.expr | None:
 def _varies(node: ast.expr) -> bool:
     expression = parsed(ast.unparse(node))
     return expression is not None and bool(expression.names)
+
+
+def _trip_counts(sides: Sequence[tuple[str, ...]]) -> list[str]:
+    """A pipelined or unrolled loop may go wrong at one small number of trips alone."""
+    match sides and ast.parse(sides[0][0], mode="eval").body:
+        case ast.Compare(left=ast.BinOp(left=size, op=ast.Mod(), right=ast.Constant(value=int(tile)))) if (
+            tile > _SMALL
+        ):
+            counts = [count for count in _TRIPS if count * tile <= _LIKELY_A_COUNT]
+            return [f"cdiv({ast.unparse(size)}, {tile}) == {count}" for count in counts]
+    return []
 
 
 def _edges(test: ast.expr) -> Iterator[tuple[str, ...]]:

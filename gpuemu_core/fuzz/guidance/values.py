@@ -39,16 +39,18 @@ class ValueTarget:
         steering = self.steering
         if steering.scaled_to or steering.position:
             return steering.scaled_to or "positions"
-        return ("operand", steering.operand) if steering.operand else steering
+        return "operand", steering.operand or steering
 
 
 def value_targets(history: History) -> Iterator[ValueTarget]:
-    dtypes, _ = history.taken()
+    dtypes = history.taken().dtypes
     # The square of a large float16 overflows, in right kernels too.
     roomy = [name for name in _WIDE_RANGE if name in dtypes] or list(dtypes)
     for spread, dtype in zip(_EXP_SPREADS, (dtypes[-1], roomy[-1], roomy[0]), strict=True):
         scaling = Steering("where exp overflows", wishes=(_of(dtype),), spread=spread)
         yield ValueTarget(scaling, is_optional=True)
+    for dtype in (roomy[0], dtypes[-1]):
+        yield ValueTarget(Steering("rows of zeros", wishes=(_of(dtype),), planted=(0.0,)), is_optional=True)
     for dtype, family in zip(itertools.cycle(roomy), ("gaussian", "uniform", "positive")):
         scaling = Steering("where exp overflows", wishes=(_of(dtype),), family=family)
         yield from (ValueTarget(replace(scaling, scaled_to=kind)) for kind in ("cap", "slope"))

@@ -28,7 +28,7 @@ def steer(op, index, *goals, **more):
 def test_a_steered_case_meets_its_goals_and_the_ops_constraints(index, eighths, group, rows):
     goals = (f"D == {8 * eighths}", f"Hq // Hkv == {group}", f"_rows % {rows} == 1")
     case = steer(HEADS, index, *goals)
-    assert all(holds(goal, variables(case.sizes, {}, case.dtype, True)) for goal in goals)
+    assert all(holds(goal, variables(case.sizes, {}, case.dtype, "contiguous")) for goal in goals)
     assert case.sizes["Hq"] % case.sizes["Hkv"] == 0 and case.seed < 2**62
     assert case.inputs["q"].tobytes() == gpuemu.Case(HEADS, **case.recipe()).inputs["q"].tobytes()
 
@@ -63,7 +63,7 @@ def test_only_some_cases_may_be_large():
 def test_a_number_in_the_code_is_fitted_to_the_case(formula):
     rng = np.random.default_rng(0)
     tables = [
-        variables({"M": rng.integers(1, 99, 30), "N": rng.integers(1, 5000, 30)}, {}, "float32", True)
+        variables({"M": rng.integers(1, 99, 30), "N": rng.integers(1, 5000, 30)}, {}, "float32", "contiguous")
         for _ in range(2)
     ]
     seen, unseen = ({name: np.broadcast_to(value, 30) for name, value in table.items()} for table in tables)
