@@ -61,10 +61,6 @@ def jsd_reference(log_q, log_p, label):
     return (rows * (label != 0)).sum() / (label != 0).sum().clamp(min=1)
 
 
-def softmax(x):
-    return imported("fla.ops.utils.softmax:softmax_fwd")(x, x.dtype)
-
-
 def mean_pooling(x):
     return imported("fla.ops.utils.pooling:mean_pooling")(x, 16)
 
@@ -158,9 +154,6 @@ SUBJECTS = (
         (),
         {"B": 2, "C": 1, "Hq": 8, "Hkv": 2, "S": 64, "D": 64},
         {"B": 3, "C": 1, "Hq": 6, "Hkv": 3, "S": 37, "D": 40},
-    ),
-    rowwise(
-        "fla.softmax", softmax, resolve_op("softmax"), "fla.ops.utils.softmax", ("softmax_fwd_kernel",), ()
     ),
     Subject(
         "fla.mean_pooling",
