@@ -12,7 +12,6 @@ import gpuemu
 from benchmarks.mutation.mutants import NotRun, installed, is_compiled_out, mutants_of
 from benchmarks.third_party_cases import imported
 from gpuemu_core.model.domains import Between
-from gpuemu_core.model.options import Options
 from gpuemu_core.ops import resolve_op
 
 
@@ -30,7 +29,6 @@ class Subject:
     ragged: Mapping[str, object]
 
     language = "Triton"
-    timeout = Options.timeout
 
     @property
     def kernels(self):

@@ -20,6 +20,7 @@ from gpuemu_core.run.refusals import settled
 from gpuemu_core.store.failures import Store
 
 ONE_SHAPE_DTYPES = ("float32", "bfloat16")
+ONE_SHAPE_TIMEOUT = 10.0  # Some mutants never return. A sound call takes a small part of a second.
 # Each result gets the tightest of these, as both atol and rtol, at which the unmutated kernel passes.
 TOLERANCES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 2e-2, 5e-2, 1e-1, 1.0)
 
@@ -33,7 +34,7 @@ class OneShape:
 
     def __init__(self, campaign, sizes, dtype):
         # Such a test runs the kernel once, so it does not also run it as compiled code.
-        options = replace(campaign.subject.options, engine="ttir")
+        options = replace(campaign.subject.options, engine="ttir", timeout=ONE_SHAPE_TIMEOUT)
         self.subject = subject = replace(campaign.subject, options=options)
         self.case = case = Case(subject.op, sizes=sizes, dtype=dtype)
         seen = call_kernel(subject, case).observation
@@ -60,9 +61,7 @@ class Bench:
 
     def __init__(self, subject, grad, iterations=Options.iterations, seed=0):
         self.subject = subject
-        self.options = Options(
-            iterations, seed, framework="torch", device="emulated", grad=grad, timeout=subject.timeout
-        )
+        self.options = Options(iterations, seed, framework="torch", device="emulated", grad=grad)
         self.campaign, self.unmutated = self._fuzz(until_failure=False)
 
     @functools.cached_property

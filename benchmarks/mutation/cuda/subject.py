@@ -73,8 +73,6 @@ class CudaSubject:
 
     language = "CUDA"
     backward = ()
-    # Some mutants never return, and the default would spend a minute on each. A sound call takes milliseconds.
-    timeout = 5.0
 
     def source(self, kernel: str) -> str:
         return self.extension.excerpts[kernel].text

@@ -158,7 +158,9 @@ SUBJECTS = (
     Subject(
         "fla.mean_pooling",
         mean_pooling,
-        gpuemu.Op("x[B, T, H, D] -> [B, cdiv(T, 16), H, D]", mean_pooling_reference),
+        gpuemu.Op(
+            "x[B, T, H, D] -> [B, cdiv(T, 16), H, D]", mean_pooling_reference, constraints=["B * H <= 65535"]
+        ),
         "fla.ops.utils.pooling",
         ("mean_pooling_fwd_kernel",),
         ("mean_pooling_bwd_kernel",),
