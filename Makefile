@@ -26,9 +26,12 @@ demo: .venv/demo.stamp
 	@PATH="$(TOOLS)" sh examples/demo.sh
 
 # The installs are independent, and mostly wait for downloads.
+# Lint uses one core, and yields it: it runs while tests wait for a timeout or a server.
 test:
 	$(MAKE) -j2 .venv/dev.stamp build/numa/vmlinuz system-tools .venv/triton-$(OLDEST_TRITON)
-	$(MAKE) lint pytest pytest-oldest-triton
+	nice -n 19 $(MAKE) lint >build/lint.log 2>&1 & lint=$$!; \
+		$(MAKE) pytest pytest-oldest-triton; tests=$$?; \
+		wait $$lint; linted=$$?; cat build/lint.log; exit $$((tests || linted))
 
 quick: lint
 	PATH="$(TOOLS)" $(PYTEST) $(QUICK)

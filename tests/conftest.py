@@ -1,4 +1,6 @@
 import functools
+import gc
+import os
 import sys
 
 import pytest
@@ -8,6 +10,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+# With three frameworks loaded, each search for cycles goes through millions of objects.
+gc.set_threshold(20_000)
 
 
 @functools.cache
@@ -36,11 +41,23 @@ def private_store(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def private_imports(tmp_path):
     """One test's kernels.py must not be found by the next, or by a library that looks for that name."""
+    before = dict(sys.modules)
     yield
     sys.path[:] = [entry for entry in sys.path if not str(entry).startswith(str(tmp_path))]
-    for name, module in list(sys.modules.items()):
-        if type(module) is type(sys) and str(vars(module).get("__file__")).startswith(str(tmp_path)):
-            del sys.modules[name]
+    if sys.modules != before:  # Looking at every module would take longer than most tests do.
+        for name, module in list(sys.modules.items()):
+            is_new = before.get(name) is not module and type(module) is type(sys)
+            if is_new and str(vars(module).get("__file__")).startswith(str(tmp_path)):
+                del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def one_cache():
+    """Inductor sets this variable for good, and later tests would build everything again in its folder."""
+    was_set = "TRITON_CACHE_DIR" in os.environ
+    yield
+    if not was_set:
+        os.environ.pop("TRITON_CACHE_DIR", None)
 
 
 @pytest.fixture

@@ -3,6 +3,9 @@
 They are real processes that run the real worker. Tests that start `gpuemu` as a command do not come this way.
 """
 
+import atexit
+import functools
+import importlib
 import json
 import os
 import select
@@ -10,14 +13,17 @@ import socket
 import subprocess
 import sys
 import traceback
+import types
+
+from gpuemu_core.base import children
 
 
 class Forked:
     """As much of Popen as a Worker uses."""
 
-    def __init__(self, server, pass_fds, **ignored):
+    def __init__(self, server, pass_fds, env=None, **ignored):
         ours, theirs = os.pipe()
-        request = json.dumps([os.getcwd(), dict(os.environ)]).encode()
+        request = json.dumps([os.getcwd(), dict(env or os.environ)]).encode()
         socket.send_fds(server, [request], [*pass_fds, 2, theirs])
         os.close(theirs)
         self._news = os.fdopen(ours, "rb", buffering=0)
@@ -37,12 +43,30 @@ def popen(server, command, **options):
     return Forked(server, **options) if is_worker else subprocess.Popen(command, **options)
 
 
-def serve(requests):
+@functools.cache
+def fork_server(*modules):
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        command = [sys.executable, "-P", __file__, str(theirs.fileno()), *modules]
+        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+    atexit.register(lambda: (ours.close(), process.wait()))
+    return ours
+
+
+def fork_workers(monkeypatch, *modules):
+    """For the rest of a test. The workers will have imported `modules` too."""
+    forks = {**vars(subprocess), "Popen": functools.partial(popen, fork_server(*modules))}
+    monkeypatch.setattr(children, "subprocess", types.SimpleNamespace(**forks))
+
+
+def serve(requests, modules):
     import gpuemu  # noqa: F401 - every kernel's file imports it
     from gpuemu_core.fuzz import worker
     from gpuemu_core.plugin.hooks import hook
 
     hook()
+    for name in ("ml_dtypes", *modules):  # A worker loads it on demand, which takes most of a second.
+        importlib.import_module(name)
     while (received := socket.recv_fds(requests, 1 << 18, 4))[0]:
         if os.fork() == 0:
             supervise(worker.main, *json.loads(received[0]), *received[1])
@@ -57,6 +81,7 @@ def supervise(main, folder, variables, requests, replies, log, news):
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(variables)
+        sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
         os.dup2(log, 1)
         os.dup2(log, 2)
         sys.argv[1:] = map(str, (requests, replies))
@@ -72,4 +97,4 @@ def supervise(main, folder, variables, requests, replies, log, news):
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])))
+    serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

@@ -1,22 +1,17 @@
 """Small projects of numpy kernels, and ways to run the gate on them."""
 
-import atexit
-import functools
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import textwrap
 import time
-import types
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from gpuemu_core.base import children
 from gpuemu_core.ci.model import Entry, read_run
 from gpuemu_core.model.unreached import Unreached
 from gpuemu_core.plugin.ci import GateFinding
@@ -85,24 +80,10 @@ class Project:
         return status, by_name(self.run)
 
 
-@functools.cache
-def fork_server():
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        command = [sys.executable, "-P", forking.__file__, str(theirs.fileno())]
-        process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-    atexit.register(lambda: (ours.close(), process.wait()))
-    return ours
-
-
 @pytest.fixture
-def project(tmp_path, tmp_path_factory, monkeypatch, cli):
+def project(tmp_path, monkeypatch, cli):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
-    forks = types.SimpleNamespace(
-        **{**vars(subprocess), "Popen": functools.partial(forking.popen, fork_server())}
-    )
-    monkeypatch.setattr(children, "subprocess", forks)
+    forking.fork_workers(monkeypatch)
     for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "GITHUB_WORKSPACE"):
         monkeypatch.delenv(name, raising=False)
     for name in ("project", "calls"):

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.ci.forking import fork_workers
+
 KERNELS = """
 import ctypes, time
 import numpy as np
@@ -39,3 +41,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "kernels.py").write_text(KERNELS)
     return tmp_path / "kernels.py"
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    fork_workers(monkeypatch)

@@ -11,6 +11,7 @@ from gpuemu_core.store import tensors
 from gpuemu_core.store.failures import Store, read_snapshot
 
 SAMPLES = Path(__file__).with_name("format1")
+pytestmark = pytest.mark.usefixtures("forked_workers")
 
 
 @pytest.fixture

@@ -17,18 +17,18 @@ def test_a_pass_prints_only_json_and_exits_0(cli, project, target):
     assert data["seed"] == "0x000000000000002a" and "a kernel's own output" in err
 
 
-def test_a_fault_exits_1_and_says_how_to_replay(cli, project):
+def test_a_fault_exits_1_and_says_how_to_replay(cli, project, forked_workers):
     status, out, _ = cli("fuzz", "tail", "-n", 40)
     assert status == 1 and "Wrong only where H > 64" in out and "replay with: gpuemu reproduce 0x" in out
 
 
-def test_too_little_judged_exits_3(cli, project):
+def test_too_little_judged_exits_3(cli, project, forked_workers):
     status, out, _ = cli("fuzz", "refuses", "--op", "scaling", "-n", 5)
     assert status == 3 and "needs a multiple of 8192" in out and "NOT A PASS" in out
 
 
 @pytest.mark.parametrize(("kernel", "kind"), [("segfaults", "crash"), ("hangs", "timeout")])
-def test_a_crash_or_hang_costs_one_case(cli, project, kernel, kind):
+def test_a_crash_or_hang_costs_one_case(cli, project, forked_workers, kernel, kind):
     status, out, _ = cli("fuzz", kernel, "--op", "kernels.py:scaling", "-n", 13, "--timeout", 1, "--json")
     data = json.loads(out)
     assert status == 1 and data["passed"] >= 8 and data["iterations"] == 13
@@ -81,7 +81,7 @@ def test_an_interruption_keeps_what_was_found(project, stop):
         (["ops", "rmsnrom"], "did you mean 'rmsnorm'"),
     ],
 )
-def test_bad_input_gets_one_line_and_exit_2(cli, project, arguments, message):
+def test_bad_input_gets_one_line_and_exit_2(cli, project, forked_workers, arguments, message):
     status, out, err = cli(*arguments)
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
 
@@ -103,7 +103,7 @@ def test_a_file_that_cannot_load_is_bad_input(cli, project, source, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-8"])
-def test_settings_as_windows_saves_them(cli, project, encoding):
+def test_settings_as_windows_saves_them(cli, project, forked_workers, encoding):
     text = '[tool.gpuemu]\r\nkernels = ["kernels"]\r\niterations = 4\r\ndtypes = ["FP16"]\r\nseed = 0x10\r\n'
     project.with_name("pyproject.toml").write_bytes(text.encode(encoding))
     data = json.loads(cli("fuzz", "good", "--json")[1])
@@ -120,7 +120,7 @@ def test_settings_as_windows_saves_them(cli, project, encoding):
         ("[tool.gpuemu.lnt]", "did you mean 'lint'"),
     ],
 )
-def test_bad_settings(cli, project, line, message):
+def test_bad_settings(cli, project, forked_workers, line, message):
     project.with_name("pyproject.toml").write_text(f"[tool.gpuemu]\n{line}\n")
     status, _, err = cli("fuzz", "good")
     assert status == 2 and message in err

@@ -19,6 +19,7 @@ from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.live.tallies import TALLIES
 from gpuemu_core.model.options import Options
 from gpuemu_core.store.failures import read_record
+from tests.ci.forking import fork_workers
 from tests.verdicts import faults
 
 PASS, UNJUDGED = "pass", "unjudged"
@@ -126,7 +127,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_in_the_gate_and_then_from_the_store(project, cli):
+def test_in_the_gate_and_then_from_the_store(project, cli, monkeypatch):
+    fork_workers(monkeypatch, "torch", "triton")
     kernels = json.loads(cli("ci", "--json")[1])["kernels"]
     assert {each["name"]: of_json(each, each["status"] == "pass") for each in kernels} == OUTCOMES
     records = {
