@@ -50,8 +50,9 @@ def summary(rows: Sequence[studies.Row], seed: int) -> str:
         ),
     )
     return (
-        f"On seed {seed}, {len(rows)} kernels give {total(True):,} cases of right kernels and {total(False):,} of wrong ones.\n"
-        f"With every rule, {total(True, 'fail')} of the former fail, and {total(False, 'fail'):,} of the latter.\n\n{table}"
+        f"On seed {seed}, {len(rows)} kernels give {total(True):,} cases of right kernels "
+        f"and {total(False):,} of wrong ones.\nWith every rule, {total(True, 'fail')} of the former fail, "
+        f"and {total(False, 'fail'):,} of the latter.\n\n{table}"
     )
 
 

@@ -171,8 +171,8 @@ class Budget:
     def grow(self, rounds: range, unfit: Callable[[], int] | None = None) -> Iterator[None]:
         """Yields before the first probe and after each one. `unfit` counts the elements that need more."""
         yield
-        probes = (input_rounding, step_rounding) if self._precision.only_sums else PROBES
-        probes = probes if self.problem.floats and any(self._is_float) else (step_rounding,)
+        for_floats = (input_rounding, step_rounding) if self._precision.only_sums else PROBES
+        probes = for_floats if self.problem.floats and any(self._is_float) else (step_rounding,)
         for number, probe in itertools.product(rounds, probes):
             # The cheapest probe, and the one most often needed, makes its later draws early while they help.
             runs_ahead = unfit is not None and probe is input_rounding

@@ -61,7 +61,7 @@ def wild_limits(seen: Evidence) -> list[np.ndarray] | None:
 
     def are_missed(limits: Sequence[float]) -> bool:
         counts = (np.count_nonzero(error > limit) for error, limit in zip(seen.errors, limits, strict=True))
-        return sum(counts) >= GROSS_ELEMENTS
+        return bool(sum(counts) >= GROSS_ELEMENTS)
 
     limits = [max(_WILD_SHARE, GROSS * budget.delta) * max(1, top) for top in problem.tops]
     if not are_missed(limits):
