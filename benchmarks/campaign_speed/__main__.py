@@ -129,7 +129,7 @@ def publish(name: str, text: str, writes: bool) -> None:
     print(f"{name}\n\n{text}\n", flush=True)
     if writes:
         block = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-        PAGE.write_text(block.sub(lambda _: f"{text}\n", PAGE.read_text()))
+        PAGE.write_text(block.sub(lambda _: f"{text}\n", PAGE.read_text(), count=1))
 
 
 def main() -> None:

@@ -58,7 +58,8 @@ def words(key: int, count: int) -> np.ndarray:
             state *= factor
     (older, newer), spare = state, scratch[0]
     if count <= LANES:
-        return np.add(older, newer, out=older)[:count]
+        older += newer
+        return np.asarray(older[:count])
     out = np.empty((-(-count // lanes), lanes), np.uint64)
     np.add(older, newer, out=out[0])
     for row in out[1:]:
