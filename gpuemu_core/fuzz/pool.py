@@ -74,7 +74,7 @@ class Pool:
         self._origin: Origin | None = None
         self._job: Job | None = None
         self._loner: Job | None = None
-        self.jobs = 1
+        self.jobs, self._was_interrupted = 1, False
 
     def __enter__(self) -> Pool:
         return self
@@ -99,6 +99,9 @@ class Pool:
             self._team.expect(steps)
 
     def run(self, step: Step) -> CaseResult:
+        if self._was_interrupted:
+            self._was_interrupted = False
+            raise KeyboardInterrupt
         if self._team is None:
             outcome = self._perform(self._first, step)
         else:
@@ -106,8 +109,7 @@ class Pool:
         if isinstance(outcome, Exception):
             raise outcome
         if outcome.stored:
-            with os_errors(f"cannot store {outcome.stored}"):
-                self._store.release(self._holding / str(step.number), Path(outcome.stored))
+            self._release(self._holding / str(step.number), Path(outcome.stored))
         return outcome
 
     def replay(self, path: str) -> CaseResult:
@@ -122,6 +124,16 @@ class Pool:
     def close(self) -> None:
         self._dismiss()
         self._loaded.close()
+
+    def _release(self, holding: Path, path: Path) -> None:
+        """What is stored must be shown, so a Ctrl-C that comes now waits for the next step."""
+        with os_errors(f"cannot store {path}"):
+            try:
+                self._store.release(holding, path)
+            except KeyboardInterrupt:
+                self._was_interrupted = True
+                if (holding / path.name).exists():
+                    self._store.release(holding, path)
 
     def _gather(self, header: Header) -> None:
         self.header, self._has_failed = header, False

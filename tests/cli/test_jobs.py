@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -16,7 +17,7 @@ from gpuemu_core.fuzz.ledger import Ledger, left_of, ration_of
 from gpuemu_core.fuzz.pool import Pool
 from gpuemu_core.model.options import Job, Options
 from gpuemu_core.model.steps import Step
-from gpuemu_core.store import tensors
+from gpuemu_core.store import failures, tensors
 from gpuemu_core.store.failures import Store
 
 MORE = """
@@ -114,6 +115,15 @@ def test_a_case_that_only_ran_ahead_leaves_nothing(kernels):
         result = drive(pool, seen.append, stop)
     assert result.failed == 6
     assert {str(path) for path in Store().folder.iterdir()} == {case.stored for case in result.failures}
+
+
+def test_a_failure_that_is_being_stored_at_ctrl_c_is_shown(kernels, monkeypatch):
+    monkeypatch.setattr(failures, "sync_folder", mock.Mock(side_effect=KeyboardInterrupt))
+    with Pool(jobs=1) as pool:
+        pool.open(Job("kernels.py:slow_then_wrong", "kernels.py:scaling", Options(dtypes=("float32",))))
+        result = drive(pool)
+    assert result.stopped == "interrupted"
+    assert [str(path) for path in Store().paths()] == [case.stored for case in result.failures] != []
 
 
 def test_a_right_kernel_is_not_blamed_for_a_file_that_processes_share(cli, kernels, caplog):
