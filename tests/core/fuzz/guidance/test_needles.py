@@ -171,7 +171,8 @@ def test_steering_finds_the_only_width_that_a_kernel_takes():
     assert gpuemu.fuzz(fixed, ROWS, framework="numpy").failed
 
 
-def test_a_steered_failure_replays_and_shrinks_from_its_record(cli):
+def test_a_steered_failure_replays_and_shrinks_from_its_record(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     Path("kernels.py").write_text(
         "import numpy as np\n\n\ndef relu(x):\n"
         "    return np.where((x > 437.0) & (x < 437.5), 0, x * (x > 0)).astype(x.dtype)\n"
