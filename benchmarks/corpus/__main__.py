@@ -20,7 +20,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="of each kernel's first campaign")
     parser.add_argument("--campaigns", type=int, default=3, metavar="N", help="for each faulty kernel")
     parser.add_argument(
-        "--control-cases", type=int, default=8000, metavar="N", help="at least, over all controls"
+        "--control-cases", type=int, default=7000, metavar="N", help="at least, over all controls"
     )
     parser.add_argument("--parts", nargs="+", choices=plan.PARTS)
     studies.add_options(parser)

@@ -25,6 +25,7 @@ LETTERS = {"pass": ".", "fail": "F", "inconclusive": "?", "rejected": "r"}
 HUGE_STRIDES_ON_A_GPU = ("triton_row_sum_plain", "triton_row_sum_int32_offset")
 # One batch of a small transformer. Rows span four blocks, and attention eight.
 _TYPICAL = {"...": [8], "B": 8, "H": 1024, "M": 256, "N": 256, "K": 256, "D": 64, "V": 256, "W": 4}
+_JAX_CASES_ON_A_GPU = 24  # There, each new shape takes seconds to compile.
 _GROSS = 4  # times its budget: an error that another device's rounding cannot hide
 
 
@@ -37,6 +38,8 @@ def work(device: str, part: str, name: str, seed: int) -> Row:
         options |= {"strategy": "blind", "iterations": SHARED_CASES}
     if part != "default" or (device == "cuda" and name not in HUGE_STRIDES_ON_A_GPU):
         options["layouts"] = ["no_huge_stride"]
+    if device == "cuda" and entry.framework == "jax":
+        options["iterations"] = _JAX_CASES_ON_A_GPU
     keeps_failures = not entry.fault and part not in FIXED
     with tempfile.TemporaryDirectory() as scratch:
         store = studies.WORK / "false_alarms" / name if keeps_failures else Path(scratch)

@@ -30,9 +30,8 @@ def tasks(
         yield from (("default", entry.name, seed) for entry in slow)
     yield from ((part, entry.name, seed) for entry in usual for part in parts if part != "default")
     if "default" in parts:
-        missing = control_cases - Options.iterations * sum(not entry.fault for entry in slow)
         each_round = Options.iterations * sum(not entry.fault for entry in usual)
-        rounds = max(1, -(-missing // each_round)) if each_round and control_cases else 0
+        rounds = -(-control_cases // each_round) if each_round else 0
         for turn in range(max(rounds, campaigns)):
             due = (entry for entry in usual if turn < (campaigns if entry.fault else rounds))
             yield from (("default", entry.name, seed + turn) for entry in due)

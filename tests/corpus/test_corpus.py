@@ -85,7 +85,7 @@ def test_controls_share_their_cases_evenly_on_successive_seeds():
     campaigns = Counter(name for _, name, _ in tasks)
     controls = [campaigns[entry.name] for entry in ENTRIES if not entry.fault and entry.framework == "torch"]
     assert len(set(tasks)) == len(tasks) and len(set(controls)) == 1
-    assert 1000 <= sum(campaigns[entry.name] for entry in ENTRIES if not entry.fault) < 1000 + len(controls)
+    assert 1000 <= sum(controls) < 1000 + len(controls)
     assert [seed for _, name, seed in tasks if name == "triton_l2norm_no_root"] == [7, 8]
 
 
