@@ -15,12 +15,14 @@ from benchmarks.ablation import study
 from gpuemu_core.oracle.rules import RULES
 
 PAGE = studies.ROOT / "docs" / "oracle.md"
+# They are for differences between a GPU and the emulator. A model of those on a CPU cannot show them idle.
+_NEED_A_GPU = ("like_the_emulator", "unsteady")
 _HEADING = (
     "Rule",
     "Cases that name it",
     "Right cases that fail without it",
     "…that go unjudged",
-    "Wrong cases that pass without it",
+    "Wrong cases that pass or escape without it",
     "…that it excuses",
 )
 
@@ -28,11 +30,16 @@ _HEADING = (
 def effects(rows: Sequence[studies.Row], rule: str) -> list[int]:
     """The columns of the table."""
 
-    def count(is_right: bool, ending: str) -> int:
+    def count(is_right: bool, *endings: str) -> int:
         changes = (row["changes"].get(rule, {}) for row in rows if row["is_right"] == is_right)
-        return sum(n for each in changes for change, n in each.items() if change.endswith(ending))
+        return sum(n for each in changes for change, n in each.items() if change.endswith(endings))
 
-    return [count(True, "fail"), count(True, "inconclusive"), count(False, "pass"), count(False, "fail")]
+    return [
+        count(True, "fail"),
+        count(True, "inconclusive"),
+        count(False, "pass", "fail to inconclusive"),
+        count(False, "fail"),
+    ]
 
 
 def summary(rows: Sequence[studies.Row], seed: int) -> str:
@@ -68,7 +75,9 @@ def main() -> int:
     print(text := summary(rows, options.seed))
     alarms = [name for (name, _), row in done.items() if row["is_right"] and row["statuses"].get("fail")]
     is_whole = len(done) == len(study.specimens())
-    idle = [rule for rule in RULES if is_whole and not any(effects(rows, rule)[:3])]
+    idle = [
+        rule for rule in RULES if is_whole and rule not in _NEED_A_GPU and not any(effects(rows, rule)[:3])
+    ]
     for names, what in ((alarms, "false alarms"), (idle, "rules that earn nothing")):
         if names:
             print(f"{what}: {', '.join(names)}", file=sys.stderr)

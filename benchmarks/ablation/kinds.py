@@ -80,6 +80,15 @@ def as_written() -> Iterator[Specimen]:
     emulated = {**TORCH, "device": "emulated", "dtypes": "float32"}
     rising = Op(_EACH, lambda x: x.exp() / (1 + x.exp()))
     yield Specimen("a sigmoid that overflows, emulated", rising.reference, rising, emulated, cases=30)
+    yield Specimen(
+        "a sigmoid that overflows, 10% too small",
+        lambda x: 0.9 * rising.reference(x),
+        rising,
+        emulated,
+        False,
+        30,
+        also=("reference_breaks",),
+    )
     halved = Op("x[B, H] -> [H]", lambda x: x.sum(0))
     yield Specimen(
         "a column sum in half, from the end", lambda x: x[::-1].sum(0), halved, {**NUMPY, "dtypes": HALVES}
@@ -119,6 +128,19 @@ class _Gated(torch.autograd.Function):  # type: ignore[misc]
 def _one_tied_row(draw: Any) -> Array:
     """Rows of distinct keys, but for the first."""
     return np.argsort(draw.rng.uniform(draw.shape)) * (np.arange(draw.shape[0]) > 0)[:, None]
+
+
+def _recurrence(x: Array, g: Array) -> Array:
+    states = [x[:, 0]]
+    for step in range(1, x.shape[1]):
+        states.append(states[-1] * g[:, step].exp() + x[:, step])
+    return torch.stack(states, 1)
+
+
+def _closed_decay(x: Array, g: Array) -> Array:
+    """The first gate's gradient is zero, and here a sum that cancels."""
+    total = g.cumsum(1)
+    return total.exp() * (x * (-total).exp()).cumsum(1)
 
 
 def open_answers() -> Iterator[Specimen]:
@@ -169,6 +191,14 @@ def open_answers() -> Iterator[Specimen]:
         divergence,
         TORCH,
         cases=30,
+    )
+    decay = Op(
+        "x[B, T], g[B, T] -> [B, T]", _recurrence, dims={"T": range(2, 9)}, domains={"g": (-1.0, -0.1)}
+    )
+    yield Specimen("a decay in closed form", _closed_decay, decay, {**GRAD, "dtypes": "float32"}, cases=8)
+    few = {**GRAD, "dims": {"H": "2..4"}}
+    yield Specimen(
+        "a layer norm over few elements", lambda x: functional.layer_norm(x, x.shape[-1:]), "layernorm", few
     )
     yield Specimen("zeros for a relu", lambda x: np.zeros_like(x), "relu", NUMPY, False)
     rng = np.random.default_rng(0)

@@ -28,3 +28,4 @@ class Specimen:
     cases: int = 60
     # How another source of cases, such as a live call on a GPU, would hand the same call to the judge.
     source: Callable[[Inputs, Observation], tuple[Observation, Caveats]] = _as_it_is
+    also: tuple[str, ...] = ()  # rules to take out though no verdict names them, as no failure does

@@ -110,7 +110,7 @@ def _statuses(
     with suspended(), np.errstate(all="ignore"):
         seen, caveats = specimen.source(case.inputs, seen)
         verdict, others = judge(subject.op, case.inputs, seen, subject.adapter, caveats=caveats), {}
-        for name in set(verdict.rules) - set(settled):
+        for name in {*verdict.rules, *specimen.also} - set(settled):
             with without(name):
                 others[name] = judge(subject.op, case.inputs, seen, subject.adapter, caveats=caveats).status
     return (

@@ -34,6 +34,7 @@ _PLATEAU_ROUNDS, _PLATEAU_STEPS, _HIGHEST_PLATEAU = (1, 2, 3), 8, 1024
 NUDGE = 2.0**-40
 FAINT_STEP = 2.0**-34  # breaks an exact tie, and does nothing else
 _NOISE_POOL = 2**19 + 21
+_SUBNORMAL_STEPS = 3  # Each of several float16 steps may lose half of one.
 _HEAD_START = 8  # draws of N in a row, while each settles half of what is left
 # A probe may run in float32 if it moves the inputs 2^13 times as far as that rounds them, and nothing can overflow.
 _COARSE_DELTA, _FLOAT32_SAFE = 2.0**-11, 2.0**12
@@ -291,7 +292,8 @@ class Budget:
         found = np.asarray(
             (output_unit + delta) * (self.problem.sizes[index] if is_whole else np.abs(expected))
         )
-        found += least_error(dtype)
+        takes_half_steps = dtype == "float16" and delta > 2 * dtypes.unit(dtype)
+        found += least_error(dtype) * (_SUBNORMAL_STEPS if takes_half_steps else 1)
         return found if self.in_range[index] else np.asarray(np.fmax(found, 0))  # A NaN earns nothing.
 
     def _total(self, base: np.ndarray, terms: Mapping[str, np.ndarray], delta: float) -> np.ndarray:

@@ -19,6 +19,7 @@ from gpuemu_core.oracle.rule import rule
 _DRAWS = 8
 # Three transforms of a million points leave a typical error of four roundings; the worst element has five times that.
 _TRANSFORM_STEPS = 32
+_CURVED_GAIN = 4
 _MOST_ALIKE = 4  # axes of one length, each subset of which is tried
 
 
@@ -95,8 +96,9 @@ def through_transform(seen: Evidence) -> list[np.ndarray]:
     ):
         return []
     sizes = [problem.inputs[at].size for at in problem.floats]
-    # An activation may follow a filter. Without one, a curved function's small results are meant to be exact.
-    if problem.is_elementwise or (min(sizes) == max(sizes) and problem.curved):
+    # An activation may follow a filter, and a gradient is linear in its upstream. Any other curved function's
+    # small results are meant to be exact.
+    if problem.is_elementwise or (min(sizes) == max(sizes) and not problem.gradient_of and problem.curved):
         return []
     point = problem.map_floats(lambda values: seen.budget.noise(values.shape))
     found = []
@@ -109,6 +111,8 @@ def through_transform(seen: Evidence) -> list[np.ndarray]:
                 continue
             along, free = list(range(results.ndim)), {}
         level = _typical(problem.sizes[index], along)
+        # A decay grows without bound on random gates.
+        most = _CURVED_GAIN * _largest(problem.sizes[index]) if problem.curved else np.inf
         apart = {each for axes in free.values() for each in axes}
         for _ in range(_DRAWS):
             spread = [
@@ -119,7 +123,7 @@ def through_transform(seen: Evidence) -> list[np.ndarray]:
                 for at, x in enumerate(problem.wide)
             ]
             if drawn := problem.probe(spread):
-                level = np.maximum(level, _typical(drawn[index], along))
+                level = np.maximum(level, np.fmin(_typical(drawn[index], along), most))
         found.append(np.broadcast_to(unit * level, results.shape))
     return found
 
@@ -155,6 +159,10 @@ def _is_product_with_one_tap(
         return False
     doubled = problem.probe([2 * x if at in problem.floats else x for at, x in enumerate(point)])
     return bool(doubled) and not np.allclose(doubled[index], 2 * results)
+
+
+def _largest(sizes: np.ndarray) -> float:
+    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
 def _typical(values: np.ndarray, axes: Sequence[int]) -> np.ndarray:

@@ -92,8 +92,12 @@ STEPS = (output_only, narrow_steps, framework_matmul)
 
 
 @rule("A result that is float32 only by promotion promises nothing of the half steps before it.")
-def promoted_output(problem: Problem, inputs: Sequence[str], outputs: Sequence[str]) -> bool:
-    return coarsest(inputs) > coarsest(outputs) > 0 and ("float32" in inputs or problem.rounds_as_written)
+def promoted_output(
+    problem: Problem, inputs: Sequence[str], outputs: Sequence[str], is_declared: bool
+) -> bool:
+    """A signature that declares float32 asks for more than a reference that returns half gives."""
+    is_wider = coarsest(inputs) > coarsest(outputs) > 0
+    return is_wider and ("float32" in inputs or problem.rounds_as_written(counts_result=not is_declared))
 
 
 def working_precision(

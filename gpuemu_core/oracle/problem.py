@@ -167,18 +167,17 @@ class Problem:
             return []
         return [np.asarray(result).astype(np.float64, copy=False) for result in results]
 
-    @functools.cached_property
-    def rounds_as_written(self) -> bool:
-        """Whether the reference's own code takes steps in its half inputs' dtype, be it only the last."""
+    def rounds_as_written(self, *, counts_result: bool) -> bool:
+        """Whether the reference's own code takes half steps and returns float32; or, if that counts, returns half."""
         try:
             results = [] if self.native_dtype else self.function(self.inputs, Arithmetic(widened=False))
         except (BrokenReference, Undefined):
             return False
+        if counts_result and any(dtypes.is_differentiable(own.dtype) and own.itemsize < 4 for own in results):
+            return True
         pairs = zip(results, self.at_working_precision(in_float32=True) if results else (), strict=False)
         return any(
-            dtypes.is_differentiable(own.dtype)
-            and (own.itemsize < 4 or (own.itemsize == 4 and not np.array_equal(own, wide, equal_nan=True)))
-            for own, wide in pairs
+            own.dtype == np.float32 and not np.array_equal(own, wide, equal_nan=True) for own, wide in pairs
         )
 
     def at_working_precision(self, *, in_float32: bool) -> list[np.ndarray]:

@@ -166,7 +166,9 @@ def _values(
         declared=op.precision,
         narrowings=observation.device.narrowings,
         framework_default=observation.framework_precision if lowered else None,
-        promoted=promoted_output.apply(problem, given, promised),
+        promoted=promoted_output.apply(
+            problem, given, promised, any("float32" in p.dtypes for p in op.outputs)
+        ),
     )
     usable = [wide is not None for wide in replayed.exact]
     if tolerance.is_explicit or not any(usable) or not all(map(dtypes.is_differentiable, produced)):

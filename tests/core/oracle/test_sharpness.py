@@ -6,7 +6,7 @@ import pytest
 import gpuemu
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.model.calling import name_inputs
-from gpuemu_core.model.observation import DeviceRecord, Observation
+from gpuemu_core.model.observation import DeviceRecord, Narrowing, Observation
 from gpuemu_core.ops import resolve_op
 from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.judge import judge
@@ -82,13 +82,18 @@ def test_other_results_still_need_their_last_cast(op, shape):
     assert gpuemu.check(op, x, exact(op, x).astype(F32)).kind == "dtype"
 
 
-def test_a_declared_float32_result_is_held_to_what_its_reference_does():
-    x, y = normal(8, 64, dtype=F16), normal(8, 64, dtype=F16, seed=1)
-    half_products, signature = (x * y).sum(-1, dtype=F32), "x[B, H], y[B, H] -> [B]: float32"
-    in_half = gpuemu.Op(signature, lambda x, y: (x * y).sum(-1))
-    widened = gpuemu.Op(signature, lambda x, y: (x.astype(F32) * y).sum(-1))
-    assert "promoted_output" in gpuemu.check(in_half, (x, y), half_products).rules
-    assert gpuemu.check(widened, (x, y), half_products).kind == "mismatch"
+def test_half_products_may_make_a_float32_loss_unless_float32_is_declared():
+    x, y = normal(64, dtype=F16), normal(64, dtype=F16, seed=1)
+    half_products = np.asarray((x * y).sum(dtype=F32))
+    loss = gpuemu.Op("x[H], y[H] -> []", lambda x, y: (x * y).sum())
+    declared = gpuemu.Op("x[H], y[H] -> []: float32", lambda x, y: (x * y).sum())
+
+    def verdict(op):
+        device = DeviceRecord(narrowings=[Narrowing("intermediate", "float16")])
+        return judge(op, {"x": x, "y": y}, Observation([half_products], device=device), NUMPY)
+
+    assert verdict(loss).ok and "promoted_output" in verdict(loss).rules
+    assert verdict(declared).kind == "mismatch"
 
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "layernorm", "rmsnorm", "cumsum", "silu"])
@@ -101,6 +106,17 @@ def test_a_product_has_no_transform_to_hide_a_small_row_in():
     a, b = normal(8, 64), normal(64, 8, seed=1)
     a[0] *= F32(1e-7)
     assert gpuemu.check("matmul", (a, b), (a @ b) * (np.arange(8) > 0)[:, None]).kind == "mismatch"
+
+
+def test_a_decay_earns_no_allowance_by_growing_on_random_gates():
+    x, g, start = normal(4, 200), -np.abs(normal(4, 200, seed=1)), normal(4, seed=2)
+
+    def recurrence(x, g, state):
+        return np.stack([state := state * np.exp(g[:, t]) + x[:, t] for t in range(x.shape[1])], 1)
+
+    op = gpuemu.Op("x[B, T], g[B, T], start[B] -> [B, T]", recurrence)
+    wrong = recurrence(x, g, start) + F32(0.01) * (np.arange(200) == 150)
+    assert gpuemu.check(op, (x, g, start), wrong).kind == "mismatch"
 
 
 @pytest.mark.parametrize("brief", [False, True])
