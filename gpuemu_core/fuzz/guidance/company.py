@@ -24,7 +24,7 @@ class Company:
         self._history, self._taken = history, history.taken()
         found = [(target, history.where(target.goals) & history.judged) for target in targets]
         self._met = [(target, cases) for target, cases in found if cases.any()]
-        self._ranks = [f"{RANK} == {rank}" for rank in self._taken.ranks]
+        self._ranks = [f"{RANK} == {rank}" for rank in self._taken.ranks if len(self._taken.ranks) > 1]
         self._layouts = [f"{IS}{name} == 1" for name in self._taken.layouts]
         self._dtypes = [f"{IS}{name} == 1" for name in self._taken.dtypes]
         sides = [target.goals[0] for target, _ in found if target.wanted == SIDE]
@@ -47,7 +47,7 @@ class Company:
     def variety(self, cases: np.ndarray, goals: Sequence[str], rng: Rng, tries: int) -> list[str]:
         """Another dtype, and some targets that other cases have met and none of these has."""
         unmet = [each.goals for each, met in self._met if cases.any() and not (met & cases).any()]
-        others = [each for each in rng.shuffled(unmet) if _may_meet(goals, each)][:_VARIED_AT_ONCE]
+        others = [each for each in rng.shuffled(unmet) if self._may_meet(goals, each)][:_VARIED_AT_ONCE]
         forms = [
             rng.choice(each)
             for each in (self._ranks, self._layouts)
@@ -62,12 +62,17 @@ class Company:
         apart = [
             (one, other)
             for (one, first), (other, second) in itertools.combinations(met, 2)
-            if _is_a_pair(one, other) and not (first & second).any() and _may_meet(one.goals, other.goals)
+            if _is_a_pair(one, other)
+            and not (first & second).any()
+            and self._may_meet(one.goals, other.goals)
         ]
         apart.sort(
             key=lambda two: (two[0].is_optional + two[1].is_optional, abs(two[0].line[1] - two[1].line[1]))
         )
         return [_both(*two) for two in apart[:_MOST_PAIRS]]
+
+    def _may_meet(self, one: Sequence[str], other: Sequence[str]) -> bool:
+        return _seem_to_agree(one, other) and self._history.may_hold([*one, *other])
 
 
 def _is_a_pair(one: Target, other: Target) -> bool:
@@ -84,7 +89,7 @@ def _both(one: Target, other: Target) -> Target:
     )
 
 
-def _may_meet(one: Sequence[str], other: Sequence[str]) -> bool:
+def _seem_to_agree(one: Sequence[str], other: Sequence[str]) -> bool:
     """Two tests of one size mostly exclude each other, unless one is of its remainder and the other is a bound."""
     for both in itertools.product(one, other):
         first, second = both

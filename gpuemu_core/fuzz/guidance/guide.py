@@ -129,7 +129,7 @@ class Guide:
         self._wanted = list(self._rare_outcomes()) if self._steers_sizes else []
         for target in (*targets.values(), *self._company.pairs()):
             met = history.where(target.goals) & history.among(target.cases)
-            if self._is_rare(met, target.wanted):
+            if self._is_rare(met, target.wanted) and (met.any() or history.may_hold(target.goals)):
                 keys, hits = (frozenset(target.goals),), int((met & history.judged).sum())
                 steer = partial(self._towards, target, met)
                 self._wanted.append(_Wanted(keys, target.wanted, hits, target.is_optional, steer))

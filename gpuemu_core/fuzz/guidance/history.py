@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -11,10 +12,20 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.fuzz.guidance.fitting import fit
-from gpuemu_core.fuzz.guidance.variables import DENSE, RANK, ROWS, holds, layout_of, parsed, variables
+from gpuemu_core.fuzz.guidance.variables import (
+    DENSE,
+    RANK,
+    ROWS,
+    holds,
+    layout_of,
+    names_in,
+    parsed,
+    variables,
+)
 from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.coverage import Constant, Coverage, Site
 from gpuemu_core.model.layouts import EVERYDAY
+from gpuemu_core.model.op import MAX_DEFAULT_SIZE
 from gpuemu_core.model.signature import LEADING
 from gpuemu_core.model.steps import Steering
 
@@ -107,6 +118,12 @@ class History:
         self.judged = np.array([row.is_judged for row in self.rows])
         self.refused = np.array([row.is_refused for row in self.rows])
         self.dealt = np.array([row.steering is None for row in self.rows])
+        self._usual = {
+            name
+            for name in self.dims
+            if self.columns[name].min() >= 1 and self.columns[name].max() <= MAX_DEFAULT_SIZE
+        }
+        self._usual -= {ROWS}
         self._truths.clear()
 
     def among(self, cases: Iterable[int]) -> np.ndarray:
@@ -122,6 +139,15 @@ class History:
                 self._truths[goal] = holds(goal, self.columns)
             met &= False if (truth := self._truths[goal]) is None else truth
         return met
+
+    def may_hold(self, goals: Sequence[str]) -> bool:
+        """False if those that are about one size alone leave it no value."""
+        left: dict[str, int] = {}
+        for goal in goals:
+            name, *others = sorted(names_in([goal])) or [""]
+            if name in self._usual and not others:
+                left[name] = left.get(name, -1) & _sizes_meeting(goal, name)
+        return all(left.values())
 
     def taken(self) -> Taken:
         rows = [row for row in self.rows if not row.is_refused] or self.rows
@@ -156,6 +182,13 @@ class History:
     def _note_dims(self, case: CaseResult) -> None:
         names = [ROWS if name.startswith(LEADING) else name for name in reversed(list(case.sizes))]
         self.dims = sorted(dict.fromkeys([*self.dims, *names]), key=lambda name: name == ROWS)
+
+
+@functools.lru_cache(1024)
+def _sizes_meeting(goal: str, name: str) -> int:
+    """A bit for each."""
+    truth = holds(goal, {name: np.arange(1, MAX_DEFAULT_SIZE + 1)})
+    return -1 if truth is None else int.from_bytes(np.packbits(truth).tobytes())
 
 
 def _column(values: Sequence[Any]) -> np.ndarray:

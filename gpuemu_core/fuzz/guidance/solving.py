@@ -129,7 +129,8 @@ class _Search:
         return sum(weight * truth for weight, truth in zip(weights, truths, strict=True) if truth is not None)
 
     def _improved(self, choice: Choice, wishes: Sequence[str], thorough: bool) -> Choice:
-        names = names_in([*self._goals, *wishes])
+        values = choice.variables()
+        names = names_in(text for text in (*self._goals, *wishes) if not holds(text, values))
 
         def best(others: Sequence[Choice]) -> Choice:
             return max(
@@ -148,8 +149,8 @@ class _Search:
         if RANK in names:
             choice = best([self._with_rank(choice, rank) for rank in ranks])
         for name in [name for name in choice.scalars if names & {name, HAS + name}]:
-            values = scalar_choices(self._op, name, self._numbers, self._rng)
-            choice = best([replace(choice, scalars={**choice.scalars, name: value}) for value in values])
+            allowed = scalar_choices(self._op, name, self._numbers, self._rng)
+            choice = best([replace(choice, scalars={**choice.scalars, name: value}) for value in allowed])
         for name in self._rng.shuffled(_sizes_in(names, choice.sizes)):
             options = self._candidates(
                 name, thorough and name in _sizes_in(names_in(self._goals), choice.sizes)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from gpuemu_core.fuzz.guidance.history import History, Line
-from gpuemu_core.fuzz.guidance.variables import AXES, DENSE, INNER, IS, RANK, parsed
+from gpuemu_core.fuzz.guidance.variables import AXES, DENSE, INNER, IS, RANK, names_in, parsed
 from gpuemu_core.model.coverage import Constant
 
 # How many judged cases each kind of target should have. A side of a test gets every dtype twice.
@@ -145,8 +145,15 @@ def _restated(node: ast.expr, known: Mapping[str, ast.expr]) -> ast.expr | None:
 
 
 def _varies(node: ast.expr) -> bool:
-    expression = parsed(ast.unparse(node))
-    return expression is not None and bool(expression.names)
+    """Not if it only checks that two inputs agree in a size, as the op makes them."""
+    match node:
+        case ast.Compare(left=left, comparators=[right]) if ast.dump(left) == ast.dump(right):
+            return False
+        case ast.BoolOp(values=parts):
+            return any(map(_varies, parts))
+        case ast.UnaryOp(operand=inner):
+            return _varies(inner)
+    return bool(names_in([ast.unparse(node)]))
 
 
 def _trip_counts(sides: Sequence[tuple[str, ...]]) -> list[str]:
