@@ -14,6 +14,7 @@ from benchmarks.ablation.specimen import HALVES, Inputs, Specimen
 from gpuemu import Op
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.ops import resolve_op
+from gpuemu_core.ops.normalisations import softmax
 from gpuemu_core.oracle.agreement import Emulation
 from gpuemu_core.oracle.caveats import Caveats
 
@@ -130,6 +131,19 @@ def _one_tied_row(draw: Any) -> Array:
     return np.argsort(draw.rng.uniform(draw.shape)) * (np.arange(draw.shape[0]) > 0)[:, None]
 
 
+def _from_uniform(x: Array) -> Array:
+    return -np.log(softmax(x) * x.shape[-1]).mean(-1)
+
+
+def _from_uniform_in_base_2(x: Array) -> Array:
+    level = np.logaddexp2.reduce(x * np.float32(np.log2(np.e)), -1) * np.float32(np.log(2))
+    return level - x.mean(-1) - np.float32(np.log(x.shape[-1]))
+
+
+def _cold_softmax(x: Array) -> Array:
+    return np.exp(30 * x - np.logaddexp.reduce(30 * x.astype(np.float64), -1, keepdims=True).astype(x.dtype))
+
+
 def _recurrence(x: Array, g: Array) -> Array:
     states = [x[:, 0]]
     for step in range(1, x.shape[1]):
@@ -180,18 +194,10 @@ def open_answers() -> Iterator[Specimen]:
     )
     top = Op(_PER_ROW, lambda x: x.amax(-1), dims=short)
     yield Specimen("a maximum with one winner", lambda x: x.max(-1).values, top, GRAD, cases=30)
-    divergence = Op(
-        _PER_ROW, lambda x: -x.log_softmax(-1).mean(-1) - np.log(x.shape[-1]), dims={"H": range(1, 4)}
-    )
-    yield Specimen(
-        "a divergence from uniform",
-        lambda x: (
-            x.float().logsumexp(-1) - (x.float() * 1.442695041).mean(-1) * 0.693147181 - np.log(x.shape[-1])
-        ).to(x.dtype),
-        divergence,
-        TORCH,
-        cases=30,
-    )
+    divergence = Op(_PER_ROW, _from_uniform, dims={"B": range(64, 257), "H": [1, 2]})
+    yield Specimen("a divergence from uniform", _from_uniform_in_base_2, divergence, SINGLE)
+    cold = Op(_EACH, lambda x: softmax(30 * x), dims={"H": range(2, 65)})
+    yield Specimen("a cold softmax by logsumexp", _cold_softmax, cold, SINGLE, cases=20)
     decay = Op(
         "x[B, T], g[B, T] -> [B, T]", _recurrence, dims={"T": range(2, 9)}, domains={"g": (-1.0, -0.1)}
     )
