@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gpuemu_core.inputs.case import Case, plain_case
+from gpuemu_core.inputs.case import PLAIN_SIZES, Case, plain_case
 from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.signature import LEADING
@@ -14,9 +14,6 @@ from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.devices import relocated
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import Subject
-
-# The size of each named axis and of each leading one. The later ones are for a kernel that wants whole tiles.
-_SIZES = ((64, 2), (128, 2), (768, 256))
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ def first_call(subject: Subject) -> FirstCall:
 
 
 def _plain_cases(op: Op) -> Iterator[Case]:
-    return (plain_case(op, size, dtype, rows) for size, rows in _SIZES for dtype in op.dtypes)
+    return (plain_case(op, size, dtype, rows) for size, rows in PLAIN_SIZES for dtype in op.dtypes)
 
 
 def _call(subject: Subject, case: Case) -> tuple[Subject, Call]:

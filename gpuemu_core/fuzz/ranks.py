@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from gpuemu_core.base.rng import Rng
-from gpuemu_core.inputs.case import Case, plain_case
+from gpuemu_core.inputs.case import PLAIN_SIZES, Case, plain_case
 from gpuemu_core.model.cases import CaseResult, Header
-from gpuemu_core.model.op import MAX_RANK
+from gpuemu_core.model.op import MAX_RANK, Op
 from gpuemu_core.model.seeds import parse_seed
 from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.model.verdict import inconclusive
@@ -60,18 +61,34 @@ class RankDeck:
 
 def at_other_rank(subject: Subject, case: Case, trial: Trial) -> Trial:
     """A kernel that plainly cannot take this rank has refused it. One that misreads it has failed."""
-    op, rank = subject.op, leading_rank(case.sizes)
-    if trial.verdict.status != "fail" or rank not in ranks_of(subject)[1:]:
+    if trial.verdict.status != "fail" or leading_rank(case.sizes) not in ranks_of(subject)[1:]:
         return trial
     forward = replace(subject, options=replace(subject.options, grad=False), records_coverage=False)
-    plain = plain_case(op.changed(ranks=(rank,)), dtype=case.dtype)
-    call = call_kernel(forward, plain)
-    seen = call.observation
-    # Few products and lookups take a batch, and a result that lacks its axes misleads nobody.
-    lacks_the_batch = op.ranks == (0,) and any(
-        values.ndim == len(param.axes(0)) for param, values in zip(op.outputs, seen.outputs, strict=False)
-    )
-    if seen.device.findings or (call.raised is None and not lacks_the_batch):
-        return trial
-    reason = call.raised.text if call.raised else "its result has no batch axes"
-    return replace(trial, verdict=inconclusive(reason).noting(refused=True))
+    reason = _refusal(forward, case, has_crashed=trial.verdict.kind == "crash")
+    return trial if reason is None else replace(trial, verdict=inconclusive(reason).noting(refused=True))
+
+
+def _refusal(subject: Subject, case: Case, has_crashed: bool) -> str | None:
+    """An error on a plain input is about its rank only if the same input is taken at the usual one."""
+    op, reason = subject.op, None
+    ranked = op.changed(ranks=(leading_rank(case.sizes),))
+    for other, usual in zip(_plain_cases(ranked, case), _plain_cases(op, case), strict=True):
+        call = call_kernel(subject, other)
+        if call.observation.device.findings:
+            return None
+        if call.raised is None:
+            # Few products and lookups take a batch, and a result that lacks its axes misleads nobody.
+            outputs = zip(op.outputs, call.observation.outputs, strict=False)
+            lacks_the_batch = op.ranks == (0,) and any(got.ndim == len(p.axes(0)) for p, got in outputs)
+            return "its result has no batch axes" if lacks_the_batch else None
+        reason = call.raised.text
+        if call_kernel(subject, usual).raised is None:
+            return reason
+    return reason if has_crashed else None
+
+
+def _plain_cases(op: Op, like: Case) -> Iterator[Case]:
+    """The last has the widths and scalars that got past the kernel's checks."""
+    yield from (plain_case(op, size, like.dtype, rows) for size, rows in PLAIN_SIZES)
+    widths = {name: size for name, size in like.sizes.items() if not name.startswith(LEADING)}
+    yield Case(op, sizes={**widths, LEADING: [2] * op.ranks[0]}, dtype=like.dtype, inputs=like.free_scalars)

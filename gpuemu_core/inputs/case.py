@@ -28,6 +28,8 @@ from gpuemu_core.ops import resolve_op
 
 UPSTREAM = "<upstream>"  # The key in `layouts` for the gradients that flow into the outputs.
 
+# The size of each named axis of a plain case, and its rows. The later ones are for a kernel that wants whole tiles.
+PLAIN_SIZES = ((64, 2), (128, 2), (768, 256))
 _MOST_PLAIN_ELEMENTS = 2**18
 
 

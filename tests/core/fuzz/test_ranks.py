@@ -48,6 +48,21 @@ def test_a_rank_that_is_misread_fails(kernel):
     assert gpuemu.fuzz(kernel, "relu", **{**QUICK, "dims": {**QUICK["dims"], "...": 1}}).ok
 
 
+@pytest.mark.parametrize(
+    "takes", [lambda width: width > 100, lambda width: width < 32], ids=["wide", "narrow"]
+)
+def test_a_check_of_sizes_is_no_refusal_of_a_rank(takes):
+    def checked(kernel):
+        def wrapper(x):
+            assert takes(x.shape[-1])
+            return kernel(x)
+
+        return gpuemu.fuzz(wrapper, "relu", **{**QUICK, "dims": {"H": [5, 12, 31, 101, 130]}})
+
+    assert checked(misreads).failed
+    assert not checked(lambda x: np.maximum(x, 0)[:, : x.shape[1]].transpose(0, 1)).failed
+
+
 def test_the_remedy_is_named():
     assert "make it assert so, or pass --dim '...=1'" in str(gpuemu.fuzz(misreads, "relu", **QUICK))
 
