@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import math
+
 import numpy as np
 
 from gpuemu_core.base import dtypes
@@ -43,19 +45,36 @@ def nan_after_overflow(seen: Evidence) -> str | None:
     return None
 
 
-@rule("Where most of a result is below float16's normal range, any float16 step may lose that much.")
+@rule(
+    "Where a result or a product of inputs is below float16's normal range, a float16 step may lose that much."
+)
 def float16_underflow(seen: Evidence) -> str | None:
-    def lost(expected: np.ndarray, dtype: str) -> float:
-        tiny = dtype == "float16" and 2 * np.sum(np.abs(expected) < _FLOAT16_NORMAL) > expected.size
-        return _FLOAT16_NORMAL if tiny else 0.0
+    problem = seen.problem
+    if not seen.precision.in_half or "float16" not in seen.dtypes:
+        return None
+    least_two = sorted(_usual_size(problem.wide[index]) for index in problem.floats)[:2]
 
-    losses = map(lost, seen.problem.expected, seen.dtypes)
-    if seen.precision.in_half and all(
+    def lost(expected: np.ndarray, dtype: str) -> float:
+        if dtype != "float16":
+            return 0.0
+        if 2 * np.sum(np.abs(expected) < _FLOAT16_NORMAL) > expected.size:
+            return _FLOAT16_NORMAL
+        # A subnormal step is off by a fixed amount, which grows as the product does on its way to the result.
+        gain = _usual_size(expected) / math.prod(least_two) if len(least_two) > 1 else 0.0
+        return min(_FLOAT16_NORMAL, gain * dtypes.smallest(dtype))
+
+    losses = map(lost, problem.expected, seen.dtypes)
+    if all(
         np.all(error <= np.maximum(limit, loss))
         for error, limit, loss in zip(seen.errors, seen.limits, losses, strict=True)
     ):
         return "the errors are below float16's normal range, where its steps underflow"
     return None
+
+
+def _usual_size(values: np.ndarray) -> float:
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    return float(np.median(sizes)) if sizes.size else 1.0
 
 
 OF_A_FAILURE = (sensitive_gradient, nan_after_overflow, float16_underflow)

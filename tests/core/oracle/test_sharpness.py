@@ -147,3 +147,12 @@ def test_attention_in_blocks_of_queries_is_attention(causal):
     weights = np.exp(q @ k.swapaxes(1, 2) / 8**0.5) * (np.tri(700) if causal else 1)
     found = resolve_op("attention").reference(q, k, v, scale=None, causal=causal)
     np.testing.assert_allclose(found, weights @ v / weights.sum(-1, keepdims=True), atol=1e-12)
+
+
+def test_a_float16_product_that_underflows_and_is_then_magnified_accuses_nobody():
+    op = gpuemu.Op("x[H], w[H] -> [H]", lambda x, w: x.astype(np.float64) * w * 64)
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(0, 0.01, 4096).astype(np.float16) for _ in range(2))
+    right = (x * w) * np.float16(64)
+    assert gpuemu.check(op, (x, w), right).status != "fail"
+    assert gpuemu.check(op, (x, w), right + np.float16(2e-5)).status == "fail"
