@@ -51,6 +51,16 @@ def _causal_2d(x: Array, w: Array) -> Array:
     return functional.conv2d(padded[None, None], w.flip(0, 1)[None, None])[0, 0]
 
 
+def _on_tensor_cores(x: Array) -> Array:
+    """A sum as a product with ones, in tf32's steps: eight terms at a time, and each sum cut towards zero."""
+    total = np.zeros(len(x), np.float32)
+    for part in x.reshape(len(x), -1, 8).sum(-1, dtype=np.float64).T:
+        exact = total + part
+        total = exact.astype(np.float32)
+        total = np.where(np.abs(total) > np.abs(exact), np.nextafter(total, np.float32(0)), total)
+    return total
+
+
 def transforms() -> Iterator[Specimen]:
     conv = gpuemu.Op("x[B, L], w[K] -> [B, L]", _causal, dims=_LENGTHS)
     gated = gpuemu.Op(conv.signature, lambda x, w: functional.silu(_causal(x, w)), dims=_LENGTHS)
@@ -68,6 +78,8 @@ def transforms() -> Iterator[Specimen]:
     yield Specimen(
         "fft convolution, then silu", lambda x, w: functional.silu(_by_fft(x, w)).to(x.dtype), gated, on_cpu
     )
+    row = gpuemu.Op("x[B, H] -> [B]", lambda x: x.sum(-1), dims={"B": 1, "H": 32768}, dtypes=["float32"])
+    yield Specimen("long sum on tensor cores", _on_tensor_cores, row, {"framework": "numpy"})
     yield Specimen("fft convolution, channels last", _depthwise_by_fft, depthwise, {"framework": "numpy"})
     yield Specimen("fft convolution in two dimensions", _by_fft_2d, plane, on_cpu)
     yield Specimen(

@@ -20,6 +20,8 @@ _DRAWS = 8
 # Three transforms of a million points leave a typical error of four roundings; the worst element has five times that.
 _TRANSFORM_STEPS = 32
 _CURVED_GAIN = 4
+# One instruction adds eight terms or more and then cuts, which costs as much as two roundings.
+_LONG_SUM, _TERMS_PER_CUT = 1024, 4
 _MOST_ALIKE = 4  # axes of one length, each subset of which is tried
 
 
@@ -82,9 +84,7 @@ def _logits(problem: Problem) -> np.ndarray | None:
     return None
 
 
-@rule(
-    "A convolution or other linear map may go through a transform, whose error follows the size of the row."
-)
+@rule("A convolution or other linear map may go through a transform, whose error follows the largest row.")
 def through_transform(seen: Evidence) -> list[np.ndarray]:
     problem = seen.problem
     unit = _TRANSFORM_STEPS * seen.precision.summing
@@ -124,7 +124,8 @@ def through_transform(seen: Evidence) -> list[np.ndarray]:
             ]
             if drawn := problem.probe(spread):
                 level = np.maximum(level, np.fmin(_typical(drawn[index], along), most))
-        found.append(np.broadcast_to(unit * level, results.shape))
+        # cuFFT takes two real rows for one complex one, so a row may err by the size of any other.
+        found.append(np.broadcast_to(unit * _largest(np.asarray(level)), results.shape))
     return found
 
 
@@ -171,4 +172,24 @@ def _typical(values: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     return np.asarray(np.sqrt(squares.mean(tuple(axes), keepdims=True)))
 
 
-OTHER_FORMS = (closed_gate, log_domain, through_transform)
+@rule(
+    "Tensor cores cut each partial sum short, and the partial sums may be far larger than a result that cancels."
+)
+def partial_sums(seen: Evidence) -> list[np.ndarray]:
+    problem = seen.problem
+    lengths = [size for at in problem.floats for size in problem.wide[at].shape]
+    if not seen.budget.sum_error or (longest := max(lengths, default=0)) < _LONG_SUM:
+        return []
+    levels: list[np.ndarray] = []
+    linear = [at for at in problem.floats if at not in problem.curved]
+    for at, quarters in itertools.product(linear, (1, 2, 3)):
+        for axis in (axis for axis, size in enumerate(problem.wide[at].shape) if size == longest):
+            begun = problem.wide[at].copy()
+            np.moveaxis(begun, axis, 0)[longest * quarters // 4 :] = 0
+            so_far = problem.probe([begun if index == at else x for index, x in enumerate(problem.wide)])
+            sizes = [np.abs(np.where(np.isfinite(each), each, 0)) for each in so_far]
+            levels = list(map(np.maximum, levels or sizes, sizes or levels))
+    return [seen.budget.sum_error / _TERMS_PER_CUT * level for level in levels]
+
+
+OTHER_FORMS = (closed_gate, log_domain, through_transform, partial_sums)

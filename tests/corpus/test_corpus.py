@@ -122,3 +122,13 @@ def test_a_cuda_file_is_pointed_to_the_commands_that_can_check_it(cli, monkeypat
     monkeypatch.chdir(studies.ROOT)
     status, _, err = cli("fuzz", "benchmarks/corpus/kernels/rows.cu:softmax", "--op", "softmax")
     assert status == 2 and all(f"gpuemu {command}" in err for command in ("run", "cases", "check"))
+
+
+def test_jaxs_own_float16_softmax_gradient_loses_a_term():
+    import jax
+    import numpy as np
+
+    _, pullback = jax.vjp(jax.nn.softmax, np.zeros((1, 4096), np.float16))
+    assert (
+        pullback(np.ones((1, 4096), np.float16))[0] == 2.0**-12
+    ).all()  # A softmax's rows sum to one, so it is 0.

@@ -15,7 +15,8 @@ def gelu(x, *, variant):
 
 @_jit
 def softmax(x, *, variant):
-    return jax.nn.softmax(x)
+    # In float16 JAX's own gradient is wrong: see docs/evidence.md.
+    return jax.nn.softmax(x.astype(jnp.float32) if x.dtype == jnp.float16 else x).astype(x.dtype)
 
 
 @_jit

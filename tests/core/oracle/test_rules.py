@@ -34,6 +34,15 @@ def judged(op, inputs, output, tolerance=None, narrowings=None, caveats=None, **
     )
 
 
+def cut_sums(a, b):
+    """As a tensor core adds: sixteen products at a time, and then towards zero."""
+    total = F32(0)
+    for part in (a[0].astype(float) * b[:, 0]).reshape(-1, 16).sum(1):
+        exact = float(total) + part
+        total = F32(exact) if abs(float(F32(exact))) <= abs(exact) else np.nextafter(F32(exact), F32(0))
+    return np.full((1, 1), total)
+
+
 def pointwise(reference, dtype=""):
     return gpuemu.Op(f"x[N] -> [N]{dtype}", reference)
 
@@ -98,6 +107,11 @@ class Examples:
         op = gpuemu.Op("x[L], w[K] -> [L]", lambda x, w: np.convolve(x, w)[: len(x)])
         right = np.fft.irfft(np.fft.rfft(x, 1024) * np.fft.rfft(w, 1024))[:512].astype(F32)
         return lambda y: judged(op, (x, w), y), right, np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(w, 512))
+
+    def partial_sums():
+        a, b = np.sort(normal(1, 65536)) * 2, np.full((65536, 1), 2, F32)
+        right = cut_sums(a, b)
+        return lambda y: judged("matmul", (a, b), y), right, right - 200
 
     def narrow_reference():
         x, op = normal(500), pointwise(lambda x: np.array(np.tanh(x), F16))

@@ -156,3 +156,18 @@ def test_a_float16_product_that_underflows_and_is_then_magnified_accuses_nobody(
     right = (x * w) * np.float16(64)
     assert gpuemu.check(op, (x, w), right).status != "fail"
     assert gpuemu.check(op, (x, w), right + np.float16(2e-5)).status == "fail"
+
+
+def test_a_transform_may_take_two_rows_at_once():
+    op = gpuemu.Op(
+        "x[B, L], w[K] -> [B, L]", lambda x, w: np.stack([np.convolve(row, w)[: len(row)] for row in x])
+    )
+    rng = np.random.default_rng(0)
+    x, w = (
+        (rng.normal(size=(2, 200)) * [[1], [1e-4]]).astype(np.float32),
+        rng.normal(size=4).astype(np.float32),
+    )
+    both = np.fft.ifft(np.fft.fft(x[0] + 1j * x[1], 256) * np.fft.fft(w, 256))[:200]
+    right = np.stack([both.real, both.imag]).astype(np.float32)
+    assert gpuemu.check(op, (x, w), right).ok
+    assert not gpuemu.check(op, (x, w), right * np.float32([[1], [1.2]])).ok
