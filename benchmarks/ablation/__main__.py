@@ -15,8 +15,8 @@ from benchmarks.ablation import study
 from gpuemu_core.oracle.rules import RULES
 
 PAGE = studies.ROOT / "docs" / "oracle.md"
-# They are for differences between a GPU and the emulator. A model of those on a CPU cannot show them idle.
-_NEED_A_GPU = ("like_the_emulator", "unsteady")
+# They also compare Triton's two engines, inside a launch, where this study cannot take them out.
+_NOT_REACHED = ("like_the_emulator", "unsteady")
 _HEADING = (
     "Rule",
     "Cases that name it",
@@ -76,7 +76,7 @@ def main() -> int:
     alarms = [name for (name, _), row in done.items() if row["is_right"] and row["statuses"].get("fail")]
     is_whole = len(done) == len(study.specimens())
     idle = [
-        rule for rule in RULES if is_whole and rule not in _NEED_A_GPU and not any(effects(rows, rule)[:3])
+        rule for rule in RULES if is_whole and rule not in _NOT_REACHED and not any(effects(rows, rule)[:3])
     ]
     for names, what in ((alarms, "false alarms"), (idle, "rules that earn nothing")):
         if names:
