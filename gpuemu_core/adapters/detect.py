@@ -60,7 +60,7 @@ def _modules_used(root: object) -> Iterator[str]:
         modules = [_module_of(value), *(kind.__module__ for kind in lineage)]
         if known := [module for module in modules if framework_of_module(module)]:
             yield from known
-        elif not modules[0].startswith("gpuemu") or hasattr(value, "__wrapped__"):
+        elif not modules[0].startswith("gpuemu") or _wrapped(value) is not None:
             for child in _children(value):
                 if isinstance(child, str):
                     yield child.partition(".")[0]
@@ -74,8 +74,8 @@ def _children(value: object) -> Iterator[object]:
         yield value.func
     elif isinstance(value, types.MethodType):
         yield from (value.__func__, value.__self__)
-    elif hasattr(value, "__wrapped__") and not isinstance(value, types.ModuleType):
-        yield value.__wrapped__
+    elif not isinstance(value, types.ModuleType) and (inner := _wrapped(value)) is not None:
+        yield inner
     elif isinstance(value, types.FunctionType):
         names = list(_names(value.__code__))
         referred = [value.__globals__[name] for name in names if name in value.__globals__]
@@ -89,6 +89,13 @@ def _children(value: object) -> Iterator[object]:
         yield from value.__annotations__.values()
     elif callable(value) and not isinstance(value, type):
         yield inspect.getattr_static(type(value), "__call__", None)
+
+
+def _wrapped(value: object) -> object:
+    try:
+        return getattr(value, "__wrapped__", None)
+    except Exception:  # noqa: BLE001 - a config whose attributes are its keys raises KeyError
+        return None
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:

@@ -298,3 +298,11 @@ def test_a_gradient_may_be_nan_after_its_result_overflowed(differentiable, top, 
         seen = Observation([x * x], [np.ones_like(x)], {"x": np.where(x == top, np.float16("nan"), 2 * x)})
     op = gpuemu.Op("x[N] -> [N]", lambda x: x * x)
     assert judge(op, {"x": x}, seen, adapter_for(differentiable.name)).status == status
+
+
+def test_a_config_whose_attributes_are_its_keys_is_passed_over():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    config = Config(floor=0)
+    assert detect_framework(lambda x: np.maximum(x, config.floor)) == "numpy"
