@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import shlex
 import sys
 import time
@@ -25,9 +26,11 @@ from gpuemu_core.fuzz import vetting
 from gpuemu_core.fuzz.dealer import case_for, unsteerable
 from gpuemu_core.fuzz.first_call import FirstCall, first_call
 from gpuemu_core.fuzz.ledger import left_of, ration_of
+from gpuemu_core.fuzz.load import load
 from gpuemu_core.fuzz.ranks import at_other_rank, ranks_of
 from gpuemu_core.fuzz.recorded import recorded_cases
 from gpuemu_core.inputs.case import UPSTREAM, Case, plain_case
+from gpuemu_core.inputs.plans import FIRST_SEED
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.engines import tally
 from gpuemu_core.model.layouts import Layout, dense_strides, suits
@@ -57,6 +60,7 @@ class Campaign:
     """Each method that runs a case takes `ended`: a verdict to record instead, if the kernel killed its process."""
 
     survives_crashes = False
+    slowness = 1  # how many timeouts each call of the latest case gets
 
     def __init__(
         self,
@@ -234,7 +238,9 @@ class Campaign:
         subject, started = replace(usual, ration=ration), time.monotonic()
         if step is not None:
             subject = replace(subject, records_coverage=step.records_coverage, is_brief=step.has_failed)
-        timeout = self.patience.limit(subject.options.timeout) * (step.slowness if step else 1)
+        # A steered or recorded case may be far larger than any that is dealt, and is no hang for that.
+        self.slowness = 1 if case.seed >= FIRST_SEED else max(1, math.ceil(load(case.op, case.sizes)))
+        timeout = self.patience.limit(subject.options.timeout) * self.slowness
         if timeout != subject.options.timeout:
             subject = replace(subject, options=replace(subject.options, timeout=timeout))
         try:

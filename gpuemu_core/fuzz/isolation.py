@@ -96,7 +96,7 @@ class Worker:
 
     def run(self, step: Step, holding: Path | None = None) -> CaseResult:
         """With `holding`, a failure is put there, and is in the store once that has released it."""
-        result = self._case("run", step.to_json(), holding=holding and str(holding), slowness=step.slowness)
+        result = self._case("run", step.to_json(), holding=holding and str(holding))
         self._steps += 1
         if self._steps == _WARM_STEPS:
             self._warm_memory = self.memory
@@ -170,17 +170,17 @@ class Worker:
         self._process = self._process or Server(_MODULE, self._heartbeat, with_one_blas_thread())
         # As it stands now: a later case in another process may hang meanwhile.
         patience = Patience() if first_call else copy.copy(self.patience)
-        limit = patience.limit(self._timeout) * request.get("slowness", 1)
-        limit += min(self._grace, limit) if patience.has_hung else self._grace
         called_at: float | None = None
-        longest = 0.0
+        limit = longest = 0.0
 
-        def on_note(is_calling: bool) -> float:
-            nonlocal called_at, longest
+        def on_note(slowness: int) -> float:
+            nonlocal called_at, limit, longest
             if called_at is not None:
                 longest = max(longest, time.monotonic() - called_at)
-            called_at = time.monotonic() if is_calling else None
-            return limit if is_calling else math.inf
+            called_at = time.monotonic() if slowness else None
+            limit = patience.limit(self._timeout) * slowness
+            limit += min(self._grace, limit) if patience.has_hung else self._grace
+            return limit if slowness else math.inf
 
         try:
             reply = self._process.ask({**request, "patience": vars(patience)}, on_note)

@@ -15,6 +15,7 @@ from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import project_root
 from gpuemu_core.base.rng import derive
+from gpuemu_core.fuzz.load import DEALT_ELEMENTS, load
 from gpuemu_core.fuzz.ranks import ranks_of
 from gpuemu_core.inputs.case import Case, can_broadcast
 from gpuemu_core.model.binding import bind_sizes
@@ -29,11 +30,9 @@ from gpuemu_core.run.dealing import fits_in_memory
 from gpuemu_core.run.subject import Subject
 from gpuemu_core.store import shapes
 
-# The most that a dealt case has: elements, an op's own `cost`, and the product of all sizes.
-_ELEMENTS, _COST, _MULTIPLIES = 2**20, 2**22, 2**24
-# In units of those: what a recorded case gets, and the most that one gets whose widths alone need more.
+# As loads: what a recorded case gets, and the most that one gets whose widths alone need more.
 _USUAL, _MOST = 4, 40
-_MOST_ELEMENTS = 20 * _ELEMENTS  # room for one 4096 x 4096 matrix
+_MOST_ELEMENTS = 20 * DEALT_ELEMENTS  # room for one 4096 x 4096 matrix
 _MOST_EXTENT = 2**26  # elements that a strided array may span
 _TILE = 64
 _MOST_SHAPES, _FEW_SHAPES = 128, 8
@@ -120,7 +119,7 @@ def _fitted(subject: Subject, call: shapes.Call) -> RecordedCase:
         if array and (steps := _strides(array, shape)) and (all(steps) or can_broadcast(op, param.name)):
             strides[param.name] = steps
     cut = {name: size for name, size in seen.items() if sizes[name] != size}
-    return RecordedCase(sizes, dtype, strides, cut, slowness=max(1, math.ceil(_load(op, sizes))))
+    return RecordedCase(sizes, dtype, strides, cut, slowness=max(1, math.ceil(load(op, sizes))))
 
 
 def _named(op: Op, call: shapes.Call) -> dict[str, shapes.Array]:
@@ -159,13 +158,13 @@ def _affordable(subject: Subject, seen: Mapping[str, int], dtype: str) -> dict[s
     least = solve(allowed, op.requirements, smallest)
     if sizes is None or least is None:
         raise _LeftOut(f"they break {' or '.join(rule.text for rule in op.requirements)}")
-    if op.elements(least) > _MOST_ELEMENTS or _load(op, least) > _MOST:
+    if op.elements(least) > _MOST_ELEMENTS or load(op, least) > _MOST:
         raise _LeftOut("they are too large to judge, even with one row")
     # Large weights make any case dear, and a few rows add little to that.
-    limit = min(_MOST, max(_USUAL, 2 * _load(op, least)))
+    limit = min(_MOST, max(_USUAL, 2 * load(op, least)))
 
     def is_too_large(sizes: Mapping[str, int]) -> bool:
-        if _load(op, sizes) > limit or op.elements(sizes) > _MOST_ELEMENTS:
+        if load(op, sizes) > limit or op.elements(sizes) > _MOST_ELEMENTS:
             return True
         return not fits_in_memory(Case(op, sizes=_with_rank(sizes), dtype=dtype), subject.adapter)
 
@@ -203,13 +202,6 @@ def _batch_axes(op: Op, sizes: Mapping[str, int]) -> list[str]:
     widths |= {param.name for param in op.inputs if op.is_size(param)}
     places = sorted((at, name) for _, axes in params for at, axis in enumerate(axes) for name in axis.names)
     return list(dict.fromkeys(name for _, name in places if name in sizes and name not in widths))
-
-
-def _load(op: Op, sizes: Mapping[str, int]) -> float:
-    """As a multiple of the largest dealt case."""
-    batch = math.prod(size for name, size in sizes.items() if name.startswith(LEADING))
-    work = batch * int(op.cost(sizes)) / _COST if op.cost else math.prod(sizes.values()) / _MULTIPLIES
-    return max(op.elements(sizes) / _ELEMENTS, work)
 
 
 def _halved(size: int) -> int:

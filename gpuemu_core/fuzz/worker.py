@@ -25,7 +25,7 @@ from gpuemu_core.store.failures import Store
 
 
 class _Handler:
-    _note: Callable[[bool], None]  # tells the parent whether the kernel is running
+    _note: Callable[[int], None]  # tells the parent how many timeouts the running call gets, or 0 as it ends
 
     def __init__(self) -> None:
         self._campaign: Campaign | None = None
@@ -53,6 +53,7 @@ class _Handler:
         ended = request["ended"] and Verdict.from_json(request["ended"])
         if action == "open":
             self._calls.close()
+            self._campaign = None
             job, store = Job.from_json(argument), Store(Path(request["store"]))
             with uncollected():
                 self._campaign = Campaign.load(
@@ -79,10 +80,14 @@ class _Handler:
         finally:
             self._set_calling(None)
 
+    @property
+    def _slowness(self) -> int:
+        return self._campaign.slowness if self._campaign else 1
+
     def _set_calling(self, since: float | None) -> None:
         with self._lock:
             self._calling_since = since
-            self._note(since is not None)
+            self._note(0 if since is None else self._slowness)
 
     def _excuse_compiling(self) -> None:
         """Restarts the parent's clock while the kernel waits for a compiler, which is slow but no hang."""
@@ -91,7 +96,7 @@ class _Handler:
             with self._lock:
                 since = self._calling_since
                 if since is not None and time.monotonic() - since < LONGEST_COMPILE and is_compiling():
-                    self._note(True)
+                    self._note(self._slowness)
 
 
 def handler_for(campaign: Campaign) -> Handle:

@@ -39,7 +39,7 @@ class RecordedCase:
     dtype: str
     strides: Mapping[str, tuple[int, ...]]  # of the arrays that are not dense
     cut_from: Mapping[str, int]  # the recorded sizes that were cut
-    slowness: int = 1  # It is so many times the largest dealt case, and gets so many timeouts.
+    slowness: int = 1  # It is so many times the largest dealt case.
     values: str = "gaussian"
     notes: tuple[str, ...] = ()  # The first case says what became of them all.
 
@@ -69,10 +69,6 @@ class Step:
     has_failed: bool = False
     mixes_up_shapes: bool = False  # One crashed or returned a wrong shape.
     named_sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # in refusals, by dtype
-
-    @property
-    def slowness(self) -> int:
-        return self.recorded.slowness if self.recorded else 1
 
     def to_json(self) -> Any:
         return msgspec.to_builtins(self, enc_hook=lambda number: number.item())  # Guidance counts in numpy.
