@@ -10,7 +10,8 @@ from gpuemu_core.model.steps import Steering, Step
 KERNEL = "import numpy as np\ndef relu(x):\n    return np.abs(x) if x.size > 2**21 else np.maximum(x, 0)\n"
 
 
-def test_a_large_steered_case_gets_more_timeouts_and_so_does_its_replay(monkeypatch):
+def test_a_large_steered_case_gets_more_timeouts_and_so_does_its_replay(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     Path("large.py").write_text(KERNEL)
     waits, ask = [], Link.ask
 
