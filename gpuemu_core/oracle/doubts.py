@@ -52,6 +52,8 @@ def float16_underflow(seen: Evidence) -> str | None:
     if not seen.precision.in_half or "float16" not in seen.dtypes:
         return None
     least_two = sorted(_usual_size(problem.wide[index]) for index in problem.floats)[:2]
+    # A backward pass may spread the product over a row, as a softmax's does, before it adds the row up.
+    shares = max((n for x in problem.inputs for n in x.shape), default=1) if problem.gradient_of else 1
 
     def lost(expected: np.ndarray, dtype: str) -> float:
         if dtype != "float16":
@@ -60,7 +62,7 @@ def float16_underflow(seen: Evidence) -> str | None:
             return _FLOAT16_NORMAL
         # A subnormal step is off by a fixed amount, which grows as the product does on its way to the result.
         gain = _usual_size(expected) / math.prod(least_two) if len(least_two) > 1 else 0.0
-        return min(_FLOAT16_NORMAL, gain * dtypes.smallest(dtype))
+        return min(_FLOAT16_NORMAL, shares * gain * dtypes.smallest(dtype))
 
     losses = map(lost, problem.expected, seen.dtypes)
     if all(

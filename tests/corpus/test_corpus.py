@@ -124,10 +124,13 @@ def test_a_cuda_file_is_pointed_to_the_commands_that_can_check_it(cli, monkeypat
     assert status == 2 and all(f"gpuemu {command}" in err for command in ("run", "cases", "check"))
 
 
-def test_jaxs_own_float16_softmax_gradient_loses_a_term():
+def test_the_frameworks_own_float16_functions_that_are_widened_need_it():
     import jax
     import numpy as np
+    import torch
 
+    zeros = np.zeros(65537, np.float16)
+    assert np.isinf(jax.jit(jax.nn.logsumexp)(zeros)) and torch.from_numpy(zeros).logsumexp(0).isinf()
     _, pullback = jax.vjp(jax.nn.softmax, np.zeros((1, 4096), np.float16))
     assert (
         pullback(np.ones((1, 4096), np.float16))[0] == 2.0**-12

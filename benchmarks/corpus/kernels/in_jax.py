@@ -8,6 +8,11 @@ import jax.numpy as jnp
 _jit = functools.partial(jax.jit, static_argnames="variant")
 
 
+def _not_float16(x):
+    """There the sum of a long row overflows: see docs/evidence.md."""
+    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+
+
 @_jit
 def gelu(x, *, variant):
     return jax.nn.gelu(x, approximate=variant == "tanh_for_erf")
@@ -15,13 +20,12 @@ def gelu(x, *, variant):
 
 @_jit
 def softmax(x, *, variant):
-    # In float16 JAX's own gradient is wrong: see docs/evidence.md.
-    return jax.nn.softmax(x.astype(jnp.float32) if x.dtype == jnp.float16 else x).astype(x.dtype)
+    return jax.nn.softmax(_not_float16(x)).astype(x.dtype)
 
 
 @_jit
 def logsumexp(x, *, variant):
-    return jax.nn.logsumexp(x, axis=-1)
+    return jax.nn.logsumexp(_not_float16(x), axis=-1).astype(x.dtype)
 
 
 @_jit

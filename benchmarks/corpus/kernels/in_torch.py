@@ -48,7 +48,8 @@ def log_softmax(x, *, variant):
 
 
 def logsumexp(x, *, variant):
-    return torch.logsumexp(x, -1)
+    # In float16 its own sum overflows: see docs/evidence.md.
+    return torch.logsumexp(x.float() if x.dtype == torch.float16 else x, -1).to(x.dtype)
 
 
 def cross_entropy(x, labels, *, variant):
