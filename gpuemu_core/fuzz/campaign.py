@@ -179,7 +179,7 @@ class Campaign:
         is_live = record.origin == "live" or "drift" in record.case.verdict.details
         self.subject = replace(self.subject, is_live=is_live)
         try:
-            return self._replay(self.stored_case(record), ended)
+            return self._replay(Case.from_record(self.subject.op, record), ended)
         finally:
             self.subject = replace(self.subject, is_live=usual)
 
@@ -196,19 +196,6 @@ class Campaign:
             if results[-1].status == "fail":
                 return results[-1]
         return next((result for result in results if result.status == "pass"), results[0])
-
-    def stored_case(self, record: Record) -> Case:
-        op = self.subject.op
-        arrays = failures.read_snapshot(record)
-        inputs = failures.with_prefix(arrays, failures.INPUT)
-        if inputs.keys() - {param.name for param in op.arrays} - op.state:
-            raise UsageError(
-                f"{record.path} holds inputs of {record.header.signature}, not of {op.signature}"
-            )
-        scalars = {name: _scalar(value, op, name) for name, value in record.case.scalars.items()}
-        case = Case(op, **record.recipe, inputs={**scalars, **inputs})
-        case.placements = record.placements
-        return case
 
     def attempt(
         self,
@@ -330,12 +317,6 @@ def _is_strided(layout: Layout) -> bool:
 
 def _ended(verdict: Verdict) -> Observation:
     return Observation(error=KernelFault(verdict.kind or "crash", verdict.message))
-
-
-def _scalar(value: Any, op: Op, name: str) -> Any:
-    """JSON holds an infinite float as text."""
-    is_float = any(param.name == name and param.scalar_type == "float" for param in op.inputs)
-    return float(value) if is_float and isinstance(value, str) else value
 
 
 def _portable(target: str) -> str:

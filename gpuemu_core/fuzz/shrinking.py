@@ -121,7 +121,7 @@ def _build(campaign: Campaign, draft: Mapping[str, Any]) -> Case | None:
     """The snapshot itself while the recipe is unchanged. None if no smaller sizes meet the constraints."""
     record = read_record(Path(draft["path"]))
     op, recipe = campaign.subject.op, dict(draft["recipe"])
-    case = campaign.stored_case(record)
+    case = Case.from_record(op, record)
     if recipe != record.recipe:
         wishes = {name: size for name, size in recipe["sizes"].items() if isinstance(size, int)}
         order = sorted(wishes, key=lambda name: wishes[name] / max(case.sizes[name], 1))

@@ -14,7 +14,7 @@ from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.base.rng import Rng, derive
 from gpuemu_core.inputs import scalars as scalar_table
 from gpuemu_core.inputs.adjustments import adjusted
-from gpuemu_core.inputs.plans import unpack
+from gpuemu_core.inputs.plans import FIRST_SEED, unpack
 from gpuemu_core.inputs.shapes import draw_sizes
 from gpuemu_core.model import layouts as layout_table
 from gpuemu_core.model.domains import Between, Domain, Draw
@@ -25,6 +25,7 @@ from gpuemu_core.model.signature import LEADING, SCALAR_TYPES, Param, leading_na
 from gpuemu_core.model.solver import solve
 from gpuemu_core.model.values import FAMILIES
 from gpuemu_core.ops import resolve_op
+from gpuemu_core.store import failures
 
 UPSTREAM = "<upstream>"  # The key in `layouts` for the gradients that flow into the outputs.
 
@@ -76,8 +77,11 @@ class Case:
 
     @classmethod
     def from_seed(cls, op: Op | str, seed: int | str) -> Case:
-        """The case that a campaign ran under this seed."""
+        """The case that a campaign ran under this seed. A steered one is read from its stored failure."""
         op, seed = resolve_op(op), parse_seed(seed)
+        for record in failures.Store().listing(seed).records if seed < FIRST_SEED else ():
+            if record.origin == "fuzz" and record.header.signature == op.signature:
+                return cls.from_record(op, record)
         plan = unpack(seed)
         rank = plan.rank if any(param.leading for param in op.inputs) else 0
         rows = [axes[0] for param in op.arrays if len(axes := param.axes(rank)) > 1]
@@ -93,6 +97,23 @@ class Case:
             config=plan.config,
             seed=seed,
         )
+
+    @classmethod
+    def from_record(cls, op: Op, record: failures.Record) -> Case:
+        inputs = failures.with_prefix(failures.read_snapshot(record), failures.INPUT)
+        if inputs.keys() - {param.name for param in op.arrays} - op.state:
+            raise UsageError(
+                f"{record.path} holds inputs of {record.header.signature}, not of {op.signature}"
+            )
+        # JSON holds an infinite float as text.
+        floats = {param.name for param in op.inputs if param.scalar_type == "float"}
+        scalars = {
+            name: float(value) if name in floats and isinstance(value, str) else value
+            for name, value in record.case.scalars.items()
+        }
+        case = cls(op, **record.recipe, inputs={**scalars, **inputs})
+        case.placements = record.placements
+        return case
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

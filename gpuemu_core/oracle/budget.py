@@ -167,6 +167,7 @@ class Budget:
         # For each output, the most that each probe has found.
         self.terms = [{probe.name: np.zeros(()) for probe in PROBES} for _ in self._base]
         self.values = self._base
+        self.widened = 1.0  # by a calibration, which holds beside a jump too
         self._draws = dict.fromkeys((probe.name for probe in PROBES), 0)
 
     def grow(self, rounds: range, unfit: Callable[[], int] | None = None) -> Iterator[None]:
@@ -241,7 +242,7 @@ class Budget:
         delta = self._delta(self._unit, 2 * math.isqrt(self._summed))  # a sum's usual error, not its worst
         base = self._rounding(index, values, delta) + 4 * delta * typical
         jumping = dict.fromkeys((input_rounding.name, step_rounding.name, far_slope.name), np.zeros(()))
-        return self._total(base, {**terms, **jumping}, delta)
+        return self.widened * self._total(base, {**terms, **jumping}, delta)
 
     def disturbed(self, times: float) -> tuple[list[np.ndarray], Arithmetic]:
         """Inputs and steps that err this many times as much as the kernel's may."""

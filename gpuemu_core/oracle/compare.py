@@ -64,7 +64,9 @@ def compare(
         uses_budget = tolerance.scale >= 1 and not (tolerance.is_explicit or tolerance.measuring)
         if uses_budget and (verdict := plainly_right(problem, outputs, names, precision)) is not None:
             return verdict
-        return _verdict(Evidence(problem, outputs, names, precision), tolerance)
+        seen = Evidence(problem, outputs, names, precision)
+        seen.budget.widened = max(1.0, tolerance.scale)
+        return _verdict(seen, tolerance)
 
 
 def scores_of(comparison: Comparison) -> np.ndarray:

@@ -94,7 +94,7 @@ def scales_and_pads_before_it_checks_a_size(x):
     doubled = torch.nn.functional.pad(2 * x.float(), (0, 3), value=-1e4)
     width = x.shape[-1]
     assert width % 2 == 0 and doubled.is_cuda
-    return silu(doubled[:, :width] / 2).to(x.dtype)
+    return silu(doubled[..., :width] / 2).to(x.dtype)
 
 
 @right("matmul", iterations=8, device="cpu")

@@ -15,7 +15,7 @@ def test_a_picky_kernel_gets_cases_that_it_takes():
     assert result.ok and result.passed + result.inconclusive == 20 and 30 < result.rejected <= 40
 
 
-def test_its_bug_is_found_under_an_ordinary_seed():
+def test_its_bug_is_found_under_a_seed_that_makes_it_again():
     def first_tile_only(x):
         y = picky(x)
         y[64:] = 0

@@ -185,5 +185,8 @@ def test_a_steered_failure_replays_and_shrinks_from_its_record(cli, tmp_path, mo
     assert cli("reproduce", failure["seed"])[0] == 1
     cli("minimize", failure["seed"], "-o", "shrunk.py")
     assert "437." in Path("shrunk.py").read_text() or "planted" in Path("shrunk.py").read_text()
+    x = gpuemu.Case.from_seed("relu", failure["seed"]).inputs["x"]
+    assert list(x.shape) == failure["shapes"]["x"] and ((x > 437) & (x < 437.5)).any()
+    Path(failure["stored"]).unlink()
     with pytest.raises(gpuemu.UsageError, match="only from its stored failure"):
         gpuemu.Case.from_seed("relu", failure["seed"])
