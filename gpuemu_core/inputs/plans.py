@@ -106,9 +106,7 @@ def case_seed(op: Op, campaign_seed: int, index: int, strategy: str | Sequence[s
 
 
 def _not_a_seed(seed: int) -> UsageError:
-    advice = "; a steered case is made only from its stored failure, and none of this op has that seed" * (
-        seed < FIRST_SEED
-    )
+    advice = "; a steered case is made only from its stored failure" * (seed < FIRST_SEED)
     return UsageError(f"{format_seed(seed)} is not the seed of a case that this gpuemu can make{advice}")
 
 

@@ -125,7 +125,19 @@ def _verdict(seen: Evidence, tolerance: Tolerance) -> Verdict:
         verdict = _passed(seen).needing(*[excuses.near_miss.name] * last_rounds)
         leaning = _leaning(seen) if verdict.ok and tolerance.scale == 1 else None
         return verdict if leaning is None else leaning
+    if is_near and not seen.refuted and _rounding_decides(seen):
+        return _unjudged(seen, "rounding alone decides the elements that differ", excuses.near_miss.name)
     return _appeal(seen)
+
+
+def _rounding_decides(seen: Evidence) -> bool:
+    """Where it picks the winner of a softmax, no number of probes is sure to meet every outcome."""
+    for index, (error, limit) in enumerate(zip(seen.errors, seen.limits, strict=True)):
+        size, unfit = seen.problem.sizes[index], error > limit
+        moved = np.broadcast_to(seen.budget.near(index), unfit.shape)[unfit]
+        if (moved < size.mean(where=np.isfinite(size)) / 2).any():
+            return False
+    return True
 
 
 def _in_another_form(seen: Evidence) -> str | None:

@@ -21,7 +21,7 @@ _DRAWS = 8
 _TRANSFORM_STEPS = 32
 _CURVED_GAIN = 4
 # One instruction adds eight terms or more and then cuts, which costs as much as two roundings.
-_LONG_SUM, _TERMS_PER_CUT = 1024, 4
+_LONG_SUM, _TERMS_PER_CUT = 256, 4
 _MOST_ALIKE = 4  # axes of one length, each subset of which is tried
 
 
@@ -189,7 +189,9 @@ def partial_sums(seen: Evidence) -> list[np.ndarray]:
             so_far = problem.probe([begun if index == at else x for index, x in enumerate(problem.wide)])
             sizes = [np.abs(np.where(np.isfinite(each), each, 0)) for each in so_far]
             levels = list(map(np.maximum, levels or sizes, sizes or levels))
-    return [seen.budget.sum_error / _TERMS_PER_CUT * level for level in levels]
+    # cuBLAS may split a half product, and round each part to half. Code that was read is known not to.
+    parts = 2 * seen.precision.unit * (seen.precision.in_half and not seen.precision.known)
+    return [(seen.budget.sum_error / _TERMS_PER_CUT + parts) * level for level in levels]
 
 
 OTHER_FORMS = (closed_gate, log_domain, through_transform, partial_sums)

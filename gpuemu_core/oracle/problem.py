@@ -18,6 +18,7 @@ _HUGE, _TINY = 2.0**40, 2.0**-60
 _SHRINK = 2.0**-10
 _FEW = 32  # elements: so few can look independent by chance
 _ELEMENTWISE = -1  # its key in `affine`, beside the inputs' numbers
+_FEW = 64  # elements
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,15 +136,23 @@ class Problem:
     def curved(self) -> list[int]:
         """The float inputs in which f is not affine."""
         rng, unknown = Rng(0, "affine"), set(self.floats) - self.affine.keys()
-        others = self.map_floats(lambda values: rng.gaussian(values.shape)) if unknown else []
-        middle = self.probe(others) if unknown else []
-        for index in unknown:
-            ends = [self.probe([*others[:index], others[index] * k, *others[index + 1 :]]) for k in (0, 2)]
-            along = [ends[0], middle, ends[1]]
-            self.affine[index] = all(along) and all(
-                bool(np.all(np.abs(zero + two - 2 * one) <= 1e-9 * (1 + np.abs(two))))
-                for zero, one, two in zip(*along, strict=True)
-            )
+        point = self.map_floats(lambda values: rng.gaussian(values.shape)) if unknown else []
+        # A few elements may all lie on the straight side of a function such as ELU.
+        is_small = any(self.wide[index].size < _FEW for index in unknown)
+        points = [point, *[[-x if at in self.floats else x for at, x in enumerate(point)]] * is_small]
+        is_affine = dict.fromkeys(unknown, True)
+        for others in points if unknown else ():
+            middle = self.probe(others)
+            for index in unknown:
+                ends = [
+                    self.probe([*others[:index], others[index] * k, *others[index + 1 :]]) for k in (0, 2)
+                ]
+                along = [ends[0], middle, ends[1]]
+                is_affine[index] &= all(along) and all(
+                    bool(np.all(np.abs(zero + two - 2 * one) <= 1e-9 * (1 + np.abs(two))))
+                    for zero, one, two in zip(*along, strict=True)
+                )
+        self.affine.update(is_affine)
         return [index for index in self.floats if not self.affine[index]]
 
     @functools.cached_property

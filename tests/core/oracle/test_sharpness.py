@@ -171,3 +171,39 @@ def test_a_transform_may_take_two_rows_at_once():
     right = np.stack([both.real, both.imag]).astype(np.float32)
     assert gpuemu.check(op, (x, w), right).ok
     assert not gpuemu.check(op, (x, w), right * np.float32([[1], [1.2]])).ok
+
+
+@pytest.mark.parametrize("x", [-2.9e-4, -5.25e-4, -1e-5])
+def test_one_element_does_not_make_a_function_look_straight(x):
+    x = np.array([x], np.float32)
+    assert gpuemu.check("elu", x, np.exp(x) - 1 - np.float32(2.0**-24)).status != "fail"
+    assert gpuemu.check("elu", x, np.exp(x) - np.float32(1.001)).status == "fail"
+
+
+def test_a_library_may_round_the_parts_of_a_split_half_product():
+    sizes = {"M": 72, "K": 1312, "N": 100}
+    a, b = gpuemu.Case("matmul", sizes=sizes, dtype="bfloat16", values="sorted").inputs.values()
+
+    def in_parts(count, total):
+        for x, y in zip(np.split(a, count, 1), np.split(b, count), strict=True):
+            total = total + (x.astype(np.float32) @ y.astype(np.float32)).astype(a.dtype)
+        return total.astype(a.dtype)
+
+    assert "partial_sums" in gpuemu.check("matmul", (a, b), in_parts(2, np.float32(0))).rules
+    assert gpuemu.check("matmul", (a, b), in_parts(328, a.dtype.type(0))).status == "fail"
+
+
+def test_a_near_miss_proves_nothing_where_rounding_picks_a_softmaxs_winner():
+    import torch
+
+    def attention(q, k, v):
+        scores = q @ k.transpose(-1, -2) * q.shape[-1] ** -0.5
+        return torch.softmax(scores, -1, dtype=torch.float32).to(v.dtype) @ v
+
+    values = {"q": "large_mean", "k": "large_mean"}
+    layouts, sizes = {"k": "broadcast"}, {"...": [31], "M": 63, "N": 63, "D": 32}
+    case = gpuemu.Case(
+        "attention", sizes=sizes, dtype="bf16", values=values, layouts=layouts, seed=0x763FE54EA822DB37
+    )
+    with pytest.raises(gpuemu.ValidationError, match="nothing was checked"):
+        gpuemu.assert_valid(attention, case, framework="torch", device="cpu")
