@@ -12,6 +12,7 @@ from benchmarks import studies
 from benchmarks.rare_faults import faults
 from benchmarks.rare_faults.faults import HALVES, Fault
 from benchmarks.studies import Row, Task
+from gpuemu_core.adapters.detect import detect_framework
 from gpuemu_core.base.files import write_atomically
 
 RUNS = ("default", "blind", "twin")
@@ -21,12 +22,16 @@ RESULTS = faults.HERE / "results"
 Record = Mapping[str, Any]
 
 
+def _device(fault: Fault) -> str:
+    return "cpu" if detect_framework(fault.faulty()) == "numpy" else "emulated"
+
+
 def has_witness(fault: Fault) -> bool:
     """Whether its witness fails the faulty kernel. If it does not pass the right one, this raises."""
     case = gpuemu.Case(fault.op, **fault.witness)
-    gpuemu.assert_valid(fault.right(), case, device="emulated")
+    gpuemu.assert_valid(fault.right(), case, device=_device(fault))
     try:
-        gpuemu.assert_valid(fault.faulty(), case, device="emulated")
+        gpuemu.assert_valid(fault.faulty(), case, device=_device(fault))
     except gpuemu.ValidationError as error:
         return error.verdict is not None and error.verdict.status == "fail"
     return False
@@ -42,7 +47,7 @@ def work(half: str, name: str, run: str, seed: int) -> Row:
         studies.WORK / "rare_faults" / name / run,
         until_caught=run != "twin",
         seed=seed,
-        device="emulated",
+        device=_device(fault),
         strategy="blind" if run == "blind" else None,
     )
     statuses = [case.status for case in result.cases]
