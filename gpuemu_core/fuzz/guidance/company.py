@@ -26,7 +26,9 @@ class Company:
         self._met = [(target, cases) for target, cases in found if cases.any()]
         self._ranks = [f"{RANK} == {rank}" for rank in self._taken.ranks if len(self._taken.ranks) > 1]
         self._layouts = [f"{IS}{name} == 1" for name in self._taken.layouts]
-        self._dtypes = [f"{IS}{name} == 1" for name in self._taken.dtypes]
+        # float32 comes second, so that a target with two cases has two widths of element.
+        dtypes = sorted(self._taken.dtypes[1:], key=lambda name: name != "float32")
+        self._dtypes = [f"{IS}{name} == 1" for name in (*self._taken.dtypes[:1], *dtypes)]
         sides = [target.goals[0] for target, _ in found if target.wanted == SIDE]
         self._tests = list(dict.fromkeys([*sides, *self._layouts, *self._dtypes, *self._ranks]))
 

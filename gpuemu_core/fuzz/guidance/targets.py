@@ -6,7 +6,7 @@ import ast
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -20,6 +20,7 @@ SIDE, _NAMED_SIZE, _EDGE = 6, 3, 2
 _MOST_DIVISORS = 2
 _MOST_AXES, _MOST_TOGETHER = 4, 3
 _TRIPS = range(2, 9)
+_LONG_ROW, _VECTORS = 1024, (2, 4, 8)
 _SMALL, _LIKELY_A_COUNT = 4, 2**13
 _ORDERS = {ast.Lt: -1, ast.LtE: 1, ast.Gt: 1, ast.GtE: -1}  # the side of equality on which the answer differs
 
@@ -67,7 +68,27 @@ def size_targets(history: History) -> list[Target]:
     for each, came in history.constants.items():
         if each.role != "value" and ((each.file, each.line), each.value) not in explained:
             loose[each] = frozenset(came)
-    return [*found, *_from_constants(history, loose), *_strided_batches(history)]
+    return [
+        *found,
+        *_from_constants(history, loose),
+        *_strided_batches(history),
+        *_half_aligned(history, loose),
+    ]
+
+
+def _half_aligned(history: History, constants: Iterable[Constant]) -> Iterator[Target]:
+    """Long rows that suit one width of vector and not the next, since such loads often begin past some length."""
+    named = sorted(
+        {
+            int(each.value)
+            for each in constants
+            if each.role == "size" and _LONG_ROW < each.value <= _LIKELY_A_COUNT
+        }
+    )
+    every = frozenset(range(len(history.rows)))
+    for axis, bound, width in itertools.product(history.dims[:1], (_LONG_ROW, *named[-2:]), _VECTORS):
+        goals = (f"{axis} % {2 * width} == {width}", f"{axis} > {bound}")
+        yield Target(("a row's alignment", 0), goals, _EDGE, every, is_optional=True)
 
 
 def _strided_batches(history: History) -> Iterator[Target]:

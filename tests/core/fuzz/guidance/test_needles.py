@@ -120,6 +120,11 @@ def test_steering_finds_what_dealing_misses(kernel):
     assert blind.passed > 90 and not blind.failed and not any(case.aimed_at for case in blind.cases)
 
 
+def test_long_rows_of_each_alignment_are_tried_though_no_line_names_them():
+    widths = [case.sizes["H"] for case in gpuemu.fuzz(lambda x: -x, ROWS, framework="numpy").cases]
+    assert {2, 4, 8} <= {width & -width for width in widths if width > 1024}
+
+
 def test_a_campaign_follows_from_its_seed_and_its_kernel():
     runs = [until_it_fails(nested, ROWS, seed=seed).to_json(every_case=True)["cases"] for seed in (0, 0, 1)]
     assert runs[0] == runs[1] != runs[2] and any(case["aimed_at"] for case in runs[0])
