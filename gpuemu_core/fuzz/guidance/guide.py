@@ -136,7 +136,9 @@ class Guide:
         self._values = list(value_targets(history)) if self._steers_values else []
         for each in self._values:
             steer = partial(self._with_values, each)
-            self._wanted.append(_Wanted((each.steering, each.need), 1, 0, each.is_optional, steer))
+            wanted = _Wanted((each.steering, each.need), 1, 0, each.is_optional, steer)
+            # The optional ones are few, and must not wait behind every optional size.
+            self._wanted.insert(0 if each.is_optional else len(self._wanted), wanted)
 
     def _is_rare(self, cases: np.ndarray, wanted: int) -> bool:
         history = self._history

@@ -68,11 +68,12 @@ def size_targets(history: History) -> list[Target]:
     for each, came in history.constants.items():
         if each.role != "value" and ((each.file, each.line), each.value) not in explained:
             loose[each] = frozenset(came)
+    # Optional targets are taken in order, and guesses from loose numbers would use up every place.
     return [
+        *_half_aligned(history, loose),
+        *_strided_batches(history),
         *found,
         *_from_constants(history, loose),
-        *_strided_batches(history),
-        *_half_aligned(history, loose),
     ]
 
 
