@@ -242,7 +242,7 @@ class Budget:
         delta = self._delta(self._unit, 2 * math.isqrt(self._summed))  # a sum's usual error, not its worst
         base = self._rounding(index, values, delta) + 4 * delta * typical
         jumping = dict.fromkeys((input_rounding.name, step_rounding.name, far_slope.name), np.zeros(()))
-        return self.widened * self._total(base, {**terms, **jumping}, delta)
+        return np.asarray(self.widened * self._total(base, {**terms, **jumping}, delta))
 
     def disturbed(self, times: float) -> tuple[list[np.ndarray], Arithmetic]:
         """Inputs and steps that err this many times as much as the kernel's may."""

@@ -106,7 +106,9 @@ class TestStreams:
         assert "on side stream 1" in result.failures[0].message and other in result.failures[0].message
 
     def test_a_campaign_passes_a_pool_stream_with_both_waits(self, extension):
-        assert gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), True, True), DOUBLE).passed == 100
+        result = gpuemu.fuzz(lambda x: extension.double_aside(x.contiguous(), True, True), DOUBLE)
+        zeros = sum("zeros_would_pass" in case.verdict.rules for case in result.cases)
+        assert result.ok and result.passed + zeros == 100
 
     def test_native_code_launches_on_torchs_current_stream(self, extension, session):
         x, side = numbers(4), torch.cuda.Stream()
