@@ -37,6 +37,15 @@ class Weights(dict[int, tuple[Any, Any]]):
             yield
         finally:
             _current.reset(token)
+            self._hide_from_graphs()
+
+    def _hide_from_graphs(self) -> None:
+        """A graph that is being traced notes each variable that is read, and fails to run once that is freed."""
+        graph = tf.compat.v1.get_default_graph() if self and tf.executing_eagerly() else None
+        while isinstance(graph, tf.__internal__.FuncGraph):
+            for _, variable in self.values():
+                graph._watched_variables.discard(variable)
+            graph = graph.outer_graph
 
     def seen_by(self, reference: Function) -> Function:
         """The reference, reading the stand-ins of whatever variables it closes over."""

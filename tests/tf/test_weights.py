@@ -1,10 +1,13 @@
 """A check that is made while tracing does not rely on weights that are still all ones or all zeros."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from gpuemu_tf import made_up_weights
 from tests.adapters.counting import tally, validated
 from tests.live.support import normal
 
@@ -90,3 +93,16 @@ def test_a_reference_with_its_own_copy_of_a_weight_raises_no_alarm():
     )
     tf.function(checked)(X)
     assert tally(stats) == (1, 0)
+
+
+def test_a_graph_does_not_depend_on_the_weights_that_stood_in(monkeypatch):
+    made, make = [], made_up_weights.private_variable
+    monkeypatch.setattr(made_up_weights, "private_variable", lambda x: made.append(make(x)) or made[-1])
+    checked, stats = validated(make_norm(True), "rmsnorm")
+    model = keras.Sequential([keras.Input((8,)), checked()])
+    step = tf.function(lambda x: model(x), jit_compile=True, autograph=False)
+    first = step(X)
+    assert made and tally(stats)[0]
+    made.clear()  # They had outlived the tracing, as they may while a check waits.
+    gc.collect()
+    np.testing.assert_array_equal(tf.function(lambda x: step(x), autograph=False)(X), first)
