@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gpuemu.cli import calibrate, ci, exchange, failures, fuzz, info, judge
+from gpuemu.cli import calibrate, ci, exchange, failures, fuzz, info, judge, listing
 from gpuemu_core.base.errors import EXIT_INTERRUPTED, EXIT_USAGE, UsageError
 from gpuemu_core.plugin.hooks import hook
 
@@ -28,7 +28,7 @@ def build_app() -> typer.Typer:
         fuzz.fuzz,
         failures.reproduce,
         failures.minimize,
-        failures.failures,
+        listing.failures,
         calibrate.calibrate,
         ci.ci,
         ci.merge,

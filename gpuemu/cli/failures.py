@@ -1,4 +1,4 @@
-"""`gpuemu reproduce`, `minimize` and `failures`."""
+"""`gpuemu reproduce` and `minimize`."""
 
 from __future__ import annotations
 
@@ -91,25 +91,6 @@ def minimize(
         text, {**data, **shrunk.case.to_json(), "attempts": shrunk.attempts, "test_file": str(path)}, as_json
     )
     raise typer.Exit(EXIT_FAULT)
-
-
-def failures(as_json: Json = False) -> None:
-    """List the stored failures."""
-    store = Store()
-    listing = store.listing()
-    lines = [
-        f"{format_seed(r.case.seed)}  {r.header.kernel}  {r.case.kind}  {r.case.arguments}"
-        for r in listing.records
-    ]
-    lines += [f"unreadable: {problem}" for problem in listing.damaged.values()]
-    data = {
-        "format": JSON_FORMAT,
-        "failures": [
-            {**r.header.to_json(), **r.case.to_json(), "created": r.created} for r in listing.records
-        ],
-        "unreadable": [{"path": str(path), "message": problem} for path, problem in listing.damaged.items()],
-    }
-    emit("\n".join(lines) or f"No failures in {store.folder}", data, as_json)
 
 
 def _shrunk(
