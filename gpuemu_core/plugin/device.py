@@ -17,6 +17,7 @@ import numpy as np
 from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported
 from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.model.trace import Tensor, Trace
 
 SHORT_GRID = "by the blocks that ran, the whole grid"  # how such a doubt begins
 
@@ -72,6 +73,7 @@ class SessionRequest:
     # Launches are recorded and do nothing, and `empty` gives zeros: what is left is the framework's work.
     muted: bool = False
     records_coverage: bool = False
+    trace: Trace | None = field(default=None, compare=False)
 
 
 class Session(Protocol):
@@ -98,6 +100,9 @@ class Session(Protocol):
 
     def unknown(self, tensor: Any) -> np.ndarray:
         """Under a `sample`, which elements of a small result were not computed. It may then go to the host."""
+
+    def traced(self, name: str, tensor: Any) -> Tensor | None:
+        """Emulated only: where a tensor lies, as a trace knows it. None if it is not on the device."""
 
     def exact_values(self, tensor: Any) -> np.ndarray | None:
         """In an `exact` session, a result in float64; None if anything rounded it on the way."""

@@ -21,6 +21,7 @@ from gpuemu_core.model.coverage import Coverage
 from gpuemu_core.model.layouts import Layout, dense_strides
 from gpuemu_core.model.observation import DeviceRecord, Effects, Observation
 from gpuemu_core.model.registration import suspended
+from gpuemu_core.model.trace import Trace
 from gpuemu_core.oracle.references import differentiable_inputs
 from gpuemu_core.plugin.adapter import Placed, Pullback
 from gpuemu_core.plugin.device import Session, SessionRequest
@@ -46,19 +47,20 @@ def call_kernel(
     reuse: Mapping[str, Placed] | None = None,
     exact: bool = False,
     rounds_loop_sums: bool = False,
+    trace: Trace | None = None,
 ) -> Call:
-    """With `reuse`, the values go into an earlier call's arrays."""
+    """With `reuse`, the values go into an earlier call's arrays. An emulated device fills `trace`."""
     arrays = {name: value for name, value in case.inputs.items() if isinstance(value, np.ndarray)}
     used = [dtypes.name_of(array.dtype) for array in arrays.values()]
     reported: list[KernelFault | Unsupported | Warning] = []
     with (
         suspended(),
         subject.adapter.calling(subject.device, used, reported.append),
-        _session(subject, case, exact, rounds_loop_sums) as session,
+        _session(subject, case, exact, rounds_loop_sums, trace) as session,
     ):
         recorder = Recorder() if subject.records_coverage and not exact else None
         run = _Run(subject, case, session, exact)
-        run.call = recorder.call if recorder else operator.call
+        run.call, run.trace = recorder.call if recorder else operator.call, trace
         for name, values in arrays.items():
             run.place(name, name, values, (reuse or {}).get(name))
         observation, raised = Observation(), None
@@ -114,6 +116,7 @@ class _Run:
         self.skipped: list[np.ndarray] = []
         self.entered = False
         self.call: Callable[..., Any] = operator.call  # makes the calls that are recorded
+        self.trace: Trace | None = None
         self.launched_forward: int | None = None  # set once the backward pass begins
 
     def record(self) -> DeviceRecord:
@@ -149,6 +152,7 @@ class _Run:
         else:
             earlier.write(values)
         self.placed[name], self.before[name] = earlier, values
+        self._trace(name, earlier.array)
         return earlier.array
 
     def forward(self, wrt: Sequence[str]) -> tuple[Sequence[Any], Pullback | None]:
@@ -238,6 +242,7 @@ class _Run:
         adapter = self.subject.adapter
         collecting: AbstractContextManager[object] = contextlib.nullcontext()
         if self.session and adapter.owns(result):
+            self._trace(label, result)
             self.session.check_written(result)
             self.skipped += [self.session.unknown(result)] if self.subject.sample else []
             collecting = self.session.collecting(result)
@@ -247,6 +252,10 @@ class _Run:
         except UsageError as error:
             raise KernelFault("dtype", str(error)) from None
 
+    def _trace(self, name: str, array: Any) -> None:
+        if self.trace and self.session and (tensor := self.session.traced(name, array)):
+            self.trace.tensors[name] = tensor
+
     def _wide(self, result: Any, plain: np.ndarray) -> np.ndarray | None:
         if not self.exact or not dtypes.is_float(plain.dtype):
             return plain
@@ -255,7 +264,9 @@ class _Run:
 
 
 @contextlib.contextmanager
-def _session(subject: Subject, case: Case, exact: bool, rounds_loop_sums: bool) -> Iterator[Session | None]:
+def _session(
+    subject: Subject, case: Case, exact: bool, rounds_loop_sums: bool, trace: Trace | None
+) -> Iterator[Session | None]:
     options = subject.options
     found = None
     if subject.adapter.name == "torch" and subject.device != "cpu":
@@ -272,6 +283,7 @@ def _session(subject: Subject, case: Case, exact: bool, rounds_loop_sums: bool) 
             sample=subject.sample,
             muted=subject.muted,
             records_coverage=subject.records_coverage and not exact,
+            trace=trace,
         )
         found = find_session(request)
         if found is None and subject.device == "emulated":

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.traces import Tensor
 from gpuemu_device.formats import numpy_dtype
 
 # The state of a byte: 0 is defined, and 1 to 127 mean "computed from unwritten memory".
@@ -138,6 +139,11 @@ class View:
             else:
                 merged.append((size, stride))
         return merged
+
+    def traced(self, name: str) -> Tensor:
+        size = self.itemsize
+        strides = tuple(stride * size for stride in self.strides)
+        return Tensor(name, self.buffer, self.offset * size, self.shape, strides, size)
 
     def covers_buffer(self) -> bool:
         count = self.buffer.nbytes // self.itemsize

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from gpuemu_core.sdk.traces import Place
 from gpuemu_device.buffers import Buffer, View
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
 from gpuemu_device.pages import project_reads
@@ -90,7 +91,7 @@ class Launcher:
             if session.request.muted and not (library or session.tuning.is_generated):
                 return
             with tracing(trace):
-                result = execute(sizes)
+                result = self._traced(sizes, execute) if session.trace else execute(sizes)
             self.issue(launch_touches(result.read, result.written, trace, self._arguments))
         session.lost |= result.share is not None
         if session.request.sample and (library or result.share):
@@ -113,6 +114,20 @@ class Launcher:
     def watch_frees(self) -> Callable[[], None]:
         """For a graph: what raises at a replay if any tensor that was reached so far has been freed."""
         return frozen.watch_frees(self._kernel, self._locate, self._reached)
+
+    def _traced(self, grid: Grid, execute: Callable[[Grid], LaunchResult]) -> LaunchResult:
+        session = self._session
+        assert session.trace is not None
+        tensors = [view.traced(name) for name, view in self._arguments]
+        work = session.trace.begin(self._kernel, Place(*self._locate()), grid, tensors)
+        session.work = work if work.room else None
+        try:
+            result = execute(grid)
+        finally:
+            session.work = None
+        for buffer in result.written:
+            work.writes[buffer] = [place for written, place in result.store_lines if written is buffer]
+        return result
 
     def _access(self, touched: Touched) -> Access:
         if allocation := self._reached.get(touched.buffer):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuemu_core.sdk.kernels import Narrowing
+from gpuemu_core.sdk.traces import Place
 from gpuemu_device.buffers import Buffer
 
 Grid = tuple[int, int, int]
@@ -27,6 +28,7 @@ class LaunchResult:
     share: float | None = None  # of its blocks that ran, if it was sampled and left some values unknown
     # Where another engine may see a race that does no harm. None stands for every line.
     excused_lines: frozenset[int | None] = frozenset()
+    store_lines: tuple[tuple[Buffer, Place], ...] = ()  # the lines that may have written each buffer
 
 
 def checked_grid(grid: Sequence[int]) -> Grid:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, one_line
 from gpuemu_core.sdk.kernels import Coverage, DeviceRecord, EngineRun, Launch, Narrowing, SessionRequest
+from gpuemu_core.sdk.traces import Trace, Work
 from gpuemu_device.archs import Arch
 from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.streams.timeline import Timeline
@@ -53,6 +54,7 @@ class Recording:
         self.replayable = False  # some launch could be run again in float64
         self.lost = False  # under a sample, something was not computed, so undefined may only mean unknown
         self.derailed: bytes | None = None  # the state of a generator that has skipped numbers
+        self.work: Work | None = None  # the launch under way, if its engine is to give it a log
         self._failed_launches: dict[str, str] = {}
         self._narrowings: dict[Narrowing, None] = {}
         self._warnings: dict[str, None] = {}
@@ -64,6 +66,15 @@ class Recording:
         if self.tuning.in_trial:
             return None
         return self._tally or (self.outer.tally if self.outer and self.request.spans != "case" else None)
+
+    @property
+    def trace(self) -> Trace | None:
+        """Likewise where work is kept, if it is to be."""
+        if self.tuning.in_trial:
+            return None
+        return self.request.trace or (
+            self.outer.trace if self.outer and self.request.spans != "case" else None
+        )
 
     @property
     def narrowings(self) -> Sequence[Narrowing] | None:

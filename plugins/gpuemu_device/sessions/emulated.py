@@ -13,6 +13,7 @@ from torch.utils.data._utils.pin_memory import _pin_memory_loop
 
 from gpuemu_core.sdk.basics import KernelFault, UsageError, one_line
 from gpuemu_core.sdk.kernels import SessionRequest, caught_by_name
+from gpuemu_core.sdk.traces import Tensor
 from gpuemu_device.archs import find_arch
 from gpuemu_device.buffers import Buffer
 from gpuemu_device.patches import PatchSet, around
@@ -157,6 +158,10 @@ class EmulatedSession(Recording):
                 return np.zeros(tensor.shape, bool)
             view_of(tensor).mark_written()
             return mask
+
+    def traced(self, name: str, tensor: Any) -> Tensor | None:
+        with unobserved():
+            return view_of(tensor).traced(name) if on_device(tensor) and has_memory(tensor) else None
 
     def exact_values(self, tensor: Any) -> np.ndarray | None:
         with unobserved():

@@ -53,6 +53,9 @@ class GpuSession(Recording):
     def unknown(self, tensor: Any) -> np.ndarray:
         return np.zeros(tensor.shape, bool)
 
+    def traced(self, name: str, tensor: Any) -> None:
+        return None
+
     def exact_values(self, tensor: Any) -> None:
         return None
 

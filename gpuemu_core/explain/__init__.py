@@ -1,0 +1,1 @@
+"""From a stored failure to its cause."""

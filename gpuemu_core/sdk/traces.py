@@ -1,0 +1,19 @@
+"""What an engine records of a traced launch."""
+
+from gpuemu_core.model.trace import (
+    NONE,
+    Access,
+    Accesses,
+    Action,
+    Index,
+    Input,
+    Instruction,
+    Log,
+    Memory,
+    Place,
+    Role,
+    Step,
+    Tensor,
+    Trace,
+    Work,
+)
