@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gpuemu_core.base.audience import Audience
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
+from gpuemu_core.base.showing import KERNEL, REFERENCE
 from gpuemu_core.candidates.tasks import ORIGIN as JUDGED
 from gpuemu_core.exchange.replay import judge_again
+from gpuemu_core.fuzz.first_call import ON_FIRST_CALL, first_turn
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.model.cases import EXTERNAL, CaseResult, Header
 from gpuemu_core.model.options import Job, Options
@@ -102,14 +105,19 @@ def open_record(
 ) -> Header:
     """Another kernel that brings no op of its own is judged by the op of the one that failed."""
     job, header = job_for(record, kernel, op, device), record.header
+    shown = [first_turn(record.case.dtype, record.case.shapes)] * _is_of_first_call(record)
     try:
-        return worker.open(job)
+        return worker.open(job, shown)
     except UsageError as error:
         builtin = find_op(header.op.partition("(")[0])
         inherited = header.op if builtin and builtin.signature == header.signature else header.target
         if NO_OP not in str(error) or inherited in (None, job.target):
             raise
-        return worker.open(replace(job, op=inherited))
+        return worker.open(replace(job, op=inherited), shown)
+
+
+def _is_of_first_call(record: Record) -> bool:
+    return record.case.message.startswith(ON_FIRST_CALL)
 
 
 def reproduce(
@@ -123,16 +131,15 @@ def reproduce(
         return Replay(record.header, *judge_again(record, op))
     arrays = read_snapshot(record)
     if record.origin == JUDGED:
-        return _of_candidate(
-            record, arrays, None if kernel in (record.header.kernel, record.header.target) else kernel
-        )
+        is_its_own = kernel in (record.header.kernel, record.header.target)
+        return _of_candidate(record, arrays, None if is_its_own else kernel, worker.audience)
     saved = saved_call(record, kernel, op)
     if saved is not None and not saved.has_campaign:
-        return _of_saved_call(record, arrays, device)
+        return _of_saved_call(record, arrays, device, worker.audience)
     replay = _of_campaign(worker, record, arrays, kernel, op, device)
     if saved is not None and (replay.case.status == "inconclusive" or not replay.reran):
         # The fault may lie in something that only the failing process had.
-        other = _of_saved_call(record, arrays, device)
+        other = _of_saved_call(record, arrays, device, worker.audience)
         return other if other.reran and other.case.status == "fail" else replay
     return replay
 
@@ -155,7 +162,7 @@ def _of_campaign(
         ):
             raise
         return _from_store(record, arrays, str(error))
-    case = worker.replay(str(record.path))
+    case = _replayed(worker, record, has_values=bool(with_prefix(arrays, INPUT)))
     if case.stored is None:
         case = replace(case, stored=str(record.path), replay=record.case.replay)
     where = f"{header.kernel}, {header.place}"
@@ -176,14 +183,25 @@ def _of_campaign(
     return Replay(header, doubted(record, header, case), True, note)
 
 
+def _replayed(worker: Worker, record: Record, *, has_values: bool) -> CaseResult:
+    turns = (REFERENCE,) if _is_of_first_call(record) else (KERNEL, REFERENCE)
+    case = worker.replay(str(record.path), turns if has_values else ())
+    if not has_values and worker.audience and worker.audience.wants_a_look():
+        found = case.stored and (worker.holding or Path(case.stored).parent) / Path(case.stored).name
+        worker.replay(str(found or record.path), turns)
+    return case
+
+
 def saved_call(record: Record, kernel: str | None, op: str | None) -> Saved | None:
     """None if it has none, or another kernel or op is asked for."""
     is_its_own = op is None and kernel in (None, record.header.kernel, record.header.target)
     return parse(record.call, record.path) if record.call is not None and is_its_own else None
 
 
-def _of_saved_call(record: Record, arrays: dict[str, Any], device: str | None) -> Replay:
-    again = rerun(record, device)
+def _of_saved_call(
+    record: Record, arrays: dict[str, Any], device: str | None, audience: Audience | None
+) -> Replay:
+    again = rerun(record, device, audience)
     if again.case.status == "inconclusive" and not again.has_changed:
         stored = _from_store(record, arrays, "")
         if stored.case.status == "fail":
@@ -192,11 +210,13 @@ def _of_saved_call(record: Record, arrays: dict[str, Any], device: str | None) -
     return Replay(again.header, again.case, again.reran, again.note)
 
 
-def _of_candidate(record: Record, arrays: dict[str, Any], other: str | None) -> Replay:
+def _of_candidate(
+    record: Record, arrays: dict[str, Any], other: str | None, audience: Audience | None
+) -> Replay:
     from gpuemu_core.candidates.replay import run_again  # Every command imports this module.
 
     try:
-        header, case = run_again(record, other)
+        header, case = run_again(record, other, audience)
     except UsageError as error:
         if other is not None:
             raise

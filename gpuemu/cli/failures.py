@@ -9,9 +9,12 @@ from typing import Annotated
 
 import typer
 
+from gpuemu.cli.attending import attended, parse_program
 from gpuemu_core import reproduce as replaying
+from gpuemu_core.base.audience import DebuggerQuit
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
 from gpuemu_core.base.files import write_atomically, write_new
+from gpuemu_core.base.showing import KERNEL, REFERENCE
 from gpuemu_core.base.terminal import Device, Json, OpName, emit
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.fuzz.shrinking import Shrunk, shrink
@@ -28,22 +31,42 @@ Seed = Annotated[str, typer.Argument(help="A failing seed, or a snapshot's path.
 Kernel = Annotated[
     str | None, typer.Option(metavar="TARGET", help="Which kernel's failure, or another kernel to run on it.")
 ]
+_QUIT = (
+    "The debugger was quit or its input ended, so the case was not judged; `continue` goes on to the verdict"
+)
 
 
 def reproduce(
-    seed: Seed, kernel: Kernel = None, op: OpName = None, device: Device = None, as_json: Json = False
+    seed: Seed,
+    kernel: Kernel = None,
+    op: OpName = None,
+    device: Device = None,
+    program: Annotated[
+        str | None,
+        typer.Option(metavar="X[,Y[,Z]]", help="The one Triton program or CUDA block that prints and stops."),
+    ] = None,
+    as_json: Json = False,
 ) -> None:
-    """Run a kernel again on a stored failure."""
-    record = _newest(seed, kernel)
-    with Worker() as worker:
+    """Run a kernel again on a stored failure, with its prints and breakpoints."""
+    record = newest(seed, kernel)
+
+    def replayed(worker: Worker) -> replaying.Replay:
         if record is not None:
-            replay = replaying.reproduce(worker, record, kernel, op, device)
-        else:
-            header = worker.open(
-                Job(str(kernel), op, load_settings().campaign_options(device=device, shapes_from=""))
-            )
-            note = f"Made from the seed, which is not in the store ({header.kernel}, {header.place})"
-            replay = replaying.Replay(header, worker.run_seed(parse_seed(seed)), True, note)
+            return replaying.reproduce(worker, record, kernel, op, device)
+        header = worker.open(
+            Job(str(kernel), op, load_settings().campaign_options(device=device, shapes_from=""))
+        )
+        note = f"Made from the seed, which is not in the store ({header.kernel}, {header.place})"
+        return replaying.Replay(header, worker.run_seed(parse_seed(seed), (KERNEL, REFERENCE)), True, note)
+
+    try:
+        replay = attended(replayed, None if program is None else parse_program(program))
+    except DebuggerQuit:
+        outcome = {"status": "inconclusive", "ok": False, "reran": False, "note": _QUIT}
+        case = replaying.unjudged(record.case, "the debugger was quit").to_json() if record else {}
+        about = record.header.to_json() if record else {"seed": format_seed(parse_seed(seed))}
+        emit(_QUIT, {"format": JSON_FORMAT, **about, **case, **outcome}, as_json)
+        raise typer.Exit(EXIT_UNJUDGED) from None
     emit(replay, replay.to_json(), as_json)
     raise typer.Exit(replay.exit_status)
 
@@ -59,7 +82,7 @@ def minimize(
     as_json: Json = False,
 ) -> None:
     """Shrink a stored failure, and write it as a standalone test."""
-    record = _newest(seed, kernel)
+    record = newest(seed, kernel)
     if record is None or record.path is None:
         raise UsageError(
             f"no failure with seed {seed} is stored; `gpuemu reproduce {seed} --kernel ...` stores it"
@@ -108,7 +131,7 @@ def _shrunk(
     return shrink_saved_call(record, device)
 
 
-def _newest(seed: str, kernel: str | None) -> Record | None:
+def newest(seed: str, kernel: str | None) -> Record | None:
     records = replaying.find_records(Store(), seed, kernel)
     if not records:
         return None

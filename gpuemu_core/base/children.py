@@ -13,12 +13,13 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
+from gpuemu_core.base.audience import Audience, report_to, tell
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.pauses import running_time
 
 HEARTBEAT = 0.2
 _EXIT_SECONDS = 10.0  # for a process that has closed its pipe
@@ -93,6 +94,7 @@ class Link:
     """
 
     pid: int
+    _audience: Audience | None = None
 
     def __init__(self, ends: Sequence[int], heartbeat: Callable[[], None]) -> None:
         self._requests, self._replies = ends[0], _blocking(ends[1])
@@ -108,7 +110,7 @@ class Link:
             pipe.write(json.dumps(request).encode() + b"\n")
         message = self._receive(math.inf)
         while "note" in message:
-            message = self._receive(time.monotonic() + on_note(message["note"]))
+            message = self._receive(running_time() + on_note(message["note"]))
         if "refused" in message:
             raise UsageError(message["refused"])
         if "error" in message:
@@ -128,10 +130,15 @@ class Link:
         self._replies.close()
 
     def _receive(self, deadline: float) -> Any:
+        while "event" in (message := self._next_message(deadline)):
+            (self._audience.hear if self._audience else tell)(*message["event"])
+        return message
+
+    def _next_message(self, deadline: float) -> Any:
         waiting = select.poll()
         waiting.register(self._replies, select.POLLIN)
         while b"\n" not in self._unread:
-            if waiting.poll(1000 * min(HEARTBEAT, max(0.0, deadline - time.monotonic()))):
+            if waiting.poll(1000 * min(HEARTBEAT, max(0.0, deadline - running_time()))):
                 chunk, descriptors, *_ = socket.recv_fds(self._replies, 1 << 16, 2)
                 if not chunk:
                     raise Ended(self.status(_EXIT_SECONDS))
@@ -140,7 +147,7 @@ class Link:
             elif self.status() is not None and not waiting.poll(0):
                 # Something that it forked holds the pipe.
                 raise Ended(self.status())
-            elif time.monotonic() >= deadline:
+            elif running_time() >= deadline:
                 raise Ended(None)
             else:
                 self._heartbeat()
@@ -152,12 +159,17 @@ class Server(Child, Link):
     """A module of ours that calls `serve`. What it prints goes to standard error, being no output of ours."""
 
     def __init__(
-        self, module: str, heartbeat: Callable[[], None] = lambda: None, env: Mapping[str, str] | None = None
+        self,
+        module: str,
+        heartbeat: Callable[[], None] = lambda: None,
+        env: Mapping[str, str] | None = None,
+        audience: Audience | None = None,
     ) -> None:
         ours, theirs = channel()
         Link.__init__(self, ours, heartbeat)
         command = [sys.executable, "-P", "-m", module, *map(str, theirs)]
-        Child.__init__(self, command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=theirs, env=env)
+        self._audience, stdin = audience, None if audience else subprocess.DEVNULL
+        Child.__init__(self, command, stdin=stdin, stdout=_STDERR, pass_fds=theirs, env=env)
         for descriptor in theirs:
             os.close(descriptor)
 
@@ -195,6 +207,7 @@ def answer(handle: Handle, ends: Sequence[int]) -> None:
                 socket.send_fds(replies, [b" "], descriptors)
             send({"note": content})
 
+        report_to(lambda event: send({"event": event}))
         for line in requests:
             try:
                 reply = {"result": handle(json.loads(line), note)}

@@ -102,3 +102,10 @@ def project_root(start: Path | None = None) -> Path:
 def relative(path: Path, root: Path) -> str:
     """From `root` if the path is inside it, and otherwise as it is."""
     return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+
+def short_path(file: str) -> str:
+    """For a message: from the working directory, where that can be done."""
+    with contextlib.suppress(OSError):
+        return relative(Path(os.path.normpath(file)), Path.cwd())
+    return file

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from gpuemu_core.base.children import Ended, end_with_parent
+from gpuemu_core.base.pauses import running_time
 
 _POLL = 0.02
 _EXIT_SECONDS = 1.0  # for a process that has closed its pipe
@@ -47,7 +48,7 @@ class Fork:
 
     def receive(self, seconds: float, memory: int) -> bytes:
         """Raises `Ended` if no message comes in time, and MemoryError once it has held too many bytes."""
-        deadline = time.monotonic() + seconds
+        deadline = running_time() + seconds
         while True:
             # Asked first, so that a message which was sent just before the end still counts.
             has_ended = self._has_ended()
@@ -57,9 +58,9 @@ class Fork:
             if is_ready:
                 with contextlib.suppress(EOFError, OSError):
                     return self._pipe.recv_bytes()
-                deadline = min(deadline, time.monotonic() + _EXIT_SECONDS)
+                deadline = min(deadline, running_time() + _EXIT_SECONDS)
                 time.sleep(_POLL)
-            if has_ended or time.monotonic() > deadline:
+            if has_ended or running_time() > deadline:
                 raise Ended(self._status)
 
     def close(self) -> None:

@@ -11,6 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
+from gpuemu_core.base.audience import printable
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 OpName = Annotated[
     str | None,
@@ -27,13 +29,11 @@ def given_fields(context: typer.Context, kind: Any) -> dict[str, Any]:
 
 
 def emit(text: object, data: Mapping[str, Any], as_json: bool) -> None:
-    """Control characters in a kernel's name or message must not reach the terminal."""
     if as_json:
         print(json.dumps(data, indent=2, allow_nan=False))
     else:
-        shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
         encoding = sys.stdout.encoding or "utf-8"
-        print(shown.encode(encoding, "replace").decode(encoding))
+        print(printable(str(text)).encode(encoding, "replace").decode(encoding))
 
 
 def aligned(rows: Iterable[Sequence[str]], to_right: Container[int] = ()) -> list[str]:

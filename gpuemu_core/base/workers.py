@@ -11,6 +11,8 @@ import traceback
 import warnings
 from collections.abc import Iterator
 
+from gpuemu_core.base.breakpoints import skipping_breakpoints
+
 COMPILER_POLL, LONGEST_COMPILE = 0.25, 900.0
 _MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
 _OBJECTS_OF_A_FRAMEWORK = 1_000_000
@@ -30,6 +32,7 @@ _COMPILERS = (
     "numba/core/compiler.py",
     "cupy/cuda/compiler.py",
 )
+_for_life = contextlib.ExitStack()
 
 
 def is_compiling() -> bool:
@@ -55,3 +58,4 @@ def settle_in() -> None:
             libc.mallopt(setting, size)
     # Advice on a default that emulation follows.
     warnings.filterwarnings("ignore", "TRITON_DEFAULT_FP_FUSION")
+    _for_life.enter_context(skipping_breakpoints())  # Nobody is at its standard input.

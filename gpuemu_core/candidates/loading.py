@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported, UsageError, one_line
+from gpuemu_core.base.showing import IMPORT, own_turn
 from gpuemu_core.candidates.names import names_in
 from gpuemu_core.candidates.plans import UTMOST
 from gpuemu_core.candidates.problems import WEIGHTS_SEED, Problem, compiled, new_module, torch_modules
@@ -46,7 +47,7 @@ def load(task: Task) -> Candidate:
     request = SessionRequest(arch=task.settings.arch, timeout=task.settings.timeout)
     tampering = None
     try:
-        with require_session(request):
+        with require_session(request), own_turn(IMPORT):
             rigged = modules.tampering(filename)
             exec(code, names)
             tampering = rigged(())

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import KernelFault
+from gpuemu_core.base.showing import KERNEL, another_turn
 from gpuemu_core.candidates.requests import Request, Spread
 from gpuemu_core.infer.families import Sizes
 from gpuemu_core.model.observation import Observation
@@ -88,10 +89,12 @@ class LocalStage:
             return results
 
         calls = Calls(*self._subject(_NOTHING, function, grad=False))
+        another_turn(KERNEL)  # That was only its constructor.
         holder = self._made.get(tuple(sizes.items()), (None, None))[1]
         return Shown(_made(calls), holder.slots if holder else None, tampering=self._tampering)
 
-    def show(self, request: Request) -> Shown:
+    def subject(self, request: Request) -> tuple[Subject, Any]:
+        """The candidate as a kernel, and the request as its case."""
         template = self._candidate.template(request.sizes)
 
         def function(*arrays: Any, **state: Any) -> Any:
@@ -107,8 +110,10 @@ class LocalStage:
                 raise KernelFault("shape", f"it returned {len(results)} outputs, not {len(request.outputs)}")
             return answer
 
-        subject, case = self._subject(request, function, grad=self._options.grad and not request.spread)
-        self._calls = calls = Calls(subject, case)
+        return self._subject(request, function, grad=self._options.grad and not request.spread)
+
+    def show(self, request: Request) -> Shown:
+        self._calls = calls = Calls(*self.subject(request))
         self._needed = {}
         if not request.muted:
             self._is_stale(calls.earlier, b"earlier")

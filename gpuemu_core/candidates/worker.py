@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -22,21 +21,26 @@ import msgspec
 from gpuemu_core.base.children import Ended, serve
 from gpuemu_core.base.errors import BrokenReference, UsageError, one_line
 from gpuemu_core.base.forks import Fork
+from gpuemu_core.base.showing import attend, quietly
 from gpuemu_core.base.workers import LONGEST_COMPILE, settle_in
 from gpuemu_core.candidates.api import header_of
 from gpuemu_core.candidates.examination import Examination
+from gpuemu_core.candidates.explaining import inquire
+from gpuemu_core.candidates.loading import load
 from gpuemu_core.candidates.plans import Step
 from gpuemu_core.candidates.problems import Problem
-from gpuemu_core.candidates.remote import RemoteStage, options_of
+from gpuemu_core.candidates.remote import RemoteStage, move_into, options_of
 from gpuemu_core.candidates.reports import Reporter
 from gpuemu_core.candidates.sitting import Matching
+from gpuemu_core.candidates.stage import LocalStage
 from gpuemu_core.candidates.syllabus import Syllabus
 from gpuemu_core.candidates.tasks import Report, Settled, Source, Task
 from gpuemu_core.candidates.warming import warm_up
 from gpuemu_core.infer.examples import own_outline
+from gpuemu_core.model.cases import Header
 from gpuemu_core.project.targets import portable
 from gpuemu_core.store import failures
-from gpuemu_core.store.failures import Store
+from gpuemu_core.store.failures import Record, Store
 
 _PROBLEM_STEPS, _TASK_STEPS = 4, 40  # how long each may take, in a step's timeouts
 _EXAMINER_MEMORY = 8 << 30
@@ -46,6 +50,7 @@ _PROBLEM_IS_READ = b""
 def _handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> Any:
     task = msgspec.convert(request["task"], Task)
     warm_up("triton" in task.candidate.text)
+    attend(request.get("wish"))
     with tempfile.TemporaryDirectory(dir=request["scratch"], ignore_cleanup_errors=True) as scratch:
         examiner = Fork(functools.partial(_answer, task, request, scratch))
         seconds, memory, is_read = task.settings.timeout, max(task.settings.memory, _EXAMINER_MEMORY), False
@@ -75,7 +80,10 @@ def _answer(task: Task, request: Mapping[str, Any], scratch: str, pipe: Connecti
     started, store = time.monotonic(), Store(Path(request["store"]))
     stage = RemoteStage(task, scratch)
     try:
-        answer: Any = _examined(task, stage, store, request.get("replay"), pipe)
+        if request.get("explain"):
+            answer: Any = _explained(task, request["replay"], scratch, pipe)
+        else:
+            answer = _examined(task, stage, store, request.get("replay"), pipe)
     except Settled as settled:
         answer = settled.report
     except UsageError as error:
@@ -93,34 +101,60 @@ def _answer(task: Task, request: Mapping[str, Any], scratch: str, pipe: Connecti
     pipe.send_bytes(msgspec.json.encode(answer))
 
 
+@quietly()
 def _examined(task: Task, stage: RemoteStage, store: Store, replay: str | None, pipe: Connection) -> Any:
-    options, problem = options_of(task), Problem(task.problem)
+    problem, header = _read(task, pipe)
+    options = options_of(task)
+    examination = Examination(Syllabus(problem, options.seed), stage, options, needs_kernel=True)
+    stage.load()
+    reporter = Reporter(examination, header, task.candidate)
+    if replay is None:
+        return reporter.judgement(examination.conclude(), store).report
+    record = failures.read_record(Path(replay))
+    outcome = examination.sitting.run(*_stored_step(task, problem, examination, record))
+    return {
+        "header": header.to_json(),
+        "case": replace(reporter.case_result(outcome), seed=record.case.seed).to_json(),
+    }
+
+
+@quietly()
+def _explained(task: Task, replay: str, scratch: str, pipe: Connection) -> Any:
+    """A trace is read beside the reference, so the candidate runs in this process. No verdict rests on it."""
+    problem, header = _read(task, pipe)
+    options, record = options_of(task), failures.read_record(Path(replay))
+    move_into(scratch)
+    stage = LocalStage(load(task), problem.adapter, "emulated", options)
+    examination = Examination(Syllabus(problem, options.seed), stage, options, needs_kernel=True)
+    if (found := inquire(examination.sitting, stage, *_stored_step(task, problem, examination, record))) is None:
+        return {}
+    reporter, (first, shrunk, passing, traced) = Reporter(examination, header, task.candidate), found
+    cases = [replace(reporter.case_result(each), seed=record.case.seed).to_json() for each in (first, shrunk)]
+    return {"header": header.to_json(), "cases": cases, "passing": passing, "traced": traced}
+
+
+def _read(task: Task, pipe: Connection) -> tuple[Problem, Header]:
+    problem = Problem(task.problem)
     header = replace(
-        header_of(task.candidate.name, task.problem.name, problem.adapter, "emulated", options),
+        header_of(task.candidate.name, task.problem.name, problem.adapter, "emulated", options_of(task)),
         target=_spelt(task.candidate, "ModelNew"),
         op_target=_spelt(task.problem, "Model") or "",
         source_hash=hashlib.sha256(task.candidate.text.encode()).hexdigest(),
     )
-    with contextlib.redirect_stdout(None):
-        own_outline(problem)
-        pipe.send_bytes(_PROBLEM_IS_READ)
-        examination = Examination(Syllabus(problem, options.seed), stage, options, needs_kernel=True)
-        stage.load()
-        reporter = Reporter(examination, header, task.candidate)
-        if replay is None:
-            return reporter.judgement(examination.conclude(), store).report
-        record = failures.read_record(Path(replay))
-        step = msgspec.convert(record.recipe["step"], Step)
-        if step.sizes.keys() != problem.sizes.keys():
-            raise UsageError(f"{task.problem.name} has changed since this failure was stored")
-        examination.sitting.matching = msgspec.convert(record.recipe["matching"], Matching)
-        outcome = examination.sitting.run(
-            step, failures.with_prefix(failures.read_snapshot(record), failures.INPUT)
-        )
-        return {
-            "header": header.to_json(),
-            "case": replace(reporter.case_result(outcome), seed=record.case.seed).to_json(),
-        }
+    own_outline(problem)
+    pipe.send_bytes(_PROBLEM_IS_READ)
+    return problem, header
+
+
+def _stored_step(
+    task: Task, problem: Problem, examination: Examination, record: Record
+) -> tuple[Step, Mapping[str, Any]]:
+    """With its inputs. The weights are matched as they were."""
+    step = msgspec.convert(record.recipe["step"], Step)
+    if step.sizes.keys() != problem.sizes.keys():
+        raise UsageError(f"{task.problem.name} has changed since this failure was stored")
+    examination.sitting.matching = msgspec.convert(record.recipe["matching"], Matching)
+    return step, failures.with_prefix(failures.read_snapshot(record), failures.INPUT)
 
 
 def _spelt(source: Source, name: str) -> str | None:

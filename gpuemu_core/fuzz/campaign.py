@@ -21,10 +21,11 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, BuildError, KernelFault, UsageError
 from gpuemu_core.base.rng import derive
+from gpuemu_core.base.showing import IMPORT, as_campaign, own_turn, quietly
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.fuzz import vetting
 from gpuemu_core.fuzz.dealer import case_for, unsteerable
-from gpuemu_core.fuzz.first_call import FirstCall, first_call
+from gpuemu_core.fuzz.first_call import ON_FIRST_CALL, FirstCall, first_call
 from gpuemu_core.fuzz.ledger import left_of, ration_of
 from gpuemu_core.fuzz.load import load
 from gpuemu_core.fuzz.ranks import at_other_rank, ranks_of
@@ -62,6 +63,7 @@ class Campaign:
     survives_crashes = False
     slowness = 1  # how many timeouts each call of the latest case gets
 
+    @quietly()
     def __init__(
         self,
         kernel: Callable[..., Any],
@@ -74,7 +76,7 @@ class Campaign:
         call_first: bool = True,
         first_ended: Verdict | None = None,
     ) -> None:
-        subject = replace(prepare(kernel, op, options), watch=watch)
+        subject = replace(prepare(kernel, op, options), watch=watch, gauges=bool(job and job.gauges))
         first = first_call(replace(subject, ration=Ration("none"))) if call_first else FirstCall(subject)
         # A case that is run by itself is checked on every engine, so that it fails as it did among the others.
         self.subject = subject = replace(first.subject, ration=Ration("all"))
@@ -115,8 +117,9 @@ class Campaign:
     @classmethod
     def load(cls, job: Job, **more: Any) -> Campaign:
         job = replace(job, target=targets.resolve_target(job.target))
-        kernel = targets.load_target(job.target, job.options)
-        op = targets.load_op(job.op, job.target, job.options) if job.op else None
+        with own_turn(IMPORT):
+            kernel = targets.load_target(job.target, job.options)
+            op = targets.load_op(job.op, job.target, job.options) if job.op else None
         name = job.target.rpartition(":")[2]
         if op is None and registration_of(kernel) is None:
             op = find_op(name)
@@ -132,6 +135,7 @@ class Campaign:
         for name in self.subject.op.dtypes:
             dtypes.to_numpy(name)
 
+    @as_campaign()
     def run(self, step: Step, ended: Verdict | None = None) -> CaseResult:
         """The last case gives way to the first call, if nothing else has failed and that did."""
         if not self._has_begun:
@@ -160,15 +164,14 @@ class Campaign:
             verdict = judge(subject.op, case.inputs, settled(subject, case, call), subject.adapter)
             trial = vetting.fair_trial(subject, case, Trial(verdict, call.observation))
             if trial.verdict.status == "fail":
-                trial = replace(
-                    trial, verdict=replace(verdict, message=f"on the kernel's first call: {verdict.message}")
-                )
+                trial = replace(trial, verdict=replace(verdict, message=f"{ON_FIRST_CALL}{verdict.message}"))
                 return self._keep(case, trial, self._result(case, trial))
         return None
 
     def run_seed(self, seed: int, ended: Verdict | None = None) -> CaseResult:
         return self.attempt(Case.from_seed(self.subject.op, seed), ended, keep=True)
 
+    @quietly()
     def replay(self, path: str, ended: Verdict | None = None) -> CaseResult:
         """Run the kernel on a snapshot's exact inputs and strides.
 
@@ -197,6 +200,7 @@ class Campaign:
                 return results[-1]
         return next((result for result in results if result.status == "pass"), results[0])
 
+    @quietly()
     def attempt(
         self,
         case: Case,

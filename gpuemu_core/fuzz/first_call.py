@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gpuemu_core.base.showing import own_turn
 from gpuemu_core.inputs.case import PLAIN_SIZES, Case, plain_case
 from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.op import Op
@@ -14,6 +15,8 @@ from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.devices import relocated
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import Subject
+
+ON_FIRST_CALL = "on the kernel's first call: "
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,18 @@ def first_call(subject: Subject) -> FirstCall:
     return FirstCall(subject)
 
 
+def first_turn(dtype: str, shapes: Mapping[str, Sequence[int]]) -> str:
+    """What an audience asks for, to see the first call that has these arguments."""
+    return f"first call {dtype} {sorted((name, *shape) for name, shape in shapes.items())}"
+
+
 def _plain_cases(op: Op) -> Iterator[Case]:
     return (plain_case(op, size, dtype, rows) for size, rows in PLAIN_SIZES for dtype in op.dtypes)
 
 
 def _call(subject: Subject, case: Case) -> tuple[Subject, Call]:
+    shown = replace(subject, watch=lambda: subject.watching(own_turn(first_turn(case.dtype, case.shapes))))
     # Code that records coverage serves the other calls too, so nothing is compiled twice.
-    call = call_kernel(replace(subject, records_coverage=True), case)
+    call = call_kernel(replace(shown, records_coverage=True), case)
     moved = relocated(subject, case, call)
     return (subject, call) if moved is None else _call(moved, case)

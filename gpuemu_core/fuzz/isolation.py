@@ -8,14 +8,16 @@ import functools
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpuemu_core.base.audience import Audience
 from gpuemu_core.base.children import Ended, Link, Server
 from gpuemu_core.base.copies import Copy, Origin
 from gpuemu_core.base.cores import resident_memory, with_one_blas_thread
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.showing import IMPORT
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.pace import Patience
@@ -46,8 +48,19 @@ class Worker:
     survives_crashes = True
     header: Header
 
-    def __init__(self, store: Store | None = None, heartbeat: Callable[[], None] = lambda: None) -> None:
-        """`heartbeat` raises to abandon a wait, even for an import or a reference, which have no timeout."""
+    def __init__(
+        self,
+        store: Store | None = None,
+        heartbeat: Callable[[], None] = lambda: None,
+        *,
+        audience: Audience | None = None,
+        holding: Path | None = None,
+    ) -> None:
+        """`heartbeat` raises to abandon a wait, even for an import or a reference, which have no timeout.
+
+        `holding` is as for `run`, and takes the failures of `run_seed` and `replay`.
+        """
+        self.audience, self.holding = audience, holding
         self._store, self._heartbeat = store or Store(), heartbeat
         self._process: Link | None = None
         self._origin: Origin | None = None
@@ -65,9 +78,10 @@ class Worker:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def open(self, job: Job) -> Header:
+    def open(self, job: Job, shown: Sequence[str] = ()) -> Header:
+        """Here and below, `shown` names the turns that the audience is to see."""
         self._begin(job, job.options.timeout)
-        return self.load()
+        return self.load(shown)
 
     def adopt(self, campaign: Campaign) -> None:
         """Its process is a copy of this one, so the kernel need have no name."""
@@ -96,7 +110,7 @@ class Worker:
 
     def run(self, step: Step, holding: Path | None = None) -> CaseResult:
         """With `holding`, a failure is put there, and is in the store once that has released it."""
-        result = self._case("run", step.to_json(), holding=holding and str(holding))
+        result = self._case("run", step.to_json(), holding)
         self._steps += 1
         if self._steps == _WARM_STEPS:
             self._warm_memory = self.memory
@@ -104,11 +118,11 @@ class Worker:
             self.close()
         return result
 
-    def run_seed(self, seed: int) -> CaseResult:
-        return self._case("run_seed", seed)
+    def run_seed(self, seed: int, shown: Sequence[str] = ()) -> CaseResult:
+        return self._case("run_seed", seed, self.holding, shown)
 
-    def replay(self, path: str) -> CaseResult:
-        return self._case("replay", path)
+    def replay(self, path: str, shown: Sequence[str] = ()) -> CaseResult:
+        return self._case("replay", path, self.holding, shown)
 
     def ask(self, action: str, argument: Any, **more: Any) -> Any:
         """If the kernel takes the worker down, a new one records that as the case's verdict."""
@@ -134,7 +148,7 @@ class Worker:
             self._process.close()
             self._process = None
 
-    def load(self) -> Header:
+    def load(self, shown: Sequence[str] = ()) -> Header:
         self._steps = 0
         if self._origin is not None:
             with contextlib.suppress(Ended):
@@ -145,6 +159,7 @@ class Worker:
         while True:
             request = {"do": "open", "argument": self._job.to_json(), "store": str(self._store.root)}
             first = {"call_first": self._call_first, "ended": self._first_ended}
+            request["wish"] = self.audience and self.audience.wish(IMPORT, *shown, is_last=False)
             try:
                 self._take(Header.from_json(self._exchange({**request, **first}, first_call=True)))
             except WorkerDied as death:
@@ -158,8 +173,11 @@ class Worker:
     def _take(self, header: Header) -> None:
         self.header, self._grace = header, _EMULATOR_GRACE if header.device == "emulated" else 0.0
 
-    def _case(self, action: str, argument: Any, **more: Any) -> CaseResult:
-        result = CaseResult.from_json(self.ask(action, argument, **more))
+    def _case(
+        self, action: str, argument: Any, holding: Path | None, shown: Sequence[str] = ()
+    ) -> CaseResult:
+        wish = self.audience and self.audience.wish(*shown, is_last=bool(shown))
+        result = CaseResult.from_json(self.ask(action, argument, holding=holding and str(holding), wish=wish))
         if result.status == "fail":
             self._first_ended = None
         if result.kind == "crash" and breaks_the_device(result.message):
@@ -167,7 +185,9 @@ class Worker:
         return result
 
     def _exchange(self, request: Mapping[str, Any], first_call: bool = False) -> Any:
-        self._process = self._process or Server(_MODULE, self._heartbeat, with_one_blas_thread())
+        self._process = self._process or Server(
+            _MODULE, self._heartbeat, with_one_blas_thread(), self.audience
+        )
         # As it stands now: a later case in another process may hang meanwhile.
         patience = Patience() if first_call else copy.copy(self.patience)
         called_at: float | None = None

@@ -14,8 +14,9 @@ from typing import Any
 from gpuemu_core.base.children import Handle, Note, serve
 from gpuemu_core.base.copies import obstacle_to_forking, serve_copies, use_one_thread
 from gpuemu_core.base.lingering import many_calls
+from gpuemu_core.base.showing import attend
 from gpuemu_core.base.workers import COMPILER_POLL, LONGEST_COMPILE, is_compiling, settle_in, uncollected
-from gpuemu_core.fuzz import shrinking
+from gpuemu_core.fuzz import explaining, shrinking
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.model.options import Job
 from gpuemu_core.model.pace import Patience
@@ -49,6 +50,7 @@ class _Handler:
             assert self._campaign is not None
             self._campaign.warm()
             return serve_copies(request, note, self.started)
+        attend(request.get("wish"))
         action, argument = request["do"], request["argument"]
         ended = request["ended"] and Verdict.from_json(request["ended"])
         if action == "open":
@@ -67,6 +69,8 @@ class _Handler:
         self._campaign.store.holding = Path(holding) if (holding := request.get("holding")) else None
         if action in shrinking.ACTIONS:
             return shrinking.ACTIONS[action](self._campaign, argument, ended)
+        if action == explaining.ACTION:
+            return explaining.trace_draft(self._campaign, argument, ended)
         if action == "run":
             return self._campaign.run(Step.from_json(argument), ended).to_json()
         # run_seed or replay

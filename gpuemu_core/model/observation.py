@@ -68,6 +68,7 @@ class DeviceRecord:
     only_ran_eagerly: bool = False  # it called a compiled function, yet no compiled code or kernel ran
     engine_runs: Sequence[EngineRun] = ()
     coverage: Coverage = field(default_factory=Coverage)  # empty unless it was asked for
+    provisos: Sequence[str] = ()  # why code that ran here would not run on a GPU as it stands
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BrokenReference, Undefined
 from gpuemu_core.base.rng import Rng
+from gpuemu_core.base.showing import REFERENCE, own_turn
 from gpuemu_core.plugin.adapter import Arithmetic
 
 _HUGE, _TINY = 2.0**40, 2.0**-60
@@ -56,7 +57,8 @@ class Problem:
     @functools.cached_property
     def results(self) -> list[np.ndarray]:
         """f(x), in whatever dtypes the reference returned."""
-        return [np.asarray(result) for result in self.function(self.wide, Arithmetic())]
+        with own_turn(REFERENCE):
+            return [np.asarray(result) for result in self.function(self.wide, Arithmetic())]
 
     @functools.cached_property
     def expected(self) -> list[np.ndarray]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from gpuemu_core.base.errors import UsageError, one_line
+from gpuemu_core.base.showing import IMPORT, own_turn
 from gpuemu_core.live.checks import Finding
 from gpuemu_core.live.log_lines import clipped
 from gpuemu_core.live.saved.names import source_of
@@ -51,8 +52,14 @@ def is_same_fault(one: str | None, other: str | None) -> bool:
 
 
 class Search:
-    def __init__(self, runner: Runner, record: Record, saved: Saved) -> None:
-        self._runner, self._record, self._saved = runner, record, saved
+    def __init__(
+        self,
+        runner: Runner,
+        record: Record,
+        saved: Saved,
+        trying: Callable[[int, int], None] = lambda way, draw: None,
+    ) -> None:
+        self._runner, self._record, self._saved, self._trying = runner, record, saved, trying
         self._draws = Draws(runner, saved, read_snapshot(record), record.case.seed)
         self._unusable: list[str] = []
         self._most_draws: int | None = None
@@ -65,6 +72,16 @@ class Search:
                 return found
         self._most_draws, self._unusable = None, []
         return self._outcome()
+
+    def show(self, way_number: int, draw: int) -> None:
+        """One of the calls that `outcome` tries, for an audience. What comes of it is known already."""
+        way = self._saved.ways[way_number]
+        with own_turn(IMPORT):
+            self._runner.builder.load(way)
+        self._draws.prepare(way)
+        if (values := self._draws.values(way, draw)) is not None:
+            with contextlib.suppress(Unusable):
+                self._runner.run(self._saved, way, values)
 
     def _outcome(self) -> Outcome:
         today = self._first_usable(is_recording=False)
@@ -126,6 +143,7 @@ class Search:
         for number in sorted(self._draws.numbers, key=lambda number: number != shown)[: self._most_draws]:
             if (values := self._draws.values(way, number)) is None:
                 continue
+            self._trying(self._saved.ways.index(way), number)
             tried = Tried(way, self._runner.run(self._saved, way, values), number, values)
             kind = tried.finding.verdict.kind
             if tried.status == "fail":

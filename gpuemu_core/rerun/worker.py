@@ -12,6 +12,7 @@ from typing import Any
 from gpuemu_core.adapters import adapter_for
 from gpuemu_core.base.children import serve
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.showing import KERNEL, attend, own_turn, quietly
 from gpuemu_core.base.workers import settle_in
 from gpuemu_core.model import saved as data
 from gpuemu_core.model.cases import CaseResult
@@ -26,7 +27,13 @@ from gpuemu_core.store.failures import Record, read_record
 
 
 def handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> dict[str, Any]:
-    """Its notes say whether the kernel is running, and how many attempts at shrinking have begun."""
+    """Its notes say whether the kernel is running, on what, and how many attempts at shrinking have begun."""
+    attend(request["wish"])
+    with quietly():
+        return _answer(request, note)
+
+
+def _answer(request: Mapping[str, Any], note: Callable[[Any], None]) -> dict[str, Any]:
     record = read_record(Path(request["path"]))
     saved = data.parse(record.call or "", record.path)
     adapter = adapter_for(saved.framework)
@@ -40,12 +47,19 @@ def handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> dict[str,
     def watch() -> Iterator[None]:
         note({"is_calling": True})
         try:
-            yield
+            with own_turn(KERNEL):
+                yield
         finally:
             note({"is_calling": False})
 
     runner = Runner(device, watch)
-    outcome = Search(runner, record, saved).outcome()
+    search = Search(runner, record, saved, lambda *call: note({"tried": call}))
+    if "shown" in request:
+        search.show(*request["shown"])
+        return {}
+    outcome = search.outcome()
+    if outcome.failure is not None:
+        note({"failed": (saved.ways.index(outcome.failure.way), outcome.failure.draw)})
     place = DEFAULT_ARCH if device == "emulated" else adapter.describe_device(device)
     header = replace(record.header, device=device, device_name=place)
     # A snapshot's shapes are those of the rows that were judged.

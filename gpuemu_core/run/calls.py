@@ -14,6 +14,7 @@ import numpy as np
 from gpuemu_core.adapters import to_host
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import BuildError, KernelFault, Unsupported, UsageError, missing_extra
+from gpuemu_core.base.showing import quietly
 from gpuemu_core.coverage.recorder import Recorder
 from gpuemu_core.inputs.case import UPSTREAM, Case
 from gpuemu_core.model.calling import collect_outputs, kernel_arguments
@@ -30,6 +31,8 @@ from gpuemu_core.run.computed import held_arrays
 from gpuemu_core.run.exceptions import Raised, examine, recorded_cause
 from gpuemu_core.run.subject import Subject
 
+UPSTREAM_LABEL = "the upstream gradient of {}"
+
 
 @dataclass(frozen=True)
 class Call:
@@ -40,6 +43,7 @@ class Call:
     returned: Sequence[Any] = ()  # the kernel's own arrays, as its caller holds them
 
 
+@quietly()
 def call_kernel(
     subject: Subject,
     case: Case,
@@ -201,7 +205,7 @@ class _Run:
                     else None
                 )
                 upstream.append(given)
-                label = f"the upstream gradient of {param.name}"
+                label = UPSTREAM_LABEL.format(param.name)
                 flowing.append(None if given is None else self.place(label, UPSTREAM, given))
             self.launched_forward = len(self.record().launches)
             for name, gradient in zip(wrt, self.call(pullback, flowing), strict=True):
@@ -214,7 +218,9 @@ class _Run:
             upstream=upstream,
             gradients=gradients,
             skipped=self.skipped,
-            framework_precision=adapter.default_precision(self.subject.device, lambda: self.forward(())[0]),
+            framework_precision=adapter.default_precision(
+                self.subject.device, quietly()(lambda: self.forward(())[0])
+            ),
         )
 
     def effects(self) -> Effects:
@@ -231,6 +237,7 @@ class _Run:
             ],
         )
 
+    @quietly()
     def _next_layer(self, wrt: Sequence[str]) -> None:
         """In a model, other forward calls come before this one's backward. State that they share shows."""
         other = _Run(self.subject, self.case.earlier_call(-1, same_scalars=True), self.session, self.exact)

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from gpuemu_core.adapters import to_host
 from gpuemu_core.base.errors import KernelFault
 from gpuemu_core.base.rng import Rng
+from gpuemu_core.base.showing import KERNEL, own_turn
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.registration import suspended
+from gpuemu_core.model.trace import Trace
 from gpuemu_core.model.verdict import Verdict, inconclusive
 from gpuemu_core.oracle.caveats import Caveats
 from gpuemu_core.oracle.compare import Tolerance
@@ -25,6 +27,7 @@ from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.devices import relocated
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import Subject
+from gpuemu_core.run.tracing import with_storing_line
 
 # A value frozen into compiled code can be the second call's, so one earlier call is not enough.
 _EARLIER_CALLS = 2
@@ -54,7 +57,9 @@ class Calls:
         self._subject = replace(subject, records_coverage=False) if subject.records_coverage else subject
         self._case = case
         self.earlier = _prime(self._subject, case) if case.history == "primed" else Call()
-        self.first = call_kernel(subject, case, reuse=self.earlier.placed)
+        shown = replace(subject, watch=lambda: subject.watching(own_turn(KERNEL)))
+        self.trace = Trace()
+        self.first = call_kernel(shown, case, reuse=self.earlier.placed, trace=self.trace)
 
     def made(self) -> Made:
         """Every call comes before the reference runs, so that none can find its answer in freed memory."""
@@ -88,11 +93,12 @@ def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -
             subject.adapter,
             subject.op,
             tolerance,
-            Caveats(is_live=subject.is_live, is_brief=subject.is_brief),
+            Caveats(is_live=subject.is_live, is_brief=subject.is_brief, gauges=subject.gauges),
         )
     except MemoryError as error:
         return Trial(inconclusive(f"out of memory: {error}"))
     verdict = _explained(subject, case, trial.verdict, trial.observation)
+    verdict = with_storing_line(subject, case, verdict, calls.trace)
     seen, coverage = trial.observation, calls.first.observation.device.coverage
     if subject.records_coverage and seen.device.coverage is not coverage:  # It was judged by a repeat.
         trial = replace(trial, observation=replace(seen, device=replace(seen.device, coverage=coverage)))

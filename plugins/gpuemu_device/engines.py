@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from gpuemu_core.sdk.showing import note_launch
 from gpuemu_core.sdk.traces import Place
 from gpuemu_device.buffers import Buffer, View
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
@@ -88,6 +89,8 @@ class Launcher:
             if 0 in sizes:
                 return
             session.launched(self._kernel, sizes, constants)
+            if not (library or session.tuning.in_trial):
+                note_launch(self._kernel, sizes)
             if session.request.muted and not (library or session.tuning.is_generated):
                 return
             with tracing(trace):

@@ -55,6 +55,7 @@ class Recording:
         self.lost = False  # under a sample, something was not computed, so undefined may only mean unknown
         self.derailed: bytes | None = None  # the state of a generator that has skipped numbers
         self.work: Work | None = None  # the launch under way, if its engine is to give it a log
+        self.provisos: list[str] = []
         self._failed_launches: dict[str, str] = {}
         self._narrowings: dict[Narrowing, None] = {}
         self._warnings: dict[str, None] = {}
@@ -100,6 +101,7 @@ class Recording:
             replayable=self.replayable,
             only_ran_eagerly=self.compiled_code_ran is False and not self.launches,
             coverage=self._tally.coverage() if self._tally else Coverage(),
+            provisos=self.provisos[:1],
         )
 
     def narrow(self, narrowings: Iterable[Narrowing]) -> None:

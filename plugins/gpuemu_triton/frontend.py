@@ -23,6 +23,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import JITCallable
 
 from gpuemu_device.cache import cached
+from gpuemu_triton.breakpoints import emitting
 from gpuemu_triton.ir import descriptors
 from gpuemu_triton.ir.beliefs import HINTS, MULTIPLE, SPECIALISED
 from gpuemu_triton.ir.program import HOPPER, Parameter, Program
@@ -37,13 +38,16 @@ _shared_program = functools.lru_cache(maxsize=256)(Program)
 FRONT_END = threading.RLock()
 
 
-def compile_program(source: Any, target: Any, options: Any = None) -> Program:
-    """Compile an `ASTSource` for a `GPUTarget`. Needs no GPU; what Triton rejects raises Triton's error."""
-    with FRONT_END:
-        return _compile(source, target, options)
+def compile_program(source: Any, target: Any, options: Any = None, *, stops: bool = False) -> Program:
+    """Compile an `ASTSource` for a `GPUTarget`. Needs no GPU; what Triton rejects raises Triton's error.
+
+    With `stops`, its breakpoints can be stopped at.
+    """
+    with FRONT_END, emitting("stops" if stops else "marks"):
+        return _compile(source, target, options, is_cached=not stops)
 
 
-def _compile(source: Any, target: Any, options: Any) -> Program:
+def _compile(source: Any, target: Any, options: Any, *, is_cached: bool) -> Program:
     backend = make_backend(target)
     if options is None or isinstance(options, Mapping):
         with warnings.catch_warnings():
@@ -61,7 +65,7 @@ def _compile(source: Any, target: Any, options: Any) -> Program:
             backend.make_ttir(module, {}, options, _CAPABILITY_WITHOUT_TMA), context
         ).encode()
 
-    key = cache_key(plain, target, options)
+    key = cache_key(plain, target, options) if is_cached else None
     text = (cached(f"{key} {descriptors.DEMANDS}", compile_ttir) if key else compile_ttir()).decode()
     parameters = tuple(_parameters(source))
     return _shared_program(

@@ -6,6 +6,8 @@ import ctypes
 import re
 from collections.abc import Callable
 
+from gpuemu_core.sdk.showing import is_in_a_call, note_hidden_print
+from gpuemu_device import printing
 from gpuemu_device.buffers import View
 from gpuemu_ptx.engine import runtime
 from gpuemu_ptx.engine.frames import aligned
@@ -87,8 +89,22 @@ def _printf(scene: Scene, template: int, arguments: int) -> int:
 
     if not template:
         return -1
-    scene.output(_CONVERSION.sub(converted, _string(scene, template)))
+    _deliver(scene, _CONVERSION.sub(converted, _string(scene, template)))
     return count
+
+
+def discard(text: bytes) -> None:
+    """The `output` of a launch that only repeats another."""
+
+
+def _deliver(scene: Scene, text: bytes) -> None:
+    if scene.output is discard or not is_in_a_call():
+        return scene.output(text)
+    printer = scene.culprit
+    if printing.is_watched(printer.block):
+        printing.show(scene.details(printer), [text.decode(errors="replace")])
+    else:
+        note_hidden_print(*printer.site.place, text.decode(errors="replace"))
 
 
 def _assertion(scene: Scene, condition: int, *_: int) -> int:

@@ -17,6 +17,7 @@ from gpuemu_device.archs import Arch
 from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.sanitizer.selection import Selection
 from gpuemu_ptx.engine.replicas import Replicas
+from gpuemu_ptx.engine.services import discard
 from gpuemu_triton.compiled.compiler import Compiled
 from gpuemu_triton.compiled.copies import Copies
 from gpuemu_triton.compiled.launch import launch_compiled
@@ -109,7 +110,7 @@ class CrossCheck:
                 replicas=replicas,
                 selection=self._few,
                 may_write=copies.may_write,
-                output=lambda text: None,
+                output=discard,
             )
             return self._agrees(self._outputs())
         except KernelFault as found:

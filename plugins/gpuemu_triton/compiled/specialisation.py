@@ -14,7 +14,9 @@ from gpuemu_core.sdk.basics import Unsupported
 from gpuemu_triton.compiled.compiler import Compiled, compile_to_ptx
 from gpuemu_triton.engine.lowering.executable import executable
 from gpuemu_triton.frontend import compile_program
+from gpuemu_triton.ir.model import Op
 from gpuemu_triton.ir.program import Program
+from gpuemu_triton.ir.stops import first_stop
 
 
 class Specialisation:
@@ -28,11 +30,24 @@ class Specialisation:
         if source.fn.is_gluon():
             _ = self.compiled
             return
-        named = copy.copy(source)
+        self.program = self._to_ttir(stops=False)
+
+    def _to_ttir(self, *, stops: bool) -> Program:
+        named, options = copy.copy(self.source), self.options
         named.name = self.name
         # Without `debug`, the front end builds its overflow checks only for them to be deleted.
         checks = {} if options.get("debug") else {"sanitize_overflow": False}
-        self.program = compile_program(named, target, {**options, "num_stages": 1, **checks})
+        return compile_program(named, self.target, {**options, "num_stages": 1, **checks}, stops=stops)
+
+    @cached_property
+    def first_stop(self) -> Op | None:
+        return first_stop(self.program) if self.program else None
+
+    @cached_property
+    def with_stops(self) -> Specialisation:
+        other = copy.copy(self)
+        other.program = self._to_ttir(stops=True)
+        return other
 
     @cached_property
     def compiled(self) -> Compiled:

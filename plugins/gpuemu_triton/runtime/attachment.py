@@ -15,6 +15,7 @@ from triton.runtime import Autotuner, Heuristics, JITFunction
 from gpuemu_core.sdk.basics import UsageError
 from gpuemu_device.patches import PatchSet, around
 from gpuemu_device.recording import Recording, current
+from gpuemu_triton import breakpoints
 from gpuemu_triton.runtime import autotune, versions
 
 _LOCK = threading.Lock()  # two sets of the same patches would undo each other
@@ -32,7 +33,11 @@ def _attempt(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs:
 
 
 _EITHER_DEVICE = PatchSet(
-    [*autotune.patches(), *(around(kind, "run", _attempt) for kind in (Autotuner, Heuristics, JITFunction))],
+    [
+        *autotune.patches(),
+        *breakpoints.patches(),
+        *(around(kind, "run", _attempt) for kind in (Autotuner, Heuristics, JITFunction)),
+    ],
     may_linger=True,
 )
 

@@ -33,6 +33,7 @@ from gpuemu_triton.runtime.coverage import KernelCoverage
 from gpuemu_triton.runtime.engines import Work
 from gpuemu_triton.runtime.rehearsals import current_rehearsal
 from gpuemu_triton.runtime.specialisations import integer_constants
+from gpuemu_triton.runtime.stops import code_to_run
 
 MAX_THREADS = 1024
 # Triton's names, as `triton.reinterpret` takes them, where they are not torch's.
@@ -128,6 +129,7 @@ class EmulatedKernel:
         launcher, parameters = Launcher(session, self.name, stream), self.src.fn.params
         with session.attempting(self.src.name, launches=False), unobserved():
             self._init_handles()
+            kernel = code_to_run(session, self._kernel)
             if len(arguments) != len(parameters):
                 raise TypeError(f"{self.name} takes {len(parameters)} arguments, constexprs included")
             values = [
@@ -135,7 +137,7 @@ class EmulatedKernel:
                 for parameter, value in zip(parameters, arguments, strict=True)
             ]
 
-        work = Work(self._kernel, values, launcher.resolve)
+        work = Work(kernel, values, launcher.resolve)
         if rehearsal:
             with session.attempting(self.src.name, launches=False):
                 return work.rehearse(session, checked_grid(grid), rehearsal)

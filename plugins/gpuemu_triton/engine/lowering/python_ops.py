@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpuemu_core.sdk.showing import is_in_a_call, note_hidden_print
+from gpuemu_device import printing
 from gpuemu_triton.engine.lowering import emit
 from gpuemu_triton.engine.lowering.arithmetic import select
 from gpuemu_triton.engine.lowering.context import Lowering, Rule
 from gpuemu_triton.engine.lowering.reductions import folded_taint
-from gpuemu_triton.engine.lowering.tiles import Tensor
+from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
 from gpuemu_triton.engine.native import steps
 from gpuemu_triton.engine.native.compute import Formula
 from gpuemu_triton.ir.constants import storage_dtype
 from gpuemu_triton.ir.descriptors import DEMANDS
 from gpuemu_triton.ir.model import Op
+from gpuemu_triton.ir.stops import Stop, stop_at
 
 
 def _assert(lowering: Lowering, op: Op) -> Sequence[Tensor]:
@@ -33,6 +36,8 @@ def _assert(lowering: Lowering, op: Op) -> Sequence[Tensor]:
 
 def _print(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     tiles, prefix = [tensor.data for tensor in lowering.operands(op)], op.attributes["prefix"]
+    if (stop := stop_at(op)) is not None:
+        return [] if stop.kind == "mark" else _stop(lowering, stop, tiles)
 
     def shown(array: np.ndarray, position: int) -> np.ndarray:
         type = op.operands[position].type
@@ -45,18 +50,36 @@ def _print(lowering: Lowering, op: Op) -> Sequence[Tensor]:
             "%d", array if op.attributes["isSigned"][position] else array.view(f"u{array.itemsize}")
         )
 
-    def handler(call: Any) -> None:
-        lines = [] if tiles else [f"pid {call.program_id}{prefix}"]
+    def lines(call: Any) -> Iterator[str]:
+        if not tiles:
+            yield prefix
         for position, tile in enumerate(tiles):
             operand = f"(operand {position}) " if len(tiles) > 1 else ""
             for index, text in np.ndenumerate(shown(call.array(tile), position)):
                 place = ", ".join(
                     f"{i:{len(str(size - 1))}}" for i, size in zip(index, tile.shape, strict=True)
                 )
-                lines.append(f"pid {call.program_id} idx ({place}){prefix}{operand}{text}")
-        call.show("\n".join(lines))
+                yield f" idx ({place}){prefix}{operand}{text}"
+
+    def handler(call: Any) -> None:
+        if call.scene.rehearsed is not None:
+            return
+        if not is_in_a_call():
+            print("\n".join(f"pid {call.program_id}{line}" for line in lines(call)))
+        elif printing.is_watched(call.program_id):
+            texts = (f"{line.removeprefix(' idx ()').lstrip()}\n" for line in lines(call))
+            printing.show(call.scene.details(op, call.program), texts)
+        else:
+            note_hidden_print(op.location.file, op.location.line, prefix)
 
     lowering.asm.emit(steps.call(), reads=tiles, handler=handler)
+    return []
+
+
+def _stop(lowering: Lowering, stop: Stop, tiles: list[Tile]) -> Sequence[Tensor]:
+    from gpuemu_triton.engine.lowering.prompt import reach  # pdb is slow to import
+
+    lowering.asm.emit(steps.call(), reads=tiles, handler=lambda call: reach(call, stop, tiles))
     return []
 
 

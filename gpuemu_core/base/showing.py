@@ -1,0 +1,233 @@
+"""Which of the calls that gpuemu makes of somebody's code may print, and stop at a breakpoint.
+
+All are made `quietly`. For an `Audience`, the first to take each `own_turn` is shown.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import io
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gpuemu_core.base.audience import Grid, advise, is_worker, printable, tell
+from gpuemu_core.base.breakpoints import debugging, skipping_breakpoints, waiting
+from gpuemu_core.base.files import short_path
+from gpuemu_core.base.libraries import is_library
+from gpuemu_core.base.pauses import share_with_forks
+
+IMPORT, KERNEL, REFERENCE = "import", "kernel", "reference"
+_STDOUT, _STDERR = 1, 2
+_QUOTED = 60  # characters of a hidden print
+_LIBC = ctypes.CDLL(None)
+
+
+@dataclass
+class _State:
+    terminal: int | None = None  # a descriptor, once there is an audience
+    turns: set[str] = field(default_factory=set)
+    program: Grid | None = None
+    mode: Literal["usual", "quiet", "shown"] = "usual"
+    is_campaign: bool = False
+    told: set[str] = field(default_factory=set)  # files whose prints are known to be hidden
+    open_line: str | None = None  # the label of a printf that has not ended its line
+
+
+_state = _State()
+_forever = contextlib.ExitStack()
+
+
+def attend(wish: Mapping[str, Any] | None) -> None:
+    """In a worker, on each request. From an audience's first wish on, it shows only what they ask for."""
+    if wish is None:
+        return
+    _state.turns, _state.program = set(wish["turns"]), wish["program"] and tuple(wish["program"])
+    if _state.terminal is None:
+        _state.terminal = os.dup(_STDERR)
+        share_with_forks()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # A crash would lose the rest.
+        sys.stdin = io.TextIOWrapper(_Unhurried(0, closefd=False), errors="replace")  # type: ignore[type-var]
+        _forever.enter_context(quietly())
+
+
+def another_turn(turn: str) -> None:
+    if _state.terminal is not None and _state.turns:
+        _state.turns.add(turn)
+
+
+@contextlib.contextmanager
+def own_turn(turn: str) -> Iterator[None]:
+    if turn not in _state.turns:
+        yield
+        return
+    assert _state.terminal is not None
+    _state.turns.remove(turn)
+    with _in_mode("shown"), _pointed(_state.terminal, _STDOUT, _STDERR), debugging():
+        try:
+            yield
+        finally:
+            _end_line()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Prints are hidden, and breakpoints are skipped."""
+    with _Hush.needed() if _state.mode != "shown" else _hushed():
+        yield
+
+
+@contextlib.contextmanager
+def as_campaign() -> Iterator[None]:
+    """Quietly, but for one line that says where the prints have gone."""
+    usual, _state.is_campaign = _state.is_campaign, True
+    try:
+        with quietly():
+            yield
+    finally:
+        _state.is_campaign = usual
+
+
+def is_in_a_call() -> bool:
+    """As against a program that runs by itself, whose prints are as on a GPU."""
+    return _state.mode != "usual" and threading.get_ident() not in _Hush.bystanders
+
+
+def is_shown(program: Sequence[int] | None = None) -> bool:
+    return _state.mode == "shown" and (program is None or _state.program in (None, tuple(program)))
+
+
+def note_launch(kernel: str, grid: Grid) -> None:
+    if _state.program and is_shown():
+        tell("launched", kernel, grid)
+
+
+def note_hidden_print(file: str, line: int, text: str) -> None:
+    if _state.mode == "shown" or file in _state.told:
+        return
+    if _state.terminal is not None:
+        tell("missed", None)
+    elif _state.is_campaign:
+        quoted = " ".join(text.split())[:_QUOTED]
+        advice = "a campaign hides prints; `gpuemu reproduce SEED` shows those of one case"
+        advise(f"print {file}", f'{short_path(file)}:{line} prints "{quoted}", and {advice}')
+    else:
+        return
+    _state.told.add(file)
+
+
+def show_labelled(label: str, texts: Iterable[str]) -> None:
+    """What a device prints. Neither making the texts nor writing them is the kernel's time."""
+    label = printable(label)
+    with waiting():
+        if _state.open_line != label:
+            _end_line()
+        pieces = []
+        for piece in re.findall(r".*\n|.+", "".join(texts)):
+            pieces.append(piece if _state.open_line else f"{label}: {piece}")
+            _state.open_line = None if piece.endswith("\n") else label
+        print("".join(pieces), end="", flush=True)
+
+
+def _end_line() -> None:
+    if _state.open_line:
+        _state.open_line = None
+        print()
+
+
+class _Hush:
+    """One for all threads, each of which may run a campaign."""
+
+    bystanders: set[int | None] = set()  # noqa: RUF012 - threads that the kernel cannot have started
+    _lock, _users, _stack = threading.Lock(), 0, contextlib.ExitStack()
+
+    @classmethod
+    @contextlib.contextmanager
+    def needed(cls) -> Iterator[None]:
+        with cls._lock:
+            if not cls._users:
+                cls.bystanders = set() if is_worker() else {each.ident for each in threading.enumerate()}
+                cls._stack.enter_context(_hushed())
+            cls._users += 1
+            cls.bystanders.discard(threading.get_ident())
+        try:
+            yield
+        finally:
+            with cls._lock:
+                cls._users -= 1
+                if not cls._users:
+                    cls._stack.close()
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if is_worker():  # Native code and a real GPU print too, but another process's streams are not ours.
+            stack.enter_context(_pointed(stack.enter_context(open(os.devnull, "wb", 0)).fileno(), _STDOUT))
+        if sys.stdout and sys.stderr and not isinstance(sys.stdout, _Gate):
+            stack.enter_context(contextlib.redirect_stdout(_Gate(sys.stdout, passes_libraries=False)))  # type: ignore[type-var]
+            stack.enter_context(contextlib.redirect_stderr(_Gate(sys.stderr, passes_libraries=True)))  # type: ignore[type-var]
+        stack.enter_context(_in_mode("quiet"))
+        stack.enter_context(skipping_breakpoints(has_audience=_state.terminal is not None))
+        yield
+
+
+@contextlib.contextmanager
+def _in_mode(mode: Literal["quiet", "shown"]) -> Iterator[None]:
+    usual, _state.mode = _state.mode, mode
+    try:
+        yield
+    finally:
+        _state.mode = usual
+
+
+@contextlib.contextmanager
+def _pointed(target: int, *descriptors: int) -> Iterator[None]:
+    def point(targets: Sequence[int]) -> None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # The user's code may have closed it.
+            sys.stdout.flush()
+        _LIBC.fflush(None)
+        for each, descriptor in zip(targets, descriptors, strict=True):
+            os.dup2(each, descriptor)
+
+    usual = [os.dup(each) for each in descriptors]
+    point([target] * len(descriptors))
+    try:
+        yield
+    finally:
+        point(usual)
+        for each in usual:
+            os.close(each)
+
+
+class _Gate:
+    """A stream that drops what is written quietly. Warnings and logs come from libraries, and may pass."""
+
+    def __init__(self, stream: Any, *, passes_libraries: bool) -> None:
+        self._stream, self._passes_libraries = stream, passes_libraries
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if is_shown() or not is_in_a_call():
+            return int(self._stream.write(text) or 0)
+        writer = sys._getframe().f_back or sys._getframe()
+        if not is_library(str(writer.f_globals.get("__name__"))):
+            note_hidden_print(writer.f_code.co_filename, writer.f_lineno, text)
+        elif self._passes_libraries:
+            self._stream.write(text)
+        return len(text)
+
+
+class _Unhurried(io.FileIO):
+    """Reads no further than it must: the next line may be for a debugger in another process."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(min(-1 if size is None else size, 1))
