@@ -1,4 +1,4 @@
-# `make test`, `make quick` and `make demo` each create .venv and install what they need.
+# `make test`, `make quick`, `make docs` and `make demo` each create .venv and install what they need.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile
@@ -20,16 +20,16 @@ unexport PYTHONDONTWRITEBYTECODE
 
 TOOLS := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: system-tools demo test quick lint pytest pytest-oldest-triton
+.PHONY: system-tools demo test quick lint docs pytest pytest-oldest-triton
 
 demo: .venv/demo.stamp
 	@PATH="$(TOOLS)" sh examples/demo.sh
 
 # The installs are independent, and mostly wait for downloads.
-# Lint uses one core, and yields it: it runs while tests wait for a timeout or a server.
+# Lint and the manual use one core, and yield it: they run while tests wait for a timeout or a server.
 test:
 	$(MAKE) -j2 .venv/dev.stamp build/numa/vmlinuz system-tools .venv/triton-$(OLDEST_TRITON)
-	nice -n 19 $(MAKE) lint >build/lint.log 2>&1 & lint=$$!; \
+	nice -n 19 $(MAKE) lint docs >build/lint.log 2>&1 & lint=$$!; \
 		$(MAKE) pytest pytest-oldest-triton; tests=$$?; \
 		wait $$lint; linted=$$?; cat build/lint.log; exit $$((tests || linted))
 
@@ -44,6 +44,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev.stamp
+	$(BIN)/mkdocs build --strict
 
 pytest: .venv/dev.stamp build/numa/vmlinuz
 	PATH="$(TOOLS)" $(PYTEST)

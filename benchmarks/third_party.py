@@ -3,7 +3,7 @@
 python benchmarks/third_party.py [NAME ...] [--arch sm_90] [--device cuda]
 
 Every launch runs on both engines. Prints a Markdown table.
-One Liger-Kernel row is wrong on a real GPU too; docs/emulator.md says why.
+One Liger-Kernel row is wrong on a real GPU too; docs/real-code.md says why.
 Exits 1 unless 15 Liger-Kernel ops and 5 of fla-core pass in every dtype.
 """
 

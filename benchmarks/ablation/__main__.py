@@ -14,7 +14,7 @@ from benchmarks import studies
 from benchmarks.ablation import study
 from gpuemu_core.oracle.rules import RULES
 
-PAGE = studies.ROOT / "docs" / "oracle.md"
+PAGE = studies.ROOT / "docs" / "evidence.md"
 # They also compare Triton's two engines, inside a launch, where this study cannot take them out.
 _NOT_REACHED = ("like_the_emulator", "unsteady")
 _HEADING = (

@@ -1,4 +1,4 @@
-"""The tables of docs/evidence.md. To write them from the committed records: python -m benchmarks.corpus.report"""
+"""Rewrites docs/evidence.md from the records, and prints each kernel's figures: python -m benchmarks.corpus.report"""
 
 from __future__ import annotations
 
@@ -19,10 +19,17 @@ _RULES = {"assert_close": "`assert_close`, default tolerances", "allclose": "`al
 _LIBRARIES = ("torch", "triton", "jax", "tensorflow")
 _SHOWN_ALARMS = 20
 _NOT_MEASURED = "Not measured."
+_BY_KERNEL = ("faults", "controls")  # too long for the page, so printed
 
 
 def render() -> None:
-    write_atomically(PAGE, studies.filled(PAGE.read_text(), tables(records.published())))
+    write_atomically(PAGE, written_into(PAGE.read_text(), records.published()))
+
+
+def written_into(page: str, found: Mapping[str, Record]) -> str:
+    return studies.filled(
+        page, {name: text for name, text in tables(found).items() if name not in _BY_KERNEL}
+    )
 
 
 def tables(found: Mapping[str, Record]) -> dict[str, str]:
@@ -195,3 +202,4 @@ def _controls(runs: Sequence[Record]) -> str:
 
 if __name__ == "__main__":
     render()
+    print(*map(tables(records.published()).get, _BY_KERNEL), sep="\n\n")

@@ -61,6 +61,10 @@ def tables(found: Mapping[Task, Row]) -> dict[str, str]:
         return [row for (name, _), row in found.items() if name == each.name]
 
     faults = [_bug_row(bug, rows_of(bug)) for bug in BUGS if rows_of(bug)]
+    of_kind = (
+        {bug.name: rows_of(bug) for bug in BUGS if bug.kind == kind and rows_of(bug)} for kind in _KINDS
+    )
+    kinds = [_kind_row(each) for each in of_kind if each]
     twins = [
         [_label(f), *(sum(row[c] for row in rows_of(f)) for c in _COUNTS)] for f in FAMILIES if rows_of(f)
     ]
@@ -79,9 +83,21 @@ def tables(found: Mapping[Task, Row]) -> dict[str, str]:
     headings = ["Kind", "Op", "Fault", "Caught", "Median case", "Latest case", "Reported as"]
     return {
         "summary": studies.table(["", "Emulated sm_90"], summary),
+        "kinds": studies.table(["Kind", "Faults", "Such as", "Caught", "Latest case"], kinds),
         "faults": studies.table(headings, faults),
         "twins": studies.table(["Twin", *(count.capitalize() for count in _COUNTS)], twins),
     }
+
+
+def written_into(page: str, blocks: Mapping[str, str]) -> str:
+    """The page counts the faults by kind. Each one's row is only printed."""
+    return studies.filled(page, {name: text for name, text in blocks.items() if name != "faults"})
+
+
+def _kind_row(by_fault: Mapping[str, list[Row]]) -> list[object]:
+    first, found = _BY_NAME[next(iter(by_fault))], [row for each in by_fault.values() for row in each]
+    cases = [row["case"] for row in found if row["holds"]]
+    return [first.kind, len(by_fault), first.summary, f"{len(cases)}/{len(found)}", max(cases, default="–")]
 
 
 def _label(family: Family) -> str:
@@ -121,7 +137,7 @@ def main() -> int:
             print(f"\n{name} on seed {seed} did not end as it should:\n{row['text']}")
     is_whole = len(found) == len(tasks)
     if given.publish and is_whole:
-        write_atomically(PAGE, studies.filled(PAGE.read_text(), blocks))
+        write_atomically(PAGE, written_into(PAGE.read_text(), blocks))
     return 0 if is_whole and all(row["holds"] for row in found.values()) else 1
 
 

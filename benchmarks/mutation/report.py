@@ -163,10 +163,7 @@ class Score:
         return _table(["Fact", "Value"], lines.items())
 
     def tables(self):
-        return {
-            table.__name__: table()
-            for table in (self.by_set, self.by_operator, self.facts, self.by_gap, self.by_op)
-        }
+        return {table.__name__: table() for table in (self.by_set, self.by_operator, self.facts, self.by_gap)}
 
     def written_into(self, page):
         """The page with each table in place of the one that follows its comment."""
@@ -183,4 +180,4 @@ class Score:
             for row in self.gaps
         ]
         lines += [f"labelled equivalent, yet caught: {row['id']}" for row in self.contradicted]
-        return "\n\n".join([*self.tables().values(), "\n".join(lines)])
+        return "\n\n".join([*self.tables().values(), self.by_op(), "\n".join(lines)])

@@ -78,7 +78,12 @@ def published() -> dict[str, Record]:
 
 def publish(half: str, record: Record) -> None:
     write_atomically(RESULTS / f"{HALVES[half]}.json", studies.dumped(record))
-    write_atomically(PAGE, studies.filled(PAGE.read_text(), tables(published())))
+    write_atomically(PAGE, written_into(PAGE.read_text(), published()))
+
+
+def written_into(page: str, records: Mapping[str, Record]) -> str:
+    """Of the tuning half, the page has only the totals."""
+    return studies.filled(page, {name: text for name, text in tables(records).items() if name != "tuning"})
 
 
 def tables(records: Mapping[str, Record]) -> dict[str, str]:

@@ -17,7 +17,7 @@ def test_a_failure_replays_until_it_is_fixed(cli, tmp_path, monkeypatch):
         "once the mean is large" in results[1]["reason"]
         and results[2]["reason"] == "out_of_bounds at overrun.py:13"
     )
-    for page in ("README.md", "docs/judge.md"):
+    for page in ("README.md", "docs/guide-generated.md"):
         text = (EXAMPLES.parents[1] / page).read_text()
         assert all(f"  {each['reason']}" in text for each in results)
     command = results[1]["replay"].split()[1:]

@@ -37,7 +37,7 @@ def test_every_fault_has_its_twin():
 
 def test_the_docs_show_the_records():
     page = report.PAGE.read_text()
-    assert page == studies.filled(page, report.tables(RECORDS))
+    assert page == report.written_into(page, RECORDS)
 
 
 @pytest.mark.parametrize("device", RECORDS)

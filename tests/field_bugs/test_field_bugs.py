@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import gpuemu
-from benchmarks import studies
 from benchmarks.field_bugs import cheats, entry, gating, rows, study
 
 TWIN_CASES = 12
@@ -53,5 +52,7 @@ def test_a_tie_that_the_kernel_breaks_the_other_way_raises_no_alarm():
 def test_a_miss_shows_in_the_page():
     row = {"case": 4, "kind": "alias", "holds": True, "versions": {}, "seconds": 1}
     found = {("scale-one_buffer", 0): row, ("scale-one_buffer", 1): {**row, "case": 100, "holds": False}}
-    page = studies.filled(study.PAGE.read_text(), study.tables(found))
-    assert "catch the fault | 1 of 2 |" in page and "from every call | 1/2 | 4 | 4 | `alias` |" in page
+    tables = study.tables(found)
+    page = study.written_into(study.PAGE.read_text(), tables)
+    assert "catch the fault | 1 of 2 |" in page and "from every call | 1/2 | 4 |" in page
+    assert "from every call | 1/2 | 4 | 4 | `alias` |" in tables["faults"]

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import studies
 from benchmarks.rare_faults import faults, study
 
 ALL = [fault for half in faults.HALVES for fault in faults.load(half).values()]
@@ -48,4 +47,4 @@ def test_a_miss_counts_against_the_figure():
 
 def test_the_page_shows_the_committed_results():
     page, records = study.PAGE.read_text(), study.published()
-    assert page == studies.filled(page, study.tables(records))
+    assert page == study.written_into(page, records)
