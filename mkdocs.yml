@@ -1,12 +1,11 @@
 site_name: gpuemu
 site_description: Catch silently wrong GPU kernels, without a GPU.
 site_dir: build/docs
-use_directory_urls: false # so that the pages open from disk
+use_directory_urls: false # so that the pages open from disk; search needs `mkdocs serve`
 
 theme:
   name: readthedocs
   highlightjs: false # it would need the network
-  titles_only: true
 extra_css: [manual.css]
 
 markdown_extensions:
