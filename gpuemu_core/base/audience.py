@@ -65,8 +65,9 @@ def printable(text: str) -> str:
 class Audience:
     """Somebody who is to see one call of a case. The workers that are given it share standard input."""
 
-    def __init__(self, program: Grid | None = None, *, has_seen: bool = False) -> None:
-        self.program, self._has_seen = program, has_seen
+    def __init__(self, program: Grid | None = None, *, only: Sequence[str] | None = None) -> None:
+        """`only` has the turns to see, in place of all that are offered."""
+        self.program, self._only, self._has_seen = program, only, False
         self.has_stopped = self.has_missed = False
         self.has_interfered = False  # They stopped in a call that the verdict rests on.
         self._has_verdict = False
@@ -86,11 +87,11 @@ class Audience:
     def wants_a_look(self) -> bool:
         """After a quiet search for the failing values: whether to make that call once more, to be shown."""
         self._has_verdict = True
-        return not self._has_seen and (self.has_missed or self.program is not None)
+        return self._only is None and not self._has_seen and (self.has_missed or self.program is not None)
 
     def wish(self, *turns: str, is_last: bool = True) -> dict[str, Any]:
         """For `showing.attend`. Nothing is shown after the last wish, since a case is shown once."""
-        granted = [] if self._has_seen else list(turns)
+        granted = [] if self._has_seen else list(turns if self._only is None else self._only)
         self._has_seen |= is_last
         return {"turns": granted, "program": self.program}
 

@@ -54,13 +54,13 @@ def skipping_breakpoints(*, has_audience: bool = False) -> Iterator[None]:
         yield
 
 
-def note_skipped(file: str, line: int) -> None:
+def note_skipped(file: str, line: int, *, was_reached: bool = True) -> None:
     if (file, line) in _skipped:
         return
     _skipped.add((file, line))
     place = f"{short_path(file)}:{line}"
     if _Hooks.has_audience:
-        tell("missed", place)
+        tell("missed", place if was_reached else None)
     else:
         advice = "remove it, or run `gpuemu reproduce SEED`, which stops there"
         advise(f"breakpoint {file}:{line}", f"the breakpoint at {place} was skipped; {advice}")
@@ -136,8 +136,9 @@ def _step_over_libraries(debugger: bdb.Bdb, own_package: str) -> None:
 
 
 def _is_library(frame: FrameType) -> bool:
-    """A worker's main module is ours, and so is code that has no module."""
-    return _package(frame) in ("__main__", "None") or is_library(_package(frame))
+    """A worker's main module is ours, and generated code has no source to show."""
+    package = _package(frame)
+    return package == "__main__" or is_library(package) or frame.f_code.co_filename.startswith("<")
 
 
 def _package(frame: FrameType) -> str:

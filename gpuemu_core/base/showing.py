@@ -22,7 +22,7 @@ from gpuemu_core.base.files import short_path
 from gpuemu_core.base.libraries import is_library
 from gpuemu_core.base.pauses import share_with_forks
 
-IMPORT, KERNEL, REFERENCE = "import", "kernel", "reference"
+IMPORT, EARLIER_CALL, KERNEL, REFERENCE = "import", "earlier call", "kernel", "reference"
 _STDOUT, _STDERR = 1, 2
 _QUOTED = 60  # characters of a hidden print
 _LIBC = ctypes.CDLL(None)

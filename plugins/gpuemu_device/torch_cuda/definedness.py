@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from gpuemu_core.sdk.basics import KernelFault, Unsupported
+from gpuemu_core.sdk.showing import is_paused
 from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer, memory_at
 from gpuemu_device.recording import Recording, user_line
 from gpuemu_device.torch_cuda.aten import Call, Effect
@@ -121,6 +122,8 @@ def is_plain_result(session: Recording, tensor: Any) -> bool:
 
 def require_untainted(session: Recording, tensor: Any) -> None:
     """What a kernel computed from unwritten memory has become a result once it leaves the device."""
+    if is_paused():  # Somebody at a debugger's prompt wants to see it.
+        return
     allocation = known(tensor)
     if allocation is not None and not allocation.buffer.defined:
         _require_known(session, tensor)

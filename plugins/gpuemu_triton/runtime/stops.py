@@ -21,7 +21,7 @@ def code_to_run(session: Recording, kernel: Specialisation) -> Specialisation:
     if chosen_debugger() == "0":
         return kernel
     if not printing.is_watched():
-        note_skipped(file, line)
+        note_skipped(file, line, was_reached=False)
     elif kernel.beyond_ttir or session.request.engine == "ptx":
         advise(has, f"{has}, where the PTX engine cannot stop; print from there")
     else:
