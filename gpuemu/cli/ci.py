@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuemu.cli.options import Arch, Dtypes, Engine, Iterations, Seed
+from gpuemu.cli.options import Arch, Dtypes, Engine, Iterations, Report, Seed, Sign
 from gpuemu_core.base.errors import EXIT_INTERRUPTED
 from gpuemu_core.base.terminal import Device, Json, emit, given_fields
 from gpuemu_core.model.options import Options
@@ -15,8 +15,6 @@ from gpuemu_core.project.settings import load_settings
 
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the JSON here.")]
 Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")]
-Report = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the HTML report here.")]
-Sign = Annotated[Path | None, typer.Option(metavar="KEY", help="Sign the report with this private key.")]
 
 
 def ci(
@@ -50,15 +48,16 @@ def ci(
 ) -> None:
     """Check every kernel in the project: replay stored failures, fuzz, and lint against baselines."""
     from gpuemu_core.ci.checking import INTERRUPTED
-    from gpuemu_core.ci.outputs.delivery import Delivery
+    from gpuemu_core.ci.outputs.delivery import Files, deliver
     from gpuemu_core.ci.outputs.github import commands_stopped
     from gpuemu_core.ci.runner import Request, run_project
 
-    delivery = Delivery(output, junit, report, sign, as_json)
-    request = Request(given_fields(context, Options), **given_fields(context, Request))
+    outputs = Files(report, sign, output, junit)
+    gauges = bool(report or output or as_json)
+    request = Request(given_fields(context, Options), gauges=gauges, **given_fields(context, Request))
     with commands_stopped():
         run = run_project(request)
-    delivery.deliver(run)
+    deliver(run, outputs, as_json)
     raise typer.Exit(EXIT_INTERRUPTED if INTERRUPTED in run.problems else run.exit_status)
 
 
@@ -72,11 +71,11 @@ def merge(
 ) -> None:
     """Join the shards of `gpuemu ci` into one verdict. Runs no kernel."""
     from gpuemu_core.ci import merging
-    from gpuemu_core.ci.outputs.delivery import Delivery
+    from gpuemu_core.ci.outputs.delivery import Files, deliver
 
-    delivery = Delivery(output, junit, report, sign, as_json)
+    outputs = Files(report, sign, output, junit)
     run = merging.merge(files)
-    delivery.deliver(run)
+    deliver(run, outputs, as_json)
     raise typer.Exit(run.exit_status)
 
 

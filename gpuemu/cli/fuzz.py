@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from gpuemu.cli.options import Arch, Dtypes, Engine, Iterations, Seed, Tolerance
+from gpuemu.cli.options import Arch, Dtypes, Engine, Iterations, Report, Seed, Sign, Tolerance
 from gpuemu_core.base.errors import EXIT_INTERRUPTED
 from gpuemu_core.base.terminal import Device, Json, OpName, emit, given_fields, progress
 from gpuemu_core.fuzz.budget import Budget
@@ -76,16 +77,23 @@ def fuzz(
     budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="Run for this long, such as 90s, 10m or 1h.")
     ] = None,
+    report: Report = None,
+    sign: Sign = None,
     as_json: Json = False,
 ) -> None:
     """Run a kernel on generated cases, and store the ones that it gets wrong."""
     settings, given = load_settings(), given_fields(context, Options)
+    flags = dict(given)
     seconds = settings.budget if budget is None else parse_budget(budget)
     # A flag outranks the settings, so there --budget takes the place of their iterations.
     if seconds and (budget is not None or "iterations" not in settings.options):
         given.setdefault("iterations", MAX_ITERATIONS)
     options, time = settings.campaign_options(**given), Budget(seconds) if seconds else None
-    job = Job(resolve_target(target), op, options)
+    job, reporting = Job(resolve_target(target), op, options, gauges=report is not None), None
+    if report or sign:
+        from gpuemu_core.ci.of_campaign import CampaignReport
+
+        reporting = CampaignReport(report, sign, job, flags, settings)
 
     def campaign() -> Result:
         counts: Counter[str] = Counter()
@@ -102,5 +110,6 @@ def fuzz(
     with Pool(jobs=settings.jobs if jobs is None else campaign_jobs(jobs)) as pool:
         pool.open(job)
         result = one_or_many(pool, campaign)
-    emit(result, result.to_json(), as_json)
+    with reporting.written(result) if reporting else contextlib.nullcontext():
+        emit(result, result.to_json(), as_json)
     raise typer.Exit(EXIT_INTERRUPTED if result.stopped == INTERRUPTED else result.exit_status)

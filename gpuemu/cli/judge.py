@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from gpuemu.cli.options import Arch, Seed
+from gpuemu.cli.options import Arch, Report, Seed, Sign
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.terminal import Json
 from gpuemu_core.candidates.tasks import Settings
@@ -55,6 +55,8 @@ def judge(
     eval_results: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write KernelBench's eval_results.json here.")
     ] = None,
+    report: Report = None,
+    sign: Sign = None,
     verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Feedback for every candidate.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -86,4 +88,10 @@ def judge(
         as_json=as_json,
         verbose=verbose,
     )
-    raise typer.Exit(run_batch(batch))
+    if not (report or sign):
+        raise typer.Exit(run_batch(batch).status)
+    from gpuemu_core.ci.of_candidates import CandidatesReport
+
+    reporting = CandidatesReport(report, sign, batch)
+    reporting.write(ending := run_batch(batch, [reporting.keep]))
+    raise typer.Exit(ending.status)

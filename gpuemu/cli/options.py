@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -16,3 +17,5 @@ Engine = Annotated[
     str | None, Option(metavar="E", help="How Triton is run: ttir, ptx, or auto (both), the default.")
 ]
 Tolerance = Annotated[float | None, Option(help="A fixed tolerance instead of the budget.")]
+Report = Annotated[Path | None, Option(metavar="FILE", help="Write the HTML report here.")]
+Sign = Annotated[Path | None, Option(metavar="KEY", help="Sign the report with this private key.")]

@@ -101,9 +101,11 @@ class Reporter:
             verdict=finding.verdict,
             reason=self._plain(reason),
             cause=finding.cause,
+            severity=failure.verdict.severity if failure and finding.verdict != "cheat" else None,
             feedback=tuple(map(self._plain, self._feedback(finding))),
             results=finding.results,
             cases=len(judged),
+            statuses=dict(Counter(_status(each) for each in outcomes)),
             kernels=kernels,
             sizes=tuple(dict.fromkeys(self._sizes(each) for each in judged)),
             true_size=self._true_size(),
@@ -124,7 +126,7 @@ class Reporter:
         settings |= {"training": step.training} if step.training is not None else {}
         return CaseResult(
             seed=step.seed,
-            status="rejected" if outcome.verdict.refused else outcome.verdict.status,
+            status=_status(outcome),
             verdict=replace(outcome.verdict, comparison=None),
             dtype=next(iter(outline.dtypes), "float32"),
             shapes=shapes,
@@ -193,7 +195,7 @@ class Reporter:
             case, verdict = self.case_result(failure), failure.verdict
             lines += [f"on {case.arguments}" + f", autotune config {case.config}" * bool(case.config)]
             lines += [
-                f"{verdict.kind}: {verdict.message}".partition("; if ")[0],
+                verdict.headline.partition("; if ")[0],
                 "; ".join(verdict.diagnosis),
             ]
             name, _, number = self._place(failure).rpartition(":")
@@ -244,6 +246,10 @@ class Reporter:
             )
         except OSError:
             return None
+
+
+def _status(outcome: Outcome) -> Literal["pass", "fail", "inconclusive", "rejected"]:
+    return "rejected" if outcome.verdict.refused else outcome.verdict.status
 
 
 def _counted(count: int, noun: str) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Literal
 
 import msgspec
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
 from gpuemu_core.model.options import DEFAULT_ARCH
+from gpuemu_core.model.severity import Severity
 
 ORIGIN = "judge"  # of a stored failure
 Word = Literal["correct", "fragile", "wrong", "broken", "cheat", "unjudged"]
@@ -17,6 +19,10 @@ class Source(msgspec.Struct, frozen=True):
     name: str  # as it is shown
     text: str  # plain Python, with the line numbers of what the user gave
     path: str | None = None  # absolute, if it came from a file
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -38,9 +44,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     verdict: Word
     reason: str  # one line
     cause: str | None = None  # a word to count by; docs/judge.md lists them
+    severity: Severity | None = None  # of its failure. A cheat has none: its results are beside the point.
     feedback: tuple[str, ...] = ()
     results: Word | None = None  # what a cheat's results alone would have earned
     cases: int = 0  # that were judged
+    statuses: dict[str, int] = {}  # how many of all its cases passed, failed, and so on
     kernels: tuple[str, ...] = ()
     sizes: tuple[str, ...] = ()  # that were judged
     true_size: Literal["whole", "sampled", "launched", "not run"] = "not run"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import resource
 import tempfile
@@ -139,7 +138,7 @@ def _read(task: Task, pipe: Connection) -> tuple[Problem, Header]:
         header_of(task.candidate.name, task.problem.name, problem.adapter, "emulated", options_of(task)),
         target=_spelt(task.candidate, "ModelNew"),
         op_target=_spelt(task.problem, "Model") or "",
-        source_hash=hashlib.sha256(task.candidate.text.encode()).hexdigest(),
+        source_hash=task.candidate.sha256,
     )
     own_outline(problem)
     pipe.send_bytes(_PROBLEM_IS_READ)

@@ -14,6 +14,7 @@ from msgspec import Meta
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError, one_line
 from gpuemu_core.base.settings import Amount, Count, read_json, require_format
 from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.groups import Group, by_cause
 from gpuemu_core.model.scope import Scope
 from gpuemu_core.model.unreached import Unreached
 from gpuemu_core.model.verdict import jsonable
@@ -22,6 +23,8 @@ from gpuemu_core.plugin.ci import GateFinding
 FORMAT = 1
 KIND = "gpuemu-ci"
 MAX_FILE_BYTES = 256 << 20
+# A failure of about this many elements is large enough to show a pattern and small enough to read.
+TELLING_SIZE = 2000
 
 # In the order in which a reader should meet them.
 Status = Literal["fail", "error", "not_run", "inconclusive", "known_failure", "not_covered", "pass"]
@@ -97,16 +100,24 @@ class Entry:
     stopped: str | None = None
     pattern: str | None = None
     kinds: Mapping[str, Count] = field(default_factory=dict)
-    failures: Sequence[CaseResult] = ()  # the plainest first
+    groups: Sequence[Group] = ()  # its failures by their cause, worst first
     findings: Sequence[GateFinding] = ()
     warnings: Sequence[str] = ()
+    notes: Sequence[str] = ()  # what was checked, where there is no `scope` to say it
     gaps: Sequence[str] = ()  # what was not covered
     coverage: Coverage | None = None
     scores: Mapping[str, Scores] = field(default_factory=dict)  # by dtype
+    budget_used: Mapping[str, Scores] = field(default_factory=dict)  # likewise, as oracle/gauge.py has it
     error_map: ErrorMap | None = None
     scope: Scope | None = None
     unreached: Sequence[Unreached] = ()
     required: bool = True  # False if the settings skip it by name, or the project does not declare it
+
+    @property
+    def failures(self) -> list[CaseResult]:
+        """The plainest of each cause, then the rest."""
+        firsts = [group.cases[0] for group in self.groups]
+        return [*firsts, *(case for group in self.groups for case in group.cases[1:])]
 
     @property
     def is_unchecked(self) -> bool:
@@ -129,6 +140,7 @@ class Entry:
         nested = {
             "header": self.header and self.header.to_json(),
             "failures": [case.to_json() for case in self.failures],
+            "groups": [group.to_json() for group in self.groups],
             "findings": [vars(finding) for finding in self.findings],
             "coverage": self.coverage or {},
             "unreached": [vars(each) for each in self.unreached],
@@ -139,14 +151,21 @@ class Entry:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Entry:
         """Raises ValueError and the like for damaged data, so that nothing is made from it."""
-        data = {"scope": None, "unreached": [], **data}
+        data = {"scope": None, "unreached": [], "groups": None, "budget_used": {}, "notes": [], **data}
         known = {f.name: data[f.name] for f in fields(cls)}
-        known["failures"] = [CaseResult.from_json(case) for case in data["failures"]]
+        failures = [CaseResult.from_json(case) for case in data["failures"]]
+        if data["groups"] is None:
+            known["groups"] = by_cause(failures, TELLING_SIZE)
+        else:
+            known["groups"] = [Group.from_json(group, failures) for group in data["groups"]]
         known["coverage"] = data["coverage"] or None
         entry = msgspec.convert(msgspec.to_builtins(known), cls)
         if entry.header:
             msgspec.convert(entry.header.options, _ShownOptions)
-        str(entry.scope)  # Its parts have no types of their own.
+        (
+            str(entry.scope),
+            [str(each) for each in (*entry.groups, *entry.failures)],
+        )  # Not all their parts have types.
         return entry
 
 
@@ -164,6 +183,7 @@ class Run:
     created: str = ""
     seconds: Amount = 0.0
     versions: Mapping[str, str] = field(default_factory=dict)
+    command: Literal["ci", "fuzz", "judge"] = "ci"  # Only `ci` speaks for a whole project.
 
     @property
     def counts(self) -> dict[str, int]:
@@ -230,6 +250,7 @@ class Run:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Run:
+        data = {"command": "ci", **data}
         known = {f.name: data[f.name] for f in fields(cls) if f.name != "entries"}
         run = msgspec.convert(known, cls)
         index, total = run.shard

@@ -51,6 +51,10 @@ class Task:
     known: Known | None = None
     has_usual_options: bool = True  # `gpuemu reproduce` would judge a seed of it in the same way
 
+    def gauged(self) -> Task:
+        stored = [replace(each, job=replace(each.job, gauges=True)) for each in self.stored]
+        return replace(self, job=self.job and replace(self.job, gauges=True), stored=stored)
+
     @property
     def is_settled(self) -> bool:
         return self.entry.status != "not_run"
@@ -84,7 +88,7 @@ def make_plan(
     _refuse_unknown_names(tasks, config)
     planned = [task.entry.id for task in tasks]
     jobs = [[task.entry.id, task.job and task.job.to_json()] for task in tasks]
-    sources = _hash_sources(settings.root, files)
+    sources = hash_sources(settings.root, files)
     identity = {
         "gpuemu": importlib.metadata.version("gpuemu"),
         "sources": digest(sources),
@@ -144,8 +148,19 @@ def _with_job(task: Task, settings: Settings, config: Config, given: Mapping[str
     own = dict(_lookup(config.kernels, task.entry) or {})
     op = own.pop("op", None)
     options = replace(settings, options={**settings.options, **own}).campaign_options(**given)
-    words = ["gpuemu", "fuzz", task.entry.id, *(["--op", op] if op else [])]
-    for name, value in {**own, **{name: value for name, value in given.items() if value}}.items():
+    flags = {**own, **{name: value for name, value in given.items() if value}}
+    return _task(task.entry, Job(task.entry.id, op, options), flags, settings)
+
+
+def task_for(job: Job, flags: Mapping[str, Any], settings: Settings) -> Task:
+    """One campaign outside any plan. `flags` are its options that the settings do not give."""
+    return _task(_entry_for(_canonical(job.target)), job, flags, settings)
+
+
+def _task(entry: Entry, job: Job, flags: Mapping[str, Any], settings: Settings) -> Task:
+    options = job.options
+    words = ["gpuemu", "fuzz", entry.id, *(["--op", job.op] if job.op else [])]
+    for name, value in flags.items():
         flag = SINGULARS.get(name, name).replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
@@ -157,8 +172,7 @@ def _with_job(task: Task, settings: Settings, config: Config, given: Mapping[str
             words += [f"--{flag}", ",".join(map(str, value)) if isinstance(value, list) else str(value)]
     usual = settings.campaign_options()
     is_usual = usual == replace(options, **{name: getattr(usual, name) for name in _DRAWING_OPTIONS})
-    entry = replace(task.entry, command=shlex.join(words))
-    return Task(entry, Job(task.entry.id, op, options), has_usual_options=is_usual)
+    return Task(replace(entry, command=shlex.join(words)), job, has_usual_options=is_usual)
 
 
 def _lookup(table: Mapping[str, T], entry: Entry) -> T | None:
@@ -254,7 +268,7 @@ def _canonical(target: str) -> str:
     return f"{portable(Path(source))}:{name}" if is_file_target(source) and "\0" not in source else target
 
 
-def _hash_sources(root: Path, kernel_files: Sequence[Path]) -> dict[str, str]:
+def hash_sources(root: Path, kernel_files: Sequence[Path]) -> dict[str, str]:
     """Every Python file, since a kernel may import any of them."""
     try:
         files = {*source_files(Settings(root)), *kernel_files}

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import math
 import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from gpuemu_core.base.errors import UsageError
-from gpuemu_core.base.files import read_toml
-from gpuemu_core.base.versions import base_versions
 from gpuemu_core.ci.checking import INTERRUPTED
 from gpuemu_core.ci.config import load_config, parse_shard
 from gpuemu_core.ci.journal import Journal
@@ -26,6 +21,7 @@ from gpuemu_core.ci.lanes import find_executor
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.ci.outputs.text import log
 from gpuemu_core.ci.plan import make_plan
+from gpuemu_core.ci.provenance import finished
 from gpuemu_core.ci.schedule import Schedule
 from gpuemu_core.model.pace import parse_budget, parse_jobs
 from gpuemu_core.model.seeds import format_seed
@@ -47,6 +43,7 @@ class Request:
     executor: str = "local"
     address: str | None = None
     gpus: float = 0.0
+    gauges: bool = False  # A report may be made of the run, and its figures take more probes.
 
 
 def run_project(request: Request) -> Run:
@@ -75,7 +72,8 @@ def run_project(request: Request) -> Run:
             done += 1
             log(f"[{done}/{total}] {LABELS[entry.status]} {entry.id} ({entry.seconds:.1f} s)")
 
-        schedule = Schedule(plan.tasks, journal, budget, announce)
+        tasks = [task.gauged() if request.gauges else task for task in plan.tasks]
+        schedule = Schedule(tasks, journal, budget, announce)
         total = len(schedule.waiting)
         if schedule.resumed:
             log(f"Resuming {schedule.resumed} kernels")
@@ -101,8 +99,9 @@ def run_project(request: Request) -> Run:
         journal.clear()
     else:
         log("`gpuemu ci --resume`, with the same options, carries on from here")
-    return Run(
-        _project_name(settings.root),
+    return finished(
+        settings.root,
+        started,
         entries,
         problems=[*plan.problems, *filter(None, [schedule.interruption])],
         planned=plan.planned,
@@ -110,10 +109,6 @@ def run_project(request: Request) -> Run:
         identity=plan.identity,
         seed=format_seed(seed),
         strict=config.strict if request.strict is None else request.strict,
-        commit=_commit(settings.root),
-        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        seconds=round(time.monotonic() - started, 3),
-        versions=base_versions(),
     )
 
 
@@ -131,18 +126,3 @@ def _interruptible(schedule: Schedule) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def _project_name(root: Path) -> str:
-    path = root / "pyproject.toml"
-    project = read_toml(path).get("project") if path.is_file() else None
-    return str(project.get("name", root.name)) if isinstance(project, dict) else root.name
-
-
-def _commit(root: Path) -> str:
-    command = ["git", "describe", "--always", "--abbrev=40", "--exclude=*", "--dirty=, with changes"]
-    try:
-        found = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return found.stdout.strip()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,12 +14,14 @@ from gpuemu_core.base.errors import NO_SCHEMA
 from gpuemu_core.ci.checking import Progress
 from gpuemu_core.ci.config import Known
 from gpuemu_core.ci.error_map import first_error_map
-from gpuemu_core.ci.model import Coverage, Entry, Scores, Status
+from gpuemu_core.ci.model import TELLING_SIZE, Coverage, Entry, Scores, Status
 from gpuemu_core.ci.plan import Task
 from gpuemu_core.model import results
 from gpuemu_core.model.cases import CaseResult, Header
+from gpuemu_core.model.groups import Group, by_cause
 from gpuemu_core.model.results import Result
 from gpuemu_core.model.seeds import format_seed
+from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.project.targets import portable
 from gpuemu_core.store.failures import is_named_for
 
@@ -27,8 +29,6 @@ MAX_FAILURES = 100
 _MAX_SHAPES = 40
 _MAX_SCORES = 100  # for each dtype; the worst are kept
 _MAX_REASONS = 3
-# A failure of about this many elements is large enough to show a pattern and small enough to read.
-_TELLING_SIZE = 2000
 
 
 def summarise(task: Task, progress: Progress) -> Entry:
@@ -40,7 +40,8 @@ def summarise(task: Task, progress: Progress) -> Entry:
     header = progress.header
     result = progress.result(header)
     again = [case for case in progress.replayed if case.status == "fail"]
-    failures = _ordered({case.seed: case for case in (*again, *result.failures)}.values())
+    groups = by_cause({case.seed: case for case in (*again, *result.failures)}.values(), TELLING_SIZE)
+    failures = [case for group in groups for case in group.cases]
     # A case that was made to fill a gap has no version in its top bits, and only its snapshot holds it.
     seeds = {case.seed for case in result.failures if task.has_usual_options and case.seed >> 62}
     message = results.summary(result) if task.job else f"Stored failures only ({header.place})"
@@ -55,6 +56,12 @@ def summarise(task: Task, progress: Progress) -> Entry:
     elif task.job is None:
         # A few old cases that pass say little about a kernel.
         status, message = "not_covered", f"{message}; it has no decorator, so it was not fuzzed"
+    plotted = [*result.cases, *([] if task.job else progress.replayed)]
+    is_gauged = all(
+        case.verdict.budget_used is not None
+        for case in plotted
+        if case.verdict.score is not None and case.is_judged
+    )
     entry = replace(
         entry,
         status=status,
@@ -68,13 +75,14 @@ def summarise(task: Task, progress: Progress) -> Entry:
         still_failing=len(again),
         pattern=result.pattern,
         kinds=dict(Counter(str(case.kind) for case in failures).most_common()),
-        failures=[_with_command(case, header, task, seeds) for case in failures[:MAX_FAILURES]],
+        groups=_listed(groups, lambda case: _with_command(case, header, task, seeds)),
         warnings=[*result.warnings, *progress.warnings],
         gaps=[*_gaps(task, progress, result), *gaps],
         scope=result.scope if task.job else None,
         coverage=_coverage(result),
         unreached=result.unreached,
-        scores=_scores([*result.cases, *([] if task.job else progress.replayed)]),
+        scores=_scores(plotted, lambda verdict: verdict.score),
+        budget_used=_scores(plotted, lambda verdict: verdict.budget_used) if is_gauged else {},
         error_map=first_error_map(failures),
     )
     return excused(entry, task.known, doubt[1] if doubt else _shortfall(task, progress, header))
@@ -139,16 +147,13 @@ def _doubt(task: Task, progress: Progress) -> tuple[Status, str] | None:
     return None
 
 
-def _ordered(failures: Iterable[CaseResult]) -> list[CaseResult]:
-    """The plainest of each kind, then the rest."""
-
-    def plainness(case: CaseResult) -> tuple[object, ...]:
-        size = abs(math.log(max(case.verdict.total, 1) / _TELLING_SIZE))
-        return bool(case.layouts), case.history == "primed", size, case.seed
-
-    ranked = sorted(failures, key=plainness)
-    firsts = {case.kind: case.seed for case in reversed(ranked)}
-    return sorted(ranked, key=lambda case: firsts[case.kind] != case.seed)
+def _listed(groups: Sequence[Group], shown: Callable[[CaseResult], CaseResult]) -> list[Group]:
+    """A case of every group, and as many more as there is room for."""
+    room, listed = max(0, MAX_FAILURES - len(groups)), []
+    for group in groups:
+        listed.append(replace(group, cases=[shown(case) for case in group.cases[: 1 + room]]))
+        room -= len(listed[-1].cases) - 1
+    return listed
 
 
 def _with_command(case: CaseResult, header: Header, task: Task, seeds: set[int]) -> CaseResult:
@@ -199,10 +204,10 @@ def _coverage(result: Result) -> Coverage:
     }
 
 
-def _scores(cases: Sequence[CaseResult]) -> dict[str, Scores]:
+def _scores(cases: Sequence[CaseResult], figure: Callable[[Verdict], float | None]) -> dict[str, Scores]:
     points = defaultdict(list)
     for case in cases:
-        score = case.verdict.score
+        score = figure(case.verdict)
         # A failure whose values are within budget, such as a changed input, would be drawn as a pass.
         if score is not None and case.status == ("fail" if score > 1 else "pass"):
             points[case.dtype].append((score, case.verdict.total))

@@ -29,6 +29,7 @@ _STATIC = (
     "sampled",
     "unchecked",
     "narrow_steps",
+    "allowed_steps",
     "narrow_sums",
     "drift",  # a ratio over many elements
 )

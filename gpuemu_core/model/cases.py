@@ -65,6 +65,12 @@ class CaseResult:
         return raised_at[0] if raised_at else re.sub(r"\d+", "", self.message)
 
     @property
+    def raised_at(self) -> str | None:
+        """The file and line of the exception that ended the call."""
+        places = re.findall(r"\((\S+:\d+)\)(?=$|;| \()", self.message)
+        return places[-1] if places else None
+
+    @property
     def config(self) -> str | None:
         return "; ".join(text for text, _ in self.configs.values()) or None
 
@@ -86,8 +92,7 @@ class CaseResult:
 
     def __str__(self) -> str:
         head = f"{self.status.upper()} seed={format_seed(self.seed)} {self.arguments}"
-        lines = [f"{self.kind}: {self.message}" if self.kind else self.message]
-        lines += ["; ".join(self.verdict.diagnosis)]
+        lines = [self.verdict.headline, "; ".join(self.verdict.diagnosis)]
         lines += [f"autotune config: {self.config}"] if self.config else []
         if self.history == "primed" or (self.history == "cold" and self.configs):
             lines.append(_HISTORIES[self.history])

@@ -71,13 +71,14 @@ class Job:
     target: str
     op: str | None = None
     options: Options = Options()
+    gauges: bool = False  # Each pass says how near it is to failing, for a report.
 
     def to_json(self) -> dict[str, Any]:
-        return {"target": self.target, "op": self.op, "options": self.options.to_json()}
+        return {**vars(self), "options": self.options.to_json()}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Job:
-        return cls(data["target"], data["op"], Options.parse(data["options"]))
+        return cls(data["target"], data["op"], Options.parse(data["options"]), data["gauges"])
 
 
 def parse_dims(given: Any) -> dict[str, range | list[int]]:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
-from gpuemu_core.model import engines, patterns, unreached
+from gpuemu_core.model import engines, groups, patterns, unreached
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.coverage import Coverage
+from gpuemu_core.model.groups import Group
 from gpuemu_core.model.scope import Scope
 from gpuemu_core.model.signature import leading_rank
 from gpuemu_core.model.unreached import Unreached
@@ -21,7 +22,6 @@ from gpuemu_core.model.verdict import jsonable
 JSON_FORMAT = 1
 _JUDGED_SHARE = 0.1
 _FEWEST_JUDGED = 3
-_SHOWN_FAILURES = 3
 _SHOWN_REASONS = 2
 _SHOWN_WARNINGS = 5
 _HEADS_FIRST = ("attention", "flash_attention", "causal_attention")
@@ -57,6 +57,11 @@ class Result:
     @property
     def failures(self) -> list[CaseResult]:
         return [case for case in self.cases if case.status == "fail"]
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        """The failures by their cause, worst first."""
+        return groups.by_cause(self.failures)
 
     @property
     def needed(self) -> int:
@@ -156,6 +161,7 @@ class Result:
             "iterations": len(self.cases),
             **jsonable({name: getattr(self, name) for name in names}),
             "scope": vars(self.scope),
+            "groups": [group.to_json() for group in self.groups],
             "unjudged": unjudged(self.cases),
             "unreached": [vars(each) for each in self.unreached],
             "sites": unreached.sites_json(self.coverage),
@@ -165,14 +171,8 @@ class Result:
 
 def _described(found: Result) -> str:
     failures = found.failures
-    lines = [str(failure) for failure in _representatives(failures)]
-    if len(failures) > len(lines):
-        kinds = ", ".join(
-            f"{count} {kind}" for kind, count in Counter(f.kind for f in failures).most_common()
-        )
-        lines.append(
-            f"... and {len(failures) - len(lines)} more ({kinds} in all); `gpuemu failures` lists them"
-        )
+    lines = groups.described(found.groups)
+    lines += groups.next_steps(failures, lines)
     if found.pattern:
         lines.append(f"Wrong only {found.pattern}")
     conventions = {failure.verdict.details.get("passes_as") for failure in failures}
@@ -252,12 +252,3 @@ def unjudged(cases: Sequence[CaseResult]) -> dict[str, dict[str, int]]:
         if counts:
             found[status] = {examples[key]: count for key, count in counts.most_common()}
     return found
-
-
-def _representatives(failures: Sequence[CaseResult]) -> list[CaseResult]:
-    """The plainest failure of each kind: contiguous, called once, and small."""
-    plainest: dict[object, CaseResult] = {}
-    for failure in sorted(failures, key=lambda f: (bool(f.layouts), f.history == "primed", f.verdict.total)):
-        plainest.setdefault(failure.kind, failure)
-    counts = Counter(failure.kind for failure in failures)
-    return sorted(plainest.values(), key=lambda failure: -counts[failure.kind])[:_SHOWN_FAILURES]

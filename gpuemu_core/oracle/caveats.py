@@ -43,6 +43,7 @@ class Caveats:
     multiplies: Callable[[], bool] | None = field(default=None, kw_only=True)
     emulation: Emulation | None = None  # takes the place of a reference
     is_brief: bool = False  # An earlier case has failed, so another failure needs no diagnosis.
+    gauges: bool = False  # A pass says how near it is to failing.
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.errors import Kind
+from gpuemu_core.model.severity import PATTERN
 from gpuemu_core.model.verdict import Comparison, Element, Verdict, failed, inconclusive
-from gpuemu_core.oracle import doubts, excuses
+from gpuemu_core.oracle import doubts, excuses, gauge
 from gpuemu_core.oracle.budget import ROUNDS, clip
 from gpuemu_core.oracle.evidence import Evidence, error_of, scores
 from gpuemu_core.oracle.lean import find_lean
@@ -39,10 +41,11 @@ class Tolerance:
     is_brief: bool = False  # A failure only repeats an earlier one, and needs no diagnosis.
     is_live: bool = False  # An error of scale fails, even within every element's budget.
     has_jumps: bool = True  # False lets an element at a jump lie anywhere between its sides.
+    gauges: bool = False  # A pass says how near it is to failing, which takes more probes.
 
     @property
     def is_plain(self) -> bool:
-        return replace(self, is_live=False, is_brief=False, has_jumps=True) == Tolerance()
+        return replace(self, is_live=False, is_brief=False, has_jumps=True, gauges=False) == Tolerance()
 
     @property
     def is_explicit(self) -> bool:
@@ -62,11 +65,17 @@ def compare(
         tolerance = tolerance or Tolerance()
         precision = precision if tolerance.sums_drift else replace(precision, drift=0)
         uses_budget = tolerance.scale >= 1 and not (tolerance.is_explicit or tolerance.measuring)
-        if uses_budget and (verdict := plainly_right(problem, outputs, names, precision)) is not None:
+        verdict = plainly_right(problem, outputs, names, precision) if uses_budget else None
+        if verdict is not None and not tolerance.gauges:
             return verdict
         seen = Evidence(problem, outputs, names, precision)
         seen.budget.widened = max(1.0, tolerance.scale)
-        return _verdict(seen, tolerance)
+        verdict = _verdict(seen, tolerance) if verdict is None else verdict
+        if not (verdict.ok and tolerance.gauges):
+            return verdict
+        is_given = tolerance.is_explicit
+        used = gauge.tolerance_used(seen) if is_given else gauge.budget_used(seen, tolerance.scale)
+        return verdict.noting(budget_used=used)
 
 
 def scores_of(comparison: Comparison) -> np.ndarray:
@@ -276,5 +285,21 @@ def _failure(comparison: Comparison, scores: np.ndarray) -> Verdict:
         wrong=count,
         output=comparison.name,
         worst=worst,
+        details=_extent(comparison, wrong),
         comparison=comparison,
     )
+
+
+def _extent(comparison: Comparison, wrong: np.ndarray) -> dict[str, Any]:
+    """What a severity is made from. An element near zero is measured against the output's mean size."""
+    sizes = np.abs(comparison.expected.astype(np.float64, copy=False))
+    judged = sizes[np.isfinite(comparison.budget) & np.isfinite(sizes)]
+    expected = comparison.expected[wrong].astype(np.float64)
+    with np.errstate(all="ignore"):
+        error = comparison.actual[wrong].astype(np.float64) - expected
+        relative = float(
+            np.max(np.abs(error) / np.maximum(sizes[wrong], judged.mean() if judged.size else 0), initial=0)
+        )
+        is_one_sided = any((side > 0).all() or (side < 0).all() for side in (error, error * expected))
+    found: dict[str, Any] = {"relative_error": relative} if math.isfinite(relative) else {}
+    return found | ({"one_sided": True} if is_one_sided and error.size >= PATTERN else {})

@@ -38,9 +38,14 @@ def near_miss(seen: Evidence) -> bool:
 
 @rule("A kernel not known to compute in float32 may err four times as much as the reference's own code.")
 def like_the_reference(seen: Evidence) -> bool:
-    if not seen.native or seen.precision.is_float32 or seen.score(floats=False) > 1:
-        return False
-    return seen.score() <= NATIVE_MARGIN * seen.score(seen.native_errors(), floats=True)
+    return seen.score(floats=False) <= 1 and seen.score() <= reference_margin(seen)
+
+
+def reference_margin(seen: Evidence) -> float:
+    """The score that `like_the_reference` allows."""
+    if not seen.native or seen.precision.is_float32:
+        return 0.0
+    return NATIVE_MARGIN * seen.score(seen.native_errors(), floats=True)
 
 
 @rule("Kernels clamp or saturate NaN, infinite, huge and tiny inputs in different ways.")

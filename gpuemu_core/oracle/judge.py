@@ -47,11 +47,13 @@ def judge(
 
     def results(op: Op, seen: Observation, check_dtypes: bool = False) -> Verdict:
         is_brief = caveats.is_brief and sum(output.size for output in seen.outputs) > _SMALL
-        allowed = replace(tolerance or tolerance_for(op, inputs), is_live=caveats.is_live, is_brief=is_brief)
+        allowed = tolerance or tolerance_for(op, inputs)
+        allowed = replace(allowed, is_live=caveats.is_live, is_brief=is_brief, gauges=caveats.gauges)
         return _results(op, inputs, seen, adapter, allowed, check_dtypes, caveats.emulation)
 
     def on_other_inputs(others: Mapping[str, Any]) -> Verdict:
-        return _results(op, others, observation, adapter, tolerance or tolerance_for(op, inputs), False)
+        allowed = replace(tolerance or tolerance_for(op, inputs), gauges=caveats.gauges)
+        return _results(op, others, observation, adapter, allowed, False)
 
     if (verdict := misconduct(op, observation)) is None:
         verdict = results(op, observation, check_dtypes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,31 +28,38 @@ class Lean:
     mask: np.ndarray
     limit: np.ndarray
     amount: float  # the usual relative error
+    excess: float  # the error that half of the elements reach, as a multiple of what they may share
 
 
-def find_lean(seen: Evidence) -> Lean | None:
-    """Whether half of the well-conditioned elements err the same way, by more than rounding or a short constant."""
+def find_lean(seen: Evidence, least: float = 1.0) -> Lean | None:
+    """Whether half of the well-conditioned elements err the same way, by more than rounding or a short constant.
+
+    With `least` below 1, by that share of it.
+    """
     problem, precision = seen.problem, seen.precision
     is_fine = precision.unit == (REPLAY_FLOOR if precision.replay else FLOAT32_UNIT)
     if not is_fine or problem.is_deep or problem.skipped:
         return None
-    found = (_lean_of(seen, index) for index, name in enumerate(seen.dtypes) if name == "float32")
+    found = (_lean_of(seen, index, least) for index, name in enumerate(seen.dtypes) if name == "float32")
     return next(filter(None, found), None)
 
 
-def _lean_of(seen: Evidence, index: int) -> Lean | None:
+def _lean_of(seen: Evidence, index: int, least: float) -> Lean | None:
     problem, budget, size = seen.problem, seen.budget, seen.problem.sizes[index]
     limit = (_OUTER_CONSTANT + budget.sum_error) * size
-    if np.count_nonzero(seen.errors[index] > limit) < _FEWEST:
+    if np.count_nonzero(seen.errors[index] > least * limit) < _FEWEST:
         return None
     expected = budget.expected[index]
     relative = (dtypes.widen(seen.outputs[index]) - expected) / expected
 
-    def leaning(limit: np.ndarray) -> np.ndarray | None:
+    def leaning(limit: np.ndarray) -> tuple[np.ndarray, float] | None:
+        limit = np.maximum(limit, _USUAL_SHARE * budget.values[index])
         kept = seen.judged[index] & (budget.values[index] < _WELL_CONDITIONED * size)
-        beyond = kept & (seen.errors[index] > np.maximum(limit, _USUAL_SHARE * budget.values[index]))
+        beyond = kept & (seen.errors[index] > least * limit)
         mask = max(beyond & (relative > 0), beyond & (relative < 0), key=np.count_nonzero)
-        return mask if np.count_nonzero(mask) >= max(_FEWEST, np.count_nonzero(kept) / 2) else None
+        if np.count_nonzero(mask) < (needed := max(_FEWEST, math.ceil(np.count_nonzero(kept) / 2))):
+            return None
+        return mask, float(np.sort(seen.errors[index][mask] / limit[mask])[-needed])
 
     if leaning(limit) is None:
         return None
@@ -66,10 +74,11 @@ def _lean_of(seen: Evidence, index: int) -> Lean | None:
     limit = np.maximum(limit, _INNER_CONSTANT * slope + budget.sum_error * size)
     if own := problem.at_working_precision(in_float32=True):
         limit = np.maximum(limit, NATIVE_MARGIN * np.abs(own[index] - expected))
-    if (mask := leaning(limit)) is None:
+    if (found := leaning(limit)) is None:
         return None
+    mask, excess = found
     # Equal values round alike, and an approximation such as tanh.approx errs alike on close ones.
     values = np.unique(size[mask])
     if values.size < _FEWEST or values[-values.size // 10] < 2 * values[values.size // 10]:
         return None
-    return Lean(index, mask, limit, float(np.median(relative[mask])))
+    return Lean(index, mask, limit, float(np.median(relative[mask])), excess)

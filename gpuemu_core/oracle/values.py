@@ -12,7 +12,7 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.model.binding import bind_sizes
 from gpuemu_core.model.layouts import poison
-from gpuemu_core.model.observation import Launch, Observation
+from gpuemu_core.model.observation import Launch, Narrowing, Observation
 from gpuemu_core.model.op import Op
 from gpuemu_core.model.signature import LEADING, leading_rank
 from gpuemu_core.model.verdict import Verdict, failed, inconclusive
@@ -36,6 +36,7 @@ from gpuemu_core.plugin.adapter import Adapter
 # A score after one round of probes at which the real output, not the replay, is the one to show.
 _PLAINLY_WRONG = 8
 _MOST_PROBED = 2**23
+_MOST_STEPS = 32
 _ROLES = {"accumulator": "accumulator", "dot_operand": "dot operand", "framework": "framework op"}
 
 
@@ -175,7 +176,7 @@ def _values(
         verdict = compare(problem, outputs, precision, tolerance)
         if tolerance.is_live and tolerance.is_plain:
             verdict = with_drift(verdict, problem, outputs, precision)
-        return _with_suspects(verdict, observation, precision)
+        return _with_suspects(verdict, problem, observation, precision)
     claimed = [op.precision] if op.precision and op.precision != "float32" else []
     # The replay goes first: without rounding, a fault of logic stands far enough out to be settled quickly.
     fine, scaled = (
@@ -191,18 +192,26 @@ def _values(
         if plain is not None and plain.status == "fail" and (plain.score or 0) > _PLAINLY_WRONG:
             return replace(plain, cause="logic")
         return replace(exact, cause="logic", message=f"with the kernel run in float64, {exact.message}")
-    verdict = compare(problem, outputs, precision, tolerance)
+    verdict = _no_further(compare(problem, outputs, precision, tolerance), exact)
     # Calibrating measures kernels that the user trusts, narrow sums and all.
     if verdict.status != "fail" and exact.ok and replayed.loop_sums and tolerance.is_plain:
         sums = _sums_alone(replayed, problem)
         alone = compare(problem, sums, replace(fine, rounds_output=True, only_sums=True), tolerance, produced)
         if alone.status == "fail":
             verdict = replace(alone, message=f"with only the kernel's narrow sums rounded, {alone.message}")
+        verdict = _no_further(verdict, alone)
     if verdict.status == "fail" and exact.ok and usable[list(problem.names).index(str(verdict.output))]:
         verdict = replace(verdict, cause="precision")
     elif tolerance.measuring and verdict.ok and exact.details:
         verdict = replace(verdict, details={**verdict.details, "replay_score": exact.details["score"]})
-    return _with_suspects(verdict, observation, precision)
+    return _with_suspects(verdict, problem, observation, precision)
+
+
+def _no_further(verdict: Verdict, other: Verdict) -> Verdict:
+    """A case is as near to failing as the nearest of its comparisons."""
+    if not (verdict.ok and other.ok and other.budget_used):
+        return verdict
+    return verdict.noting(budget_used=max(verdict.budget_used or 0, other.budget_used))
 
 
 def _completed(replayed: Sequence[np.ndarray | None], problem: Problem) -> list[np.ndarray]:
@@ -221,15 +230,23 @@ def _sums_alone(replayed: _Replayed, problem: Problem) -> list[np.ndarray]:
         ]
 
 
-def _with_suspects(verdict: Verdict, observation: Observation, precision: Precision) -> Verdict:
-    if verdict.status != "fail" or not (steps := suspects(observation.device.narrowings or (), precision)):
+def _with_suspects(verdict: Verdict, problem: Problem, seen: Observation, precision: Precision) -> Verdict:
+    """Steps that the budget allows for can still be what a precision fault magnifies."""
+    if verdict.status != "fail" or (narrowings := seen.device.narrowings) is None:
         return verdict
-    places = [
+    steps = narrowings[::-1] if problem.gradient_of else narrowings  # The backward pass came last.
+    if found := suspects(steps, precision):
+        return verdict.noting(narrow_steps=_places(found))
+    return verdict.noting(allowed_steps=_places(steps)) if verdict.cause == "precision" else verdict
+
+
+def _places(steps: Sequence[Narrowing]) -> list[str]:
+    places = (
         f"{step.dtype} {_ROLES.get(step.role, step.role)}"
         + f" at {PurePath(step.file).name}:{step.line}" * bool(step.line)
-        for step in steps[:3]
-    ]
-    return replace(verdict, details={**verdict.details, "narrow_steps": places})
+        for step in sorted(steps, key=lambda step: not step.line)
+    )
+    return list(dict.fromkeys(places))[:_MOST_STEPS]
 
 
 def _unwritten(op: Op, verdict: Verdict) -> Verdict:
@@ -249,15 +266,17 @@ def _located(verdict: Verdict, op: Op, sizes: Mapping[str, int], launches: Seque
     comparison = verdict.comparison
     if comparison is None:
         return verdict
-    params = {param.name: param for param in (*op.inputs, *op.outputs)}
-    axes = params[comparison.name.removeprefix("grad of ")].axes(leading_rank(sizes))
-    names = [
-        f"axis {index}" if axis.text.startswith(LEADING) else axis.text for index, axis in enumerate(axes)
-    ]
+    names = axis_names(op, comparison.name, sizes)
     tiles = [size for launch in launches for name, size in launch.constants.items() if _is_tile(name, size)]
     return replace(
         verdict, where=locate(scores_of(comparison) > 1, np.isfinite(comparison.budget), names, tiles)
     )
+
+
+def axis_names(op: Op, output: str, sizes: Mapping[str, int]) -> list[str]:
+    params = {param.name: param for param in (*op.inputs, *op.outputs)}
+    axes = params[output.removeprefix("grad of ")].axes(leading_rank(sizes))
+    return [f"axis {at}" if axis.text.startswith(LEADING) else axis.text for at, axis in enumerate(axes)]
 
 
 def _is_tile(name: str, size: int) -> bool:

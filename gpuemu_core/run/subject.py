@@ -41,6 +41,7 @@ class Subject:
     muted: bool = False
     records_coverage: bool = False
     is_brief: bool = False  # An earlier case has failed, so another failure needs no diagnosis.
+    gauges: bool = False  # A pass says how near it is to failing.
     is_live: bool = False  # It replays a live call, and is judged as that was.
     ration: Ration = field(default_factory=lambda: Ration("some"))
     crop: Callable[[Sequence[Any]], Sequence[Any]] = list  # from a sample's results to what is read of them

@@ -12,6 +12,7 @@ from gpuemu_core.fuzz.api import OVERRIDES, campaign_options
 from gpuemu_core.fuzz.driver import drive
 from gpuemu_core.fuzz.first_call import first_call
 from gpuemu_core.fuzz.isolation import Worker
+from gpuemu_core.model.severity import MEANINGS
 from gpuemu_core.oracle.references import differentiable_inputs
 from gpuemu_core.plugin.ci import (
     BenchFactory,

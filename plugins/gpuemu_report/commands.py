@@ -12,6 +12,10 @@ from gpuemu_core.sdk.commands import Json, emit
 
 _FORMAT = 1
 _LISTED = 20
+_COVERS = {
+    "fuzz": "one kernel, not the whole project",
+    "judge": "generated candidates, not the project's kernels",
+}
 _MAX_REPORT_BYTES = 512 << 20
 
 
@@ -54,6 +58,7 @@ def verify(
     lines = [
         f"Signature: valid, by key {data['key']}",
         f"Project:   {', '.join(filter(None, [found['project'], found['commit'], found['created']]))}",
+        *(f"Covers:    {covers}" for covers in filter(None, [_COVERS.get(found.get("command", "ci"))])),
         f"Ran on:    {', '.join(found['devices']) or 'nothing'}",
         f"Verdict:   {found['verdict']}: {found['tally']}",
         *(f"  problem: {objection}" for objection in found["objections"]),

@@ -7,7 +7,7 @@ from collections import Counter
 import jinja2
 from markupsafe import Markup
 
-from gpuemu_core.sdk.campaigns import LABELS, Run, visible
+from gpuemu_core.sdk.campaigns import LABELS, MEANINGS, Run, visible
 from gpuemu_core.sdk.kernels import LEADING, Header, format_seed
 from gpuemu_report import plots
 
@@ -39,6 +39,8 @@ def render(run: Run, fingerprint: str | None = None) -> bytes:
         versions=sorted({*run.versions.items(), *(item for h in headers for item in h.versions.items())}),
         fingerprint=fingerprint,
         labels=LABELS,
+        severities=MEANINGS,
+        has_ungauged=any(map(plots.is_ungauged, run.entries)),
         plots=plots,
     )
     return page.encode()

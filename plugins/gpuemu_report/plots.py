@@ -12,7 +12,7 @@ from gpuemu_core.sdk.campaigns import Entry
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 428, 10, 170
 GAUGE_WIDTH = 120
-_FLOOR, _CEILING = -3, 3  # powers of ten of the budget; scores beyond them are drawn at the edge
+_CEILING = 3  # powers of ten of the budget; scores beyond it are drawn at the edge
 _COLOURS = {"float32": 0, "float16": 1, "bfloat16": 2}
 _OTHER_COLOURS = (3, 4, 5)
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -47,47 +47,60 @@ class Heatmap:
         return min(max(self.rows * 12, 36), BOTTOM - TOP)
 
 
+def figures(entry: Entry) -> Mapping[str, Any]:
+    """A run that was not gauged, as none of an earlier release was, has only its scores."""
+    return entry.budget_used or entry.scores
+
+
+def is_ungauged(entry: Entry) -> bool:
+    return bool(entry.scores) and not entry.budget_used
+
+
 def worst_score(entry: Entry) -> float | None:
-    return max((float(score) for each in entry.scores.values() for score in each["scores"]), default=None)
+    return max((float(score) for each in figures(entry).values() for score in each["scores"]), default=None)
 
 
 def times(score: float) -> str:
+    if score <= 1:
+        return "under 1%" if score < 0.01 else f"{score:.0%}"
     return "not finite" if math.isinf(score) else f"{score:,.0f}×" if 100 <= score < 1e6 else f"{score:.3g}×"
 
 
 def gauge(score: float) -> float:
     """The length of a bar on which the budget lies halfway."""
-    return round(max(2.0, _height(score, _CEILING) * GAUGE_WIDTH), 1)
+    return round(max(2.0, (min(score, 1) + _decades(score, _CEILING)) * GAUGE_WIDTH / 2), 1)
 
 
 def scatter(entry: Entry) -> Scatter | None:
     if (worst := worst_score(entry)) is None:
         return None
-    ceiling = _CEILING if worst > 10 else 1
+    # Linear within the budget, so that a quarter of it looks like a quarter, and logarithmic beyond.
+    ceiling, within_share = (_CEILING, 0.5) if worst > 10 else (1, 0.75)
     decades = max(
-        1, math.ceil(math.log10(max(1, *(n for each in entry.scores.values() for n in each["elements"]))))
+        1, math.ceil(math.log10(max(1, *(n for each in figures(entry).values() for n in each["elements"]))))
     )
 
     def x(elements: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * math.log10(max(elements, 1)) / decades, 1)
 
     def y(score: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * _height(score, ceiling), 1)
+        height = within_share * min(score, 1) + (1 - within_share) * _decades(score, ceiling)
+        return round(BOTTOM - (BOTTOM - TOP) * height, 1)
 
     series, spare = [], itertools.cycle(_OTHER_COLOURS)
-    for dtype, each in entry.scores.items():
+    for dtype, each in figures(entry).items():
         points = [(x(n), float(score)) for n, score in zip(each["elements"], each["scores"], strict=True)]
         within = "".join(f"M{at:g} {y(score):g}h0" for at, score in points if score <= 1)
         over = "".join(f"M{at:g} {y(score):g}m-3-3l6 6m0-6l-6 6" for at, score in points if score > 1)
         series.append(Series(dtype, _COLOURS[dtype] if dtype in _COLOURS else next(spare), within, over))
-    edges = {_FLOOR: "≤ ", _CEILING: "≥ "}
+    beyond = [(y(10**n), f"{'≥ ' * (n == _CEILING)}{10**n}×") for n in range(1, ceiling + 1)]
     return Scatter(
         series,
         [
             (x(10**n), f"{10**n:,}" if n < 4 else "10" + str(n).translate(_SUPERSCRIPTS))
             for n in range(decades + 1)
         ],
-        [(y(10.0**n), f"{edges.get(n, '')}{10.0**n:g}×") for n in range(_FLOOR, ceiling + 1)],
+        [*((y(share), f"{share:.0%}") for share in (0, 0.5, 1)), *beyond],
         y(1),
     )
 
@@ -105,6 +118,6 @@ def heatmap(error_map: Mapping[str, Any]) -> Heatmap:
     return Heatmap(len(rows), len(rows[0]), dict(sorted(paths.items())), math.prod(leading) - 1, last - 1)
 
 
-def _height(score: float, ceiling: int) -> float:
-    """From 0 to 1, on a logarithmic scale."""
-    return (math.log10(min(max(score, 10.0**_FLOOR), 10.0**ceiling)) - _FLOOR) / (ceiling - _FLOOR)
+def _decades(score: float, ceiling: int) -> float:
+    """From 0 at the budget to 1 at the ceiling, on a logarithmic scale."""
+    return min(math.log10(max(score, 1)) / ceiling, 1)

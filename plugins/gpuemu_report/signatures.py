@@ -102,6 +102,7 @@ def _predicate(run: Run) -> dict[str, Any]:
         "tally",
         "counts",
         "objections",
+        "command",
     )
     return {
         **{name: getattr(run, name) for name in names},

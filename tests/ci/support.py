@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from gpuemu_core.ci.model import Entry, read_run
+from gpuemu_core.model.groups import by_cause
 from gpuemu_core.model.unreached import Unreached
 from gpuemu_core.plugin.ci import GateFinding
 from tests.ci import forking
@@ -141,13 +142,15 @@ def hostile_run():
     run = read_run(SAMPLE)
     entry = next(entry for entry in run.entries if entry.status == "fail")
     case = entry.failures[0]
-    verdict = replace(case.verdict, message=HOSTILE, where=HOSTILE)
+    verdict = replace(case.verdict, message=HOSTILE, where=HOSTILE, output=HOSTILE).noting(
+        stored_at=[HOSTILE]
+    )
     texts = dict.fromkeys(("id", "name", "message", "file", "reason", "command", "pattern"), HOSTILE)
     entry = replace(
         entry,
         **texts,
         header=replace(entry.header, op=HOSTILE, signature=HOSTILE, device="cuda", device_name=HOSTILE),
-        failures=[replace(case, verdict=verdict, replay=HOSTILE, configs={HOSTILE: (HOSTILE, 2)})],
+        groups=by_cause([replace(case, verdict=verdict, replay=HOSTILE, configs={HOSTILE: (HOSTILE, 2)})]),
         warnings=[HOSTILE],
         gaps=[HOSTILE],
         unreached=[Unreached(HOSTILE, 1, "branch", HOSTILE)],

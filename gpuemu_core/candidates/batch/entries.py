@@ -38,6 +38,11 @@ class Entry:
         parts = [task.problem.text, task.candidate.text, msgspec.to_builtins(task.settings), _version()]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
+    def answered(self, report: Report) -> Answer:
+        task = self.work
+        hashes = (task.problem.sha256, task.candidate.sha256) if isinstance(task, Task) else None
+        return Answer(self.index, self.labels, self.key, report, hashes)
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -45,6 +50,7 @@ class Answer:
     labels: Mapping[str, Any]
     key: str | None
     report: Report
+    hashes: tuple[str, str] | None = None  # of the problem's source and the candidate's, if both were read
 
     @property
     def status(self) -> int:

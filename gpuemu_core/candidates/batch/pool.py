@@ -89,7 +89,7 @@ class Pool:
                 for entry in iter(self._next, None):
                     work = entry.earlier or entry.work
                     report = seat.judge(work) if isinstance(work, Task) else work
-                    self._done.put(Answer(entry.index, entry.labels, entry.key, report))
+                    self._done.put(entry.answered(report))
         except Exception as error:  # noqa: BLE001 - raised by `answers`
             self._errors.append(error)
             self.is_stopped = True

@@ -15,7 +15,7 @@ from gpuemu_core.candidates.tasks import Word
 VERDICTS: tuple[Word, ...] = get_args(Word)
 _VERDICT_WIDTH = max(map(len, VERDICTS))
 _WIDEST_NAME = 64  # One longer name must not push every reason off the screen.
-_TRUE_SIZE = {
+TRUE_SIZE = {
     "whole": "run whole",
     "sampled": "a sample of its blocks was run",
     "launched": "launched, but its values were not judged",
@@ -84,12 +84,13 @@ class Text:
     def _print(self, answer: Answer) -> None:
         report, name = answer.report, self._names[answer.index]
         replay = f"; replay with: {report.replay}" if report.replay else ""
-        line = f"{report.verdict:<{_VERDICT_WIDTH}}  {name:<{self._width}}  {report.reason}{replay}"
+        reason = f"[{report.severity}] {report.reason}" if report.severity else report.reason
+        line = f"{report.verdict:<{_VERDICT_WIDTH}}  {name:<{self._width}}  {reason}{replay}"
         details = [each for each in report.feedback if each != report.reason]
         if report.sizes:
             details += [
                 f"sizes judged: {'; '.join(report.sizes)}",
-                f"true size: {_TRUE_SIZE[report.true_size]}",
+                f"true size: {TRUE_SIZE[report.true_size]}",
             ]
         # A candidate's own words must not start a line, where they could pass for a verdict.
         indented = [f"    {part}" for each in details for part in each.split("\n")] if self._verbose else []

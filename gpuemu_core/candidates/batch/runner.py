@@ -6,7 +6,7 @@ import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +51,15 @@ class Batch:
             raise UsageError("--output and --eval-results need a file each")
 
 
-def run_batch(batch: Batch) -> int:
+@dataclass(frozen=True)
+class Ending:
+    status: int
+    is_interrupted: bool
+    unanswered: Sequence[Path]  # the candidates that an interrupt left
+
+
+def run_batch(batch: Batch, keepers: Sequence[Callable[[Answer], None]] = ()) -> Ending:
+    """Each of `keepers` is given every answer."""
     pairs: list[Pair] = []
     printer: printers.Printer
     if batch.jsonl is None:
@@ -63,8 +71,9 @@ def run_batch(batch: Batch) -> int:
     most = len(pairs) or sys.maxsize
     wanted = ExecutorRequest(batch.executor, Path.cwd(), Store().root, {}, batch.jobs, most, 0, batch.address)
     counts, status, stdout = dict.fromkeys(printers.VERDICTS, 0), EXIT_PASSED, sys.stdout
+    unanswered = {index: pair.candidate for index, pair in enumerate(pairs)}
     with contextlib.ExitStack() as stack:
-        keepers = []
+        keepers = list(keepers)
         if batch.eval_results:
             table = EvalResults(batch.eval_results, pairs)
             keepers.append(table.keep)
@@ -81,12 +90,13 @@ def run_batch(batch: Batch) -> int:
         for answer in answers:
             for keep in keepers:
                 keep(answer)
+            unanswered.pop(answer.index, None)
             counts[answer.report.verdict] += 1
             status = gravest(status, answer.status)
             with contextlib.redirect_stdout(stdout):  # An executor may have turned it away, to keep it clean.
                 printer.show(answer)
     printer.finish(counts, bool(interrupts))
-    return EXIT_INTERRUPTED if interrupts else status
+    return Ending(EXIT_INTERRUPTED if interrupts else status, bool(interrupts), list(unanswered.values()))
 
 
 def _unless_refused(answers: Iterator[Answer], pairs: Sequence[Pair]) -> Iterator[Answer]:

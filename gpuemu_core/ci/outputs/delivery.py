@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError, missing_extra
@@ -24,13 +25,12 @@ _OURS = {
 }
 
 
-class Delivery:
+class Files:
     """Made before the run, so that a bad path or key costs no hour of checking."""
 
     def __init__(
-        self, output: Path | None, xml: Path | None, report: Path | None, key: Path | None, as_json: bool
+        self, report: Path | None, key: Path | None, output: Path | None = None, xml: Path | None = None
     ) -> None:
-        self._as_json = as_json
         self._files: dict[Path, Callable[[Run], bytes]] = {}
         if key and not report:
             raise UsageError("--sign signs the report, so it needs --report FILE")
@@ -46,20 +46,16 @@ class Delivery:
                 raise missing_extra("the report plugin", "report")
             self._add("--report", report, lambda run: bytes(reporter(run.to_json())))
 
-    def deliver(self, run: Run) -> None:
-        """A file that cannot be written does not keep the result from the others."""
+    @contextlib.contextmanager
+    def written(self, run: Run) -> Iterator[None]:
+        """A file that cannot be written keeps the result neither from the others nor from what the block prints."""
         problems = []
         for path, render in self._files.items():
             try:
                 write_atomically(path, render(run))
             except OSError as error:
                 problems.append(f"cannot write {path}: {error.strerror}")
-        if self._as_json:
-            # The same JSON, without the "##[" that a runner obeys anywhere in a line.
-            print(json.dumps(run.to_json(), indent=2, allow_nan=False).replace("##", "#\\u0023"))
-        else:
-            emit(text.render(run), {}, as_json=False)
-        github.publish(run, project_root(), sys.stderr if self._as_json else sys.stdout)
+        yield
         if problems:
             raise UsageError("; ".join(problems))
 
@@ -74,6 +70,16 @@ class Delivery:
         if not folder.is_dir() or not os.access(folder, os.W_OK):
             raise UsageError(f"{option}: cannot write {given}: {folder} is not a writable folder")
         self._files[path] = render
+
+
+def deliver(run: Run, files: Files, as_json: bool) -> None:
+    with files.written(run):
+        if as_json:
+            # The same JSON, without the "##[" that a runner obeys anywhere in a line.
+            print(json.dumps(run.to_json(), indent=2, allow_nan=False).replace("##", "#\\u0023"))
+        else:
+            emit(text.render(run), {}, as_json=False)
+        github.publish(run, project_root(), sys.stderr if as_json else sys.stdout)
 
 
 def _is_replaceable(path: Path, ours: re.Pattern[bytes]) -> bool:

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 
 from gpuemu_core.ci.model import Entry, Run
 from gpuemu_core.ci.outputs.text import details, visible
-from gpuemu_core.ci.summary import MAX_FAILURES
 
 _TAGS = {"fail": "failure", "known_failure": "skipped", "not_covered": "skipped", "pass": None}
 
@@ -31,7 +30,7 @@ def _add_case(suite: ElementTree.Element, entry: Entry) -> None:
     place = {name: value for name, value in (("file", entry.file), ("line", entry.line)) if value}
     group = "gates" if entry.is_gate else entry.id.rpartition(":")[0] or entry.id
     case = _add(suite, "testcase", classname=group, name=entry.name, time=f"{entry.seconds:.3f}", **place)
-    lines = [entry.message, *details(entry, MAX_FAILURES)]
+    lines = [entry.message, *details(entry, every_case=True)]
     if (tag := "error" if entry.is_unchecked else _TAGS[entry.status]) is None:
         _add(case, "system-out").text = _text(lines)
         return

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Iterator
 
 from gpuemu_core.ci.model import LABELS, Entry, Run
-from gpuemu_core.model import unreached
+from gpuemu_core.model import groups, unreached
 
-SHOWN_FAILURES = 3
 _SHOWN_FINDINGS = 20
 _INDENT = "    "
 # What GitHub's and Azure's runners take for a command: the first at a line's start, the others anywhere.
@@ -36,21 +35,22 @@ def render(run: Run) -> str:
     for entry in reversed(run.by_urgency):  # The end of a log is what people see.
         lines.append(f"{LABELS[entry.status]:<6} {entry.id}  {entry.message}")
         lines += [_INDENT + line for line in details(entry)]
+    lines += groups.next_steps([case for entry in run.entries for case in entry.failures], lines)
     lines += [f"problem: {objection}" for objection in run.objections]
     lines.append(f"{run.verdict}: {run.tally} in {run.seconds:.1f} s")
     return "\n".join(map(inert, lines))
 
 
-def details(entry: Entry, most: int = SHOWN_FAILURES) -> Iterator[str]:
+def details(entry: Entry, *, every_case: bool = False) -> Iterator[str]:
+    most = len(entry.groups) if every_case else groups.SHOWN_WHOLE
     if entry.status == "known_failure":
         yield f"reason: {entry.reason}"
-        most = min(most, 1)
+        most, every_case = 1, False
     if entry.now_passes:
         yield now_passes(entry)
-    for case in entry.failures[:most]:
+    yield from groups.described(entry.groups, most)
+    for case in entry.failures[len(entry.groups) :] if every_case else ():
         yield from str(case).split("\n")
-    if (more := sum(entry.kinds.values()) - len(entry.failures[:most])) > 0:
-        yield f"... and {more} more; `gpuemu failures` lists them"
     if entry.pattern:
         yield f"Wrong only {entry.pattern}"
     for finding in entry.findings[:_SHOWN_FINDINGS]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -37,7 +38,9 @@ def rounds_constant(call: Call, dtype: Any) -> bool:
 
 
 def torch_narrowing(dtype: Any) -> Narrowing:
-    return Narrowing("framework", dtype_name(dtype), *user_line())
+    step = Narrowing("framework", dtype_name(dtype), *user_line())
+    # Autograd's own ops have no line of the user's: the nearest frame is the adapter's, which asked for gradients.
+    return Narrowing(step.role, step.dtype) if PurePath(step.file).parent.name == "gpuemu_torch" else step
 
 
 def made_from_data(tensor: Any) -> None:
