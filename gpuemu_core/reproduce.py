@@ -141,6 +141,8 @@ def reproduce(
         # The fault may lie in something that only the failing process had.
         other = _of_saved_call(record, arrays, device, worker.audience)
         return other if other.reran and other.case.status == "fail" else replay
+    if replay.reran:
+        _show_generated(worker, record, replay.case)
     return replay
 
 
@@ -162,7 +164,8 @@ def _of_campaign(
         ):
             raise
         return _from_store(record, arrays, str(error))
-    case = _replayed(worker, record, has_values=bool(with_prefix(arrays, INPUT)))
+    turns = (REFERENCE,) if _is_of_first_call(record) else (KERNEL, REFERENCE)
+    case = worker.replay(str(record.path), turns if with_prefix(arrays, INPUT) else ())
     if case.stored is None:
         case = replace(case, stored=str(record.path), replay=record.case.replay)
     where = f"{header.kernel}, {header.place}"
@@ -183,13 +186,11 @@ def _of_campaign(
     return Replay(header, doubted(record, header, case), True, note)
 
 
-def _replayed(worker: Worker, record: Record, *, has_values: bool) -> CaseResult:
-    turns = (REFERENCE,) if _is_of_first_call(record) else (KERNEL, REFERENCE)
-    case = worker.replay(str(record.path), turns if has_values else ())
-    if not has_values and worker.audience and worker.audience.wants_a_look():
-        found = case.stored and (worker.holding or Path(case.stored).parent) / Path(case.stored).name
-        worker.replay(str(found or record.path), turns)
-    return case
+def _show_generated(worker: Worker, record: Record, case: CaseResult) -> None:
+    """A record without values is tried on many. The audience sees those that failed, or else the first."""
+    if worker.audience and worker.holding and worker.audience.wants_a_look():
+        held = worker.holding / Path(str(case.stored)).name
+        worker.replay(str(held if held.exists() else record.path), (KERNEL, REFERENCE))
 
 
 def saved_call(record: Record, kernel: str | None, op: str | None) -> Saved | None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from gpuemu_core.base.audience import Audience, Grid, advise
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import os_errors
+from gpuemu_core.base.showing import EARLIER_CALL
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.reproduce import Replay
 from gpuemu_core.store.failures import SUFFIX, Store
@@ -27,10 +29,19 @@ def attended(replay: Callable[[Worker], Replay], program: Grid | None) -> Replay
     """Raises DebuggerQuit, and then leaves the store as it was."""
     store = Store()
     holding = store.new_holding()
+
+    def run_for(audience: Audience, holding: Path | None) -> Replay:
+        with audience, Worker(store, audience=audience, holding=holding) as worker:
+            return replay(worker)
+
     try:
-        with Audience(program) as audience, Worker(store, audience=audience, holding=holding) as worker:
-            found = replay(worker)
-        _explain_silence(audience)
+        audience = Audience(program)
+        found = run_for(audience, holding)
+        _check_program(audience)
+        for place in [] if audience.has_stopped else list(audience.skipped)[:1]:
+            advise(place, f"only gpuemu's other calls reached the breakpoint at {place}, not the case's own")
+            if found.case.history == "primed":  # The first of them is the one that a `jit` traces.
+                run_for(Audience(program, only=[EARLIER_CALL]), holding / "unwanted")
         if not audience.has_interfered:
             with os_errors(f"cannot write to {store.folder}"):
                 for held in holding.glob(f"*{SUFFIX}"):
@@ -39,17 +50,14 @@ def attended(replay: Callable[[Worker], Replay], program: Grid | None) -> Replay
     finally:
         shutil.rmtree(holding, ignore_errors=True)
     # Even a look at a tensor waits for its stream, which can hide a race.
-    with Worker(store, audience=Audience(has_seen=True)) as worker:
-        undisturbed = replay(worker)
+    undisturbed = run_for(Audience(only=()), None)
     if (found.case.status, found.case.kind) != (undisturbed.case.status, undisturbed.case.kind):
         ending = f"{found.case.kind or found.case.status}: {found.case.message}".rstrip(": ")
         advise(ending, f"the verdict is of a run without the debugger; under it, the case gave {ending}")
     return undisturbed
 
 
-def _explain_silence(audience: Audience) -> None:
-    for place in () if audience.has_stopped or audience.program else audience.skipped:
-        advise(place, f"only gpuemu's other calls reached the breakpoint at {place}, not the case's own")
+def _check_program(audience: Audience) -> None:
     if (program := audience.program) is None:
         return
     if not audience.grids:

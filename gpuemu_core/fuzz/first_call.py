@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpuemu_core.base.showing import own_turn
 from gpuemu_core.inputs.case import PLAIN_SIZES, Case, plain_case
 from gpuemu_core.model.observation import DeviceRecord
 from gpuemu_core.model.op import Op
@@ -15,6 +14,7 @@ from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.devices import relocated
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import Subject
+from gpuemu_core.run.trial import taking
 
 ON_FIRST_CALL = "on the kernel's first call: "
 
@@ -65,7 +65,7 @@ def _plain_cases(op: Op) -> Iterator[Case]:
 
 
 def _call(subject: Subject, case: Case) -> tuple[Subject, Call]:
-    shown = replace(subject, watch=lambda: subject.watching(own_turn(first_turn(case.dtype, case.shapes))))
+    shown = taking(subject, first_turn(case.dtype, case.shapes))
     # Code that records coverage serves the other calls too, so nothing is compiled twice.
     call = call_kernel(replace(shown, records_coverage=True), case)
     moved = relocated(subject, case, call)

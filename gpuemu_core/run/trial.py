@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from gpuemu_core.adapters import to_host
 from gpuemu_core.base.errors import KernelFault
 from gpuemu_core.base.rng import Rng
-from gpuemu_core.base.showing import KERNEL, own_turn
+from gpuemu_core.base.showing import EARLIER_CALL, KERNEL, own_turn
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.op import Op
@@ -57,9 +57,8 @@ class Calls:
         self._subject = replace(subject, records_coverage=False) if subject.records_coverage else subject
         self._case = case
         self.earlier = _prime(self._subject, case) if case.history == "primed" else Call()
-        shown = replace(subject, watch=lambda: subject.watching(own_turn(KERNEL)))
         self.trace = Trace()
-        self.first = call_kernel(shown, case, reuse=self.earlier.placed, trace=self.trace)
+        self.first = call_kernel(taking(subject, KERNEL), case, reuse=self.earlier.placed, trace=self.trace)
 
     def made(self) -> Made:
         """Every call comes before the reference runs, so that none can find its answer in freed memory."""
@@ -79,6 +78,11 @@ class Calls:
     def again(self) -> Observation:
         """On the same arrays if earlier calls used them, so that a stale cache stays stale."""
         return call_kernel(self._subject, self._case, reuse=self.earlier.placed).observation
+
+
+def taking(subject: Subject, turn: str) -> Subject:
+    """Its next call is shown, if an audience has asked for this turn."""
+    return replace(subject, watch=lambda: subject.watching(own_turn(turn)))
 
 
 def try_case(subject: Subject, case: Case, tolerance: Tolerance | None = None) -> Trial:
@@ -149,7 +153,7 @@ def with_replays(op: Op, seen: Observation, replay: Callable[[bool], Observation
 
 def _prime(subject: Subject, case: Case) -> Call:
     """Makes the earlier calls on one set of arrays. Returns the last if it left them sound, or what went wrong."""
-    last = Call()
+    subject, last = taking(subject, EARLIER_CALL), Call()
     for number in range(_EARLIER_CALLS):
         # Other scalars expose a plan that froze one; the same scalars, a cache that has them in its key.
         same_scalars = number > 0 and Rng(case.seed, "same scalars").chance(0.5)
