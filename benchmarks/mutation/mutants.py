@@ -28,19 +28,21 @@ class Mutant:
         return f"{self.subject} {self.kernel}:{self.line}:{self.column} {self.operator}({self.variant})"
 
 
+def first_line(function):
+    """Of a JITFunction's `def`, in its file."""
+    starts = (at for at, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))
+    return function.starting_line_number + next(starts)
+
+
 def mutants_of(subject, kernel, function):
     """`function` is a JITFunction."""
     tree = ast.parse(function.src).body[0]
-    lines = function.raw_src
-    first_line = function.starting_line_number + next(
-        at for at, line in enumerate(lines) if line.lstrip().startswith("def ")
-    )
     for name, operator in OPERATORS.items():
         for change in operator(tree):
             yield Mutant(
                 subject,
                 kernel,
-                first_line + change.site.lineno - 1,
+                first_line(function) + change.site.lineno - 1,
                 change.site.col_offset,
                 name,
                 change.variant,

@@ -1,5 +1,6 @@
 """The Triton ops that gpuemu was tuned on: the public wrapper of each, its schema, and the kernels behind it."""
 
+import ast
 import contextlib
 import functools
 import importlib
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import gpuemu
-from benchmarks.mutation.mutants import NotRun, installed, is_compiled_out, mutants_of
+from benchmarks.mutation.mutants import NotRun, first_line, installed, is_compiled_out, mutants_of
 from benchmarks.third_party_cases import imported
 from gpuemu_core.model.domains import Between
 from gpuemu_core.ops import resolve_op
@@ -43,6 +44,16 @@ class Subject:
 
     def source(self, kernel):
         return self.jit_function(kernel).src
+
+    def place(self, kernel):
+        """The file and the line at which its source begins."""
+        function = self.jit_function(kernel)
+        return function.fn.__code__.co_filename, first_line(function)
+
+    def lines_of_code(self, kernel):
+        """Those of its body that name a variable."""
+        body = ast.parse(self.source(kernel)).body[0].body
+        return len({node.lineno for each in body for node in ast.walk(each) if isinstance(node, ast.Name)})
 
     def mutants(self):
         for kernel in self.kernels:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from gpuemu.cli import calibrate, ci, exchange, failures, fuzz, info, judge, listing
+from gpuemu.cli import calibrate, ci, exchange, explain, failures, fuzz, info, judge, listing
 from gpuemu_core.base.errors import EXIT_INTERRUPTED, EXIT_USAGE, UsageError
 from gpuemu_core.plugin.hooks import hook
 
@@ -27,6 +27,7 @@ def build_app() -> typer.Typer:
         judge.judge,
         fuzz.fuzz,
         failures.reproduce,
+        explain.explain,
         failures.minimize,
         listing.failures,
         calibrate.calibrate,

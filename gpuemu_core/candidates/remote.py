@@ -119,7 +119,7 @@ class RemoteStage:
 
 def _serve(task: Task, scratch: str, pipe: Connection) -> None:
     message = pipe.recv_bytes()
-    _move_into(scratch)
+    move_into(scratch)
     clock, stage = _Clock(pipe), None
     while True:
         action, given = msgspec.msgpack.decode(message, type=tuple[str, msgspec.Raw])
@@ -162,7 +162,7 @@ def options_of(task: Task) -> Options:
     )
 
 
-def _move_into(scratch: str) -> None:
+def move_into(scratch: str) -> None:
     os.chdir(scratch)
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
     hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]

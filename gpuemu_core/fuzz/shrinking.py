@@ -5,7 +5,8 @@ The search runs in the caller and each attempt in the worker, since a candidate 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,13 +26,12 @@ from gpuemu_core.model.signature import leading_rank
 from gpuemu_core.model.solver import solve
 from gpuemu_core.model.values import SIMPLEST_FIRST
 from gpuemu_core.model.verdict import Verdict, inconclusive
+from gpuemu_core.plugin.device import Ration
+from gpuemu_core.run.neighbours import EDGES, is_same_kind, smaller_sizes
 from gpuemu_core.store.failures import INPUT, read_record, read_snapshot, with_prefix
 
 MAX_ATTEMPTS = 400
 _OTHER_VALUES = 8
-_EDGES = sorted({1, 2, 3, *(2**k + d for k in range(2, 17) for d in (0, 1))})
-# Kinds that one fault moves between as its inputs change.
-_SAME_FAULT = ({"mismatch", "non_finite"},)
 
 Recipe = dict[str, Any]
 Ask = Callable[[str, Any], Any]
@@ -48,76 +48,96 @@ class Shrunk:
 
 def shrink(ask: Ask, path: Path) -> Shrunk | CaseResult:
     """The stored case's result, if it no longer fails. `ask` is a worker's, with the failure's job open."""
-    record = read_record(path)
-    draft: Recipe = {"path": str(path), "recipe": dict(record.recipe), "rounded": []}
-    best = CaseResult.from_json(ask("attempt", draft)["case"])
-    if best.status == "pass" and not with_prefix(read_snapshot(record), INPUT):
+    search = Search(ask, path)
+    if search.best.status == "pass" and not with_prefix(read_snapshot(search.record), INPUT):
         reason = "the record holds no values; `gpuemu reproduce` searches for some that fail"
-        return replace(best, status="inconclusive", verdict=inconclusive(reason))
-    if best.status != "fail":
-        return best
-    kinds = next((group for group in _SAME_FAULT if best.kind in group), {best.kind})
-    tried: set[str] = set()
+        return replace(search.best, status="inconclusive", verdict=inconclusive(reason))
+    if search.best.status != "fail":
+        return search.best
+    search.shrink(SIMPLEST_FIRST)
+    for name in search.best.values:
+        search.accept(rounded=[*search.draft["rounded"], name])
+    return Shrunk(search.result, len(search.tried), ask("render", search.draft))
 
-    def accept(**changes: Any) -> bool:
-        nonlocal draft, best
-        rounded = changes.pop("rounded", draft["rounded"])
-        candidate = {**draft, "recipe": {**draft["recipe"], **changes}, "rounded": rounded}
-        if candidate == draft or repr(candidate) in tried or len(tried) >= MAX_ATTEMPTS:
+
+class Search:
+    """The plainest case so far that fails as the stored one does."""
+
+    def __init__(
+        self,
+        ask: Ask,
+        path: Path,
+        is_same: Callable[[Verdict, Verdict], bool] = is_same_kind,
+        attempts: int = MAX_ATTEMPTS,
+        *,
+        one_engine: bool = False,
+    ) -> None:
+        self._ask, self._is_same, self._attempts = ask, is_same, attempts
+        self.record = read_record(path)
+        recipe = dict(self.record.recipe)
+        self.draft: Recipe = {"path": str(path), "recipe": recipe, "rounded": [], "one_engine": one_engine}
+        self.first = self.best = CaseResult.from_json(ask("attempt", self.draft)["case"])
+        self.tried: dict[str, tuple[Recipe, CaseResult] | None] = {}
+
+    @property
+    def recipe(self) -> Recipe:
+        return dict(self.draft["recipe"])
+
+    @property
+    def result(self) -> CaseResult:
+        return replace(self.best, seed=self.record.case.seed)
+
+    def attempt(self, **changes: Any) -> tuple[Recipe, CaseResult] | None:
+        """The changed draft and its result. None if that changes nothing, or the op has no such case."""
+        rounded = changes.pop("rounded", self.draft["rounded"])
+        draft = {**self.draft, "recipe": {**self.recipe, **changes}, "rounded": rounded}
+        if draft != self.draft and repr(draft) not in self.tried:
+            reply = self._ask("attempt", draft)
+            made = reply and ({**draft, "recipe": reply["recipe"]}, CaseResult.from_json(reply["case"]))
+            self.tried[repr(draft)] = made
+        return self.tried.get(repr(draft)) if draft != self.draft else None
+
+    def accept(self, **changes: Any) -> bool:
+        made = self.attempt(**changes) if len(self.tried) < self._attempts else None
+        if made is None or made[0] == self.draft or not self._is_same(self.first.verdict, made[1].verdict):
             return False
-        tried.add(repr(candidate))
-        reply = ask("attempt", candidate)
-        if reply is None or (result := CaseResult.from_json(reply["case"])).kind not in kinds:
-            return False
-        draft, best = {**candidate, "recipe": reply["recipe"]}, result
+        self.draft, self.best = made
         return True
 
-    def shrink_size(name: str) -> None:
+    def shrink(self, families: Sequence[str]) -> None:
+        """`families` of values are tried in turn, as far as an input's own."""
+        for _ in range(3):
+            before = self.draft
+            self.accept(history="single")
+            self.accept(config=0)
+            self.accept(layouts={})
+            for name in sorted({"spread", "planted"} & self.recipe.keys()):
+                self.accept(**{name: {}})
+            for name in list(self.recipe["layouts"]):
+                self.accept(layouts={**self.recipe["layouts"], name: "contiguous"})
+            for name in sorted(self.best.sizes, key=lambda name: -self.best.sizes[name]):
+                self._shrink_size(name)
+            for name in self.best.values:
+                simpler = itertools.takewhile(self.recipe["values"][name].__ne__, families)
+                any(self.accept(values={**self.recipe["values"], name: family}) for family in simpler)
+            if self.draft is before:
+                break
+
+    def _shrink_size(self, name: str) -> None:
         while any(
-            accept(sizes={**draft["recipe"]["sizes"], name: size})
-            for size in _smaller(draft["recipe"]["sizes"][name])
+            self.accept(sizes={**self.recipe["sizes"], name: size})
+            for size in smaller_sizes(self.recipe["sizes"][name])
         ):
             pass
         # Just past an edge, a bug may touch one element, and show only for some values.
-        size = draft["recipe"]["sizes"][name]
-        if size not in _EDGES and size > 0:
-            sizes = {**draft["recipe"]["sizes"], name: max(edge for edge in _EDGES if edge < size)}
-            seeds = (format_seed(derive(record.case.seed, name, number)) for number in range(_OTHER_VALUES))
-            any(accept(sizes=sizes, seed=seed) for seed in seeds)
-
-    for _ in range(3):
-        before = draft
-        accept(history="single")
-        accept(config=0)
-        accept(layouts={})
-        for name in sorted({"spread", "planted"} & draft["recipe"].keys()):
-            accept(**{name: {}})
-        for name in list(draft["recipe"]["layouts"]):
-            accept(layouts={**draft["recipe"]["layouts"], name: "contiguous"})
-        for name in sorted(best.sizes, key=lambda name: -best.sizes[name]):
-            shrink_size(name)
-        for name in best.values:
-            current = draft["recipe"]["values"][name]
-            simpler = (
-                SIMPLEST_FIRST[: SIMPLEST_FIRST.index(current)]
-                if current in SIMPLEST_FIRST
-                else SIMPLEST_FIRST
-            )
-            any(accept(values={**draft["recipe"]["values"], name: family}) for family in simpler)
-        if draft is before:
-            break
-    for name in best.values:
-        accept(rounded=[*draft["rounded"], name])
-    return Shrunk(replace(best, seed=record.case.seed), len(tried), ask("render", draft))
+        size = self.recipe["sizes"][name]
+        if size not in EDGES and size > 0:
+            sizes = {**self.recipe["sizes"], name: max(edge for edge in EDGES if edge < size)}
+            seeds = (format_seed(derive(self.record.case.seed, name, n)) for n in range(_OTHER_VALUES))
+            any(self.accept(sizes=sizes, seed=seed) for seed in seeds)
 
 
-def _smaller(size: int) -> Iterator[int]:
-    """Where bugs begin, smallest first; then steps down from here."""
-    yield from (edge for edge in _EDGES if edge < size)
-    yield from (size - step for step in (size // 4, size // 16, 2, 1) if 0 < step < size)
-
-
-def _build(campaign: Campaign, draft: Mapping[str, Any]) -> Case | None:
+def build(campaign: Campaign, draft: Mapping[str, Any]) -> Case | None:
     """The snapshot itself while the recipe is unchanged. None if no smaller sizes meet the constraints."""
     record = read_record(Path(draft["path"]))
     op, recipe = campaign.subject.op, dict(draft["recipe"])
@@ -143,11 +163,12 @@ def _build(campaign: Campaign, draft: Mapping[str, Any]) -> Case | None:
 
 
 def _attempt(campaign: Campaign, draft: Mapping[str, Any], ended: Verdict | None) -> dict[str, Any] | None:
-    case = _build(campaign, draft)
+    case = build(campaign, draft)
     if case is None:
         return None
     try:
-        return {"case": campaign.attempt(case, ended).to_json(), "recipe": case.recipe()}
+        result = campaign.attempt(case, ended, ration=Ration("none") if draft["one_engine"] else None)
+        return {"case": result.to_json(), "recipe": case.recipe()}
     except UsageError:
         if draft["recipe"] == read_record(Path(draft["path"])).recipe and not draft["rounded"]:
             raise
@@ -155,7 +176,7 @@ def _attempt(campaign: Campaign, draft: Mapping[str, Any], ended: Verdict | None
 
 
 def _render(campaign: Campaign, draft: Mapping[str, Any], ended: Verdict | None) -> str:
-    case = _build(campaign, draft)
+    case = build(campaign, draft)
     assert case is not None
     return render_test(campaign.header, case, read_record(Path(draft["path"])).case.seed)
 

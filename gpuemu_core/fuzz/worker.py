@@ -24,6 +24,8 @@ from gpuemu_core.model.steps import Step
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.store.failures import Store
 
+ACTIONS = {**shrinking.ACTIONS, explaining.ACTION: explaining.trace_draft}
+
 
 class _Handler:
     _note: Callable[[int], None]  # tells the parent how many timeouts the running call gets, or 0 as it ends
@@ -67,10 +69,8 @@ class _Handler:
         assert self._campaign is not None
         self._campaign.patience = Patience(**request["patience"])
         self._campaign.store.holding = Path(holding) if (holding := request.get("holding")) else None
-        if action in shrinking.ACTIONS:
-            return shrinking.ACTIONS[action](self._campaign, argument, ended)
-        if action == explaining.ACTION:
-            return explaining.trace_draft(self._campaign, argument, ended)
+        if action in ACTIONS:
+            return ACTIONS[action](self._campaign, argument, ended)
         if action == "run":
             return self._campaign.run(Step.from_json(argument), ended).to_json()
         # run_seed or replay

@@ -56,6 +56,27 @@ class Causes:
 
 
 @dataclass(frozen=True)
+class Traced:
+    """What the process that ran a shrunk case has to say of it."""
+
+    causes: Causes
+    axes: Sequence[str] = ()  # of the failing result
+    arrays: bytes = b""  # its comparison, as the store encodes one
+    sources: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """A failure as it is today, shrunk and traced."""
+
+    header: Header
+    found: CaseResult
+    shrunk: CaseResult
+    passes: Sequence[str]  # what sets apart each case next to it that passes
+    traced: Traced
+
+
+@dataclass(frozen=True)
 class Picture:
     title: str  # "as found", "shrunk"
     comparison: Comparison

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -35,7 +35,6 @@ Action = Literal[
 ]
 Role = Literal["value", "address", "condition"]
 NONE = -1  # in place of a lane
-_WORK_SHIFT = 40
 
 
 class Place(NamedTuple):
@@ -94,6 +93,7 @@ class Access:
     active: np.ndarray  # False where a mask or a predicate is off
     size: int  # the bytes of one lane
     tensor: Tensor | None = None  # the argument or the shared array that it goes through
+    is_shared: bool = False  # The memory is a block's own, and starts out unwritten.
 
 
 class Input(NamedTuple):
@@ -132,6 +132,25 @@ class Accesses:
     active: np.ndarray
     writes: np.ndarray
 
+    @classmethod
+    def of(cls, steps: Sequence[Step]) -> Accesses:
+        made = [step.access for step in steps if step.access]
+
+        def each(values: Sequence[int]) -> np.ndarray:
+            return np.repeat(np.array(values, np.int64), [len(access.offsets) for access in made])
+
+        def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+            return np.concatenate([np.zeros(0, np.int64), *parts])
+
+        return cls(
+            each([step.time for step in steps]),
+            joined([np.arange(len(access.offsets)) for access in made]),
+            joined([access.offsets for access in made]),
+            each([access.size for access in made]),
+            joined([access.active for access in made]) != 0,
+            each([step.instruction.action != "load" for step in steps]) != 0,
+        )
+
 
 class Log(Protocol):
     """An engine's record of one launch. It is complete up to the step that faulted, that one included."""
@@ -153,6 +172,8 @@ class Log(Protocol):
 class Work:
     """A launch, or an operator of the framework."""
 
+    SPAN: ClassVar[int] = 1 << 40  # of times
+
     number: int
     name: str
     place: Place  # the line that asked for it
@@ -169,12 +190,12 @@ class Work:
 
     def time(self, count: int) -> int:
         """Of its step with this number."""
-        return self.number << _WORK_SHIFT | count
+        return self.number * self.SPAN + count
 
     @staticmethod
     def parts_of(time: int) -> tuple[int, int]:
         """The work's number, and the step's."""
-        return divmod(time, 1 << _WORK_SHIFT)
+        return divmod(time, Work.SPAN)
 
 
 @dataclass(eq=False)
@@ -187,6 +208,7 @@ class Trace:
     whole: int = 0
     works: list[Work] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # the case's arguments and results
+    blank: set[Memory] = field(default_factory=set)  # allocated in the call, and not filled by that
 
     def begin(self, name: str, place: Place, grid: Index, reads: Sequence[Tensor]) -> Work:
         number = len(self.works)

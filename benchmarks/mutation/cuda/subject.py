@@ -77,6 +77,15 @@ class CudaSubject:
     def source(self, kernel: str) -> str:
         return self.extension.excerpts[kernel].text
 
+    def place(self, kernel: str) -> tuple[str, int]:
+        """The file and the line at which its source begins."""
+        found = self.extension.excerpts[kernel]
+        return str(found.path), found.line
+
+    def lines_of_code(self, kernel: str) -> int:
+        """Those that hold more than brackets."""
+        return sum(bool(re.search(r"\w", line)) for line in code_of(self.source(kernel)).split("\n"))
+
     def mutants(self) -> Iterator[Mutant]:
         for kernel, found in self.extension.excerpts.items():
             for name, operator in OPERATORS.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,7 @@ from gpuemu_device.torch_cuda import (
     overrides,
     placement,
     streams,
+    traced,
     unknowns,
     waits,
 )
@@ -115,6 +117,8 @@ _PATCHES = PatchSet(
 
 class EmulatedSession(Recording):
     def run_op(self, call: Any, cuda: bool, run: Callable[[], Any]) -> Any:
+        if self.trace:
+            run = functools.partial(traced.run_op, self, call, run)
         return ordering.run_op(self, call, cuda, run)
 
     def to_device(self, tensor: Any) -> Any:

@@ -16,6 +16,7 @@ from gpuemu_device.sanitizer.regions import Entry, Regions
 from gpuemu_device.sanitizer.selection import Selection
 from gpuemu_triton.engine.lowering.executable import Executable
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
+from gpuemu_triton.engine.trace.log import TileLog
 from gpuemu_triton.ir.constants import storage_dtype
 from gpuemu_triton.ir.descriptors import DEMANDS
 from gpuemu_triton.ir.flow import LOADS
@@ -38,6 +39,7 @@ class Scene:
     false_hints: dict[Op, tuple[int, Callable[[], str]]] = field(default_factory=dict)
     rehearsed: int | None = None  # the one program to run, without letting it change anything
     selection: Selection | None = None
+    log: TileLog | None = None
 
     def program_id(self, number: int) -> Grid:
         number = int(self.selection.order[number]) if self.selection else number

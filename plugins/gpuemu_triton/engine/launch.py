@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.sdk.basics import Unsupported
+from gpuemu_core.sdk.traces import Work
 from gpuemu_device.buffers import View
 from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.launches import Grid, LaunchResult, checked_grid
@@ -20,6 +21,7 @@ from gpuemu_device.sanitizer.selection import ALWAYS_RUN, Selection
 from gpuemu_triton.engine.findings import Scene
 from gpuemu_triton.engine.lowering.executable import Executable, executable
 from gpuemu_triton.engine.scheduler import Scheduler
+from gpuemu_triton.engine.trace.log import TileLog
 from gpuemu_triton.ir.constants import storage_dtype
 from gpuemu_triton.ir.program import Program
 
@@ -45,6 +47,7 @@ def launch(
     resolve: Resolver | None = None,
     selection: Selection | None = None,
     tally: Tally | None = None,
+    work: Work | None = None,
 ) -> LaunchResult:
     """Run a kernel. `arguments` are all of its arguments in order, with Views in place of tensors.
 
@@ -53,13 +56,16 @@ def launch(
     sizes = checked_grid(grid)
     if 0 in sizes:
         return LaunchResult()
-    code, values = executable(program, exact), list(slot_values(program, arguments))
+    code, values = executable(program, exact, work is not None), list(slot_values(program, arguments))
     names = program.slot_names
     entries = [
         Entry(names[slot], value, slot) for slot, value in enumerate(values) if isinstance(value, View)
     ]
     regions = Regions(entries, code.uses, ALWAYS_RUN if selection else math.prod(sizes), resolve, exact=exact)
     scene = Scene(code, sizes, regions, np.zeros((len(code.sites), len(Note)), np.int64), selection=selection)
+    if work:
+        work.log = log = TileLog(work, program, regions)
+        scene = replace(scene, log=log)
     template = _first_frame(code, sizes, values, regions)
     if tally:
         code.marks.array(template)[...] = tally.marks(code.chart).ctypes.data
@@ -141,4 +147,9 @@ def _result(scene: Scene) -> LaunchResult:
         tuple(dict.fromkeys(narrowings)),
         scene.code.exact,
         excused_lines=scene.excused_lines(),
+        store_lines=tuple(
+            (entry.view.buffer, place)
+            for entry, _ in regions.field(Region.WRITTEN)
+            for place in program.store_lines.get(entry.slot, ())
+        ),
     )

@@ -170,7 +170,7 @@ class Scheduler:
             return False
         regions = scene.regions.rehearsal(pointer, call.op.operands[0].type.pointee.itemsize)
         notes = np.zeros_like(scene.notes)
-        rehearsal = replace(scene, regions=regions, notes=notes, rehearsed=reader)
+        rehearsal = replace(scene, regions=regions, notes=notes, rehearsed=reader, log=None)
         try:
             Scheduler(rehearsal, self.template, self.deadline - time.monotonic()).run()
         except KernelFault:

@@ -50,6 +50,7 @@ class Location:
     is_in_library: bool = field(
         default=False, compare=False
     )  # in a function of Triton's that this line calls
+    variable: str = field(default="", compare=False)  # that its statement assigns
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else "an unknown line"

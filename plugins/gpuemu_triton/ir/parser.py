@@ -84,12 +84,18 @@ class _Parser:
 
     def stack(self, text: str) -> list[Location]:
         if text not in self.places:
-            stack = []
+            stack, variable = [], ""
             for found in _PLACE.finditer(text):
-                if found[2]:
-                    stack.append(Location(_unquote(found[1]), int(found[2]), int(found[3] or 0)))
-                elif not found[1]:
-                    stack.extend(self.stack(self.aliases[found[0]]))
+                if found[1] and not found[2]:  # a name, around the place that follows
+                    variable = variable or _unquote(found[1])
+                    continue
+                inner = (
+                    [Location(_unquote(found[1]), int(found[2]), int(found[3] or 0))]
+                    if found[2]
+                    else self.stack(self.aliases[found[0]])
+                )
+                stack += [replace(each, variable=variable) for each in inner] if variable else inner
+                variable = ""
             self.places[text] = stack
         return self.places[text]
 

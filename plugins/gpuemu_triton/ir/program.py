@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from gpuemu_core.sdk.kernels import Narrowing
-from gpuemu_triton.ir.flow import Flow
+from gpuemu_core.sdk.traces import Place
+from gpuemu_triton.ir.flow import LOADS, Flow
 from gpuemu_triton.ir.hints import Hints
 from gpuemu_triton.ir.model import Op
 from gpuemu_triton.ir.optimistic import optimistic_loads
@@ -87,7 +88,16 @@ class Program:
         }
 
     @cached_property
-    def executables(self) -> dict[bool, Any]:
+    def store_lines(self) -> Mapping[int | None, Sequence[Place]]:
+        """By slot, the lines that may write through it. None is through raw addresses."""
+        lines: dict[int | None, list[Place]] = {}
+        for op, roots in self.flow.roots.items():
+            for root in roots if op.name not in LOADS else ():
+                lines.setdefault(root, []).append(Place(op.location.file, op.location.line))
+        return lines
+
+    @cached_property
+    def executables(self) -> dict[tuple[bool, bool], Any]:
         """The engine's lowered forms of this program, which live as long as it does."""
         return {}
 

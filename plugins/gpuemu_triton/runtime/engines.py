@@ -78,6 +78,7 @@ class Work:
             resolve=self.resolve,
             selection=select(session, grid, self.kernel.name),
             tally=session.tally,
+            work=session.work,
         )
 
     def _run_compiled(self, session: Recording, grid: Grid) -> LaunchResult:

@@ -15,7 +15,7 @@ from gpuemu_triton.engine.lowering.assembler import Assembler, Handler
 from gpuemu_triton.engine.lowering.tiles import Shape, Tensor, Tile
 from gpuemu_triton.engine.native import steps
 from gpuemu_triton.engine.native.compute import Formula
-from gpuemu_triton.ir.model import Op, Type, Value
+from gpuemu_triton.ir.model import Block, Op, Type, Value
 from gpuemu_triton.ir.program import Program
 
 Rule = Callable[["Lowering", Op], Sequence[Tensor]]
@@ -57,6 +57,12 @@ class Lowering:
                 raise self.refuse(f"the op {op.name}")
             self.bind(op.results, self.rules[op.name](self, op))
         self.asm.op = outer
+
+    def run_block(self, block: Block, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """All but its last op, whose operands this gives."""
+        self.bind(block.arguments, arguments)
+        self.run(block.ops[:-1])
+        return self.operands(block.ops[-1])
 
     def bind(self, values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
         self.values.update(zip(values, tensors, strict=True))

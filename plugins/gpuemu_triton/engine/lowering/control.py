@@ -18,12 +18,6 @@ from gpuemu_triton.ir.flow import acquires
 from gpuemu_triton.ir.model import Block, Op, Value
 
 
-def _run_body(lowering: Lowering, block: Block, arguments: Sequence[Tensor]) -> list[Tensor]:
-    lowering.bind(block.arguments, arguments)
-    lowering.run(block.ops[:-1])
-    return lowering.operands(block.ops[-1])
-
-
 def _jump_unless(lowering: Lowering, condition: Tensor, target: Label) -> None:
     lowering.require_defined(condition, "decides a branch")
     lowering.asm.emit(steps.jump_unless(), target, condition.data)
@@ -61,7 +55,7 @@ def _for(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     with counting(
         lowering, start.data, stop.data, step.data, bool(op.attributes.get("unsignedCmp"))
     ) as counter:
-        lowering.assign(carried, _run_body(lowering, op.body(), [Tensor(counter), *carried]))
+        lowering.assign(carried, lowering.run_block(op.body(), [Tensor(counter), *carried]))
     return carried
 
 
@@ -70,10 +64,10 @@ def _while(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     lowering.assign(carried, lowering.operands(op))
     count_trip, mark_trips = count_while(lowering, op)
     head, end, work = asm.place(), Label(), asm.work
-    condition, *results = _run_body(lowering, op.body(), carried)
+    condition, *results = lowering.run_block(op.body(), carried)
     _jump_unless(lowering, condition, end)
     count_trip()
-    lowering.assign(carried, _run_body(lowering, op.body(1), results))
+    lowering.assign(carried, lowering.run_block(op.body(1), results))
     if any(acquires(inner) or inner.name == "tt.call" for inner in op.walk()):
         asm.emit(steps.spin())
     loop_back(lowering, head, work)
@@ -87,12 +81,12 @@ def _if(lowering: Lowering, op: Op) -> Sequence[Tensor]:
     results, otherwise, end = lowering.variables(op.results), Label(), Label()
     mark_lanes(lowering, op, "branch", condition.data)
     _jump_unless(lowering, condition, otherwise)
-    lowering.assign(results, _run_body(lowering, op.body(), []))
+    lowering.assign(results, lowering.run_block(op.body(), []))
     if op.regions[1]:
         asm.emit(steps.jump(), end)
     asm.place(otherwise)
     if op.regions[1]:
-        lowering.assign(results, _run_body(lowering, op.body(1), []))
+        lowering.assign(results, lowering.run_block(op.body(1), []))
     asm.place(end)
     return results
 
@@ -132,7 +126,7 @@ def run_function(
 
     for block in blocks:
         asm.place(labels[block])
-        _run_body(lowering, block, parameters.get(block, arguments))
+        lowering.run_block(block, parameters.get(block, arguments))
         asm.op = end = block.ops[-1]
         if end.name.endswith(".return"):
             go(results, end.operands, leave)

@@ -24,6 +24,7 @@ from gpuemu_triton.engine.lowering import (
 from gpuemu_triton.engine.lowering.assembler import Assembler
 from gpuemu_triton.engine.lowering.context import Lowering
 from gpuemu_triton.engine.lowering.tiles import Tensor, Tile
+from gpuemu_triton.engine.lowering.traced import TracedLowering
 from gpuemu_triton.engine.native import steps
 from gpuemu_triton.ir.flow import ATOMIC_WRITES, LOADS, acquires
 from gpuemu_triton.ir.model import Op
@@ -63,23 +64,25 @@ class Executable:
     chart: Chart
 
 
-def executable(program: Program, exact: bool) -> Executable:
-    if exact not in program.executables:
-        program.executables.setdefault(exact, _lower(program, exact))
-    found: Executable = program.executables[exact]
+def executable(program: Program, exact: bool, traced: bool = False) -> Executable:
+    if (exact, traced) not in program.executables:
+        program.executables.setdefault((exact, traced), _lower(program, exact, traced))
+    found: Executable = program.executables[exact, traced]
     return found
 
 
-def _lower(program: Program, exact: bool) -> Executable:
+def _lower(program: Program, exact: bool, traced: bool) -> Executable:
     entry = program.flow.entry
     asm = Assembler(entry)
     rules = _RULES_WITH_HINTS if program.hints.ops else _RULES
-    lowering = Lowering(program, exact, asm, rules, asm.argument("i64"))
+    lowering = (TracedLowering if traced else Lowering)(program, exact, asm, rules, asm.argument("i64"))
     if any(op.name == "tt.return" and op.operands for op in entry.walk()):
         raise lowering.refuse("a kernel that returns a value")
     arguments = [asm.argument(lowering.lane(value.type)) for value in entry.body().arguments]
     start = asm.place()
     asm.emit(steps.begin())
+    if isinstance(lowering, TracedLowering):
+        lowering.begin(arguments)
     control.run_function(lowering, entry, [Tensor(tile) for tile in arguments], [])
     asm.emit(steps.spend(), asm.work + 64)
     asm.emit(steps.jump(), start)

@@ -1,0 +1,1 @@
+"""How often `gpuemu explain` names the mutated line of a killed mutant."""

@@ -1,0 +1,1 @@
+"""Reading a trace: who stored an element, from what, and what is suspect in that."""

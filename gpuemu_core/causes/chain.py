@@ -1,0 +1,91 @@
+"""A slice as lines of source, with the trips of loops folded."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from gpuemu_core.causes import wording
+from gpuemu_core.causes.clues import Clue
+from gpuemu_core.causes.slices import ROLES, Node, Slice
+from gpuemu_core.model.explanation import Line, Link
+from gpuemu_core.model.trace import Instruction, Place
+
+_ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\[[^=;]*\])?\s*(?:[-+*/|&^]|<<|>>)?(?:=(?!=)|\bin\b)")
+_SILENT = ("constant", "argument", "move")
+
+
+def links(found: Slice, line_at: Callable[[Place], Line]) -> list[Link]:
+    by_line: dict[tuple[str, Place], list[Node]] = defaultdict(list)
+    for node in reversed(found.nodes):
+        instruction = node.step.instruction
+        if instruction.place.file and instruction.action not in _SILENT:
+            by_line[node.step.work.name, instruction.place].append(node)
+    return [_link(name, line_at(place), nodes) for (name, place), nodes in by_line.items()]
+
+
+def _link(kernel: str, line: Line, nodes: list[Node]) -> Link:
+    """The line's last value, in the way that it bears most directly on the element."""
+    shown = max(nodes, key=lambda node: (_is_plain(node), -ROLES.index(node.role), node.step.time))
+    step = shown.step
+    own = {node.step for node in nodes if node.step.instruction is step.instruction}
+    trips = sum(
+        (each.work, each.program, each.thread) == (step.work, step.program, step.thread) for each in own
+    )
+    assigned = _ASSIGNED.findall(re.sub(r"\([^()]*(\(([^()]*)\)[^()]*)*\)", "", line.text))
+    is_named = step.instruction.action not in ("store", "atomic", "branch") or step.thread is not None
+    variable = (step.instruction.variable or next(iter(assigned), "")) * is_named
+    return Link(
+        line, kernel, shown.role, variable, wording.summarised(shown.values, step.instruction.dtype), trips
+    )
+
+
+def _is_plain(node: Node) -> bool:
+    """What a loop leaves is counted at the line that computed it."""
+    return node.step.instruction.word not in ("for", "while", "if")
+
+
+def nearness_clues(found: Slice) -> Iterator[Clue]:
+    """With nothing better to go by, the lines closest to the store come first."""
+    for node in found.having("value"):
+        instruction = node.step.instruction
+        if instruction.action not in (*_SILENT, "store") and _is_plain(node):
+            weight = 0.3 * 0.95**node.depth * (1 if node.step.work.grid else 0.5)
+            yield Clue(
+                instruction.place,
+                weight,
+                "its value goes into the element; nothing in the run singles it out",
+            )
+
+
+def _flows(found: Slice) -> Iterator[tuple[Node, Instruction]]:
+    for node in found.having("value"):
+        for edge in node.sources():
+            source = edge.step
+            while source.instruction.action == "move" and (moved := found.node(source)) and moved.sources():
+                source = moved.sources()[0].step
+            if node.step.instruction.action != "move" and source.instruction.action not in _SILENT:
+                yield node, source.instruction
+
+
+def contrast_clues(found: Slice, passing: Slice, change: str) -> Iterator[Clue]:
+    """Values that go a way which none goes in the nearest case that passes."""
+
+    def way(node: Node, source: Instruction) -> object:
+        own = node.step.instruction
+        return own.place, own.word, source.place, source.word
+
+    usual = {way(node, source) for node, source in _flows(passing)}
+    lines = {node.step.instruction.place for node in passing.nodes}
+    for node, source in _flows(found):
+        place = node.step.instruction.place
+        if way(node, source) in usual or not _is_plain(node):
+            continue
+        if place not in lines:
+            text = "runs for this element"
+        elif source.place.file == place.file and source.place.line >= place.line:
+            text = f"takes {source.variable or 'a value'} from an earlier trip of its loop"
+        else:
+            text = f"takes {source.variable or 'a value'} from {wording.beside(source.place, place)}"
+        yield Clue(place, 0.62 * 0.97**node.depth, f"{text}, which does not happen with {change}")

@@ -1,0 +1,99 @@
+"""From lanes that went astray to the tests, loops and strides that sent them there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from gpuemu_core.causes import wording
+from gpuemu_core.causes.clues import Clue
+from gpuemu_core.causes.memory import Memories
+from gpuemu_core.causes.slices import Node, Slice
+from gpuemu_core.model.trace import Role, Step, Tensor
+
+_FADING = 0.96  # for each line between the lanes and the clue
+# Shares of the weight of what went astray.
+_AT_THE_EDGE, _TEST, _OVERRUN_STRIDE, _LOOP, _STRIDE, _BOUND, _OTHER = 1.05, 0.85, 1.05, 0.7, 0.6, 0.6, 0.45
+
+
+def steered(
+    memories: Memories, step: Step, lanes: np.ndarray, roles: Collection[Role], weight: float, whom: str
+) -> Iterator[Clue]:
+    """`whom` names the lanes, as in "that load"."""
+    found = Slice(memories, step, lanes, roles)
+    tensor = step.access.tensor if step.access else None
+    for node in found.nodes[step.instruction.action != "branch" :]:
+        if (fact := _fact(node, tensor, whom)) is not None:
+            share, reason = fact
+            yield Clue(node.step.instruction.place, weight * share * _FADING**node.depth, reason)
+
+
+def _fact(node: Node, tensor: Tensor | None, whom: str) -> tuple[float, str] | None:
+    instruction = node.step.instruction
+    if instruction.action in ("constant", "argument", "move"):
+        return None
+    if instruction.action == "compare" and (test := _test(node)):
+        is_edge, text = test
+        return _AT_THE_EDGE if is_edge else _TEST, f"decides {whom}: {text}"
+    if instruction.action == "branch":
+        return _branch(node, whom)
+    if instruction.word == "*" and node.role == "address" and tensor and (stride := _stride(node, tensor)):
+        return stride
+    share = _BOUND if instruction.word in ("&", "|", "min", "max") else _OTHER
+    return share, f"goes into the {node.role if node.role == 'address' else 'condition'} of {whom}"
+
+
+def _operands(node: Node) -> list[np.ndarray]:
+    """The two operands' values, lane by lane."""
+    edges = [edge for edge in node.sources() if edge.step.values is not None]
+    return [edge.step.values[edge.lanes[:, 0]] for edge in edges if edge.step.values is not None][:2]
+
+
+def _test(node: Node) -> tuple[bool, str] | None:
+    """The comparison in the lane where it was closest, and whether that was as close as can be."""
+    if len(operands := _operands(node)) < 2 or not node.values.size:
+        return None
+    left, right = operands
+    with np.errstate(all="ignore"):
+        lane = int(np.argmin(np.nan_to_num(np.abs(left.astype(np.float64) - right), nan=np.inf)))
+    word, outcome = node.step.instruction.word, "true" if node.values[lane] else "false"
+    text = f"{wording.number(left[lane])} {word} {wording.number(right[lane])} is {outcome}"
+    return bool(left[lane] == right[lane] and word not in ("==", "!=")), text
+
+
+def _branch(node: Node, whom: str) -> tuple[float, str]:
+    bounds = [edge.step for edge in node.edges if edge.step.instruction.action != "branch"]
+    if node.step.instruction.word == "loop" and len(bounds) == 3:
+        numbers = ", ".join(wording.number(each.values[0]) for each in bounds if each.values is not None)
+        return _LOOP, f"the loop around {whom} runs over range({numbers})"
+    return _BOUND, f"decides whether {whom} runs"
+
+
+def _stride(node: Node, tensor: Tensor) -> tuple[float, str] | None:
+    """An index times a number that the host passed in."""
+    factors = list(zip(node.sources(), _operands(node), strict=False))
+    for position, (edge, values) in enumerate(factors if len(factors) == 2 else ()):
+        if (name := _argument(edge.step)) is None:
+            continue
+        stride, index = int(values[0]), int(factors[1 - position][1].max())
+        strides = [each // tensor.itemsize for each in tensor.strides]
+        sizes = [size for size, each in zip(tensor.shape, strides, strict=True) if each == stride]
+        text = f"multiplies the index {index} by {name} = {stride}"
+        if "stride" in name.lower() and len(tensor.shape) > 1 and index and not sizes:
+            return _OVERRUN_STRIDE, f"{text}, which is none of {tensor.name}'s strides {strides}"
+        if "stride" in name.lower() and sizes and index >= max(sizes):
+            return (
+                _OVERRUN_STRIDE,
+                f"{text}, the stride of an axis of {tensor.name} whose size is {max(sizes)}",
+            )
+        return _STRIDE, text
+    return None
+
+
+def _argument(step: Step) -> str | None:
+    while step.instruction.action in ("move", "cast"):
+        if (source := next(iter(step.inputs(np.zeros(1, np.int64))), None)) is None:
+            return None
+        step = source.step
+    return step.instruction.variable if step.instruction.action == "argument" else None

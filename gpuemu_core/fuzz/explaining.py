@@ -1,0 +1,83 @@
+"""A campaign's failure made small, its nearest case that passes, and its trace.
+
+As in shrinking, the search runs in the caller and each call in the worker.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpuemu_core.base.showing import quietly
+from gpuemu_core.fuzz.campaign import Campaign
+from gpuemu_core.fuzz.shrinking import Ask, Recipe, Search, build
+from gpuemu_core.model.cases import Header
+from gpuemu_core.model.explanation import Causes, Inquiry, Traced
+from gpuemu_core.model.verdict import Verdict
+from gpuemu_core.plugin.device import Ration
+from gpuemu_core.run.neighbours import MOST_PASSING, difference, is_same_failure, nearby_sizes
+from gpuemu_core.run.tracing import Passing, traced
+from gpuemu_core.run.trial import try_case
+from gpuemu_core.store.failures import read_record
+
+ACTION = "trace"
+_ATTEMPTS = 60
+# Zeros and ones would hide which elements a result was made of.
+_PLAIN_VALUES = "gaussian"
+
+
+def inquire(ask: Ask, header: Header, path: Path) -> Inquiry | None:
+    """None if the stored case does not fail. `ask` is a worker's, with the failure's job open."""
+    stored = read_record(path).case.verdict
+    attempts = 0 if stored.kind == "timeout" else _ATTEMPTS  # Each would take a whole timeout.
+    search = Search(ask, path, is_same_failure, attempts, one_engine=True)
+    if search.best.kind != stored.kind and header.device == "emulated":
+        search = Search(ask, path, is_same_failure, attempts)
+    if search.best.status != "fail":
+        return None
+    search.shrink([_PLAIN_VALUES])
+    groups = (next(group, None) for group in _neighbours(search)) if attempts else ()
+    passing = list(itertools.islice(filter(None, groups), MOST_PASSING))
+    reply = ask(ACTION, {"failing": search.draft, "passing": passing})
+    found, words = replace(search.first, seed=search.record.case.seed), [each for _, each in passing]
+    return Inquiry(header, found, search.result, words, msgspec.convert(reply, Traced))
+
+
+def _neighbours(search: Search) -> Iterator[Iterator[tuple[Recipe, str]]]:
+    """Groups of like changes that make it pass, each in words. What shrinking had to keep says the most."""
+    best, recipe = search.best, search.recipe
+
+    def passing(changes: Iterable[Mapping[str, Any]], words: str = "") -> Iterator[tuple[Recipe, str]]:
+        for each in changes:
+            if (made := search.attempt(**each)) and made[1].status == "pass":
+                if text := words or difference(best.sizes, made[1].sizes):
+                    yield made[0], text
+
+    yield passing([{"layouts": {}}] * bool(best.layouts), "contiguous tensors")
+    yield passing([{"history": "single"}], "no earlier calls")
+    yield passing([{"config": 0}] * bool(best.configs), "the first autotune config")
+    for group in nearby_sizes(best.sizes):
+        yield passing({"sizes": {**recipe["sizes"], **sizes}} for sizes in group)
+    plain = {"values": _PLAIN_VALUES, **{name: {} for name in ("spread", "planted") if name in recipe}}
+    if len(plain) > 1 or set(best.values.values()) - {_PLAIN_VALUES}:
+        yield passing([plain], f"{_PLAIN_VALUES} values")
+    if best.dtype in ("float16", "bfloat16") and "float32" in search.record.header.dtypes:
+        yield passing([{"dtype": "float32"}], f"float32 in place of {best.dtype}")
+
+
+@quietly()
+def trace_draft(campaign: Campaign, request: Mapping[str, Any], ended: Verdict | None) -> Any:
+    if ended is not None:
+        return msgspec.to_builtins(Traced(Causes(unknown=[f"which line is at fault: {ended.message}"])))
+    draft = request["failing"]
+    subject = replace(campaign.subject, ration=Ration("none" if draft["one_engine"] else "all"))
+    case = build(campaign, draft)
+    assert case is not None
+    others = ((build(campaign, each), words) for each, words in request["passing"])
+    passing = [Passing(subject, other, words) for other, words in others if other]
+    return msgspec.to_builtins(traced(subject, case, try_case(subject, case).verdict, passing))

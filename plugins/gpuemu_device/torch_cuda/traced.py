@@ -1,0 +1,138 @@
+"""torch's own operators in a trace, so that a chain of values goes on between kernels."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuemu_core.sdk.basics import dtypes
+from gpuemu_core.sdk.traces import (
+    Access,
+    Accesses,
+    Action,
+    Index,
+    Input,
+    Instruction,
+    Memory,
+    Place,
+    Step,
+    Work,
+)
+from gpuemu_device.buffers import View
+from gpuemu_device.recording import Recording, user_frame
+from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, Effect
+from gpuemu_device.torch_cuda.storage import has_memory, on_device, view_of
+
+_ELEMENT_BYTES = 64  # that a step takes for each element, by the time it has been looked up
+_REDUCING: dict[str, Action] = {"sum": "sum", "mean": "sum", "amax": "extreme", "amin": "extreme"}
+_OURS = ("gpuemu_core.", "gpuemu_torch.")  # which call autograd, whose own operators have no line
+
+
+def run_op(session: Recording, call: Call, run: Callable[[], Any]) -> Any:
+    assert session.trace is not None
+    trace, read = session.trace, _views(call.read)
+    fits = sum(math.prod(view.shape) for view in read) * _ELEMENT_BYTES < trace.room
+    before = [_values(session, view) for view in read] if fits else []
+    result = run()
+    if not (written := _views(filter(on_device, call.written(result)))):
+        return result
+    if call.operator.name in ALLOCATORS:
+        trace.blank.update(view.buffer for view in written)
+        return result
+    frame = user_frame()
+    is_ours = str(frame.f_globals.get("__name__")).startswith(_OURS)
+    place = Place("", 0) if is_ours else Place(frame.f_code.co_filename, frame.f_lineno)
+    name = f"torch's {call.operator.name.strip('_')}"
+    work = trace.begin(name, place, (), [view.traced("") for view in read])
+    work.writes, work.only_copies = {view.buffer: [place] for view in written}, call.effect is Effect.COPY
+    if fits and sum(math.prod(view.shape) for view in written) * _ELEMENT_BYTES < trace.room:
+        work.log = _OperatorLog(work, call, read, before, written, [_values(session, v) for v in written])
+    return result
+
+
+def _views(tensors: Iterable[Any]) -> list[View]:
+    """Of the tensors that hold plain numbers."""
+    plain = (each for each in tensors if has_memory(each) and not (each.is_nested or each.is_complex()))
+    return [view_of(each) for each in plain if each.element_size() > 1 or "float" not in str(each.dtype)]
+
+
+def _values(session: Recording, view: View) -> np.ndarray:
+    exact = view.exact_values() if session.request.exact and "float" in view.dtype else None
+    return np.array(dtypes.widen(view.values()) if exact is None else exact).ravel()
+
+
+class _Step(Step):
+    program = ()
+
+    def __init__(self, work: Work, count: int, action: Action, view: View, values: np.ndarray) -> None:
+        word = work.name.removeprefix("torch's ")
+        self.instruction = Instruction(work.place, action, word, view.dtype)
+        self.work, self.time, self.shape, self.values = work, work.time(count), view.shape, values
+        self.sources: Callable[[np.ndarray], Iterable[Input]] = lambda lanes: ()
+
+    def inputs(self, lanes: np.ndarray) -> Iterable[Input]:
+        return self.sources(lanes)
+
+
+class _OperatorLog:
+    """A load of each operand, and for each result a step that computes it and one that stores it."""
+
+    def __init__(
+        self,
+        work: Work,
+        call: Call,
+        read: Sequence[View],
+        before: Sequence[np.ndarray],
+        written: Sequence[View],
+        after: Sequence[np.ndarray],
+    ) -> None:
+        self._steps: list[_Step] = []
+        loads = [self._add(work, "load", *each) for each in zip(read, before, strict=True)]
+        name, is_copy = call.operator.name, call.effect is Effect.COPY
+        action: Action = "cast" if is_copy else _REDUCING.get(name, "compute") if loads else "constant"
+        axes = call.named.get("dim") if name in _REDUCING else None
+        for view, values in zip(written, after, strict=True):
+            made, store = (self._add(work, each, view, values) for each in (action, "store"))
+            is_lanewise = is_copy or call.operator.elementwise
+            made.sources = functools.partial(_operands, loads, view.shape if is_lanewise else None, axes)
+            store.sources = functools.partial(_operands, [made], view.shape, None)
+
+    def accesses(self, memory: Memory) -> Accesses:
+        return Accesses.of([step for step in self._steps if step.access and step.access.memory is memory])
+
+    def step(self, time: int) -> Step:
+        return self._steps[Work.parts_of(time)[1]]
+
+    def last_steps(self, program: Index, thread: Index | None) -> Iterable[Step]:
+        return ()
+
+    def detours(self, memory: Memory) -> Iterable[Step]:
+        return ()
+
+    def _add(self, work: Work, action: Action, view: View, values: np.ndarray) -> _Step:
+        self._steps.append(step := _Step(work, len(self._steps), action, view, values))
+        if action in ("load", "store"):
+            tensor = view.traced("")
+            step.access = Access(
+                view.buffer, tensor.offsets(), np.ones(len(values), bool), view.itemsize, tensor
+            )
+        return step
+
+
+def _operands(
+    operands: Sequence[_Step], shape: Index | None, axes: Sequence[int] | None, lanes: np.ndarray
+) -> Iterator[Input]:
+    """Element by element if there is a `shape`; else along `axes`; else any element may have been used."""
+    for operand in operands:
+        numbers = np.arange(math.prod(operand.shape)).reshape(operand.shape)
+        if shape is not None:
+            yield Input(operand, "value", np.broadcast_to(numbers, shape).ravel()[lanes, None])
+        elif axes and numbers.size and numbers.ndim:
+            rows = np.moveaxis(numbers, axes, range(-len(axes), 0))
+            yield Input(operand, "value", rows.reshape(-1, math.prod(rows.shape[-len(axes) :]))[lanes])
+        else:
+            yield Input(operand, "value", np.broadcast_to(numbers.ravel(), (len(lanes), numbers.size)))

@@ -1,0 +1,1 @@
+"""A launch that keeps each value that it computes, for `gpuemu explain`."""
