@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuemu_core.sdk.traces import Place
 from gpuemu_device.llvm import jit
 from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.precision import Precision, analyse
@@ -16,13 +17,16 @@ from gpuemu_ptx.engine.coverage import KernelCoverage
 from gpuemu_ptx.engine.emitter import BRANCH_WEIGHTS
 from gpuemu_ptx.engine.functions import lower
 from gpuemu_ptx.engine.image import Image
-from gpuemu_ptx.engine.layout import Space, Trait
+from gpuemu_ptx.engine.layout import Trait
 from gpuemu_ptx.engine.sites import Pointer, SiteInfo
+from gpuemu_ptx.engine.tracing.notes import Note
+from gpuemu_ptx.engine.tracing.tracer import Notebook
 from gpuemu_ptx.engine.unit import Unit
 
 _SMALLEST_STACK = 256 << 10
 _STACK_FOR_RUNTIME = 64 << 10
 _STACK_FOR_RECURSION = 2 << 20
+_TRACED_FRAMES = 8  # are at most so many times as large
 _BY_ONE_THREAD = re.compile(r"(load|store|peek|update)\w+|\w+_locals?|report|refuel|call_host")
 
 
@@ -33,21 +37,24 @@ class Program:
     table: np.ndarray  # of layout.Site, as each launch begins
     pointers: Sequence[Pointer]  # what the bits of a site's roots stand for
     narrowest_stores: Mapping[int, int]  # in bytes, by roots
+    stores: Sequence[tuple[int, Place]]  # the sites that may write global memory, and their lines
     variables: np.ndarray  # their addresses
     reaches: np.ndarray  # a row of bits for each basic block
     stack_bytes: int
     never_waits: bool
     precision: Precision
     coverage: KernelCoverage | None  # if its code sets marks
+    notes: Sequence[Note]  # if it logs its steps
 
 
 def compile_kernel(
-    image: Image, coverage: KernelCoverage | None, *, follows_wraps: bool, hurries: bool
+    image: Image, coverage: KernelCoverage | None, *, follows_wraps: bool, hurries: bool, traces: bool
 ) -> Program:
     runtime.library()  # a rule would take its failure for a malformed instruction
     unit = Unit(image, follows_wraps=follows_wraps)
     unit.symbols[image.kernel] = jit.UNNAMED
-    lowered = {function: lower(unit, function, coverage) for function in image.functions}
+    notebook = Notebook(image) if traces else None
+    lowered = {function: lower(unit, function, coverage, notebook) for function in image.functions}
     parts = sorted(set().union(*(fn.declarations for fn in lowered.values())))
     for content, name in unit.constants.items():
         spelt = "".join(f"\\{byte:02x}" for byte in content)
@@ -61,12 +68,14 @@ def compile_kernel(
         _table(unit.sites),
         list(unit.pointers),
         _narrowest_stores(unit.sites),
+        [(number, Place(*site.place)) for number, site in enumerate(unit.sites) if site.may_write_global],
         np.array([span.buffer.address for span in unit.variables], np.uint64),
         _reaches(unit),
-        _stack_bytes(image, sum(fn.frame_bytes for fn in lowered.values())),
+        _stack_bytes(image, sum(fn.frame_bytes for fn in lowered.values()), traces=traces),
         _never_waits(unit),
         analyse(image.functions),
         coverage,
+        notebook.notes if notebook else (),
     )
 
 
@@ -80,7 +89,7 @@ def _table(sites: Sequence[SiteInfo]) -> np.ndarray:
 def _narrowest_stores(sites: Sequence[SiteInfo]) -> dict[int, int]:
     found: dict[int, int] = {}
     for site in sites:
-        if Trait.WRITES in site.traits and site.space in (Space.GLOBAL, Space.GENERIC):
+        if site.may_write_global:
             found[site.roots] = min(site.size, found.get(site.roots, site.size))
     return found
 
@@ -100,9 +109,9 @@ def _never_waits(unit: Unit) -> bool:
     return not polls and all(_BY_ONE_THREAD.fullmatch(name) for name in unit.called)
 
 
-def _stack_bytes(image: Image, frames: int) -> int:
+def _stack_bytes(image: Image, frames: int, *, traces: bool) -> int:
     """A power of two, so that the next kernel can probably use the same stacks."""
     callees = {function: list(image.callees(function)) for function in image.functions}
     recurses = any(function in closure(callees[function], callees.__getitem__) for function in callees)
-    needed = frames + _STACK_FOR_RUNTIME + recurses * _STACK_FOR_RECURSION
+    needed = frames + _STACK_FOR_RUNTIME + recurses * _STACK_FOR_RECURSION * (_TRACED_FRAMES if traces else 1)
     return max(_SMALLEST_STACK, 1 << needed.bit_length())

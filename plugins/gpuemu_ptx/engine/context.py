@@ -78,7 +78,9 @@ class Context(Operands):
             return Space.GENERIC
         return next(filter(None, map(self.space_named, instruction.modifiers)), Space.GENERIC)
 
-    def address(self, instruction: Instruction, operand: Operand, space: Space) -> Val:
+    def address(
+        self, instruction: Instruction, operand: Operand, space: Space, *, checks: bool = True
+    ) -> Val:
         if not isinstance(operand, Address):
             raise BadOperand
         base, offset = self.fn.word(0), operand.offset
@@ -87,7 +89,8 @@ class Context(Operands):
             if space is Space.GENERIC and (variable := self.variable(operand.base.name)):
                 base += WINDOWS.get(self.space_named(variable.space), 0)
         elif isinstance(operand.base, Register):
-            base = self.checked(self.registers.get(operand.base), instruction, Status.UNDEFINED_ADDRESS)
+            bits = self.registers.get(operand.base)
+            base = self.checked(bits, instruction, Status.UNDEFINED_ADDRESS) if checks else bits.value
             offset = self.frame.from_depot(offset) if operand.base.name in FRAME_REGISTERS else offset
         address = base.to("i64") + offset
         image = self.unit.image

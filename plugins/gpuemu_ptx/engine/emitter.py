@@ -17,7 +17,7 @@ from gpuemu_ptx.engine.layout import Status
 from gpuemu_ptx.engine.registers import Registers
 from gpuemu_ptx.engine.sites import SiteInfo
 from gpuemu_ptx.engine.unit import Unit
-from gpuemu_ptx.syntax.model import Function, Instruction
+from gpuemu_ptx.syntax.model import Function, Instruction, Place
 from gpuemu_ptx.syntax.names import short_name, uses_unset_values_by_design
 
 BRANCH_WEIGHTS = '!0 = !{!"branch_weights", i32 4000, i32 1}'
@@ -62,8 +62,11 @@ class Emitter:
     def of_launch(self, name: str) -> Val:
         return field(self.launch, layout.Launch, name)
 
+    def place_of(self, instruction: Instruction) -> Place:
+        return SiteInfo(instruction, self.function, 0, called_from=self._called_from).place
+
     def refuse(self, instruction: Instruction, what: str = "") -> NoReturn:
-        file, line = SiteInfo(instruction, self.function, 0, called_from=self._called_from).place
+        file, line = self.place_of(instruction)
         kernel = short_name(self.unit.image.kernel.name)
         raise Unsupported(
             f"{kernel} at {file}:{line} uses {what or instruction.opcode}, which the emulator cannot run"

@@ -13,6 +13,7 @@ from gpuemu_ptx.engine.matrices import rules as matrices
 from gpuemu_ptx.engine.operands import BadOperand
 from gpuemu_ptx.engine.rules import bulk, calls, clusters, copies, meetings, memory, values
 from gpuemu_ptx.engine.rules.forms import Rule
+from gpuemu_ptx.engine.tracing.tracer import Notebook, Tracer
 from gpuemu_ptx.engine.unit import Unit
 from gpuemu_ptx.engine.wraps import Wraps
 from gpuemu_ptx.syntax.model import Function, Instruction
@@ -30,26 +31,37 @@ RULES: dict[str, Rule] = {
 _ACTING = JUMPS | (RULES.keys() - values.RULES.keys())
 
 
-def lower(unit: Unit, function: Function, coverage: KernelCoverage | None) -> builder.Function:
-    context = Context(unit, function)
+def lower(
+    unit: Unit, function: Function, coverage: KernelCoverage | None, notebook: Notebook | None
+) -> builder.Function:
+    tracer = Tracer(unit, function, notebook) if notebook else None
+    context = tracer or Context(unit, function)
     fn, flow = context.fn, context.flow
     wraps = Wraps(context) if unit.follows_wraps else None
     choices = Choices(context, _ACTING)
     marks = Marks(context, coverage) if coverage and coverage.numbers else None
     calls.receive_arguments(context)
+    if tracer:
+        tracer.arrive()
     fn.lines.append("br label %block0")
     for block in flow.order:
         context.begin(f"block{block}")
         context.registers.recent = {}
         choices.join(block)
+        if tracer:
+            tracer.enter(block)
         for instruction in flow.blocks[block]:
             try:
                 if marks:
                     marks.before(instruction)
+                if tracer:
+                    tracer.approach(instruction)
                 if instruction.name in ("bra", "brx"):
                     _jump(context, block, instruction, choices.test_of(instruction), marks)
                 else:
                     _guarded(context, instruction, wraps)
+                if tracer:
+                    tracer.leave(instruction)
             except BadOperand as error:
                 context.refuse(instruction, *error.args)
             except (ValueError, IndexError):  # the wrong number of operands
@@ -82,6 +94,8 @@ def _carry_out(context: Context, instruction: Instruction, wraps: Wraps | None) 
     RULES.get(instruction.name, values.compute)(context, instruction)
     if wraps:
         wraps.after(instruction, twin)
+    if isinstance(context, Tracer):
+        context.complete(instruction)
 
 
 def _jump(context: Context, block: int, jump: Instruction, test: builder.Val, marks: Marks | None) -> None:

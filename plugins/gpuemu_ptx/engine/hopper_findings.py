@@ -45,7 +45,7 @@ def _sum_in_flight(scene: Scene) -> KernelFault:
     words = scene.words
     product = scene.actor(words.address, words.block, words.thread)
     text = f"reads an accumulator before the wgmma at {where(product, scene.culprit)} is awaited"
-    return scene.fault("race", text, other_line=product.site.place.line)
+    return scene.fault("race", text, **other_details(product))
 
 
 def _uneven_product(scene: Scene) -> KernelFault:

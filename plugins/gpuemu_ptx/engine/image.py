@@ -120,6 +120,11 @@ class Image:
         return (callee for _, callee in self._calls(function))
 
     @cached_property
+    def calls(self) -> dict[Function, list[tuple[Instruction, Function]]]:
+        """Each function's, with every callee that has a body."""
+        return {function: list(self._calls(function)) for function in self.functions}
+
+    @cached_property
     def called_from(self) -> dict[Function, Place]:
         """For a function that only one line of the user's leads to, that line. -G inlines little."""
         lines: dict[Function, set[Place]] = defaultdict(set)

@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.sdk.basics import Unsupported
+from gpuemu_core.sdk.traces import Place, Work
 from gpuemu_device.archs import Arch
+from gpuemu_device.buffers import Buffer
 from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.launches import Grid, LaunchResult
 from gpuemu_device.sanitizer.selection import ALWAYS_RUN, Selection
@@ -33,6 +35,7 @@ from gpuemu_ptx.engine.replicas import Replicas
 from gpuemu_ptx.engine.scene import Scene
 from gpuemu_ptx.engine.services import SERVICES
 from gpuemu_ptx.engine.spans import Finder, Span, new_span
+from gpuemu_ptx.engine.tracing.log import keeping_log
 from gpuemu_ptx.engine.wraps import LARGE_BYTES
 from gpuemu_ptx.syntax.model import Malformed, Symbol
 from gpuemu_ptx.syntax.names import short_name, uses_unset_values_by_design
@@ -79,20 +82,24 @@ def launch(
     selection: Selection | None = None,
     replicas: Replicas | None = None,
     tally: Tally | None = None,
+    work: Work | None = None,
 ) -> LaunchResult:
-    """Raises KernelFault for a defect, and Unsupported, before running, for code that cannot be emulated."""
+    """Raises KernelFault for a defect, and Unsupported, before running, for code that cannot be emulated.
+
+    `work` is given a log of the launch's steps.
+    """
     block = new_span(kernel.parameter_bytes, read_only=True, name="(the parameters)")
     assert block.memory is not None
     block.memory[:] = memoryview(parameters.ljust(kernel.parameter_bytes, b"\0")[: kernel.parameter_bytes])
     workspace = [new_span(_WORKSPACE_BYTES, name="(the grid's barrier)")] if configuration.cooperative else []
     try:
-        program = kernel.program(marks=bool(tally))
+        program = kernel.program(marks=bool(tally), traces=bool(work))
     except Malformed as error:
         raise Unsupported(f"the PTX of {kernel.name} cannot be read: {error}") from None
     regions = Regions(find, [block, *workspace, *kernel.linked.spans])
     spans = (regions.find(value) for value, _ in _pointers(program, block))
     if any(span and span.buffer.nbytes >= LARGE_BYTES for span in spans):
-        program = kernel.program(follows_wraps=True, marks=bool(tally))
+        program = kernel.program(follows_wraps=True, marks=bool(tally), traces=bool(work))
     sites, arrays = program.table.copy(), _shared_arrays(kernel, configuration.shared_bytes)
     words = _words(kernel, program, configuration, arch)
     words.sites, words.site_count, words.parameters = sites.ctypes.data, len(sites), block.buffer.address
@@ -118,7 +125,8 @@ def launch(
         selection,
     )
     marking = program.coverage.marking(tally) if program.coverage else nullcontext(0)
-    with _ONE_AT_A_TIME, marking as words.marks:
+    logging = keeping_log(work, scene, _pointers(program, block), program.notes) if work else nullcontext(0)
+    with _ONE_AT_A_TIME, marking as words.marks, logging as words.log:
         runtime.library().gpuemu_start(ctypes.addressof(words))
         began = time.monotonic()
         try:
@@ -280,4 +288,21 @@ def _result(scene: Scene, program: Program, sites: np.ndarray) -> LaunchResult:
                 if address == region or site.roots.bit_count() != 1
             ]
     narrowings = (*precision.narrowings, *(step for buffer, step in rounded if buffer in reloaded))
-    return LaunchResult((), read, written, tuple(rounded), tuple(dict.fromkeys(narrowings)), replayable=False)
+    return LaunchResult(
+        (),
+        read,
+        written,
+        tuple(rounded),
+        tuple(dict.fromkeys(narrowings)),
+        replayable=False,
+        store_lines=_store_lines(regions, program, sites),
+    )
+
+
+def _store_lines(regions: Regions, program: Program, sites: np.ndarray) -> tuple[tuple[Buffer, Place], ...]:
+    reached = sites["base"].tolist()
+    lines = dict.fromkeys((reached[number], place) for number, place in program.stores)
+    written = [(each.span.buffer, each.record.index % 64) for each in regions.having("stored_bytes")]
+    return tuple(
+        dict.fromkeys((buffer, place) for bits, place in lines for buffer, bit in written if bits >> bit & 1)
+    )

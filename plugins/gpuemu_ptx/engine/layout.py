@@ -20,6 +20,7 @@ MAX_CLUSTER = 16
 NO_REGION = 2**64 - 1
 ORIGIN_SHIFT = 48  # an origin is a site, plus one, above the generic address that it read
 LANE_SLOTS = 64  # of a Lane in native/lanes.h
+ENTRY_BYTES = 40  # of an Entry in native/tracing.cpp
 
 
 class Space(IntEnum):
@@ -44,6 +45,16 @@ class Trait(IntFlag):
     ASYNC = 1024  # by cp.async, a bulk copy or wgmma
     DOUBTED = 2048  # a global load that gives an undefined value where it races with an earlier store
     OVERTAKEN = 4096  # one that then gives what was stored
+
+
+class Mark(IntFlag):
+    """On an entry of a traced launch's log."""
+
+    FOLLOWED = 1
+    ENDED = 2  # it has its value
+    LOCATED = 4  # an access whose address is defined
+    ACTIVE = 8
+    WRITES = 16
 
 
 class Meeting(IntEnum):
@@ -118,6 +129,7 @@ def _record(name: str, words: str) -> Any:
 
 # An instruction that the runtime carries out or may blame. `span` loads from `base` on need no check.
 # `node` is its basic block, `roots` the pointers that its address may come from, or 0 if unknown.
+# A store's `base` has a bit for each region that it reached, by its index modulo 64.
 Site = _record("Site", "base span region traits space kind roots node")
 # An allocation. `shift` gives the narrowest store that the launch may make to it.
 # `touched` is 0, or has a byte for each of its own, in which accesses set the bits of a `footprints.Touch`.
@@ -144,8 +156,13 @@ Launch = _record(
     "arrays array_count shared_limit shared_bytes dynamic_bytes shared_shift "
     "has_replicas lists_readers never_waits trusts_shared reaches reach_words "
     "site address thread block other_site other_thread other_block origin region start bytes "
-    "argument_0 argument_1 argument_2 argument_3 argument_4 result",
+    "argument_0 argument_1 argument_2 argument_3 argument_4 result log",
 )
+# Of a traced launch. `room`, `count` and `may_follow` count entries; `focus` has sorted places in the grid.
+Log = _record("Log", "entries room count may_follow follows_all focus focus_count is_cut")
+# Of a thread in one. `governor` is the row of the branch that it runs under, `offer` the first of what it brings
+# to a meeting or to a copy, and `meeting` the first of its last meeting's.
+Tracing = _record("Tracing", "is_in_focus governor offer meeting copy_note copy_element fetched")
 
 
 def header() -> str:
@@ -154,10 +171,10 @@ def header() -> str:
     for name, value in globals().items():
         if name.isupper() and isinstance(value, int):
             lines.append(f"constexpr uint64_t {name} = {value}u;")
-    for kind in (Space, Trait, Meeting, Status, Illegal, Update, Element):
+    for kind in (Space, Trait, Mark, Meeting, Status, Illegal, Update, Element):
         members = ", ".join(f"{name} = {member.value}" for name, member in kind.__members__.items())
         lines.append(f"namespace {kind.__name__} {{ enum : uint64_t {{ {members} }}; }}")
-    for record in (Site, Region, SharedArray, Thread, Block, Launch):
+    for record in (Site, Region, SharedArray, Thread, Block, Launch, Log, Tracing):
         words = ", ".join(name for name, _ in record._fields_)
         lines.append(f"struct {record.__name__}Words {{ uint64_t {words}; }};")
     return "\n".join(lines) + "\n"

@@ -35,7 +35,7 @@ class Kernel:
         self.max_threads = math.prod(function.directives.get("maxntid", (MAX_THREADS,)))
         x, y, z = (*function.directives.get("reqntid", (0,)), 1, 1)[:3]
         self.required_block: Grid | None = (x, y, z) if x else None
-        self._programs: dict[tuple[bool, bool], Program] = {}
+        self._programs: dict[tuple[bool, bool, bool], Program] = {}
         self.seconds_run = 0.0
 
     @cached_property
@@ -58,18 +58,20 @@ class Kernel:
         with suppress(Malformed):  # which is for the launch to say
             self.coverage.add_clues(tally, grid, block, parameters.ljust(self.parameter_bytes, b"\0"))
 
-    def program(self, *, follows_wraps: bool = False, marks: bool = False) -> Program:
+    def program(self, *, follows_wraps: bool = False, marks: bool = False, traces: bool = False) -> Program:
         """A large kernel is compiled in a hurry, until it has run for as long as doing it well would take.
 
         Code that sets marks of coverage also serves the launches that want none, to save compiling twice.
         """
         size = sum(len(flow.body) for flow in self.image.flows.values()) / _INSTRUCTIONS_IN_A_SECOND
-        hurries = size > 1 and self.seconds_run < size**2
-        program = self._programs.get((follows_wraps, hurries))
+        hurries = traces or (size > 1 and self.seconds_run < size**2)
+        program = self._programs.get((follows_wraps, hurries, traces))
         if program is None or (marks and program.coverage is None):
             coverage = self.coverage if marks else None
-            program = compile_kernel(self.image, coverage, follows_wraps=follows_wraps, hurries=hurries)
-            self._programs[follows_wraps, hurries] = program
+            program = compile_kernel(
+                self.image, coverage, follows_wraps=follows_wraps, hurries=hurries, traces=traces
+            )
+            self._programs[follows_wraps, hurries, traces] = program
         return program
 
 

@@ -42,6 +42,7 @@ def other_details(other: Actor) -> dict[str, Any]:
     return {
         "other_program": list(other.block),
         "other_thread": list(other.thread),
+        "other_file": other.site.place.file,
         "other_line": other.site.place.line,
     }
 

@@ -50,7 +50,8 @@ def _callers(site: SiteInfo) -> str:
     return f" (line {own[0].line} is called from {', from '.join(lines)})" if lines else ""
 
 
-def _unravelled(number: int, sizes: Grid) -> Grid:
+def unravelled(number: Any, sizes: Grid) -> tuple[Any, Any, Any]:
+    """Of an integer, or of an array of them."""
     return number % sizes[0], number // sizes[0] % sizes[1], number // sizes[0] // sizes[1]
 
 
@@ -70,7 +71,7 @@ class Scene:
         kernel = self.image.kernel
         known = self.sites[site] if site < len(self.sites) else SiteInfo((kernel.body or ())[0], kernel, 0)
         block = int(self.selection.order[block]) if self.selection else block
-        return Actor(known, _unravelled(block, self.grid), _unravelled(thread, self.block))
+        return Actor(known, unravelled(block, self.grid), unravelled(thread, self.block))
 
     @property
     def culprit(self) -> Actor:

@@ -31,6 +31,10 @@ class SiteInfo:
     called_from: Place | None = None
 
     @property
+    def may_write_global(self) -> bool:
+        return Trait.WRITES in self.traits and self.space in (Space.GLOBAL, Space.GENERIC)
+
+    @property
     def place(self) -> Place:
         instruction = self.instruction
         found = own_place(instruction) or self.called_from or users_place(instruction.places)

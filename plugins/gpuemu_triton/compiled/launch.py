@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gpuemu_core.sdk.traces import Work
 from gpuemu_device.archs import Arch
 from gpuemu_device.buffers import Buffer
 from gpuemu_device.coverage.tally import Tally
@@ -39,6 +40,7 @@ def launch_compiled(
     may_write: Callable[[Buffer], bool] = lambda buffer: True,
     output: Callable[[bytes], None] | None = None,
     tally: Tally | None = None,
+    work: Work | None = None,
 ) -> LaunchResult:
     """`arguments` are as the TTIR engine takes them."""
     blocks = blocks_of(compiled, grid)
@@ -77,4 +79,5 @@ def launch_compiled(
         replicas=replicas,
         output=output,
         tally=tally,
+        work=work,
     )

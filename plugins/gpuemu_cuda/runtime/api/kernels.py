@@ -145,6 +145,7 @@ def _run(function: Function, wanted: Configuration, parameters: bytes, work: Cal
             output=output,
             selection=select(visit.session, grid, short_name(kernel.name)),
             tally=tally,
+            work=visit.session.work,
         )
 
     work.run(wanted.grid, execute)

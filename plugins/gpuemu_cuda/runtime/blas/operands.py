@@ -15,6 +15,7 @@ import numpy as np
 
 from gpuemu_core.sdk.basics import KernelFault, Kind, Unsupported
 from gpuemu_core.sdk.kernels import Narrowing
+from gpuemu_core.sdk.traces import Place
 from gpuemu_cuda.runtime import sites
 from gpuemu_cuda.runtime.api.streams import stream_of
 from gpuemu_cuda.runtime.blas.handles import Handle, handle_of
@@ -64,12 +65,14 @@ class Operation:
         self._origin: Mapping[str, Any] | None = None
 
     def result(self) -> LaunchResult:
+        is_traced = self.call.visit.session.trace is not None  # the line is slow to find
         return LaunchResult(
             read=tuple(self._read),
             written=tuple(self._written),
             rounded=tuple(self._rounded.items()),
             narrowings=tuple(self._narrowings),
             replayable=False,
+            store_lines=tuple((buffer, Place(*self._line())) for buffer in self._written if is_traced),
         )
 
     def narrow(self, role: Literal["dot_operand", "accumulator"], dtype: str) -> None:

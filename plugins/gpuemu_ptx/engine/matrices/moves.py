@@ -39,7 +39,7 @@ def _only_when(context: Context, condition: Val) -> Iterator[None]:
     context.registers.recent = known
 
 
-def _fragment(instruction: Instruction) -> tuple[str, Fragment]:
+def fragment_of(instruction: Instruction) -> tuple[str, Fragment]:
     """Which operand it is, and its layout with the lines of memory as rows."""
     modifiers, shape = instruction.modifiers, shape_in(instruction.modifiers)
     operand, type = chosen(instruction, tuple("abcd")), chosen(instruction, WIDTHS)
@@ -55,7 +55,7 @@ def _fragment(instruction: Instruction) -> tuple[str, Fragment]:
 
 def _runs(context: Context, instruction: Instruction, place: Operand) -> tuple[list[Val], int]:
     """The address of each run of this lane's elements that lie together in memory, and a run's bytes."""
-    operand, fragment = _fragment(instruction)
+    operand, fragment = fragment_of(instruction)
     layout, width, space = fragment.layout, WIDTHS[fragment.type], context.space_of(instruction)
     run = 1
     while run < layout.held and layout.place(run) == Step(0, run):
@@ -96,7 +96,7 @@ def _regrouped(parts: Sequence[Bits], count: int) -> list[Bits]:
 
 def load_fragment(context: Context, instruction: Instruction) -> None:
     target, source, *_ = instruction.operands
-    operand, fragment = _fragment(instruction)
+    operand, fragment = fragment_of(instruction)
     context.meet(instruction)
     addresses, size = _runs(context, instruction, source)
     runs = [context.load(instruction, context.space_of(instruction), each, size) for each in addresses]
@@ -107,7 +107,7 @@ def load_fragment(context: Context, instruction: Instruction) -> None:
 
 def store_fragment(context: Context, instruction: Instruction) -> None:
     target, source, *_ = instruction.operands
-    registers = registers_of(context, source, _fragment(instruction)[1])
+    registers = registers_of(context, source, fragment_of(instruction)[1])
     context.meet(instruction)
     addresses, _ = _runs(context, instruction, target)
     for address, run in zip(addresses, _regrouped(registers, len(addresses)), strict=True):

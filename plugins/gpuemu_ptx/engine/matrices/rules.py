@@ -11,9 +11,26 @@ from gpuemu_ptx.engine.rules.forms import Rule, chosen
 from gpuemu_ptx.syntax.model import Instruction, Integer, Operand
 
 
-def _multiply(
-    context: Context, instruction: Instruction, product: products.Product, sources: Sequence[Operand]
-) -> None:
+def is_product(instruction: Instruction) -> bool:
+    """Of one warp."""
+    return instruction.name == "mma" or (instruction.name == "wmma" and "mma" in instruction.modifiers)
+
+
+def product_of(instruction: Instruction) -> tuple[products.Product, Sequence[Operand]]:
+    """With the operand of each of its sources."""
+    _, *sources = instruction.operands
+    if instruction.name == "wmma":
+        return products.of_wmma(instruction.modifiers), sources
+    selector = None
+    if any(each.startswith("sp") for each in instruction.modifiers):
+        if not isinstance(last := sources.pop(), Integer):
+            raise BadOperand
+        selector = last.value
+    return products.of_mma(instruction.modifiers, selector), sources
+
+
+def _multiply(context: Context, instruction: Instruction) -> None:
+    product, sources = product_of(instruction)
     given = [
         register
         for operand, fragment in zip(sources, product.sources, strict=True)
@@ -24,27 +41,13 @@ def _multiply(
     context.write_each(instruction.operands[0], results)
 
 
-def _mma(context: Context, instruction: Instruction) -> None:
-    _, *sources = instruction.operands
-    selector = None
-    if any(each.startswith("sp") for each in instruction.modifiers):
-        if not isinstance(last := sources.pop(), Integer):
-            raise BadOperand
-        selector = last.value
-    _multiply(context, instruction, products.of_mma(instruction.modifiers, selector), sources)
-
-
-def _wmma_mma(context: Context, instruction: Instruction) -> None:
-    _multiply(context, instruction, products.of_wmma(instruction.modifiers), instruction.operands[1:])
-
-
 def _wmma(context: Context, instruction: Instruction) -> None:
-    rules: dict[str, Rule] = {"load": moves.load_fragment, "store": moves.store_fragment, "mma": _wmma_mma}
+    rules: dict[str, Rule] = {"load": moves.load_fragment, "store": moves.store_fragment, "mma": _multiply}
     rules[chosen(instruction, rules)](context, instruction)
 
 
 RULES: dict[str, Rule] = {
-    "mma": _mma,
+    "mma": _multiply,
     "wmma": _wmma,
     "wgmma": warpgroups.wgmma,
     "ldmatrix": moves.load_tiles,

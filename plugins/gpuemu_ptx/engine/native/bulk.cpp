@@ -96,7 +96,10 @@ BulkLoad::BulkLoad(Thread* thread, Site* site, u64 target, u64 mbarrier, u64 mas
 }
 
 void BulkLoad::put(u64 address) {
-  for (u32 at = 0; at < count; ++at) store_shared(thread, site, holders[at], address, CHUNK, stamp);
+  for (u32 at = 0; at < count; ++at) {
+    if (is_traced()) trace_put(thread, generic_shared(holders[at], address), CHUNK, value_of(thread));
+    store_shared(thread, site, holders[at], address, CHUNK, stamp);
+  }
   lowest = std::min(lowest, address), highest = std::max(highest, address);
   bytes += CHUNK;
 }
@@ -121,9 +124,11 @@ void begin_bulk_store(Thread* thread, Site* site) {
 
 void bulk_store_chunk(Thread* thread, Site* site, u64 source, u64 target, u64 inside, u64 update, u64 element) {
   BulkStore& store = thread->bulk_stores.back();
+  if (is_traced()) trace_fetch(thread, generic_shared(thread->owner, source), inside, inside);
   Reached reached = read_async(thread, 1, site, source, WARPGROUPS, store.read);
   const u8* undefined = &thread->owner->undefined[reached.offset];
   if (UNLIKELY(any_set(undefined, CHUNK))) note_shared_origin(thread, site, source, reached.offset);
+  if (is_traced()) trace_put(thread, target, inside, reached.data);
   Row chunk = reach_chunk(thread, site + 1, target, inside);
   if (update) return update_chunk(thread, site + 1, chunk, reached.data, undefined, update, element);
   memcpy(value_of(thread), reached.data, CHUNK), memcpy(undefined_of(thread), undefined, CHUNK);
@@ -169,6 +174,8 @@ EXPORT void gpuemu_bulk_load(Thread* thread, Site* site, u64 target, u64 source,
   require_whole_chunks(thread, site, bytes);
   BulkLoad load(thread, site, target, mbarrier, mask);
   for (u64 at = 0; at < bytes; at += CHUNK) {
+    if (is_traced())
+      trace_fetch(thread, at + (site[1].space == Space::SHARED ? generic_shared(thread->owner, source) : source), CHUNK, CHUNK);
     load_part(thread, site + 1, source + at, CHUNK, CHUNK);
     load.put(load.start + at);
   }

@@ -1,5 +1,5 @@
 // cp.async. A copy is made at once, but is in flight, and races with everything, until awaited.
-#include "machine.h"
+#include "arrays.h"
 
 void land_copies(Thread* thread, u64 before_group) {
   Block* block = thread->owner;
@@ -17,9 +17,11 @@ void land_copies(Thread* thread, u64 before_group) {
 
 // `site` is the store, and the next one the load. Bytes past `source_bytes` are zeros.
 EXPORT void gpuemu_copy(Thread* thread, Site* site, u64 target, u64 source, u64 bytes, u64 source_bytes) {
+  if (is_traced()) trace_fetch(thread, source, bytes, source_bytes);
   if (source_bytes > bytes) report(Status::OUT_OF_BOUNDS, thread, site + 1, source);
   thread->value = thread->value_high = thread->undefined = thread->undefined_high = 0;
   if (source_bytes) load_part(thread, site + 1, source, source_bytes, bytes);
+  if (is_traced()) trace_put(thread, generic_shared(thread->owner, target), bytes, value_of(thread));
   store_shared(thread, site, thread->owner, target, bytes, stamp_of(thread, site) | IN_FLIGHT << TICK_SHIFT);
   u64 offset = reach_shared(thread, site, thread->owner, target, bytes).offset;
   thread->copies.push_back({offset, bytes, thread->copy_groups});

@@ -142,6 +142,7 @@ struct alignas(64) Thread : ThreadWords {
   std::vector<LocalArray> locals;
   std::vector<Copy> copies;
   std::vector<BulkStore> bulk_stores;
+  TracingWords tracing;
 
   void move_to(u64 new_tick) {
     tick = new_tick;
@@ -372,6 +373,13 @@ void check_async_readers(Thread* thread, const Site* site, Block* holder, u64 ad
 // bulk.cpp
 bool sees_bulk_store(Thread* thread, u64 address, u64 stamp);
 void land_bulk_stores(Thread* thread, u64 before_group);
+
+// tracing.cpp
+u64 generic_shared(const Block* holder, u64 address);
+void trace_meeting(Thread* lanes, u32 members);
+void trace_fetch(Thread* thread, u64 address, u64 bytes, u64 inside);
+void trace_put(Thread* thread, u64 address, u64 bytes, const u8* data);
+INLINE bool is_traced() { return UNLIKELY(machine.launch->log); }
 
 // clusters.cpp
 Block* holder_of(Thread* thread, const Site* site, u64& address);

@@ -111,6 +111,7 @@ void try_to_meet(Thread* thread) {
     if (!joins(thread, warp->lanes + lane)) return;
   check_not_skipped(thread, warp, thread->mask);
   u64 kind = thread->waiting_at->kind;
+  if (kind != Meeting::SYNC && is_traced()) trace_meeting(warp->lanes, members);
   if (kind == Meeting::SHUFFLE) shuffle(warp->lanes, members);
   else if (kind == Meeting::EXCHANGE) exchange(warp->lanes, members);
   else if (kind != Meeting::SYNC) summarise(kind, warp->lanes, members);

@@ -92,6 +92,7 @@ NOT_INLINE Region* enter_region(Thread* thread, Site* site, u64 address, u64 byt
   if (site->traits & Trait::WRITES) {
     if (region->read_only) report(Status::READ_ONLY, thread, site, address);
     prepare_to_write(region, alignment);
+    site->base |= u64{1} << region->index % 64;
     region->was_read |= !!(site->traits & Trait::OBSERVES);
     return region;
   }

@@ -92,6 +92,7 @@ EXPORT void gpuemu_tensor_load(Thread* thread, Site* site, u64 map_address, cons
   for_each_chunk(thread, site, map, *corner, load.start, [&](u64 shared, u64 global, u64 bytes) {
     thread->value = thread->value_high = fill;
     thread->undefined = thread->undefined_high = 0;
+    if (is_traced()) trace_fetch(thread, global, CHUNK, bytes);
     if (bytes) load_part(thread, site + 1, global, bytes, CHUNK);
     if (rounds) round_to_tf32(reinterpret_cast<u32*>(value_of(thread)), bytes / 4);
     load.put(shared);

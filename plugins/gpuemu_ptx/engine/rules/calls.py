@@ -71,12 +71,17 @@ def _size(context: Context, operand: Operand) -> int | None:
     return variable.size if variable else None
 
 
-def _call(context: Context, instruction: Instruction) -> None:
-    callee = callee_of(instruction)
-    at = instruction.operands.index(callee) if callee else 0
-    results = members(instruction.operands[0]) if at else ()
-    following = instruction.operands[at + 1 : at + 2]
+def operands_of(call: Instruction) -> tuple[Sequence[Operand], Sequence[Operand]]:
+    """Its results, and its arguments."""
+    callee = callee_of(call)
+    at = call.operands.index(callee) if callee else 0
+    following = call.operands[at + 1 : at + 2]
     arguments = following[0].members if following and isinstance(following[0], Group) else ()
+    return members(call.operands[0]) if at else (), arguments
+
+
+def _call(context: Context, instruction: Instruction) -> None:
+    callee, (results, arguments) = callee_of(instruction), operands_of(instruction)
     linked = context.unit.image.linked
     if isinstance(callee, Register):
         _call_through(context, instruction, callee, results, arguments)

@@ -31,7 +31,7 @@ from gpuemu_ptx.syntax.model import Address, Instruction, Operand, Sink, Symbol
 
 _CACHING = frozenset({"weak", "volatile", "mmio", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"})
 _NARROWED = frozenset({"mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"})
-_UPDATES = frozenset({"add", "and", "or", "xor", "min", "max", "inc", "dec", "exch", "cas"})
+UPDATES = frozenset({"add", "and", "or", "xor", "min", "max", "inc", "dec", "exch", "cas"})
 
 
 def _traits(context: Context, instruction: Instruction) -> Trait:
@@ -125,11 +125,11 @@ def _store(context: Context, instruction: Instruction) -> None:
 
 
 def _atomic(context: Context, instruction: Instruction) -> None:
-    allow(instruction, SPACES, SCOPES, ORDERS, VECTORS, _UPDATES, {"noftz"})
+    allow(instruction, SPACES, SCOPES, ORDERS, VECTORS, UPDATES, {"noftz"})
     target, location, *rest = (
         instruction.operands if instruction.name == "atom" else (Sink(), *instruction.operands)
     )
-    kind, space = chosen(instruction, _UPDATES), context.space_of(instruction)
+    kind, space = chosen(instruction, UPDATES), context.space_of(instruction)
     operands = [_elements(context, instruction, each) for each in rest[: 1 + (kind == "cas")]]
     type, count = operands[0][0].value.type, len(operands[0])
     size, address = size_of(type) * count, context.address(instruction, location, space)
