@@ -146,10 +146,6 @@ class Call:
         if message not in self.scene.doubts:
             self.scene.doubts.append(message)
 
-    def show(self, text: str) -> None:
-        if self.scene.rehearsed is None:
-            print(text)
-
     def assertion(self, message: str) -> None:
         if message in DEMANDS:
             raise self.fault("crash", message)

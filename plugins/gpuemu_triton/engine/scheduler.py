@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import time
 import zlib
 from collections import deque
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.sdk.basics import KernelFault
+from gpuemu_core.sdk.showing import running_time
 from gpuemu_device.buffers import lazy_zeros
 from gpuemu_device.sanitizer.layout import Frame, Machine, Note, Region, Segment, Status
 from gpuemu_device.sanitizer.races import MAX_SEGMENTS
@@ -51,7 +51,7 @@ class _Resident:
 class Scheduler:
     def __init__(self, scene: Scene, template: np.ndarray, timeout: float) -> None:
         self.scene, self.template, self.timeout = scene, template, timeout
-        self.asm, self.deadline = scene.code.asm, time.monotonic() + timeout
+        self.asm, self.deadline = scene.code.asm, running_time() + timeout
         self.residents: deque[_Resident] = deque()
         programs = len(scene.selection.order) if scene.selection else math.prod(scene.grid)
         limit = min(programs + 2 + _SPARE_SEGMENTS * scene.code.synchronises, MAX_SEGMENTS)
@@ -158,7 +158,7 @@ class Scheduler:
                 fault = call.access_fault(status, pointer, rival)
                 if status not in _CLASHES or not self._defer(call, fault, pointer):
                     raise fault
-        if time.monotonic() > self.deadline:
+        if running_time() > self.deadline:
             raise self._too_slow(call)
         if self.scene.selection and self.scene.rehearsed is None:
             self.machine[Machine.PROGRAMS] = self.scene.selection.limit(self.started)
@@ -172,7 +172,7 @@ class Scheduler:
         notes = np.zeros_like(scene.notes)
         rehearsal = replace(scene, regions=regions, notes=notes, rehearsed=reader, log=None)
         try:
-            Scheduler(rehearsal, self.template, self.deadline - time.monotonic()).run()
+            Scheduler(rehearsal, self.template, self.deadline - running_time()).run()
         except KernelFault:
             return False
         if regions.field(Region.TAINTS) or not notes[:, Note.UNDEFINED].any():
@@ -205,9 +205,9 @@ class Scheduler:
         self.machine[Machine.TRACKING] = 1
         for resident in self.residents:
             resident.frame[self.asm.taint_start :] = 0
-        before = time.monotonic()
+        before = running_time()
         self.asm.code(tracking=True)
-        compiling = time.monotonic() - before  # is not the kernel's time
+        compiling = running_time() - before  # is not the kernel's time
         self.deadline += compiling
         if self.scene.selection:
             self.scene.selection.excuse(compiling)
