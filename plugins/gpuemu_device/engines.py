@@ -122,7 +122,7 @@ class Launcher:
         session = self._session
         assert session.trace is not None
         tensors = [view.traced(name) for name, view in self._arguments]
-        work = session.trace.begin(self._kernel, Place(*self._locate()), grid, tensors)
+        work = session.trace.begin(self._kernel, Place(*self._locate() or ("", 0)), grid, tensors)
         session.work = work if work.room else None
         try:
             result = execute(grid)
