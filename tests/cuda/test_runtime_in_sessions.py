@@ -9,6 +9,11 @@ import pytest
 import torch
 
 import gpuemu
+from gpuemu_core.causes.memory import Memories
+from gpuemu_core.causes.storing import before_copies, last_store
+from gpuemu_core.model.trace import Trace
+from gpuemu_core.plugin.device import SessionRequest
+from gpuemu_core.plugin.emulation import require_session
 from gpuemu_cuda.programs.building import build
 from gpuemu_cuda.runtime.calls import native_call
 from gpuemu_device.archs import find_arch
@@ -40,6 +45,28 @@ def test_values_and_their_states_pass_between_tensors_and_the_runtimes_memory(ca
         call("through_scratch", y, torch.empty(8, device="cuda"), 8, 0)
         with pytest.raises(gpuemu.KernelFault, match=r"never written.*twice"):
             session.check_written(y)
+
+
+def test_a_trace_follows_an_element_through_copies_and_names_the_librarys_line(call):
+    def line_of(text):
+        lines = Path(__file__).with_name("programs").joinpath("library.cu").read_text().splitlines()
+        return next(number for number, line in enumerate(lines, 1) if text in line)
+
+    def stored(index):
+        store = before_copies(memories, *last_store(memories, session.traced("y", y), index))[0]
+        return store.work.name, store.instruction.place.line, store.thread
+
+    trace = Trace(room=1 << 20, whole=1)
+    with require_session(SessionRequest(trace=trace)) as session:
+        x, y = torch.arange(8.0, device="cuda"), torch.empty(8, device="cuda")
+        call("through_scratch", y, x, 8, 0)
+        call("clear", y[6:], 8)
+        memories = Memories(trace)
+        assert stored([5]) == ("twice", line_of("void twice"), (5, 0, 0))
+        assert stored([6]) == ("cudaMemset", line_of("cudaMemset"), None)
+        call("square", y, x, 2, FLOAT, COMPUTE_32F, 0)
+        ((place,),) = trace.works[-1].writes.values()
+        assert (trace.works[-1].name, place.line) == ("cublasGemmEx", line_of("cublasGemmEx"))
 
 
 def test_a_copy_of_unwritten_memory_writes_nothing(call):

@@ -40,6 +40,8 @@ int until_done(float* x) {
   }
   return 0;
 }
+
+void clear(float* y, int bytes) { cudaMemset(y, 0, bytes); }
 }
 
 int main() {}

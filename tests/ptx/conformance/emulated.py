@@ -28,6 +28,11 @@ def _aligned(array):
 
 
 def run(suite, case):
+    return launched(suite, case)[0]
+
+
+def launched(suite, case, work=None):
+    """The output, and what the launch says of itself."""
     arrays = _aligned(case.input_bytes()), _aligned(case.blank_output())
     buffers = [Buffer(array.ctypes.data, array.nbytes) for array in arrays]
     spans = [Span(buffer) for buffer in buffers]
@@ -35,13 +40,14 @@ def run(suite, case):
     def find(address):
         return next((span for span in spans if 0 <= address - span.buffer.address < span.buffer.nbytes), None)
 
-    launch(
+    result = launch(
         _module(suite, case.unit).kernel(case.symbol),
         Configuration(case.grid, case.block, case.shared_bytes, case.cooperative),
         struct.pack("2Q", *(buffer.address for buffer in buffers)),
         find=find,
         arch=ARCHS["sm_90"],
+        work=work,
     )
     states = View(buffers[1], "uint8", 0, (buffers[1].nbytes,), (1,)).states()
     assert (states == DEFINED).all(), f"the output is taken for undefined: {buffers[1].origin}"
-    return arrays[1]
+    return arrays[1], result

@@ -40,6 +40,8 @@ def _new_block(call: Call, out: int, size: int, kind: Kind) -> Block | None:
         raise Failure("cudaErrorMemoryAllocation", f"there is no room for {size} bytes")
     if call.visit.session.request.muted and kind == "device":
         whole(block.buffer).mark_written()  # fresh pages hold zeros
+    if kind == "device" and (trace := call.visit.session.trace):
+        trace.blank.add(block.buffer)
     put_word(out, block.buffer.address)
     return block
 

@@ -17,6 +17,7 @@ from gpuemu_cuda.runtime.calls import Call, Failure, put_word
 from gpuemu_cuda.runtime.exports import Extent, Int, Pitched, exports
 from gpuemu_cuda.runtime.heap import POISON, Block
 from gpuemu_cuda.runtime.jobs import Job, submit
+from gpuemu_cuda.runtime.traced import trace_copy, trace_fill
 from gpuemu_cuda.runtime.undefined import require_untainted, undefined_states
 from gpuemu_device.buffers import UNWRITTEN, Buffer, View
 from gpuemu_device.streams.clocks import Stream
@@ -104,6 +105,8 @@ def _copy(call: Call, written: View, block: Block | None, read: View, origin: Bl
     call.launcher.issue(
         Touched(view.buffer, touch, footprint_of(view)) for view, known, touch in sides if known
     )
+    if block:
+        trace_copy(call, written, read if origin else None)
     to_host = block is None or block.host_sees
     if to_host and "Async" not in call.name:
         call.visit.synchronise()
@@ -156,6 +159,7 @@ def set_job(call: Call, target: Side, shape: Sequence[int], element: bytes) -> J
 def _fill(target: Side, shape: Sequence[int], element: bytes, call: Call) -> None:
     written, _ = _reach(call, target, shape, "writes", on_device=True)
     call.launcher.issue([Touched(written.buffer, Touch.WRITE, footprint_of(written))])
+    trace_fill(call, written)
     if not call.visit.session.exceeds_sample(math.prod(shape) // _TYPICAL_ELEMENT):
         for lane, byte in enumerate(element):
             written.values()[..., lane :: len(element)] = byte

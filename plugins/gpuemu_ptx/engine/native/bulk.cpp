@@ -173,9 +173,9 @@ void land_bulk_stores(Thread* thread, u64 before_group) {
 EXPORT void gpuemu_bulk_load(Thread* thread, Site* site, u64 target, u64 source, u64 bytes, u64 mbarrier, u64 mask) {
   require_whole_chunks(thread, site, bytes);
   BulkLoad load(thread, site, target, mbarrier, mask);
+  u64 generic = site[1].space == Space::SHARED ? generic_shared(thread->owner, source) : source;
   for (u64 at = 0; at < bytes; at += CHUNK) {
-    if (is_traced())
-      trace_fetch(thread, at + (site[1].space == Space::SHARED ? generic_shared(thread->owner, source) : source), CHUNK, CHUNK);
+    if (is_traced()) trace_fetch(thread, generic + at, CHUNK, CHUNK);
     load_part(thread, site + 1, source + at, CHUNK, CHUNK);
     load.put(load.start + at);
   }

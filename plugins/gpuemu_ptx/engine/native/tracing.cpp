@@ -56,7 +56,8 @@ SELDOM void trace_meeting(Thread* lanes, u32 members) {
   u64 first = open_log().count;
   for (u32 lane = 0; lane < WARP && is_followed(lanes); ++lane) {
     bool is_there = members >> lane & 1;
-    append(lanes, 0, is_there ? lanes[lane].value_high : 0, Mark::FOLLOWED, is_there ? lanes[lane].tracing.offer : 0, 0, 0, 0);
+    u64 source = is_there ? lanes[lane].value_high : 0, offer = is_there ? lanes[lane].tracing.offer : 0;
+    append(lanes, 0, source, Mark::FOLLOWED, offer, 0, 0, 0);
     if (is_there) lanes[lane].tracing.meeting = first;
   }
 }
@@ -95,9 +96,10 @@ EXPORT u64 gpuemu_trace(Thread* thread, u64 note, u64 value, u64 a, u64 b, u64 c
   return is_followed(thread) ? append(thread, note, value, Mark::FOLLOWED | Mark::ENDED, a, b, c, d) : 0;
 }
 
-// For a register that has been left as it was since before a branch.
-EXPORT u64 gpuemu_trace_kept(Thread* thread, u64 note, u64 value, u64 older, u64 branch) {
-  return older < branch ? gpuemu_trace(thread, note, value, older, branch, 0, 0) : older;
+// For a register that has been left as it was since before a branch, or only copied on its `copying` way.
+EXPORT u64 gpuemu_trace_kept(Thread* thread, u64 note, u64 value, u64 older, u64 branch, u64 copying) {
+  bool is_kept = older < branch || (copying && entry_at(older).governor == copying);
+  return is_kept ? gpuemu_trace(thread, note, value, older, branch, 0, 0) : older;
 }
 
 // Before it is made, since it may fault.
@@ -105,4 +107,6 @@ EXPORT u64 gpuemu_trace_access(Thread* thread, u64 note, u64 address, u64 marks,
   return append_access(thread, note, address, marks, address_row, value_row);
 }
 
-EXPORT void gpuemu_trace_end(Thread*, u64 row, u64 value) { end(row, reinterpret_cast<const u8*>(&value), sizeof value); }
+EXPORT void gpuemu_trace_end(Thread*, u64 row, u64 value) {
+  end(row, reinterpret_cast<const u8*>(&value), sizeof value);
+}

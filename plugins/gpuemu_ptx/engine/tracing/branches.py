@@ -31,6 +31,15 @@ class Branches:
         self._ways = {block: self._context.registers.variable(zero) for block in self._control.branches}
         self._callers = self._governor = recorder.word("governor").load("i64")
         self._guard = zero
+        flow, copies = (
+            self._context.flow,
+            {way: self._control.copies_on(*way) for way in self._control.ways()},
+        )
+        self._copying = {way for way in copies if copies[way]}
+        for (branch, _), arm in copies.items():
+            # With no line of its own, it has that of the code above it.
+            if arm and arm[0].places == flow.body[flow.position[arm[0]] - 1].places:
+                recorder.placed_at |= dict.fromkeys(arm, flow.blocks[branch][-1])
 
     def enter(self, block: int) -> None:
         governors = (self._rows[each].get() for each in self._control.governors.get(block, ()))
@@ -42,11 +51,11 @@ class Branches:
             return self._ways[way[0]].get().eq(way[1]).select(self._rows[way[0]].get(), 0)
 
         for register, ways in self._control.kept_at(block).items():
-            for branch in sorted(
-                {branch for branch, _ in ways}, reverse=True
-            ):  # inner ones come later in the text
-                rows = (row_if_taken(way) for way in ways if way[0] == branch)
-                self._keep(self._context.flow.blocks[branch][-1], register, _latest(rows))
+            for branch in sorted({branch for branch, _ in ways}, reverse=True):  # the inner ones first
+                own = [way for way in ways if way[0] == branch]
+                copying = [row_if_taken(way) for way in own if way in self._copying]
+                jump, zero = self._context.flow.blocks[branch][-1], self._context.fn.word(0)
+                self._keep(jump, register, _latest(map(row_if_taken, own)), _latest([zero, *copying]))
 
     def resume(self) -> None:
         """A guard or a call has changed the governor."""
@@ -80,13 +89,13 @@ class Branches:
         for register in results_of(instruction):
             self._keep(instruction, register, self._guard)
 
-    def _keep(self, origin: Instruction, register: Register, branch: Val) -> None:
+    def _keep(self, origin: Instruction, register: Register, branch: Val, copying: Val | int = 0) -> None:
         recorder, row = self._recorder, self._recorder.row_of(register)
         sources = [Source(shift=0), CONDITION._replace(slot=1)]
         bits, type = BITS[register.type], recorder.meaning(register)
         number = recorder.number(recorder.describe(origin, "select", "kept", bits, type, sources=sources))
         value = self._context.registers.get(register).value
-        row.set(recorder.call("trace_kept", number, value, row.get(), branch))
+        row.set(recorder.call("trace_kept", number, value, row.get(), branch, copying))
 
 
 def _skipped(image: Image, function: Function, control: Control, block: int, way: int) -> set[Instruction]:

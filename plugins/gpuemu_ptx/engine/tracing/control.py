@@ -66,6 +66,14 @@ class Control:
                     found[self._registers[number]].append((branch, way))
         return found
 
+    def copies_on(self, branch: int, way: int) -> list[Instruction]:
+        """All its moves, if that is all it has. A compiler makes such an `else` for values that an `if` leaves alone."""
+        arm = [each for block in _members(self._arms[branch][way]) for each in self._flow.blocks[block]]
+        return arm if all(each.name in ("mov", "bra") and not each.guard for each in arm) else []
+
+    def ways(self) -> Iterator[Way]:
+        return ((branch, way) for branch, arms in self._arms.items() for way in range(len(arms)))
+
     def ends_a_loop(self, branch: int) -> bool:
         ways = self._ways[branch]
         return any(branch in loop and not loop.issuperset(ways) for loop in self._flow.loops.values())

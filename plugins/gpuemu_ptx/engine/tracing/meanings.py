@@ -46,9 +46,12 @@ _POINTEES = {
     "f64": r"double[234]?",
     "f16": r"__half2?|c10::Half",
     "bf16": r"__nv_bfloat162?|c10::BFloat16",
+    "s32": "int",
+    "s64": "long|long long",
 }
 _CARRYING = {"mov": 1, "selp": 2, "shfl": 1, "prmt": 2, "movmatrix": 1}  # and how many sources are data
-_LOADS, _STORES = ("ld", "ldu", "ldmatrix"), ("st", "stmatrix")
+_ACCESSES = ("ld", "ldu", "st", "ldmatrix", "stmatrix", "wmma")
+_BARE = {type for type in BITS if type[0] == "u"}  # a conversion between these may only be moving bits
 _OFFSETTING = frozenset({"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", "or", "xor"})
 
 
@@ -82,14 +85,15 @@ class Meanings:
         uses: list[tuple[Hashable, str]] = []
         for function, flow in image.flows.items():
             self._follow_arrays(flow)
+            self._link(flow)
             for instruction in flow.instructions:
                 made = {each.name for each in results_of(instruction)}
                 for register, type in _typed(instruction):
                     if register.name in made:
                         self._types.setdefault((function, register.name), type)
                     uses.append(((function, register.name), type))
-                self._link(flow, instruction)
-                accesses += [(function, instruction)] * (instruction.name in _LOADS + _STORES)
+                if instruction.name in _ACCESSES and address_of(instruction):
+                    accesses.append((function, instruction))
         self._spread(sorted(uses, key=lambda use: not is_float(use[1])))
         self._type_by_memory(accesses)
         self._settle_memories(accesses)
@@ -130,33 +134,36 @@ class Meanings:
             for register in (each for step in closure(starts, offset_from) for each in results_of(step)):
                 self._arrays[flow.function, register.name].append(array)
 
-    def _link(self, flow: Flow, instruction: Instruction) -> None:
+    def _link(self, flow: Flow) -> None:
         """Joins what has the same bits."""
         function = flow.function
 
         def nodes(operands: Iterable[Operand]) -> list[Hashable]:
             return [(function, each.name) for each in registers_in(operands) if not literal_in(flow, each)]
 
-        pairs: list[tuple[Hashable, Hashable]] = []
-        if count := _CARRYING.get(instruction.name):
-            made = nodes(each for each in results_of(instruction) if each.type != "pred")
-            pairs = [(a, b) for a in made for b in nodes(instruction.operands[1 : 1 + count])]
-        elif "param" in instruction.modifiers and (address := address_of(instruction)):
-            parameter = (self._parameter(flow, address), address.offset)
-            pairs = [(each, (*parameter, at)) for at, each in enumerate(nodes(_data_of(instruction)))]
+        # A parameter is the same for a caller and its callee.
+        parameters = {
+            each.name: (function, at) for at, each in enumerate(function.results + function.parameters)
+        }
+        for call, callee in self._image.calls[function]:
+            operands = enumerate(itertools.chain(*operands_of(call)))
+            parameters |= {
+                each.name: (callee, at) for at, each in operands if isinstance(each, Symbol | Register)
+            }
+        pairs: list[tuple[Hashable, Hashable]] = [
+            ((function, name), (at, 0, 0)) for name, at in parameters.items()
+        ]
+        for instruction in flow.instructions:
+            address = address_of(instruction)
+            if count := _CARRYING.get(instruction.name):
+                made = nodes(each for each in results_of(instruction) if each.type != "pred")
+                pairs += itertools.product(made, nodes(instruction.operands[1 : 1 + count]))
+            elif address and isinstance(address.base, Symbol) and address.base.name in parameters:
+                place = parameters[address.base.name], address.offset
+                pairs += [(each, (*place, at)) for at, each in enumerate(nodes(_data_of(instruction)))]
         for one, other in pairs:
             self._links[one].append(other)
             self._links[other].append(one)
-
-    def _parameter(self, flow: Flow, address: Address) -> Hashable:
-        """The same for a caller and its callee."""
-        own = (*flow.function.results, *flow.function.parameters)
-        name = address.base.name if address.base else ""
-        for call, callee in self._image.calls[flow.function]:
-            for position, operand in enumerate(itertools.chain(*operands_of(call))):
-                if operand == Symbol(name):
-                    return callee, position
-        return flow.function, next((at for at, each in enumerate(own) if each.name == name), name)
 
     def _spread(self, claims: Iterable[tuple[Hashable, str]]) -> None:
         """The first claim on each stands, and passes to whatever has the same bits and no claim of its own."""
@@ -198,15 +205,18 @@ class Meanings:
 
 
 def _data_of(access: Instruction) -> Sequence[Operand]:
-    return access.operands[1:2] if access.name in _STORES else access.operands[:1]
+    return access.operands[1:2] if isinstance(access.operands[0], Address) else access.operands[:1]
 
 
 def _typed(instruction: Instruction) -> Iterator[tuple[Register, str]]:
     """The registers whose type the instruction gives away. An integer type on a mere move gives none."""
     name, operands, type = instruction.name, instruction.operands, element_type(instruction)
     pairs: Iterable[tuple[Operand, str | None]] = ()
-    if name in ("mov", "selp", *_LOADS, *_STORES):
+    if name in ("mov", "selp", "ld", "ldu", "st"):
         data = operands[: 1 + _CARRYING[name]] if name in _CARRYING else _data_of(instruction)
+        type = next(
+            (f"f{each.width}" for each in data if isinstance(each, Float) and type == f"b{each.width}"), type
+        )
         pairs = [(each, type) for each in data if is_float(type)]
     elif is_product(instruction):
         product, sources = product_of(instruction)
@@ -229,11 +239,8 @@ def _typed(instruction: Instruction) -> Iterator[tuple[Register, str]]:
             yield from ((register, element) for register in registers_in([operand]))
 
 
-_BARE = {type for type in BITS if type[0] == "u"}  # a conversion between these may only be moving bits
-
-
 def _pointees(kernel: Function) -> Iterator[tuple[str, str]]:
-    """The parameters that its mangled name declares as pointers to floats."""
+    """The parameters that its mangled name declares as pointers to numbers."""
     listed = re.search(r"\(([^()]*)\)$", demangle(kernel.name))
     declared = re.split(r", (?![^<]*>)", listed[1]) if listed else []
     for parameter, text in zip(

@@ -49,6 +49,7 @@ class Recorder:
     def __init__(self, context: Context, meanings: Meanings, notes: list[Note]) -> None:
         self.context, self.meanings, self._notes = context, meanings, notes
         self._rows: dict[str, Variable] = {}
+        self.placed_at: dict[Instruction, Instruction] = {}  # those that take another's line
         self._own = self.call("trace_begin", context.function.is_kernel)
 
     def call(self, name: str, *arguments: builder.Operand) -> Val:
@@ -78,7 +79,7 @@ class Recorder:
             element = "pred" if bits == 1 else f"s{min(bits, _VALUE_BITS)}"
         elif element[0] in "su" and not (type or "").endswith("x2"):  # a narrow integer fills its register
             element = f"{element[0]}{bits}"
-        place = traces.Place(*self.context.place_of(origin))
+        place = traces.Place(*self.context.place_of(self.placed_at.get(origin, origin)))
         dtype = POINTER if type == POINTER else DTYPES[element]
         instruction = traces.Instruction(place, action, word, dtype, word * (action == "argument"))
         note = Note(origin, instruction, -(-BITS[element] // 8), min(bits, _VALUE_BITS) // BITS[element])

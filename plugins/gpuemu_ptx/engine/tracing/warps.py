@@ -19,6 +19,7 @@ from gpuemu_ptx.engine.matrices.products import Fragment, Method, Product
 from gpuemu_ptx.engine.matrices.rules import is_product, product_of
 from gpuemu_ptx.engine.operands import members
 from gpuemu_ptx.engine.tracing.accesses import MADE, Accesses
+from gpuemu_ptx.engine.tracing.meanings import is_float
 from gpuemu_ptx.engine.tracing.notes import Asked, Kind, Link, Source, Spot
 from gpuemu_ptx.engine.tracing.recorder import Recorder, Use, overlapping
 from gpuemu_ptx.engine.tracing.values import Made
@@ -177,7 +178,7 @@ def _outcome(instruction: Instruction) -> tuple[Action, str, Callable[[int], Lin
         return "move", name, lambda at: functools.partial(_tile_spots, instruction, at)
     if is_product(instruction):
         product, _ = product_of(instruction)
-        if not (product.metadata or product.method is Method.FLOATS or WIDTHS[product.a.type] < 8):
+        if is_float(product.a.type) and not (product.metadata or product.method is Method.FLOATS):
             return "product", "mma", lambda at: functools.partial(_terms, product, at)
         action: Action = "unseen"
     else:
