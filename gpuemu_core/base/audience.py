@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from gpuemu_core.base.pauses import paused
+from gpuemu_core.base.text import visible
 
 Grid = tuple[int, int, int]
 Event = Literal[
@@ -50,16 +51,11 @@ def tell(event: Event, *details: Any) -> None:
         _Process.tell_parent([event, *details])
     elif event == "advice" and details[0] not in _advised:
         _advised.add(details[0])
-        print(f"gpuemu: {printable(details[1])}", file=sys.stderr)
+        print(f"gpuemu: {visible(details[1])}", file=sys.stderr)
 
 
 def advise(subject: str, line: str) -> None:
     tell("advice", subject, line)
-
-
-def printable(text: str) -> str:
-    """Control characters in a kernel's name or message must not reach the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 class Audience:

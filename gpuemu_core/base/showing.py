@@ -16,11 +16,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gpuemu_core.base.audience import Grid, advise, is_worker, printable, tell
+from gpuemu_core.base.audience import Grid, advise, is_worker, tell
 from gpuemu_core.base.breakpoints import debugging, skipping_breakpoints, waiting
 from gpuemu_core.base.files import short_path
 from gpuemu_core.base.libraries import is_library
 from gpuemu_core.base.pauses import share_with_forks
+from gpuemu_core.base.text import visible
 
 IMPORT, EARLIER_CALL, KERNEL, REFERENCE = "import", "earlier call", "kernel", "reference"
 _STDOUT, _STDERR = 1, 2
@@ -124,7 +125,7 @@ def note_hidden_print(file: str, line: int, text: str) -> None:
 
 def show_labelled(label: str, texts: Iterable[str]) -> None:
     """What a device prints. Neither making the texts nor writing them is the kernel's time."""
-    label = printable(label)
+    label = visible(label)
     with waiting():
         if _state.open_line != label:
             _end_line()

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from gpuemu_core.base.text import visible
 from gpuemu_core.ci.model import LABELS, Entry, Run
-from gpuemu_core.ci.outputs.text import details, log, now_passes, visible
+from gpuemu_core.ci.outputs.text import details, log, now_passes
 
 # GitHub drops a step's whole summary past 1 MiB.
 MAX_SUMMARY_BYTES = 900_000

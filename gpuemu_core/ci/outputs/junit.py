@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
+from gpuemu_core.base.text import visible
 from gpuemu_core.ci.model import Entry, Run
-from gpuemu_core.ci.outputs.text import details, visible
+from gpuemu_core.ci.outputs.text import details
 
 _TAGS = {"fail": "failure", "known_failure": "skipped", "not_covered": "skipped", "pass": None}
 

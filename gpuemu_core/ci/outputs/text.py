@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 
+from gpuemu_core.base.text import visible
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.model import groups, unreached
 
@@ -13,12 +14,6 @@ _SHOWN_FINDINGS = 20
 _INDENT = "    "
 # What GitHub's and Azure's runners take for a command: the first at a line's start, the others anywhere.
 _COMMAND = re.compile(r"(^\s*:)(?=:)|(#)(?=#\[|#vso\[)")
-
-
-def visible(text: object) -> str:
-    """On one line, with control characters, direction marks and surrogates spelled out."""
-    text = str(text)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def inert(line: str) -> str:

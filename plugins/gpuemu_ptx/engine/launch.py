@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from gpuemu_core.sdk.basics import Unsupported
+from gpuemu_core.sdk.showing import running_time
 from gpuemu_core.sdk.traces import Place, Work
 from gpuemu_device.archs import Arch
 from gpuemu_device.buffers import Buffer
@@ -206,7 +207,7 @@ def _words(kernel: Kernel, program: Program, configuration: Configuration, arch:
 
 def _run(scene: Scene, timeout: float, replicas: Replicas | None) -> bool:
     """Whether every block of the grid ran to its end."""
-    words, resume, deadline = scene.words, runtime.library().gpuemu_resume, time.monotonic() + timeout
+    words, resume, deadline = scene.words, runtime.library().gpuemu_resume, running_time() + timeout
     while (status := Status(resume())) is not Status.DONE:
         if status is Status.NEEDS_REGION:
             scene.regions.add(words.address)
@@ -229,7 +230,7 @@ def _run(scene: Scene, timeout: float, replicas: Replicas | None) -> bool:
             if replicas and status in _UNDEFINED_USES:
                 replicas.raise_if_behind(words.origin)
             raise FINDINGS[status](scene)
-        if time.monotonic() > deadline:
+        if running_time() > deadline:
             raise scene.fault("timeout", f"still running after {timeout:g} s")
         if scene.selection:
             words.blocks = scene.selection.limit(words.started)

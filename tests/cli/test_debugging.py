@@ -1,0 +1,238 @@
+"""Breakpoints and prints in a kernel's Python: shown once by `reproduce`, and in nobody's way elsewhere."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuemu
+from gpuemu_core.base import pauses
+from gpuemu_core.store.failures import Store
+
+KERNELS = """
+import ctypes, functools, os, pdb, sys
+import numpy as np
+import gpuemu
+
+def doubled(x):
+    print("the reference has", x.dtype)
+    IN_REFERENCE
+    return 2 * x
+
+double = gpuemu.Op("x[N] -> [N]", doubled, dims={"N": range(2, 9)}, dtypes=["float32"])
+
+@gpuemu.validate(double)
+def wrong(x):
+    print("the kernel has", x.tolist())
+    print("an aside", file=sys.stderr)
+    os.write(1, b"native output\\n")
+    y = 3 * x
+    IN_KERNEL
+    y = y + 0
+    return y
+
+class Layer:
+    def plain(self, x):
+        return 2 * x
+
+    @gpuemu.validate(reference=plain)
+    def forward(self, x):
+        return wrong.__wrapped__(x)
+"""
+PROMPT = "(Pdb) "
+
+
+def write(kernel="pass", reference="pass"):
+    Path("kernels.py").write_text(KERNELS.replace("IN_KERNEL", kernel).replace("IN_REFERENCE", reference))
+
+
+def stored():
+    return {path: path.read_bytes() for path in Store().folder.rglob("*")}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    Path("pyproject.toml").write_text("")
+    write()
+
+
+@pytest.fixture
+def failures():
+    """By history, the seed of a stored failure."""
+    kernel = gpuemu.load("kernels.py:wrong")
+    return {case.history: hex(case.seed) for case in gpuemu.fuzz(kernel, iterations=12).failures}
+
+
+@pytest.fixture
+def typing(cli):
+    """`reproduce`, with these commands piped in."""
+
+    def run(commands, *arguments):
+        Path("typed").write_text("".join(f"{command}\n" for command in commands))
+        usual = os.dup(0)
+        with open("typed") as typed:
+            os.dup2(typed.fileno(), 0)
+        try:
+            return cli("reproduce", *arguments)
+        finally:
+            os.dup2(usual, 0)
+            os.close(usual)
+
+    return run
+
+
+@pytest.mark.parametrize("history", ["primed", "repeated"])
+def test_prints_come_once_from_the_cases_own_call(cli, failures, forked_workers, history):
+    status, out, err = cli("reproduce", failures[history], "--json")
+    own = gpuemu.Case.from_seed(gpuemu.load("kernels.py:double"), int(failures[history], 16)).inputs["x"]
+    assert (status, json.loads(out)["kind"]) == (1, "mismatch")
+    assert err.splitlines() == [
+        f"the kernel has {own.tolist()}",
+        "an aside",
+        "native output",
+        "the reference has float64",
+    ]
+
+
+def test_each_breakpoint_stops_once_and_the_verdict_is_the_kernels_own(typing, failures):
+    write("breakpoint()", "pdb.set_trace()")
+    commands = [
+        "p (y == 3 * x).all()",
+        "!y = 2 * x",
+        "next",
+        "where",
+        "next",
+        "next",
+        "p x.dtype",
+        "continue",
+    ]
+    status, out, err = typing(commands, failures["primed"], "--json")
+    assert (status, json.loads(out)["kind"]) == (1, "mismatch")
+    assert err.count(PROMPT) == len(commands) and "True" in err and "dtype('float64')" in err
+    assert "-> return y" in err and "gpuemu_core" not in err
+    assert "the verdict is of a run without the debugger; under it, the case gave pass" in err
+
+
+@pytest.mark.parametrize("commands", [["quit"], []])
+def test_quitting_is_no_verdict_and_stores_nothing(typing, commands):
+    write("try:\n        breakpoint()\n        y += 0\n    except BaseException: print('caught')")
+    status, out, err = typing(commands, "0x41a2b9578a2c9ab1", "--kernel", "kernels.py:wrong", "--json")
+    assert (status, json.loads(out)["status"], stored()) == (3, "inconclusive", {})
+    assert "Traceback" not in err and "(Pdb) caught" not in err
+
+
+def test_pythonbreakpoint_is_obeyed(typing, failures, forked_workers, monkeypatch):
+    write("breakpoint()")
+    monkeypatch.setenv("PYTHONBREAKPOINT", "0")
+    status, _, err = typing([], failures["primed"])
+    assert status == 1 and PROMPT not in err and "breakpoint" not in err
+    Path("spy.py").write_text(
+        "import sys\ndef hook():\n    print('stopped in', sys._getframe(1).f_code.co_name)"
+    )
+    monkeypatch.setenv("PYTHONBREAKPOINT", "spy.hook")
+    status, _, err = typing([], failures["primed"])
+    assert status == 1 and err.count("stopped in wrong") == 1
+
+
+def test_a_breakpoint_that_only_an_earlier_call_reaches_stops_there(typing, failures):
+    write("if not vars(wrong).setdefault('seen', []): wrong.seen.append(1); breakpoint()")
+    status, _, err = typing(["continue"], failures["primed"])
+    assert status == 1 and err.count(PROMPT) == 1 and "only gpuemu's other calls reached" in err
+
+
+def test_a_kernel_that_then_dies_has_stopped_and_printed(typing, failures):
+    write("breakpoint()\n    ctypes.string_at(0)")
+    status, out, err = typing(["continue"], failures["repeated"])
+    assert status == 1 and "SIGSEGV" in out
+    assert err.count(PROMPT) == err.count("the kernel has") == 1
+
+
+@pytest.mark.parametrize("name", ["wrong", "layer"])
+def test_a_live_call_stops_once(typing, name):
+    kernels = gpuemu.load("kernels.py:__dict__")
+    (kernels["wrong"] if name == "wrong" else kernels["Layer"]().forward)(np.ones(5, "float32"))
+    gpuemu.flush()
+    (record,) = Store().listing().records
+    write("breakpoint()")
+    status, _, err = typing(["p x.shape", "continue"], hex(record.case.seed))
+    assert status == 1 and "(5,)" in err and (err.count(PROMPT), err.count("the kernel has")) == (2, 1)
+
+
+def test_a_terminal_gets_a_prompt_that_no_timeout_or_ctrl_c_ends(cli):
+    cli("fuzz", "kernels.py:wrong", "-n", 1, "--timeout", 0.5)
+    write("breakpoint()")
+    ours, theirs = pty.openpty()
+    code = "import signal, gpuemu.cli; signal.signal(signal.SIGINT, signal.default_int_handler); gpuemu.cli.main()"
+    command = [sys.executable, "-c", code, "reproduce", Store().paths()[0]]
+    modes = termios.tcgetattr(theirs)
+
+    def read_past(text):
+        seen = ""
+        while text not in seen:
+            seen += os.read(ours, 4096).decode()
+        return seen
+
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        read_past(PROMPT)
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert "KeyboardInterrupt" in read_past(PROMPT)
+        os.write(ours, b"continue\n")
+        assert "timeout" not in read_past("mismatch")
+        assert process.wait() == 1 and termios.tcgetattr(ours) == modes
+    os.close(ours)
+
+
+def test_campaigns_skip_a_breakpoint_and_hide_prints_and_say_so_once(cli, forked_workers):
+    write("pdb.set_trace(); y = 2 * x", "breakpoint()")
+    status, _, err = cli("fuzz", "kernels.py:wrong", "-n", 40, "--jobs", 2)
+    assert (status, stored()) == (0, {})
+    assert sorted(line.partition(";")[0] for line in err.splitlines()) == [
+        'gpuemu: kernels.py:7 prints "the reference has", and a campaign hides prints',
+        "gpuemu: the breakpoint at kernels.py:19 was skipped",
+        "gpuemu: the breakpoint at kernels.py:8 was skipped",
+    ]
+
+
+def test_minimize_skips_a_breakpoint(cli, failures, forked_workers):
+    write("breakpoint()")
+    status, out, err = cli("minimize", failures["primed"])
+    assert status == 1 and "mismatch" in out and len(err.splitlines()) == 1 and "was skipped" in err
+
+
+def test_a_campaign_from_python_leaves_its_process_as_it_was(capsys):
+    write("breakpoint(); y = 2 * x")
+    before = sys.stdout, sys.stderr, sys.breakpointhook
+    assert gpuemu.fuzz(gpuemu.load("kernels.py:wrong"), iterations=5).ok
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("was skipped") == 1 and "an aside" not in err
+    assert before == (sys.stdout, sys.stderr, sys.breakpointhook)
+
+
+@pytest.mark.parametrize("given", ["", "-1", "1,2,3,4", "x", "1,,2", "²"])
+def test_a_bad_program_is_refused(cli, given):
+    status, _, err = cli("reproduce", "0x1", "--kernel", "kernels.py:wrong", f"--program={given}")
+    assert status == 2 and "X, X,Y or X,Y,Z" in err
+
+
+def test_the_clock_stands_still_in_a_pause(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(pauses, "time", type("Time", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(pauses._Clock, "state", [0.0])
+    with pauses.paused():
+        now[0] += 50
+        assert pauses.running_time() == 100
+    now[0] += 1
+    assert pauses.running_time() == 101
