@@ -59,6 +59,11 @@ def says(place: Place, pattern: re.Pattern[str]) -> bool:
     return text is None or bool(pattern.search(text))
 
 
+def decides(place: Place) -> bool:
+    """Whether the statement has a branch, a choice or a loop."""
+    return says(place, _DECIDES) or says(place, _REPEATS)
+
+
 def find_decisions(flow: Flow) -> Decisions:
     found = Decisions()
     for head, blocks in flow.loops.items():

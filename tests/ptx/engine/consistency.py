@@ -28,6 +28,7 @@ ARITHMETIC = {
     ("min", 2): min,
     ("cast", 1): lambda a: a,
     ("rsqrt", 1): lambda a: a**-0.5,
+    ("exp", 1): np.exp,
     ("exp2", 1): lambda a: 2.0**a,
 }
 LOGIC = {"&": all, "|": any, "~": lambda values: not values[0]}

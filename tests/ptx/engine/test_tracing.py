@@ -238,6 +238,18 @@ def test_atomics_and_votes_lead_to_every_thread():
     assert loaded(trace, *inputs(choice, "condition")) == {("x", at) for at in range(32)}
 
 
+@pytest.mark.parametrize(("n", "casts"), [(30, [10]), (3 * 2**32 + 30, [10, 10])])
+def test_what_a_compiler_adds_does_not_pass_for_the_users(n, casts):
+    trace = traced("activates", 1, 1, floats([100, 2, 20]), y := floats([0] * 4), n)
+    chains = [chain(trace, [store_of(trace, y, at)]) for at in range(4)]
+    assert [
+        [(each.instruction.word, each.values[0]) for each in having(steps, "compute") if each.values]
+        for steps in chains[:2]
+    ] == [[("+", np.inf), ("exp", np.inf)], [("exp", y.values[1])]]
+    assert not having(chains[2], "select") + having(chains[2], "compare")
+    assert [each.values[0] for each in having(chains[3], "cast")] == casts
+
+
 def test_an_element_of_a_product_comes_from_its_row_and_its_column():
     a, b = (floats(each, np.float16) for each in np.random.default_rng(0).normal(size=(2, 256)))
     trace = traced("multiplies", 1, 32, a, b, c := floats([0] * 256))

@@ -99,6 +99,13 @@ extern "C" __global__ void borders(const float* x, float* y, int n) {
   y[threadIdx.x] = v;
 }
 
+extern "C" __global__ void activates(const float* x, float* y, long n) {
+  y[0] = 1.f + expf(x[0]);
+  y[1] = expf(x[1]);
+  y[2] = tanhf(x[2]);
+  y[3] = int(n / 3);
+}
+
 extern "C" __global__ void multiplies(const half* a, const half* b, float* c) {
   using namespace nvcuda::wmma;
   __shared__ __align__(32) half tile[256];

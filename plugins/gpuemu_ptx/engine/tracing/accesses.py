@@ -230,7 +230,8 @@ class Accesses:
             ]
         position = list(context.kernel_parameters).index(name)
         word, size = parameter_names(context.function)[position], BITS[element_type(load) or "b8"] // 8
-        is_whole, made = context.function.parameters[position].size == size, []
+        variable, made = context.function.parameters[position], []
+        is_whole = variable.size == size or (variable.type != "b8" and not operand.offset)
         for at, result in enumerate(members(load.operands[0])):
             if isinstance(result, Register):
                 own = word if is_whole else f"byte {operand.offset + at * size} of {word}"

@@ -67,7 +67,7 @@ class Control:
         return found
 
     def copies_on(self, branch: int, way: int) -> list[Instruction]:
-        """All its moves, if that is all it has. A compiler makes such an `else` for values that an `if` leaves alone."""
+        """Its moves, if it has nothing else. A compiler makes such an `else` for what an `if` leaves alone."""
         arm = [each for block in _members(self._arms[branch][way]) for each in self._flow.blocks[block]]
         return arm if all(each.name in ("mov", "bra") and not each.guard for each in arm) else []
 

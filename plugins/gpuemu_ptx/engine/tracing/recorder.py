@@ -14,6 +14,7 @@ from gpuemu_ptx.engine import layout
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.emitter import field
 from gpuemu_ptx.engine.linking import bits_of
+from gpuemu_ptx.engine.tracing.libraries import has_only_librarys_tests
 from gpuemu_ptx.engine.tracing.meanings import DTYPES, POINTER, Meanings, element_of, literal_in
 from gpuemu_ptx.engine.tracing.notes import SLOTS, Literal, Note, Source
 from gpuemu_ptx.engine.tracing.words import special_named
@@ -79,9 +80,13 @@ class Recorder:
             element = "pred" if bits == 1 else f"s{min(bits, _VALUE_BITS)}"
         elif element[0] in "su" and not (type or "").endswith("x2"):  # a narrow integer fills its register
             element = f"{element[0]}{bits}"
-        place = traces.Place(*self.context.place_of(self.placed_at.get(origin, origin)))
+        place = self.context.place_of(self.placed_at.get(origin, origin))
+        if action in ("compare", "select") and has_only_librarys_tests(place):
+            action = "compute"
         dtype = POINTER if type == POINTER else DTYPES[element]
-        instruction = traces.Instruction(place, action, word, dtype, word * (action == "argument"))
+        instruction = traces.Instruction(
+            traces.Place(*place), action, word, dtype, word * (action == "argument")
+        )
         note = Note(origin, instruction, -(-BITS[element] // 8), min(bits, _VALUE_BITS) // BITS[element])
         return replace(note, **{"has_value": type != POINTER and bits <= _VALUE_BITS, **more})
 

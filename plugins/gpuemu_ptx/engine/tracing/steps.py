@@ -30,13 +30,8 @@ class ThreadStep(Step):
     """One element of an entry's value, or of a literal."""
 
     def __init__(self, steps: Steps, count: int, entry: Entry, note: Note, part: int) -> None:
-        self._steps, self._row, self._entry, self.note, self._part = (
-            steps,
-            count // TIMES_A_ROW,
-            entry,
-            note,
-            part,
-        )
+        self._steps, self._row, self._entry = steps, count // TIMES_A_ROW, entry
+        self.note, self._part = note, part
         self.instruction, self.work, self.time = note.instruction, steps.work, steps.work.time(count)
         self.program, self.thread = steps.block_at(entry.block), steps.thread_at(entry.thread)
         self.is_followed = bool(entry.marks & _FOLLOWED)
@@ -46,7 +41,7 @@ class ThreadStep(Step):
             # It is another in each run, and the access says where it leads.
             self.instruction = note.as_pointer if self.instruction is note.instruction else note.as_move
         elif note.kind in (Kind.BRANCH, Kind.GUARD):
-            tests = [step for source in note.sources[:1] for step in self._from(source, 0)]
+            tests = self._first_source()
             self.values = tests[0].values if tests else None
         elif note.has_value and entry.marks & _ENDED:
             content = (entry.value ^ note.is_inverted).to_bytes(8, "little")
@@ -93,17 +88,13 @@ class ThreadStep(Step):
             start = entry.address + self._part * note.size
             stores = self._steps.memories.private_stores(self._row, entry, start, start + note.size)
             found[:0] = [(step, "value") for store in stores for step in self._steps.covering(*store)]
-        governor = entry.governor
-        while governor:
-            step = self._steps.at(governor)
-            is_guard = step.note.kind is Kind.GUARD
-            found += [(each, "condition") for each in step.tests()] if is_guard else [(step, "condition")]
-            governor = step._entry.governor if is_guard else 0
+        if entry.governor:
+            governor = self._steps.at(entry.governor)
+            found += governor.edges() if governor.note.kind is Kind.GUARD else [(governor, "condition")]
         return found
 
-    def tests(self) -> list[ThreadStep]:
-        """What a guard goes by."""
-        return self._from(self.note.sources[0], 0)
+    def _first_source(self) -> list[ThreadStep]:
+        return self._from(self.note.sources[0], 0) if self.note.sources else []
 
     def _from(self, source: Source, position: int) -> list[ThreadStep]:
         """The steps of one source that give any of this step's bits."""
@@ -114,18 +105,17 @@ class ThreadStep(Step):
         start, stop = (0, 64) if source.shift is None else (start + source.shift, stop + source.shift)
         if source.literal:
             note, value = source.literal
-            entry, first = (
-                self._entry._replace(value=value, marks=_FOLLOWED | _ENDED, governor=0),
-                position * _MOST_PARTS,
-            )
+            own, first = self._entry, position * _MOST_PARTS
+            entry = Entry(value, 0, own.block, 0, own.thread, _FOLLOWED | _ENDED, ())
             return [
                 steps.made(self._row, first + each, entry, note, each) for each in _parts(note, start, stop)
             ]
         found = steps.covering(self._entry.inputs[source.slot], start, stop)
         if found and found[0].note.kind is Kind.GUARD:
-            return found[0].tests()
-        if found and source.role == "value" and found[0].note.is_inverted != self.note.is_inverted:
-            return found if self.instruction.action == "compare" else [self._negation(found[0], position)]
+            return found[0]._first_source()
+        if found and found[0].note.is_inverted != self.note.is_inverted:
+            is_predicate = source.role == "value" and found[0].instruction.dtype == "bool"
+            return [self._negation(found[0], position)] if is_predicate else found
         return found
 
     def _negation(self, test: ThreadStep, position: int) -> ThreadStep:
@@ -147,11 +137,7 @@ class ThreadStep(Step):
         """Nothing from a lane that was not there."""
         first = self._steps.entries[self._meeting + spot.lane].inputs[0]
         for step in self._steps.covering(first and first + spot.offer, spot.start, spot.stop):
-            yield from (
-                step._from(step.note.sources[0], 0)
-                if step.note.kind is Kind.OFFER and step.note.sources
-                else [step]
-            )
+            yield from step._first_source() if step.note.kind is Kind.OFFER else [step]
 
     @cached_property
     def _factors(self) -> list[Gathered]:

@@ -9,10 +9,12 @@ from functools import cached_property
 from gpuemu_core.sdk.traces import Action
 from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.analysis.flow import results_of, sources_of
+from gpuemu_ptx.arithmetic.forms import is_signed
 from gpuemu_ptx.arithmetic.table import Operation, operation
 from gpuemu_ptx.engine.image import element_type, vector_length
 from gpuemu_ptx.engine.operands import members
-from gpuemu_ptx.engine.tracing.meanings import POINTER, literal_in
+from gpuemu_ptx.engine.tracing.libraries import Exponential, exponential_at
+from gpuemu_ptx.engine.tracing.meanings import POINTER, is_float, literal_in
 from gpuemu_ptx.engine.tracing.notes import Kind, Source
 from gpuemu_ptx.engine.tracing.recorder import Recorder, Use, overlapping
 from gpuemu_ptx.engine.tracing.words import Sense, gathering, sense_of, special_named, word_of
@@ -22,6 +24,7 @@ from gpuemu_ptx.syntax.names import short_name
 Made = list[tuple[Register, Val]]  # results, and their rows
 CONDITION = Source("condition")
 _SAME_BITS = Source(shift=0)
+_CASTS: tuple[Action, ...] = ("move", "cast")
 _DUALS = {"and": "|", "or": "&"}
 
 
@@ -40,11 +43,11 @@ class Values:
             return self._move(instruction)
         if instruction.name == "selp":
             return self._select(instruction)
-        if found := operation(instruction):
-            return self._compute(instruction, found)
-        uses = [Use(each) for each in sources_of(instruction) if each is not instruction.guard]
+        if (found := operation(instruction)) and isinstance(result := instruction.operands[0], Register):
+            return [(result, self._compute(instruction, result, found))]
         if instruction.name == "cvta":
             return self._each(instruction, "move", "cast", [Use(instruction.operands[1], "u64", _SAME_BITS)])
+        uses = [Use(each) for each in sources_of(instruction) if each is not instruction.guard]
         return self._each(instruction, "compute", word_of(instruction), uses)
 
     def _each(self, instruction: Instruction, action: Action, word: str, uses: Sequence[Use]) -> Made:
@@ -90,40 +93,61 @@ class Values:
         number = self._context.read(test, "pred").value.select(first, second)
         return [(result, recorder.append(number, self._context.registers.get(result).value, rows))]
 
-    def _compute(self, instruction: Instruction, found: Operation) -> Made:
-        recorder, (result, *operands), name = self._recorder, instruction.operands, instruction.name
-        sense = sense_of(instruction, self._context.place_of(instruction))
-        if isinstance(result, Register) and sense:
-            return [(result, self._compare(instruction, result, sense, found.sources[0]))]
+    def _compute(self, instruction: Instruction, result: Register, found: Operation) -> Val:
+        flow, operands, name = self._context.flow, instruction.operands[1:], instruction.name
+        if sense := sense_of(instruction, self._context.place_of(instruction)):
+            return self._compare(instruction, result, sense, found.sources[0])
+        if exponential := exponential_at(flow, instruction):
+            return self._exponential(instruction, result, exponential)
         uses = self._uses(instruction, operands, found)
-        if isinstance(result, Register) and found.sources[0] == "pred":
-            is_inverted = name != "xor" and self._passes_on_inversion(result, operands)
-            word = _DUALS[name] if is_inverted and name in _DUALS else word_of(instruction)
-            is_plain = not any(isinstance(each, Register) and each.negated for each in operands)
-            kind = Kind.LOGIC if name in _DUALS and is_plain else Kind.VALUE
-            return [
-                (
-                    result,
-                    recorder.made(
-                        instruction, result, "compute", word, uses, kind=kind, is_inverted=is_inverted
-                    ),
-                )
-            ]
+        if name == "cvt" and len(uses) == 1 and not any(map(is_float, instruction.modifiers)):
+            return self._integer_cast(instruction, result, found, uses[0])
+        if found.sources[0] == "pred":
+            return self._logic(instruction, result, uses)
         action, word = self._gathering.get(instruction, "compute"), word_of(instruction)
-        action = (
-            "cast"
-            if word == "cast"
-            else "move"
-            if name == "prmt" and uses[0].source.shift is not None
-            else action
+        if word == "cast":
+            action = "cast"
+        elif name == "prmt" and uses[0].source.shift is not None:
+            action = "move"
+        elif isinstance(first := operands[0], Register) and exponential_at(
+            flow, flow.only_definition(first.name)
+        ):
+            del uses[1]  # its step has the scale already
+            action, word = (action, "+") if name == "fma" else ("move", "=")
+        return self._recorder.made(instruction, result, action, "sum" if action == "sum" else word, uses)
+
+    def _exponential(self, power: Instruction, result: Register, exponential: Exponential) -> Val:
+        value, scale = (self._context.read(each, "f32").value for each in (result, exponential.scale))
+        whole = value.bits("float") * scale.bits("float")
+        note = self._recorder.describe(power, "compute", "exp", 32, "f32")
+        return self._recorder.log(note, whole.bits(), [Use(exponential.argument, "f32")])
+
+    def _integer_cast(self, cast: Instruction, result: Register, found: Operation, use: Use) -> Val:
+        """A move, unless it changes the number. Compilers add many, at any line that is near."""
+        recorder, read, rows = self._recorder, self._context.read, list[Val]()
+        bits, meaning = BITS[result.type], recorder.meaning(result)
+        same, changed = (
+            recorder.bind(recorder.describe(cast, each, "cast", bits, meaning), [use], rows)
+            for each in _CASTS
         )
-        return self._each(instruction, action, "sum" if action == "sum" else word, uses)
+        sides = zip(cast.operands, (*found.results, *found.sources), strict=True)
+        after, before = (read(each, type).value.to("i64", is_signed(type)) for each, type in sides)
+        return recorder.append(before.eq(after).select(same, changed), read(result, result.type).value, rows)
 
     def _compare(self, test: Instruction, result: Register, sense: Sense, type: str) -> Val:
         if sense.is_inverted:
             self._inverted.add(result.name)
         uses = [Use(each, type) for each in sense.operands]
         return self._recorder.made(test, result, "compare", sense.word, uses, is_inverted=sense.is_inverted)
+
+    def _logic(self, logic: Instruction, result: Register, uses: Sequence[Use]) -> Val:
+        operands, name = logic.operands[1:], logic.name
+        if any(isinstance(each, Register) and each.negated for each in operands):
+            return self._recorder.made(logic, result, "compute", name, uses)
+        inverts = name != "xor" and self._passes_on_inversion(result, operands)
+        word = _DUALS[name] if inverts and name in _DUALS else word_of(logic)
+        kind = Kind.LOGIC if name in _DUALS else Kind.VALUE
+        return self._recorder.made(logic, result, "compute", word, uses, kind=kind, is_inverted=inverts)
 
     def _passes_on_inversion(self, result: Register, operands: Sequence[Operand]) -> bool:
         """Where tests are shown as their opposites, so is what is made of them alone, by De Morgan's laws."""
