@@ -50,10 +50,11 @@ class Subject:
         function = self.jit_function(kernel)
         return function.fn.__code__.co_filename, first_line(function)
 
-    def lines_of_code(self, kernel):
-        """Those of its body that name a variable."""
-        body = ast.parse(self.source(kernel)).body[0].body
-        return len({node.lineno for each in body for node in ast.walk(each) if isinstance(node, ast.Name)})
+    def statements(self, kernel):
+        """How many its body has, without a docstring."""
+        function = ast.parse(self.source(kernel)).body[0]
+        count = sum(isinstance(node, ast.stmt) for each in function.body for node in ast.walk(each))
+        return count - (ast.get_docstring(function) is not None)
 
     def mutants(self):
         for kernel in self.kernels:

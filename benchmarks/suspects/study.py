@@ -14,6 +14,7 @@ from benchmarks import studies
 from benchmarks.mutation import rows as mutation_rows
 from benchmarks.mutation.mutants import Mutant, NotRun
 from benchmarks.mutation.study import EVERY_SUBJECT
+from gpuemu_core.causes.source import line_at
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.fuzz.driver import drive
 from gpuemu_core.fuzz.explaining import inquire
@@ -21,6 +22,7 @@ from gpuemu_core.fuzz.worker import ACTIONS
 from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.explanation import Inquiry, Line
 from gpuemu_core.model.options import Options
+from gpuemu_core.model.trace import Place
 from gpuemu_core.store.failures import Store
 
 SHOWN = 3
@@ -76,8 +78,12 @@ def work(name: str, seed: int) -> studies.Row:
     pairs = enumerate(zip(original, mutant.source.split("\n"), strict=True), first)
     changed = {number for number, (old, new) in pairs if old != new}
 
-    def is_in(lines: Collection[int]) -> Callable[[Line], bool]:
-        return lambda line: PurePath(line.file).name == PurePath(file).name and line.line in lines
+    def is_in(numbers: Collection[int]) -> Callable[[Line], bool]:
+        def holds(line: Line) -> bool:
+            is_here = PurePath(line.file).name == PurePath(file).name
+            return is_here and any(line.line <= number <= line.last for number in numbers)
+
+        return holds
 
     suspects = [each.line for each in found.traced.causes.suspects] if found else []
     chain = [each.line for each in found.traced.causes.chain] if found else []
@@ -86,7 +92,9 @@ def work(name: str, seed: int) -> studies.Row:
         "kind": found and found.found.kind,
         "rank": _rank(suspects, is_in(changed)),
         "rank_of_site": _rank(suspects, is_in([mutant.line])),
-        "chance": _chance(len(changed), subject.lines_of_code(mutant.kernel)),
+        "chance": _chance(
+            len({line_at(Place(file, each)) for each in changed}), subject.statements(mutant.kernel)
+        ),
         "chance_in_chain": _chance(sum(map(is_in(changed), chain)), len(chain)),
         "explaining": round(seconds, 1),
     }

@@ -13,7 +13,14 @@ from gpuemu_core.candidates.sitting import Outcome, Sitting
 from gpuemu_core.candidates.stage import LocalStage
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.explanation import Traced
-from gpuemu_core.run.neighbours import MOST_PASSING, difference, is_same_failure, nearby_sizes, smaller_sizes
+from gpuemu_core.run.neighbours import (
+    MOST_PASSING,
+    TELLING_SIZE,
+    difference,
+    is_same_failure,
+    nearby_sizes,
+    smaller_sizes,
+)
 from gpuemu_core.run.subject import Subject
 from gpuemu_core.run.tracing import Passing, traced
 
@@ -51,7 +58,7 @@ def inquire(
     for name in sorted(step.sizes, key=lambda name: -step.sizes[name]):
         any(
             accept(sizes={**best.step.sizes, name: size}, kept=None)
-            for size in smaller_sizes(step.sizes[name])
+            for size in smaller_sizes(step.sizes[name], TELLING_SIZE)
         )
     if best.case is None or best.step.kept is not None:
         return None

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.slices import ROLES, Node, Slice
+from gpuemu_core.causes.source import line_at
 from gpuemu_core.model.explanation import Line, Link
-from gpuemu_core.model.trace import Instruction, Place
+from gpuemu_core.model.trace import Instruction
 
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\[[^=;]*\])?\s*(?:[-+*/|&^]|<<|>>)?(?:=(?!=)|\bin\b)")
 _SILENT = ("constant", "argument", "move")
 
 
-def links(found: Slice, line_at: Callable[[Place], Line]) -> list[Link]:
-    by_line: dict[tuple[str, Place], list[Node]] = defaultdict(list)
+def links(found: Slice) -> list[Link]:
+    by_line: dict[tuple[str, Line], list[Node]] = defaultdict(list)
+    lines = functools.cache(line_at)
     for node in reversed(found.nodes):
         instruction = node.step.instruction
         if instruction.place.file and instruction.action not in _SILENT:
-            by_line[node.step.work.name, instruction.place].append(node)
-    return [_link(name, line_at(place), nodes) for (name, place), nodes in by_line.items()]
+            by_line[node.step.work.name, lines(instruction.place)].append(node)
+    return [_link(name, line, nodes) for (name, line), nodes in by_line.items()]
 
 
 def _link(kernel: str, line: Line, nodes: list[Node]) -> Link:

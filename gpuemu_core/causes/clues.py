@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gpuemu_core.causes.source import line_at
+from gpuemu_core.model.explanation import Line, Suspect
 from gpuemu_core.model.trace import Place
 
 _LESSER_CLUES = 0.05  # what each further clue adds of its weight
-_MOST_REASONS = 2
+_MOST_CLUES = 3
+_WORTH_SAYING = 0.6
 
 
 @dataclass(frozen=True)
@@ -21,18 +25,21 @@ class Clue:
     reason: str
 
 
-def ranked(clues: Iterable[Clue]) -> list[tuple[Place, list[str]]]:
+def ranked(clues: Iterable[Clue]) -> list[Suspect]:
     """Each line with its best reasons, the likeliest first."""
-    by_line: dict[Place, list[Clue]] = defaultdict(list)
-    for clue in sorted(clues, key=lambda clue: -clue.weight):
-        if clue.place.file and all(clue.reason != other.reason for other in by_line[clue.place]):
-            by_line[clue.place].append(clue)
+    by_line: dict[Line, list[Clue]] = defaultdict(list)
+    lines = functools.cache(line_at)
+    for clue in sorted((clue for clue in clues if clue.place.file), key=lambda clue: -clue.weight):
+        found = by_line[lines(clue.place)]
+        if len(found) < _MOST_CLUES and all(clue.reason != other.reason for other in found):
+            found.append(clue)
 
-    def weight(place: Place) -> float:
-        best, *others = by_line[place][:3]
+    def weight(line: Line) -> float:
+        best, *others = by_line[line]
         return best.weight + _LESSER_CLUES * sum(each.weight for each in others)
 
-    def reasons(found: list[Clue]) -> list[str]:
-        return [clue.reason for clue in found[:_MOST_REASONS] if 2 * clue.weight > found[0].weight]
+    def reasons(line: Line) -> list[str]:
+        best, *others = by_line[line]
+        return [best.reason, *(each.reason for each in others[:1] if each.weight >= _WORTH_SAYING)]
 
-    return [(place, reasons(by_line[place])) for place in sorted(by_line, key=weight, reverse=True)]
+    return [Suspect(line, reasons(line)) for line in sorted(by_line, key=weight, reverse=True)]

@@ -76,7 +76,7 @@ def dependence_clues(memories: Memories, found: Slice, reference: Reference) -> 
             (node, _elements(memories, node.step, tensor)) for node in found.nodes if _is_load(node.step)
         ]
         loads = [(node, elements) for node, elements in loads if (elements != NONE).any()]
-        yield from _unwanted(memories, reference, number, tensor, loads)
+        yield from _unwanted(memories, found, reference, number, tensor, loads)
         if is_whole:
             yield from _missing(memories, found, reference, number, tensor, loads)
 
@@ -117,6 +117,7 @@ def _named(tensor: Tensor, element: int) -> str:
 
 def _unwanted(
     memories: Memories,
+    found: Slice,
     reference: Reference,
     number: int,
     tensor: Tensor,
@@ -139,9 +140,25 @@ def _unwanted(
             if element not in answers:
                 answers[element] = reference.ignores(number, element)
             if answers[element]:
-                why = f", and the reference's result does not depend on {_named(tensor, element)}"
-                yield from astray(memories, node.step, np.array([lane]), 0.95, why)
+                name = _named(tensor, element)
+                relays = _relays(found, node)
+                for relay in relays:
+                    why = f", which was made from {name}; the reference's result does not depend on that"
+                    yield from astray(memories, relay.step, _used(relay), 0.95, why)
+                why = f", and the reference's result does not depend on {name}"
+                yield from astray(memories, node.step, np.array([lane]), 0.8 if relays else 0.95, why)
                 break
+
+
+def _relays(found: Slice, load: Node) -> list[Node]:
+    """The loads by which later kernels take over what an earlier one made of this."""
+    reached, relays = {load.step}, {}
+    for node in found.having("value")[::-1]:
+        if any(edge.step in reached for edge in node.sources()):
+            reached.add(node.step)
+            if _is_load(node.step) and node.step.work.grid and node.step.work is not load.step.work:
+                relays[node.step.instruction] = node
+    return list(relays.values())
 
 
 def _missing(
@@ -174,31 +191,38 @@ def _missing(
             yield Clue(step.instruction.place, 0.9, f"{lost}: this load's mask is off there")
             yield from steered(memories, step, lanes[:1], ("condition",), 1.0, "that load")
     weight = 0.6 if is_located else 0.9
-    for node in found.having("value"):
-        step = node.step
-        if step.instruction.action in ("select", "load") and step.instruction not in seen:
-            if (dropped := _dropped(node)).size:
-                seen.add(step.instruction)
-                yield Clue(step.instruction.place, 0.8 * weight, f"{lost}; this line leaves lanes out")
-                yield from steered(
-                    memories, step, dropped, ("condition",), weight, "which lanes are left out"
-                )
-    for node, _ in loads:
-        if node.step.work.grid and node.step.instruction not in seen:
-            seen.add(node.step.instruction)
-            yield Clue(node.step.instruction.place, 0.75 * weight, f"{lost}; this line loads {tensor.name}")
-            yield from steered(memories, node.step, node.lanes, ("address", "condition"), weight, "that load")
-    if not seen and found.start.step.instruction.place.file:
-        yield Clue(found.start.step.instruction.place, 0.7, lost)
+    direct = {node for node, _ in loads}
+    for node in found.nodes:
+        step, instruction = node.step, node.step.instruction
+        if instruction in seen or not step.work.grid:
+            continue
+        if instruction.action == "branch" and instruction.word == "loop":
+            yield from steered(memories, step, node.lanes, ("condition",), weight, "this element's chain")
+        elif node.role != "value":
+            continue
+        elif node not in direct and (dropped := _dropped(node)).size:
+            yield Clue(instruction.place, 0.8 * weight, f"{lost}; this line leaves lanes out")
+            yield from steered(
+                memories, step, dropped, ("condition",), 0.9 * weight, "which lanes are left out"
+            )
+        elif _is_load(step) and (
+            node in direct or any(edge.step.work.grid for edge in node.edges if edge.is_memory)
+        ):
+            what = tensor.name if node in direct else "what another kernel stored"
+            yield Clue(instruction.place, 0.72 * weight, f"{lost}; this line loads {what}")
+            yield from steered(memories, step, _used(node), ("address", "condition"), weight, "that load")
+        else:
+            continue
+        seen.add(instruction)
+    yield Clue(found.start.step.instruction.place, 0.5, lost)
 
 
 def _dropped(node: Node) -> np.ndarray:
-    """Its lanes that take a constant in place of data."""
-    if node.step.access:
-        return np.asarray(node.lanes[~node.step.access.active[node.lanes]])
-    chosen = [edge for edge in node.sources() if _is_constant(edge.step)]
+    """Its lanes that take a constant in place of data that is there."""
+    access = node.step.access
+    if access is not None and access.tensor is not None and node.step.instruction.action == "load":
+        masked = node.lanes[~access.active[node.lanes]]
+        return np.asarray(masked[access.tensor.indices_of(access.offsets[masked])[1]])
+    is_select = node.step.instruction.action == "select"
+    chosen = [edge for edge in node.sources() if is_select and edge.step.instruction.action == "constant"]
     return np.asarray(node.lanes[chosen[0].lanes[:, 0] != NONE] if chosen else node.lanes[:0])
-
-
-def _is_constant(step: Step) -> bool:
-    return step.instruction.action == "constant"

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
+from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import Node, Slice
 from gpuemu_core.model.trace import NONE, Place, Step
 
@@ -30,7 +31,7 @@ def _taken(found: Slice, node: Node, lane: int) -> Iterator[tuple[Node, np.ndarr
             yield source, lanes
 
 
-def non_finite_clues(found: Slice) -> Iterator[Clue]:
+def non_finite_clues(memories: Memories, found: Slice) -> Iterator[Clue]:
     """Follows a NaN back to the step that made it, and from there any infinity that it was made of."""
     node, lane, weight = found.start, int(found.start.lanes[0]), 1.2
     for is_bad, noun in ((np.isnan, "NaN"), (np.isinf, "infinity")):
@@ -54,6 +55,12 @@ def non_finite_clues(found: Slice) -> Iterator[Clue]:
             f"makes the first {noun}: {_spelt(node.step, lane, operands)}",
         )
         weight = 1.3
+        for source, lanes in operands:
+            for each in Slice(memories, source.step, lanes, ("value",)).having("value"):
+                if each.step.instruction.action not in ("constant", "argument", "move"):
+                    yield Clue(
+                        each.step.instruction.place, 0.6 * 0.9**each.depth, f"goes into the first {noun}"
+                    )
 
 
 def _spelt(step: Step, lane: int, operands: list[tuple[Node, np.ndarray]]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,9 +14,10 @@ from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.numbers import non_finite_clues, parting_clues
 from gpuemu_core.causes.padding import padding_clues
 from gpuemu_core.causes.slices import Slice
+from gpuemu_core.causes.source import line_at
 from gpuemu_core.causes.steering import steered
 from gpuemu_core.causes.storing import before_copies, last_store
-from gpuemu_core.model.explanation import Causes, Event, Line, Suspect
+from gpuemu_core.model.explanation import Causes, Event
 from gpuemu_core.model.trace import Index, Place, Step, Tensor, Trace
 from gpuemu_core.model.verdict import Verdict
 
@@ -73,16 +74,15 @@ class Reading:
             for step, _ in self.memories.at(tensor.memory, np.argsort(distances, kind="stable")[:4]):
                 yield step.work.number, step.program
 
-    def causes(self, comparands: Comparands, line_at: Callable[[Place], Line]) -> Causes:
-        suspects = ranked(self._clues(comparands))[:_MOST_SUSPECTS]
+    def causes(self, comparands: Comparands) -> Causes:
         return Causes(
             events=[
                 Event(what, line_at(step.instruction.place), step.work.name, wording.who(step))
                 for what, step, _ in self.acts
                 if step.instruction.place.file
             ],
-            suspects=[Suspect(line_at(place), reasons) for place, reasons in suspects],
-            chain=chain.links(self.slice, line_at) if self.slice else (),
+            suspects=ranked(self._clues(comparands))[:_MOST_SUSPECTS],
+            chain=chain.links(self.slice) if self.slice else (),
             unknown=list(self._unknown()),
             tile=self._tile(),
         )
@@ -111,7 +111,7 @@ class Reading:
         yield from chain.nearness_clues(found)
         if kind in ("unwritten", "uninitialised_read"):
             return
-        yield from non_finite_clues(found)
+        yield from non_finite_clues(memories, found)
         if self._verdict.cause != "logic" and (exact := self._same_element(comparands.exact)):
             yield from parting_clues(found, exact, comparands.narrow, 1.0)
         if self._verdict.cause == "precision":

@@ -14,33 +14,38 @@ from gpuemu_core.model.trace import Role, Step, Tensor
 
 _FADING = 0.96  # for each line between the lanes and the clue
 # Shares of the weight of what went astray.
-_AT_THE_EDGE, _TEST, _OVERRUN_STRIDE, _LOOP, _STRIDE, _BOUND, _OTHER = 1.05, 0.85, 1.05, 0.7, 0.6, 0.6, 0.45
+_AT_THE_EDGE = 1.05  # a test whose two sides are equal
+_TELLING_TEST = 0.9  # one that turned the lanes off, or let them through beyond its limit
+_OVERRUN_STRIDE, _FOREIGN_STRIDE, _STRIDE = 1.05, 0.8, 0.62
+_LOOP = 0.8
+_BOUND = 0.6  # any other test, and what combines or clamps
+_OTHER = 0.45
 
 
 def steered(
     memories: Memories, step: Step, lanes: np.ndarray, roles: Collection[Role], weight: float, whom: str
 ) -> Iterator[Clue]:
-    """`whom` names the lanes, as in "that load"."""
+    """`whom` names the lanes, as in "that load". If only conditions are followed, they turned the lanes off."""
     found = Slice(memories, step, lanes, roles)
     tensor = step.access.tensor if step.access else None
     for node in found.nodes[step.instruction.action != "branch" :]:
-        if (fact := _fact(node, tensor, whom)) is not None:
+        if (fact := _fact(node, tensor, whom, "address" not in roles)) is not None:
             share, reason = fact
             yield Clue(node.step.instruction.place, weight * share * _FADING**node.depth, reason)
 
 
-def _fact(node: Node, tensor: Tensor | None, whom: str) -> tuple[float, str] | None:
+def _fact(node: Node, tensor: Tensor | None, whom: str, is_off: bool) -> tuple[float, str] | None:
     instruction = node.step.instruction
-    if instruction.action in ("constant", "argument", "move"):
+    is_mask = instruction.dtype == "bool"
+    if instruction.action in ("constant", "argument") or (instruction.action == "move" and not is_mask):
         return None
-    if instruction.action == "compare" and (test := _test(node)):
-        is_edge, text = test
-        return _AT_THE_EDGE if is_edge else _TEST, f"decides {whom}: {text}"
+    if instruction.action == "compare" and (test := _test(node, is_off)):
+        return test[0], f"decides {whom}: {test[1]}"
     if instruction.action == "branch":
         return _branch(node, whom)
     if instruction.word == "*" and node.role == "address" and tensor and (stride := _stride(node, tensor)):
         return stride
-    share = _BOUND if instruction.word in ("&", "|", "min", "max") else _OTHER
+    share = _BOUND if is_mask or instruction.word in ("min", "max") else _OTHER
     return share, f"goes into the {node.role if node.role == 'address' else 'condition'} of {whom}"
 
 
@@ -50,8 +55,8 @@ def _operands(node: Node) -> list[np.ndarray]:
     return [edge.step.values[edge.lanes[:, 0]] for edge in edges if edge.step.values is not None][:2]
 
 
-def _test(node: Node) -> tuple[bool, str] | None:
-    """The comparison in the lane where it was closest, and whether that was as close as can be."""
+def _test(node: Node, is_off: bool) -> tuple[float, str] | None:
+    """The comparison in the lane where it was closest."""
     if len(operands := _operands(node)) < 2 or not node.values.size:
         return None
     left, right = operands
@@ -59,7 +64,9 @@ def _test(node: Node) -> tuple[bool, str] | None:
         lane = int(np.argmin(np.nan_to_num(np.abs(left.astype(np.float64) - right), nan=np.inf)))
     word, outcome = node.step.instruction.word, "true" if node.values[lane] else "false"
     text = f"{wording.number(left[lane])} {word} {wording.number(right[lane])} is {outcome}"
-    return bool(left[lane] == right[lane] and word not in ("==", "!=")), text
+    if left[lane] == right[lane] and word not in ("==", "!="):
+        return _AT_THE_EDGE, text
+    return _TELLING_TEST if is_off or left[lane] > right[lane] else _BOUND, text
 
 
 def _branch(node: Node, whom: str) -> tuple[float, str]:
@@ -81,7 +88,7 @@ def _stride(node: Node, tensor: Tensor) -> tuple[float, str] | None:
         sizes = [size for size, each in zip(tensor.shape, strides, strict=True) if each == stride]
         text = f"multiplies the index {index} by {name} = {stride}"
         if "stride" in name.lower() and len(tensor.shape) > 1 and index and not sizes:
-            return _OVERRUN_STRIDE, f"{text}, which is none of {tensor.name}'s strides {strides}"
+            return _FOREIGN_STRIDE, f"{text}, which is none of {tensor.name}'s strides {strides}"
         if "stride" in name.lower() and sizes and index >= max(sizes):
             return (
                 _OVERRUN_STRIDE,

@@ -54,17 +54,13 @@ def to_json(explanation: Explanation) -> dict[str, Any]:
     }
 
 
-def _at(line: Line) -> str:
-    return f"{PurePath(line.file).name}:{line.line}"
-
-
 def _source(line: Line) -> str:
     return line.text if len(line.text) <= _WIDEST_SOURCE else f"{line.text[: _WIDEST_SOURCE - 3]}..."
 
 
 def _event(what: str, line: Line, kernel: str, who: str) -> list[str]:
     return [
-        f"{', '.join(filter(None, [kernel, who]))} {what} at {_at(line)}",
+        f"{', '.join(filter(None, [kernel, who]))} {what} at {line}",
         *[_INDENT + line.text] * bool(line.text),
     ]
 
@@ -72,7 +68,7 @@ def _event(what: str, line: Line, kernel: str, who: str) -> list[str]:
 def _suspects(explanation: Explanation) -> Iterator[str]:
     for number, suspect in enumerate(explanation.causes.suspects[:_SUSPECTS], 1):
         yield from ["Suspects"] * (number == 1)
-        yield f"{_INDENT}{number}. {_at(suspect.line)}  {suspect.line.text}".rstrip()
+        yield f"{_INDENT}{number}. {suspect.line}  {suspect.line.text}".rstrip()
         yield from (f"{_INDENT}   {reason}" for reason in suspect.reasons)
 
 

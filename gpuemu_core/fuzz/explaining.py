@@ -16,11 +16,12 @@ import msgspec
 from gpuemu_core.base.showing import quietly
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.fuzz.shrinking import Ask, Recipe, Search, build
-from gpuemu_core.model.cases import Header
+from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.explanation import Causes, Inquiry, Traced
+from gpuemu_core.model.signature import LEADING
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.device import Ration
-from gpuemu_core.run.neighbours import MOST_PASSING, difference, is_same_failure, nearby_sizes
+from gpuemu_core.run.neighbours import MOST_PASSING, TELLING_SIZE, difference, is_same_failure, nearby_sizes
 from gpuemu_core.run.tracing import Passing, traced
 from gpuemu_core.run.trial import try_case
 from gpuemu_core.store.failures import read_record
@@ -40,7 +41,7 @@ def inquire(ask: Ask, header: Header, path: Path) -> Inquiry | None:
         search = Search(ask, path, is_same_failure, attempts)
     if search.best.status != "fail":
         return None
-    search.shrink([_PLAIN_VALUES])
+    search.shrink([_PLAIN_VALUES], TELLING_SIZE)
     groups = (next(group, None) for group in _neighbours(search)) if attempts else ()
     passing = list(itertools.islice(filter(None, groups), MOST_PASSING))
     reply = ask(ACTION, {"failing": search.draft, "passing": passing})
@@ -55,7 +56,7 @@ def _neighbours(search: Search) -> Iterator[Iterator[tuple[Recipe, str]]]:
     def passing(changes: Iterable[Mapping[str, Any]], words: str = "") -> Iterator[tuple[Recipe, str]]:
         for each in changes:
             if (made := search.attempt(**each)) and made[1].status == "pass":
-                if text := words or difference(best.sizes, made[1].sizes):
+                if text := words or _difference(best, made[1]):
                     yield made[0], text
 
     yield passing([{"layouts": {}}] * bool(best.layouts), "contiguous tensors")
@@ -68,6 +69,16 @@ def _neighbours(search: Search) -> Iterator[Iterator[tuple[Recipe, str]]]:
         yield passing([plain], f"{_PLAIN_VALUES} values")
     if best.dtype in ("float16", "bfloat16") and "float32" in search.record.header.dtypes:
         yield passing([{"dtype": "float32"}], f"float32 in place of {best.dtype}")
+
+
+def _difference(failing: CaseResult, passing: CaseResult) -> str:
+    """Leading axes have no names, so a shape stands for them."""
+    if any(
+        name.startswith(LEADING) and passing.sizes.get(name) != size for name, size in failing.sizes.items()
+    ):
+        name = next(name for name, shape in failing.shapes.items() if passing.shapes[name] != shape)
+        return difference(*({name: list(each.shapes[name])} for each in (failing, passing)))
+    return difference(failing.sizes, passing.sizes)
 
 
 @quietly()

@@ -104,8 +104,8 @@ class Search:
         self.draft, self.best = made
         return True
 
-    def shrink(self, families: Sequence[str]) -> None:
-        """`families` of values are tried in turn, as far as an input's own."""
+    def shrink(self, families: Sequence[str], least: int = 1) -> None:
+        """`families` of values are tried in turn, as far as an input's own. No size goes below `least`."""
         for _ in range(3):
             before = self.draft
             self.accept(history="single")
@@ -116,22 +116,22 @@ class Search:
             for name in list(self.recipe["layouts"]):
                 self.accept(layouts={**self.recipe["layouts"], name: "contiguous"})
             for name in sorted(self.best.sizes, key=lambda name: -self.best.sizes[name]):
-                self._shrink_size(name)
+                self._shrink_size(name, least)
             for name in self.best.values:
                 simpler = itertools.takewhile(self.recipe["values"][name].__ne__, families)
                 any(self.accept(values={**self.recipe["values"], name: family}) for family in simpler)
             if self.draft is before:
                 break
 
-    def _shrink_size(self, name: str) -> None:
+    def _shrink_size(self, name: str, least: int) -> None:
         while any(
             self.accept(sizes={**self.recipe["sizes"], name: size})
-            for size in smaller_sizes(self.recipe["sizes"][name])
+            for size in smaller_sizes(self.recipe["sizes"][name], least)
         ):
             pass
         # Just past an edge, a bug may touch one element, and show only for some values.
         size = self.recipe["sizes"][name]
-        if size not in EDGES and size > 0:
+        if size not in EDGES and size > least:
             sizes = {**self.recipe["sizes"], name: max(edge for edge in EDGES if edge < size)}
             seeds = (format_seed(derive(self.record.case.seed, name, n)) for n in range(_OTHER_VALUES))
             any(self.accept(sizes=sizes, seed=seed) for seed in seeds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.verdict import Comparison
@@ -14,6 +15,10 @@ class Line:
     file: str
     line: int
     text: str = ""  # empty if the file cannot be read
+    last: int = 0  # of a statement that goes on over more lines
+
+    def __str__(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}" + f"-{self.last}" * (self.last > self.line)
 
 
 @dataclass(frozen=True)

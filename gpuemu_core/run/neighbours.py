@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from gpuemu_core.model.verdict import Verdict
 
 EDGES = sorted({1, 2, 3, *(2**k + d for k in range(2, 17) for d in (0, 1))})
+# A compiler folds a size of 1 into the code, and at 2 an index cannot be told from its neighbour's stride.
+TELLING_SIZE = 3
 MOST_PASSING = 3  # neighbours that an explanation names
 # Kinds that one fault moves between as its inputs change.
 _SAME_FAULT = ({"mismatch", "non_finite"},)
 
 
-def smaller_sizes(size: int) -> Iterator[int]:
+def smaller_sizes(size: int, least: int = 1) -> Iterator[int]:
     """Where bugs begin, smallest first; then steps down from here."""
-    yield from (edge for edge in EDGES if edge < size)
-    yield from (size - step for step in (size // 4, size // 16, 2, 1) if 0 < step < size)
+    yield from (edge for edge in EDGES if least <= edge < size)
+    yield from (size - step for step in (size // 4, size // 16, 2, 1) if 0 < step <= size - least)
 
 
 def nearby_sizes(sizes: Mapping[str, int]) -> list[list[dict[str, int]]]:
@@ -36,7 +38,10 @@ def nearby_sizes(sizes: Mapping[str, int]) -> list[list[dict[str, int]]]:
 
 def difference(failing: Mapping[str, object], passing: Mapping[str, object]) -> str:
     changed = [name for name in passing if passing[name] != failing.get(name)]
-    return ", ".join(f"{name}={passing[name]} in place of {failing.get(name)}" for name in changed)
+    before = " and ".join(dict.fromkeys(str(failing.get(name)) for name in changed))
+    return " and ".join(f"{name}={passing[name]}" for name in changed) + f" in place of {before}" * bool(
+        changed
+    )
 
 
 def is_same_kind(first: Verdict, other: Verdict) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,9 +13,10 @@ from gpuemu_core.causes import wording
 from gpuemu_core.causes.dependence import Reference
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.reading import Comparands, Reading
+from gpuemu_core.causes.source import text_of
 from gpuemu_core.causes.storing import before_copies, last_store, storing_lines
 from gpuemu_core.inputs.case import Case
-from gpuemu_core.model.explanation import Causes, Line, Traced
+from gpuemu_core.model.explanation import Causes, Traced
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.registration import suspended
 from gpuemu_core.model.trace import Index, Place, Trace
@@ -69,7 +69,7 @@ def traced(subject: Subject, case: Case, verdict: Verdict, passing: Sequence[Pas
     """`verdict` is this case's, with its comparison."""
     causes, comparison = causes_of(subject, case, verdict, passing), verdict.comparison
     lines = [each.line for each in (*causes.events, *causes.suspects, *causes.chain)]  # type: ignore[attr-defined]
-    sources = {line.file: "".join(linecache.getlines(line.file)) for line in lines}
+    sources = {line.file: text_of(line.file) for line in lines}
     if comparison is None:
         return Traced(causes, sources=sources)
     is_small = comparison.actual.size <= _MOST_SENT
@@ -104,7 +104,7 @@ def causes_of(subject: Subject, case: Case, verdict: Verdict, passing: Sequence[
     if verdict.worst is not None and reading.slice is not None:
         comparands = _comparands(subject, case, verdict, seen, trace, passing)
     with suspended():
-        causes = reading.causes(comparands, line_at)
+        causes = reading.causes(comparands)
     if not (causes.events or causes.suspects):
         causes = replace(
             causes,
@@ -184,7 +184,3 @@ def _reference(subject: Subject, case: Case, verdict: Verdict, seen: Observation
     if verdict.output not in problem.names or len(names) != len(problem.inputs):
         return None
     return Reference(problem, names, list(problem.names).index(verdict.output), verdict.worst.index)
-
-
-def line_at(place: Place) -> Line:
-    return Line(place.file, place.line, linecache.getline(place.file, place.line).strip())

@@ -252,10 +252,16 @@ def user_line() -> tuple[str, int]:
 def here() -> Callable[[], tuple[str, int]]:
     """The user's line, as work on a stream keeps it."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and _package(frame.f_globals.get("__name__")) in NOT_THE_USER:
+    while frame.f_back and (_package(frame.f_globals.get("__name__")) in NOT_THE_USER or _extends_them(frame)):
         frame = frame.f_back
     line = frame.f_code.co_filename, frame.f_lineno
     return lambda: line
+
+
+def _extends_them(frame: FrameType) -> bool:
+    """Whether it is the `run` of a library's own autotuner, whose class derives from an engine's."""
+    bases = type(frame.f_locals.get("self")).__mro__[1:] if frame.f_code.co_name == "run" else ()
+    return any("run" in vars(base) and _package(base.__module__) in NOT_THE_USER for base in bases)
 
 
 @functools.lru_cache(1024)

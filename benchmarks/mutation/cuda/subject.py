@@ -82,8 +82,8 @@ class CudaSubject:
         found = self.extension.excerpts[kernel]
         return str(found.path), found.line
 
-    def lines_of_code(self, kernel: str) -> int:
-        """Those that hold more than brackets."""
+    def statements(self, kernel: str) -> int:
+        """How many of its lines hold more than brackets."""
         return sum(bool(re.search(r"\w", line)) for line in code_of(self.source(kernel)).split("\n"))
 
     def mutants(self) -> Iterator[Mutant]:

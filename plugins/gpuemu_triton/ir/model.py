@@ -51,6 +51,7 @@ class Location:
         default=False, compare=False
     )  # in a function of Triton's that this line calls
     variable: str = field(default="", compare=False)  # that its statement assigns
+    caller: Location | None = field(default=None, compare=False)  # if it is in a function that was inlined
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else "an unknown line"

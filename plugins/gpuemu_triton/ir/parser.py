@@ -77,10 +77,12 @@ class _Parser:
     def location(self, text: str) -> Location:
         """The innermost line of the call stack that is the user's and not Triton's."""
         stack = self.stack(text)
-        own = next((place for place in stack if not _LIBRARY.search(place.file)), None)
-        if own is None:
+        own = [place for place in stack if not _LIBRARY.search(place.file)]
+        if not own:
             return replace(stack[0] if stack else Location(), is_in_library=True)
-        return own if own is stack[0] else replace(own, is_in_library=True)
+        if len(stack) == 1:
+            return own[0]
+        return replace(own[0], is_in_library=own[0] is not stack[0], caller=next(iter(own[1:]), None))
 
     def stack(self, text: str) -> list[Location]:
         if text not in self.places:

@@ -96,6 +96,7 @@ class Work:
                 replicas=Replicas(),
                 selection=select(session, blocks_of(compiled, grid), kernel.name),
                 tally=session.tally,
+                work=session.work,
             )
         except BuildError as error:
             raise Unsupported(f"{kernel.name} needs the PTX engine: {error}") from None

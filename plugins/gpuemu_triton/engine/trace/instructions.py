@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from collections.abc import Sequence
 
 from gpuemu_core.sdk.traces import Action, Instruction, Place
 from gpuemu_triton.ir.constants import storage_dtype
-from gpuemu_triton.ir.flow import ATOMIC_WRITES, LOADS, LOOPS, MOVES, Flow, closure
-from gpuemu_triton.ir.model import Op, Type, Value
+from gpuemu_triton.ir.flow import ACCESSES, ATOMIC_WRITES, LOADS, LOOPS, MOVES, Flow, closure
+from gpuemu_triton.ir.model import Location, Op, Type, Value
 
+_FORWARDS = re.compile(r"\breturn [\w.]+\([\w.(), ]*\)\s*$")
 _SUMS = frozenset({"arith.addf", "math.fma"})
 _EXTREMES = frozenset(f"arith.{name}" for name in ("maxnumf", "minnumf", "maximumf", "minimumf"))
 _CASTS = ("extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi", "fptoui", "bitcast")
@@ -47,7 +50,16 @@ _TESTS = {
 
 
 def place_of(op: Op) -> Place:
-    return Place(op.location.file, op.location.line)
+    location = _location(op)
+    return Place(location.file, location.line)
+
+
+def _location(op: Op) -> Location:
+    """A helper from another file that only passes its argument on, as `exp` does, says less than its caller."""
+    own, caller = op.location, op.location.caller
+    if caller and caller.file != own.file and op.name not in ACCESSES:
+        return caller if _FORWARDS.search(linecache.getline(own.file, own.line)) else own
+    return own
 
 
 def dtype_of(type: Type) -> str:
@@ -66,7 +78,7 @@ def describe(flow: Flow, op: Op, value: Value) -> Instruction:
         action, word = ("sum", "sum") if is_sum else ("extreme", extreme) if extreme else (action, word)
     elif op.name in _SUMS | _EXTREMES and _accumulates(flow, op):
         action, word = ("sum", "sum") if op.name in _SUMS else ("extreme", word)
-    return Instruction(place_of(op), action, word, dtype_of(value.type), op.location.variable)
+    return Instruction(place_of(op), action, word, dtype_of(value.type), _location(op).variable)
 
 
 def _word(op: Op) -> str:

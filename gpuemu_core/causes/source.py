@@ -1,0 +1,47 @@
+"""The source text at a place. A Python statement of several lines counts as one."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+
+from gpuemu_core.model.explanation import Line
+from gpuemu_core.model.trace import Place
+
+
+def text_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+def line_at(place: Place) -> Line:
+    first, last = _statements(text_of(place.file)).get(place.line, (place.line, place.line))
+    parts = [linecache.getline(place.file, number).strip() for number in range(first, last + 1)]
+    text = (
+        " ".join(parts).replace("( ", "(").replace(", )", ")").replace(" )", ")")
+        if last > first
+        else parts[0]
+    )
+    return Line(place.file, first, text, last)
+
+
+@functools.lru_cache(16)
+def _statements(text: str) -> dict[int, tuple[int, int]]:
+    """By each line of one that has several, its first and last. C++ has none, nor has C++ in a string."""
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return {}
+    spans = {}
+    for node in ast.walk(tree):
+        head = getattr(node, "test", None) or getattr(node, "iter", None) or node
+        is_simple = isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return)
+        if isinstance(node, ast.If | ast.While | ast.For) or (is_simple and not _has_long_string(node)):
+            span = node.lineno, head.end_lineno or node.lineno  # type: ignore[attr-defined,union-attr]
+            spans |= dict.fromkeys(range(span[0], span[1] + 1), span)
+    return spans
+
+
+def _has_long_string(node: ast.AST) -> bool:
+    strings = (each for each in ast.walk(node) if isinstance(each, ast.Constant | ast.JoinedStr))
+    return any(each.end_lineno != each.lineno for each in strings)
