@@ -13,13 +13,11 @@ from gpuemu_core.ci.model import ErrorMap
 from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.model.verdict import Comparison
-from gpuemu_core.oracle.compare import scores_of
+from gpuemu_core.pictures.levels import NOT_FINITE, graded, gridded
 from gpuemu_core.store.failures import read_record, read_snapshot, stored_comparison
 
 MAX_ROWS, MAX_COLUMNS = 32, 128
 _MAX_ELEMENTS = 1 << 23
-# A cell is a digit: 0 not judged, 1 within budget, then one more past each of these multiples of the budget.
-STEPS = (1.0, 10.0, 1000.0, float(np.finfo(np.float64).max))
 
 
 def first_error_map(failures: Sequence[CaseResult]) -> ErrorMap | None:
@@ -40,12 +38,15 @@ def first_error_map(failures: Sequence[CaseResult]) -> ErrorMap | None:
 
 
 def error_map(comparison: Comparison) -> dict[str, Any]:
-    """Leading axes become rows. A cell shows its worst element, so that a single wrong one is never lost."""
-    scores = scores_of(comparison)
-    levels = np.where(np.isfinite(comparison.budget), 1 + np.searchsorted(STEPS, scores), 0)
-    grid = levels.reshape(-1, scores.shape[-1] if scores.ndim else 1)
-    for axis, most in enumerate((MAX_ROWS, MAX_COLUMNS)):
-        cells = min(grid.shape[axis], most)
-        grid = np.maximum.reduceat(grid, np.arange(cells) * grid.shape[axis] // cells, axis=axis)
-    rows = ["".join(map(str, row)) for row in grid.tolist()]
-    return {"output": comparison.name, "shape": list(scores.shape), "rows": rows}
+    """Leading axes become rows."""
+    found = graded(comparison)
+    # In this format, an inexact integer shares the level of a NaN.
+    levels = np.where(np.isinf(found.scores), NOT_FINITE, found.levels)
+    levels = levels.reshape(-1, levels.shape[-1] if levels.ndim else 1)
+    down, across = map(_cells, levels.shape, (MAX_ROWS, MAX_COLUMNS))
+    rows = ["".join(map(str, row)) for row in gridded(levels, down[:, None], across).levels.tolist()]
+    return {"output": comparison.name, "shape": list(found.levels.shape), "rows": rows}
+
+
+def _cells(size: int, most: int) -> np.ndarray:
+    return np.arange(size) * min(size, most) // size
