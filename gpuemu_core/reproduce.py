@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuemu_core.base.audience import Audience
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, UsageError
-from gpuemu_core.base.showing import KERNEL, REFERENCE
+from gpuemu_core.base.showing import KERNEL, REFERENCE, quietly
 from gpuemu_core.candidates.tasks import ORIGIN as JUDGED
 from gpuemu_core.exchange.replay import judge_again
 from gpuemu_core.fuzz.first_call import ON_FIRST_CALL, first_turn
@@ -128,7 +128,8 @@ def reproduce(
     device: str | None = None,
 ) -> Replay:
     if record.header.device == EXTERNAL and kernel in (None, record.header.kernel):
-        return Replay(record.header, *judge_again(record, op))
+        with quietly():
+            return Replay(record.header, *judge_again(record, op))
     arrays = read_snapshot(record)
     if record.origin == JUDGED:
         is_its_own = kernel in (record.header.kernel, record.header.target)

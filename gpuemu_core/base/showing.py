@@ -24,14 +24,14 @@ from gpuemu_core.base.pauses import share_with_forks
 from gpuemu_core.base.text import visible
 
 IMPORT, EARLIER_CALL, KERNEL, REFERENCE = "import", "earlier call", "kernel", "reference"
-_STDOUT, _STDERR = 1, 2
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
 _QUOTED = 60  # characters of a hidden print
 _LIBC = ctypes.CDLL(None)
 
 
 @dataclass
 class _State:
-    terminal: int | None = None  # a descriptor, once there is an audience
+    terminal: dict[int, int] | None = None  # once there is an audience: where a shown call's streams lead
     turns: set[str] = field(default_factory=set)
     program: Grid | None = None
     mode: Literal["usual", "quiet", "shown"] = "usual"
@@ -50,11 +50,12 @@ def attend(wish: Mapping[str, Any] | None) -> None:
         return
     _state.turns, _state.program = set(wish["turns"]), wish["program"] and tuple(wish["program"])
     if _state.terminal is None:
-        _state.terminal = os.dup(_STDERR)
+        _state.terminal = {_STDIN: os.dup(_STDIN), **dict.fromkeys((_STDOUT, _STDERR), os.dup(_STDERR))}
         share_with_forks()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # A crash would lose the rest.
-        sys.stdin = io.TextIOWrapper(_Unhurried(0, closefd=False), errors="replace")  # type: ignore[type-var]
+        sys.stdin = io.TextIOWrapper(_Unhurried(_STDIN, closefd=False), errors="replace")
+        _forever.enter_context(_disconnected(_STDIN))  # Nobody would see a hidden call wait for input.
         _forever.enter_context(quietly())
 
 
@@ -70,7 +71,7 @@ def own_turn(turn: str) -> Iterator[None]:
         return
     assert _state.terminal is not None
     _state.turns.remove(turn)
-    with _in_mode("shown"), _pointed(_state.terminal, _STDOUT, _STDERR), debugging():
+    with _in_mode("shown"), _pointed(_state.terminal), debugging():
         try:
             yield
         finally:
@@ -80,8 +81,17 @@ def own_turn(turn: str) -> Iterator[None]:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Prints are hidden, and breakpoints are skipped."""
-    with _Hush.needed() if _state.mode != "shown" else _hushed():
-        yield
+    if _state.mode != "shown":
+        with _Hush.needed():
+            yield
+        return
+    stepping = sys.gettrace()  # A debugger must not follow into what nobody sees.
+    sys.settrace(None)
+    try:
+        with _hushed():
+            yield
+    finally:
+        sys.settrace(stepping)
 
 
 @contextlib.contextmanager
@@ -170,10 +180,10 @@ class _Hush:
 def _hushed() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if is_worker():  # Native code and a real GPU print too, but another process's streams are not ours.
-            stack.enter_context(_pointed(stack.enter_context(open(os.devnull, "wb", 0)).fileno(), _STDOUT))
+            stack.enter_context(_disconnected(_STDOUT))
         if sys.stdout and sys.stderr and not isinstance(sys.stdout, _Gate):
-            stack.enter_context(contextlib.redirect_stdout(_Gate(sys.stdout, passes_libraries=False)))  # type: ignore[type-var]
-            stack.enter_context(contextlib.redirect_stderr(_Gate(sys.stderr, passes_libraries=True)))  # type: ignore[type-var]
+            stack.enter_context(contextlib.redirect_stdout(_Gate(sys.stdout, passes_libraries=False)))
+            stack.enter_context(contextlib.redirect_stderr(_Gate(sys.stderr, passes_libraries=True)))
         stack.enter_context(_in_mode("quiet"))
         stack.enter_context(skipping_breakpoints(has_audience=_state.terminal is not None))
         yield
@@ -189,26 +199,32 @@ def _in_mode(mode: Literal["quiet", "shown"]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _pointed(target: int, *descriptors: int) -> Iterator[None]:
-    def point(targets: Sequence[int]) -> None:
+def _disconnected(descriptor: int) -> Iterator[None]:
+    with open(os.devnull, "r+b", 0) as nowhere, _pointed({descriptor: nowhere.fileno()}):
+        yield
+
+
+@contextlib.contextmanager
+def _pointed(wanted: Mapping[int, int]) -> Iterator[None]:
+    def point(targets: Mapping[int, int]) -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # The user's code may have closed it.
             sys.stdout.flush()
         _LIBC.fflush(None)
-        for each, descriptor in zip(targets, descriptors, strict=True):
-            os.dup2(each, descriptor)
+        for descriptor, target in targets.items():
+            os.dup2(target, descriptor)
 
-    usual = [os.dup(each) for each in descriptors]
-    point([target] * len(descriptors))
+    usual = {descriptor: os.dup(descriptor) for descriptor in wanted}
+    point(wanted)
     try:
         yield
     finally:
         point(usual)
-        for each in usual:
+        for each in usual.values():
             os.close(each)
 
 
 class _Gate:
-    """A stream that drops what is written quietly. Warnings and logs come from libraries, and may pass."""
+    """A stream that drops what is written quietly. Warnings come from libraries, and may pass."""
 
     def __init__(self, stream: Any, *, passes_libraries: bool) -> None:
         self._stream, self._passes_libraries = stream, passes_libraries
@@ -219,7 +235,9 @@ class _Gate:
     def write(self, text: str) -> int:
         if is_shown() or not is_in_a_call():
             return int(self._stream.write(text) or 0)
-        writer = sys._getframe().f_back or sys._getframe()
+        writer = sys._getframe(0)
+        while writer.f_back and writer.f_globals.get("__name__") in (__name__, "logging"):
+            writer = writer.f_back
         if not is_library(str(writer.f_globals.get("__name__"))):
             note_hidden_print(writer.f_code.co_filename, writer.f_lineno, text)
         elif self._passes_libraries:

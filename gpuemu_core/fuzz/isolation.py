@@ -159,9 +159,11 @@ class Worker:
         while True:
             request = {"do": "open", "argument": self._job.to_json(), "store": str(self._store.root)}
             first = {"call_first": self._call_first, "ended": self._first_ended}
-            request["wish"] = self.audience and self.audience.wish(IMPORT, *shown, is_last=False)
+            wish = self.audience and self.audience.wish(IMPORT, *shown, is_last=False)
             try:
-                self._take(Header.from_json(self._exchange({**request, **first}, first_call=True)))
+                self._take(
+                    Header.from_json(self._exchange({**request, **first, "wish": wish}, first_call=True))
+                )
             except WorkerDied as death:
                 if not death.in_kernel or not self._call_first:
                     raise UsageError(f"loading {self._job.target} killed its process: {death}") from None

@@ -18,7 +18,7 @@ from gpuemu_core.base import pauses
 from gpuemu_core.store.failures import Store
 
 KERNELS = """
-import ctypes, functools, os, pdb, sys
+import ctypes, logging, os, pdb, sys
 import numpy as np
 import gpuemu
 
@@ -32,7 +32,7 @@ double = gpuemu.Op("x[N] -> [N]", doubled, dims={"N": range(2, 9)}, dtypes=["flo
 @gpuemu.validate(double)
 def wrong(x):
     print("the kernel has", x.tolist())
-    print("an aside", file=sys.stderr)
+    print("an aside", file=sys.stderr); logging.getLogger("mine").error("a log")
     os.write(1, b"native output\\n")
     y = 3 * x
     IN_KERNEL
@@ -46,6 +46,21 @@ class Layer:
     @gpuemu.validate(reference=plain)
     def forward(self, x):
         return wrong.__wrapped__(x)
+"""
+FIRST = """
+import numpy as np
+calls = []
+def softmax(x):
+    calls.append(print("call", len(calls)))
+    e = np.exp(x.astype("float64") - x.max(-1, keepdims=True))
+    return (e / e.sum(-1, keepdims=True) + (len(calls) == 1)).astype(x.dtype)
+"""
+MODULE = """
+import torch
+class {}(torch.nn.Module):
+    def forward(self, x):
+        breakpoint()
+        return {}
 """
 PROMPT = "(Pdb) "
 
@@ -100,6 +115,7 @@ def test_prints_come_once_from_the_cases_own_call(cli, failures, forked_workers,
     assert err.splitlines() == [
         f"the kernel has {own.tolist()}",
         "an aside",
+        "a log",
         "native output",
         "the reference has float64",
     ]
@@ -167,6 +183,25 @@ def test_a_live_call_stops_once(typing, name):
     write("breakpoint()")
     status, _, err = typing(["p x.shape", "continue"], hex(record.case.seed))
     assert status == 1 and "(5,)" in err and (err.count(PROMPT), err.count("the kernel has")) == (2, 1)
+
+
+def test_a_fault_of_the_first_call_shows_that_call(cli, forked_workers):
+    Path("first.py").write_text(FIRST)
+    assert "on the kernel's first call" in cli("fuzz", "first.py:softmax", "-n", 1)[1]
+    status, _, err = cli("reproduce", Store().paths()[0])
+    assert (status, err) == (1, "call 0\n")
+
+
+def test_a_candidate_and_its_problem_each_stop_once(cli, typing):
+    Path("problem.py").write_text(
+        MODULE.format("Model", "x + x") + "def get_inputs(): return [torch.ones(4)]"
+    )
+    Path("a.py").write_text(MODULE.format("ModelNew", "x + x + x"))
+    _, out, err = cli("judge", "problem.py", "a.py", "--json")
+    result = json.loads(out)
+    assert result["cause"] != "crash" and err.count("was skipped") == len(err.splitlines()) == 2
+    status, _, err = typing(["p x.device.type", "continue", "p x.dtype", "quit"], result["seed"])
+    assert status == 3 and err.count(PROMPT) == 4 and "'cuda'" in err and "torch.float64" in err
 
 
 def test_a_terminal_gets_a_prompt_that_no_timeout_or_ctrl_c_ends(cli):

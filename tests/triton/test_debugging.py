@@ -66,7 +66,7 @@ def attempt(monkeypatch, capfd):
         options = Options.parse({"device": "emulated", "framework": "torch", "engine": engine})
         campaign = Campaign(kernel, DOUBLE, options)
         if typed is not None:
-            monkeypatch.setattr(showing, "_state", showing._State(terminal, {showing.KERNEL}, program))
+            monkeypatch.setattr(showing, "_state", showing._State({1: terminal}, {showing.KERNEL}, program))
             monkeypatch.setattr(sys, "stdin", io.StringIO("".join(f"{line}\n" for line in typed)))
         result = campaign.attempt(plain_case(campaign.subject.op).changed(history=history))
         return result, "".join(capfd.readouterr())
