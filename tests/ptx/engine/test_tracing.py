@@ -285,6 +285,12 @@ def test_the_log_ends_with_a_branch_on_an_undefined_value():
     assert loaded(trace, *inputs(branch, "condition")) == {("x", 0)}
 
 
+def test_the_log_ends_with_a_barrier_that_others_go_round():
+    _, _, (barrier, *_) = failed("goes_round", 64, Array(size=64), 40)
+    assert (barrier.instruction.word, barrier.instruction.place) == ("barrier", line_of("// skipped"))
+    assert behind(*inputs(barrier, "condition")) == ["0 < 40 is True"]
+
+
 def test_a_race_names_both_accesses_and_the_log_has_them():
     trace, fault, steps = failed("races", 64, Array(size=64))
     load, details = next(each for each in steps if each.access.is_shared), fault.details

@@ -49,6 +49,12 @@ extern "C" __global__ void races(int* y) {
   y[threadIdx.x] = slots[63 - threadIdx.x];
 }
 
+extern "C" __global__ void goes_round(int* y, int n) {
+  if (threadIdx.x < n)
+    __syncthreads();  // skipped
+  y[threadIdx.x] = 1;
+}
+
 extern "C" __global__ void tests_unwritten(const int* x, int* y) {
   if (x[threadIdx.x] > 3)  // undefined
     y[threadIdx.x] = 1;

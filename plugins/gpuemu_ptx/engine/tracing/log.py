@@ -60,14 +60,14 @@ class ThreadLog:
         return self._steps.at(*divmod(Work.parts_of(int(time))[1] - OWN_TIMES, TIMES_A_ROW))
 
     def last_steps(self, program: Index, thread: Index | None) -> Iterator[Step]:
-        """A guard counts only as the very last, where it may be what was found undefined."""
+        """The very last counts whatever it is, since a barrier or a guard may be what a finding is about."""
         columns = self.entries.columns
         rows = np.flatnonzero(columns["block"] == place_of(program, self._scene.grid))
         if thread is not None:
             rows = rows[columns["thread"][rows] == place_of(thread, self._scene.block)]
         rows = rows[columns["note"][rows] != 0][::-1]
         is_wanted = np.isin(columns["note"][rows], self._numbers(Kind.ACCESS, Kind.BRANCH))
-        is_wanted[:1] |= np.isin(columns["note"][rows[:1]], self._numbers(Kind.GUARD))
+        is_wanted[:1] = True
         for row in map(int, rows[is_wanted]):
             yield from reversed(self._steps.covering(row, 0, 64))
 

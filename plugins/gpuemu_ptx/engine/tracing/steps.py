@@ -35,8 +35,10 @@ class ThreadStep(Step):
         self.instruction, self.work, self.time = note.instruction, steps.work, steps.work.time(count)
         self.program, self.thread = steps.block_at(entry.block), steps.thread_at(entry.thread)
         self.is_followed = bool(entry.marks & _FOLLOWED)
-        if note.kind is Kind.ACCESS:
-            self.instruction = note.as_move if is_private(entry.address) else note.instruction
+        if note.kind is not Kind.ACCESS:
+            self.access = None
+        elif is_private(entry.address):
+            self.instruction, self.access = note.as_move, None
         if note.instruction.dtype.endswith("int64") and steps.memories.is_pointer(entry.value):
             # It is another in each run, and the access says where it leads.
             self.instruction = note.as_pointer if self.instruction is note.instruction else note.as_move
@@ -49,8 +51,6 @@ class ThreadStep(Step):
 
     @cached_property
     def access(self) -> Access | None:  # type: ignore[override]
-        if self.note.kind is not Kind.ACCESS:
-            return None
         return self._steps.memories.access(self._row, self._entry, self.note.size, self._part)
 
     def inputs(self, lanes: np.ndarray) -> list[Input]:
@@ -200,6 +200,8 @@ class Steps:
         if not row:
             return []
         first = self.at(row)
+        if first.note.parts == 1:
+            return [first] if start < 8 * first.note.size and stop > 0 else []
         return [self.at(row, part) if part else first for part in _parts(first.note, start, stop)]
 
     def made(

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 from gpuemu_device.llvm import builder
 from gpuemu_device.llvm.builder import Val
-from gpuemu_ptx.analysis.flow import JUMPS
+from gpuemu_ptx.analysis.flow import JUMPS, sources_of
 from gpuemu_ptx.engine.bits import Bits
 from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.image import Image
-from gpuemu_ptx.engine.layout import Space, Trait
+from gpuemu_ptx.engine.layout import Space, Status, Trait
 from gpuemu_ptx.engine.tracing.accesses import ACCESSES, Accesses
 from gpuemu_ptx.engine.tracing.branches import Branches
 from gpuemu_ptx.engine.tracing.control import is_branch
 from gpuemu_ptx.engine.tracing.meanings import Meanings
-from gpuemu_ptx.engine.tracing.notes import Note
-from gpuemu_ptx.engine.tracing.recorder import Recorder
+from gpuemu_ptx.engine.tracing.notes import Note, Source
+from gpuemu_ptx.engine.tracing.recorder import Recorder, Use
 from gpuemu_ptx.engine.tracing.values import Made, Values
 from gpuemu_ptx.engine.tracing.warps import MEETINGS, Warps
 from gpuemu_ptx.engine.unit import Unit
@@ -66,6 +66,10 @@ class Tracer(Context):
             self._warps.begin(instruction)
         elif name == "cp" and any(isinstance(each, Address) for each in instruction.operands):
             self._accesses.begin_copy(instruction)
+        elif name in ("bar", "barrier"):
+            self._recorder.log(
+                self._recorder.describe(instruction, "branch", "barrier", 1, None, has_value=False), 0
+            )
         elif name == "call":
             self._accesses.give_arguments(instruction)
         elif name == "ret":
@@ -88,6 +92,15 @@ class Tracer(Context):
             self._branches.resume()
             return self._accesses.receive_results(instruction)
         return self._values.log(instruction)
+
+    def require(
+        self, usual: Val, instruction: Instruction, status: Status, detail: builder.Operand = 0
+    ) -> None:
+        if status is Status.WRAPPED:  # which is found before there is an access to log
+            with self.unless(usual):
+                offsets = [Use(each, source=Source("address")) for each in sources_of(instruction)]
+                self._recorder.merged(instruction, offsets)
+        super().require(usual, instruction, status, detail)
 
     # Other instructions than ACCESSES work out their own addresses, between meetings of the warp.
 
