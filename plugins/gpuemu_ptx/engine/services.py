@@ -87,18 +87,18 @@ def _printf(scene: Scene, template: int, arguments: int) -> int:
         _LIBC.snprintf(text, ctypes.c_size_t(len(text)), shape, columns, digits, value)
         return text.raw[:-1]
 
-    if not template:
+    if not template or scene.output is discard:
         return -1
     _deliver(scene, _CONVERSION.sub(converted, _string(scene, template)))
     return count
 
 
 def discard(text: bytes) -> None:
-    """The `output` of a launch that only repeats another."""
+    """The `output` of a launch that only repeats another. Its prints are not even formatted."""
 
 
 def _deliver(scene: Scene, text: bytes) -> None:
-    if scene.output is discard or not is_in_a_call():
+    if not is_in_a_call():
         return scene.output(text)
     printer = scene.culprit
     if printing.is_watched(printer.block):
