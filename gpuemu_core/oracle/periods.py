@@ -49,19 +49,28 @@ class Axis:
     name: str
     size: int
     hit: np.ndarray  # the indices that hold a wrong element
-    lanes: Lanes | None  # which hold every one of those
+    judged: np.ndarray  # for each index, whether any of its elements was
+    lanes: Lanes | None  # which hold all of `hit`
+
+    @property
+    def possible(self) -> np.ndarray:
+        """The indices at which an error could have been found, given the lanes."""
+        return np.flatnonzero(self.judged & self.lanes.mask(self.size) if self.lanes else self.judged)
+
+
+def axis_names(known: Sequence[str], rank: int) -> Sequence[str]:
+    return known if len(known) == rank else [f"axis {index}" for index in range(rank)]
 
 
 def surveyed(wrong: np.ndarray, judged: np.ndarray, names: Sequence[str]) -> list[Axis]:
     """The result's axes. Those along which the errors recur only when they are flattened come as one."""
-    rank = wrong.ndim
-    names = names if len(names) == rank else [f"axis {index}" for index in range(rank)]
+    rank, names = wrong.ndim, axis_names(names, wrong.ndim)
 
     def along(start: int, stop: int) -> Axis:
         others = (*range(start), *range(stop, rank))
         hit, seen = np.flatnonzero(wrong.any(axis=others)), judged.any(axis=others).ravel()
         name = names[start] if stop - start == 1 else f"({', '.join(names[start:stop])}) flattened"
-        return Axis(name, seen.size, hit, _lanes(hit, seen, wrong.shape[start:stop]))
+        return Axis(name, seen.size, hit, seen, _lanes(hit, seen, wrong.shape[start:stop]))
 
     axes = [along(index, index + 1) for index in range(rank)]
     for start, stop in dict.fromkeys([(0, rank), (0, rank - 1), (1, rank)]):
@@ -74,8 +83,10 @@ def surveyed(wrong: np.ndarray, judged: np.ndarray, names: Sequence[str]) -> lis
 
 def _lanes(hit: np.ndarray, judged: np.ndarray, shape: Sequence[int]) -> Lanes | None:
     """`shape` is that of the axes that were flattened into these indices."""
-    if len(hit) < 3 or len(hit) == (span := int(hit[-1] - hit[0]) + 1):
+    if not len(hit) or len(hit) == (span := int(hit[-1] - hit[0]) + 1):
         return None
+    if len(shape) == 1 and judged.all() and (lanes := _whole_ends(hit, judged.size)):
+        return lanes
     sample = hit if len(hit) <= _SAMPLE else np.random.default_rng(0).choice(hit, _SAMPLE)
     periods = {p for p in (*_PERIODS, *_distances(hit)) if 1 < p < span}
     if len(shape) > 1:  # Whole rows are for the other axes to tell.
@@ -95,6 +106,19 @@ def _lanes(hit: np.ndarray, judged: np.ndarray, shape: Sequence[int]) -> Lanes |
     }
     best = min(chances, key=chances.__getitem__, default=None)
     return best if best and chances[best] < CHANCE else None
+
+
+def _whole_ends(hit: np.ndarray, size: int) -> Lanes | None:
+    """The first or last lanes of every tile, and nothing else. Two tiles can be enough to show that."""
+    start, length = int(hit[0]), int((np.diff(hit) > 1).argmax()) + 1
+    period = int(hit[length]) - start
+    if (period * length).bit_count() > 1 or start not in (0, period - length):
+        return None
+    lanes = Lanes(period, ((start, length),))
+    # Of all the ways to choose as many indices, about two are such a pattern.
+    is_rare = math.log(2 / math.comb(size, min(len(hit), size - len(hit), 8))) < CHANCE
+    is_whole = np.array_equal(np.flatnonzero(lanes.mask(size)), hit)
+    return lanes if is_rare and is_whole and lanes.share <= _MOST_SHARE else None
 
 
 def _distances(hit: np.ndarray) -> list[int]:

@@ -12,8 +12,9 @@ import numpy as np
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.text import visible
 from gpuemu_core.model.explanation import Picture
+from gpuemu_core.oracle.periods import axis_names
 from gpuemu_core.pictures.levels import RIGHT, Graded, graded
-from gpuemu_core.pictures.overview import clearest_axes, overview
+from gpuemu_core.pictures.overview import overview
 
 _MAP_HEIGHT, _MAP_WIDTH = 32, 128
 _FAVOUR = 32  # A drawn axis is cut only when it is so many times longer than each of the others.
@@ -24,10 +25,11 @@ def excerpt(picture: Picture, most: int) -> dict[str, Any]:
     comparison = picture.comparison
     found, shape = graded(comparison), comparison.actual.shape
     rank, wrong = len(shape), found.levels > RIGHT
-    names = picture.axes if len(picture.axes) == rank else [f"axis {index}" for index in range(rank)]
-    drawn = clearest_axes(wrong) if rank > 1 else tuple(range(rank))
-    window = _window(shape, found.worst or (0,) * rank, drawn, most)
+    names = axis_names(picture.axes, rank)
     tile = picture.tile if len(picture.tile) == rank else [0] * rank
+    # The last two axes, of those along which a tile runs if there are such.
+    drawn = sorted(sorted(range(rank), key=lambda at: (shape[at] > 1, tile[at] > 1))[-2:])
+    window = _window(shape, found.worst or (0,) * rank, drawn, most)
     arrays = {"scores": found.scores, "levels": found.levels} | {
         name: getattr(comparison, name) for name in ("actual", "expected", "budget")
     }

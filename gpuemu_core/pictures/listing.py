@@ -19,6 +19,7 @@ class Row:
     number: int
     text: str
     rank: int | None = None  # among the suspects
+    start: Row | None = None  # where the marked statement that this line goes on with begins
     links: list[Link] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
@@ -43,7 +44,11 @@ def listings(causes: Causes, sources: Mapping[str, str]) -> dict[str, Listing]:
     marked: dict[str, dict[int, Row]] = defaultdict(dict)
 
     def row(line: Line) -> Row:
-        return marked[line.file].setdefault(line.line, Row(line.line, line.text))
+        rows = marked[line.file]
+        first = rows.setdefault(line.line, Row(line.line, line.text))
+        for number in range(line.line + 1, line.last + 1) if line.file in sources else ():
+            rows.setdefault(number, Row(number, "")).start = first
+        return first
 
     for rank, suspect in enumerate(causes.suspects, 1):
         row(suspect.line).rank = row(suspect.line).rank or rank

@@ -12,7 +12,9 @@ import numpy as np
 from gpuemu_core.oracle.periods import Axis, surveyed
 from gpuemu_core.pictures.levels import RIGHT, UNJUDGED, Graded, Grid, gridded
 
-_CLEARER = 0.75  # Other axes than the last two are drawn if they mark less than this share of as much.
+_CLEARER = (
+    0.75  # The last two axes are drawn, unless errors cover less than this times as much of two others.
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Scale:
         return indices % self.extent // self.step
 
     def __str__(self) -> str:
-        folded = f" modulo {self.modulus}" if self.modulus else ""
-        return f"{self.name} 0 to {self.size - 1}{folded}" + f", {self.step} to a cell" * (self.step > 1)
+        notes = [f"0 to {self.size - 1}", *[f"modulo {self.modulus}"] * bool(self.modulus)]
+        return f"{self.name} ({', '.join(notes + [f'{self.step} to a cell'] * (self.step > 1))})"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Overview:
         parts = [
             f"{side}: {scale}" for side, scale in (("down", self.rows), ("across", self.columns)) if scale
         ]
-        return parts + [f"overlaid: all of {', '.join(self.overlaid)}"] * bool(self.overlaid)
+        return parts + [f"overlaid: {', '.join(self.overlaid)}"] * bool(self.overlaid)
 
 
 def overview(found: Graded, names: Sequence[str], height: int, width: int) -> Overview:
@@ -64,14 +66,13 @@ def overview(found: Graded, names: Sequence[str], height: int, width: int) -> Ov
         down = across = 0
         rows, columns = _wrapped(axes[0], height, width)
     else:
-        down, across = clearest_axes(levels > RIGHT)
+        down, across = _clearest_axes(levels > RIGHT)
         rows, columns = _scale(axes[down], height), _scale(axes[across], width)
 
-    def cells(index: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        return rows.cells(index[down]), columns.cells(index[across])
-
-    grid = gridded(levels, *cells(np.indices(levels.shape, sparse=True)))
-    row, column = cells(np.array(np.unravel_index(found.scores.argmax(), levels.shape)))  # type: ignore[arg-type]
+    every = np.indices(levels.shape, sparse=True)
+    grid = gridded(levels, rows.cells(every[down]), columns.cells(every[across]))
+    worst = np.array(np.unravel_index(found.scores.argmax(), levels.shape))
+    row, column = rows.cells(worst[down]), columns.cells(worst[across])
     return Overview(
         grid,
         rows if len(grid.levels) > 1 else None,
@@ -81,10 +82,9 @@ def overview(found: Graded, names: Sequence[str], height: int, width: int) -> Ov
     )
 
 
-def clearest_axes(wrong: np.ndarray) -> tuple[int, int]:
+def _clearest_axes(wrong: np.ndarray) -> tuple[int, int]:
     """The two axes on which the errors, seen through all the others, cover least."""
-    long = [index for index, size in enumerate(wrong.shape) if size > 1]
-    pairs = list(itertools.combinations(long if len(long) > 1 else range(wrong.ndim), 2))
+    pairs = list(itertools.combinations(range(wrong.ndim), 2))
 
     def cover(pair: tuple[int, int]) -> float:
         seen = wrong.any(axis=tuple(set(range(wrong.ndim)) - set(pair)))

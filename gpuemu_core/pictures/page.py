@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 from importlib import resources
-from pathlib import PurePath
 
 from markupsafe import Markup
 
@@ -21,7 +20,7 @@ MOST_ELEMENTS = 2**17  # of each picture. One takes at most 44 bytes, so a pictu
 
 def page(explanation: Explanation) -> str:
     templates = html_templates("gpuemu_core.pictures")
-    templates.filters |= {"seed": format_seed, "base_name": lambda file: PurePath(file).name}
+    templates.filters["seed"] = format_seed
     style, script = _asset("page.css"), _asset("page.js")
     pictures = [picture for picture in explanation.pictures if picture.comparison.actual.size]
     return templates.get_template("page.html").render(

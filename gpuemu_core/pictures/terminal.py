@@ -7,15 +7,15 @@ from gpuemu_core.model.explanation import Picture
 from gpuemu_core.pictures.levels import ABSENT, STEPS, graded
 from gpuemu_core.pictures.overview import Overview, Scale, overview
 
-_HEIGHT, _WIDTH = 12, 64
+_HEIGHT, _WIDTH, _LINE = 12, 64, 72
 _TICK = 16  # cells between the numbers above the map
 _WORST = "@"
 _MEANINGS = {  # one for each level
     "?": "not judged",
     ".": "right",
-    "O": f"over {STEPS[0]}x budget",
-    "X": f"over {STEPS[1]}x",
-    "W": f"over {STEPS[2]}x",
+    "O": f">{STEPS[0]}x budget",
+    "X": f">{STEPS[1]}x",
+    "W": f">{STEPS[2]}x",
     "N": "NaN or inf",
 }
 
@@ -29,10 +29,11 @@ def drawn(picture: Picture) -> list[str]:
     rows = _rows(view)
     labels = [str(row * view.rows.step) if view.rows else "" for row in range(len(rows))]
     margin = max(map(len, labels))
-    lines = [head, *filter(None, [visible("; ".join(view.layout))])]
+    layout = [visible(part) for part in view.layout]
+    lines = [head, *(["; ".join(layout)] if 0 < len("; ".join(layout)) <= _LINE else layout)]
     lines += [f"{'':{margin}}  {_ruler(view.columns, len(rows[0]))}"] if view.columns else []
     lines += [f"{label:>{margin}} |{row}|" for label, row in zip(labels, rows, strict=True)]
-    return [*lines, _legend("".join(rows))]
+    return [*lines, _legend("".join(rows), int(view.grid.levels[view.worst]) if view.worst else None)]
 
 
 def _rows(view: Overview) -> list[str]:
@@ -50,7 +51,9 @@ def _ruler(scale: Scale, cells: int) -> str:
     return "".join(f"{cell * scale.step:<{_TICK}}" for cell in range(0, cells, _TICK)).rstrip()
 
 
-def _legend(cells: str) -> str:
-    meanings = {**_MEANINGS, _WORST: "worst"}
-    parts = [f"{mark} {meaning}" for mark, meaning in meanings.items() if mark in cells.upper()]
-    return "  ".join(parts + ["(lower case: half the cell or less)"] * (cells != cells.upper()))
+def _legend(cells: str, worst_level: int | None) -> str:
+    parts = [f"{mark} {meaning}" for mark, meaning in _MEANINGS.items() if mark in cells.upper()]
+    if worst_level is not None:
+        mark, meaning = list(_MEANINGS.items())[worst_level]
+        parts.append(f"{_WORST} worst" + f", {meaning}" * (mark not in cells.upper()))
+    return "  ".join(parts + ["lower case: at most half the cell"] * (cells != cells.upper()))

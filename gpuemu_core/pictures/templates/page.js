@@ -1,7 +1,7 @@
 // Draws what excerpt.py gives. Text enters the page only as `textContent`, an attribute, or paint on a canvas.
 const RIGHT = 1, NOT_FINITE = 5;
 const DOWN = 0, ACROSS = 1;
-const MARGIN = { left: 44, top: 32, right: 10, bottom: 10 };
+const MARGIN = { left: 44, top: 32, right: 14, bottom: 12 };
 const MOST_HEIGHT = 320, LARGEST_CELL = 44, SMALLEST_CELL = 2, LEAST_VIEW = 8;
 const ARRAYS = {
   float32: Float32Array, float64: Float64Array, int8: Int8Array, int16: Int16Array, int32: Int32Array,
@@ -75,13 +75,21 @@ function cellOf(spans, index) {
   return isInside && offsetOf(indexAt(spans, cell)) === offsetOf(index) ? cell : null;
 }
 
-function spelt(value, digits) {
-  return typeof value === "bigint" || !Number.isFinite(value) ? String(value) : short(value, digits);
+/** An element of the picture's expected or actual values, in no more digits than tell it from its neighbours. */
+function spelt(values, offset) {
+  const value = values[offset];
+  if (picture.dtype === "bool") return String(Boolean(value));
+  if (!picture.dtype.includes("float")) return String(value);
+  if (!Number.isFinite(value)) return String(value).replace("Infinity", "inf");
+  if (picture.dtype === "float64") return String(value);
+  // A reference is held wider than the result, and shows as many digits as the result can.
+  const isExact = (digits) => values instanceof Float32Array && Math.fround(value.toPrecision(digits)) === value;
+  return short(value, [6, 7, 8].find(isExact) ?? 9);
 }
 
 function short(value, digits) {
   const rounded = Number(value.toPrecision(digits)), size = Math.abs(rounded);
-  return size && (size < 1e-4 || size >= 10 ** Math.max(digits, 6)) ? rounded.toExponential() : String(rounded);
+  return size && (size < 1e-4 || size >= 10 ** Math.max(digits, 5)) ? rounded.toExponential() : String(rounded);
 }
 
 // Painting
@@ -116,7 +124,9 @@ const plotWidth = (canvas) => canvas.clientWidth - MARGIN.left - MARGIN.right;
 class Plot {
   constructor(canvas, rows, columns, mostHeight, largestCell) {
     const width = Math.min(plotWidth(canvas), columns * largestCell * 2);
-    const height = Math.min(mostHeight, Math.max(rows * Math.min(width / columns, largestCell), Math.min(rows * 28, mostHeight / 2), rows * SMALLEST_CELL));
+    // Cells are square, unless that would leave a sliver of a picture.
+    const square = rows * clamp(width / columns, SMALLEST_CELL, largestCell);
+    const height = clamp(square, Math.min(rows * 28, mostHeight / 2), mostHeight);
     Object.assign(this, { rows, columns, cellWidth: width / columns, cellHeight: height / rows });
     this.pen = cleared(canvas, Math.ceil(height) + MARGIN.top + MARGIN.bottom);
   }
@@ -190,7 +200,8 @@ function drawTiles(plot, spans) {
     // Lines closer than this would hide the cells.
     if (!axis?.tile || axis.tile * (side === DOWN ? plot.cellHeight : plot.cellWidth) < 6) return;
     for (let cell = axis.tile - (start % axis.tile); cell < count; cell += axis.tile) {
-      plot.fill(theme.ink, side === DOWN ? [left, plot.y(cell) - 0.5, width, 1] : [plot.x(cell) - 0.5, top, 1, height]);
+      const line = side === DOWN ? [left, plot.y(cell), width + 6, 1] : [plot.x(cell), top, 1, height + 6];
+      plot.fill(theme.mark, line);
     }
   });
 }
@@ -204,7 +215,10 @@ function drawPanels() {
   const shade = (value) =>
     Number.isFinite(value) ? theme.ramp[Math.round(64 + 64 * clamp(value / reach, -1, 1))] : theme.levels[NOT_FINITE];
   const worst = picture.worst && cellOf(spans, picture.worst), chosen = cellOf(spans, picture.chosen);
-  const heading = spans.flatMap(({ axis }, side) => (axis ? [`${axis.name} ${"↓→"[side]}`] : []));
+  const heading = spans.flatMap(({ axis, start, count }, side) => {
+    const part = count < axis?.size ? `: ${start} to ${start + count - 1} of ${axis.size}` : "";
+    return axis ? [`${"↓→"[side]} ${axis.name}${part}`] : [];
+  });
   for (const panel of panels) {
     const plot = new Plot(panel.canvas, rows, columns, MOST_HEIGHT, LARGEST_CELL);
     offsets.forEach((offset, at) => {
@@ -227,7 +241,7 @@ function drawPanels() {
 function reachOf(values, offsets) {
   const sizes = Float64Array.from(offsets, (offset) => Math.abs(Number(values[offset])));
   const sorted = sizes.filter((size) => size && Number.isFinite(size)).sort();
-  return sorted[Math.floor(sorted.length * 0.98)];
+  return sorted[Math.floor(sorted.length * 0.95)];
 }
 
 function drawMap() {
@@ -269,13 +283,11 @@ function drawSlider(axis, at, span) {
 
 function readOut(index) {
   const offset = offsetOf(index), level = picture.levels[offset], score = picture.scores[offset];
-  const digits = /^(b?float(32|16|8)|bool)/.test(picture.dtype) ? 8 : 16;
-  const value = (number) => (picture.dtype === "bool" ? String(Boolean(Number(number))) : spelt(number, digits));
   const size = Number.isFinite(score) && level < NOT_FINITE ? `, ${short(score, 3)}× its budget` : "";
   const facts = [
     ["", `${picture.name}[${index.join(", ")}]`],
-    ["expected ", value(picture.expected[offset])],
-    ["actual ", value(picture.actual[offset])],
+    ["expected ", spelt(picture.expected, offset)],
+    ["actual ", spelt(picture.actual, offset)],
     ...(level ? [["budget ", `± ${short(picture.budget[offset], 2)}`]] : []),
     ["", level ? (level > RIGHT ? "wrong" : "right") + size : "not judged"],
   ];
@@ -312,6 +324,7 @@ function choose(index) {
 function controlOf(axis, at) {
   const control = find("#axis").content.firstElementChild.cloneNode(true);
   const select = find("select", control), slider = find("input", control);
+  control.hidden = axis.size === 1 && !picture.drawn.includes(at);
   find("b", control).textContent = axis.name;
   select.ariaLabel = `How ${axis.name} is drawn`;
   select.onchange = () => {
@@ -335,12 +348,12 @@ function controlOf(axis, at) {
 function show(next) {
   picture = next;
   const { axes, name, dtype, wrong, wrongKept } = picture, total = product(axes.map((axis) => axis.size));
-  const cut = axes.filter((axis) => kept(axis) < axis.size).map((axis) => `${axis.name} ${axis.start} to ${axis.stop - 1}`);
+  const cut = axes.filter((axis) => kept(axis) < axis.size).map((axis) => `${axis.name} from ${axis.start} to ${axis.stop - 1}`);
   find("#summary").textContent =
     `${name}[${axes.map((axis) => axis.size).join(", ")}], ${dtype}: ${counted(wrong)} of ${counted(total)} elements wrong`;
   find("#left-out").hidden = !cut.length;
   find("#left-out").textContent =
-    `To keep this page small, it holds the values of ${cut.join(", ")} only: ${counted(picture.levels.length)} elements, ` +
+    `To keep this page small, it holds the values of ${cut.join(" and ")} only: ${counted(picture.levels.length)} elements, ` +
     `with ${counted(wrongKept)} of the ${counted(wrong)} that are wrong. The map of the whole result leaves nothing out.`;
   find("#tile").hidden = !axes.some((axis) => axis.tile);
   find("#tile span").textContent = `tiles of ${axes.map((axis) => axis.tile).join(" × ")}, each from one store`;

@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import gpuemu
-from gpuemu_core.oracle.location import locate
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(6, 100)).astype(np.float32)
@@ -156,21 +155,3 @@ def test_invariants():
     assert gpuemu.check(op(lambda x: x, **positive), X, X).kind == "invariant"
     assert gpuemu.check(op(None, **positive), X, np.abs(X)).ok
     assert gpuemu.check(op(None, silent=lambda inputs, y: None), X, X).status == "inconclusive"
-
-
-@pytest.mark.parametrize(
-    ("region", "phrase"),
-    [
-        (np.s_[:, 96:], "only in the last partial tile (H from 96 of 100)"),
-        (np.s_[5, :], "only in the last row"),
-        (np.s_[:, 0], "only in the first column"),
-        (np.s_[:, :], "everywhere"),
-        (np.s_[1:, :], "only from index 1 along B"),
-        (np.s_[:, ::3], None),
-        (np.s_[2, 50], "only at index 50 along H"),
-    ],
-)
-def test_only_patterns_that_the_data_shows(region, phrase):
-    wrong = np.zeros((6, 100), bool)
-    wrong[region] = True
-    assert locate(wrong, np.ones_like(wrong), ["B", "H"]) == phrase

@@ -1,0 +1,1 @@
+from tests.browser import browser, show  # noqa: F401
