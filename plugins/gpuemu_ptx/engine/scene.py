@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from gpuemu_core.sdk.basics import KernelFault, Kind
+from gpuemu_core.sdk.showing import short_path
 from gpuemu_device.launches import Grid
 from gpuemu_device.sanitizer.selection import Selection
 from gpuemu_ptx.engine.image import Image, SharedSlot
@@ -34,11 +32,7 @@ def spelt(index: Sequence[int]) -> str:
 
 
 def line_of(place: Place) -> str:
-    """Short where the file is below the working directory."""
-    file = place.file
-    with suppress(ValueError, OSError):
-        file = str(Path(os.path.normpath(file)).relative_to(Path.cwd()))
-    return f"{file}:{place.line}"
+    return f"{short_path(place.file)}:{place.line}"
 
 
 def _callers(site: SiteInfo) -> str:
