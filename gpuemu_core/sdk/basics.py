@@ -1,4 +1,4 @@
-"""Errors, dtypes, files, settings, child processes and hooks."""
+"""Errors, dtypes, files, settings, templates, child processes and hooks."""
 
 from gpuemu_core.base import dtypes
 from gpuemu_core.base.children import HEARTBEAT, Child, Ended, Server, ending, serve
@@ -36,5 +36,6 @@ from gpuemu_core.base.settings import (
     parse_value,
     read_json,
 )
+from gpuemu_core.base.templates import html_templates
 from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl, manager
 from gpuemu_core.project.probes import probed, require_extra

@@ -1,7 +1,6 @@
 """Running campaigns, case folders, candidates, the store and the gate."""
 
 from gpuemu_core.base.cores import cores
-from gpuemu_core.base.text import visible
 from gpuemu_core.candidates.bench import Bench
 from gpuemu_core.candidates.tasks import Report, Task
 from gpuemu_core.ci.model import LABELS, Entry, Run

@@ -4,26 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 
-import jinja2
-from markupsafe import Markup
-
-from gpuemu_core.sdk.campaigns import LABELS, MEANINGS, Run, visible
+from gpuemu_core.sdk.basics import html_templates
+from gpuemu_core.sdk.campaigns import LABELS, MEANINGS, Run
 from gpuemu_core.sdk.kernels import LEADING, Header, format_seed
 from gpuemu_report import plots
 
 
 def render(run: Run, fingerprint: str | None = None) -> bytes:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("gpuemu_report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        # Escaping leaves direction marks and control characters, with which a name could pose as another.
-        finalize=lambda value: value if isinstance(value, Markup) else visible(value),
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment = html_templates("gpuemu_report")
     environment.filters |= {
         "seed": format_seed,
         "where": where,

@@ -21,12 +21,12 @@ def gpuemu_commands(app: typer.Typer) -> None:
 
 @hookimpl
 def gpuemu_ci_reporter(key: Path | None) -> Callable[[Mapping[str, Any]], bytes]:
-    require_extra("report", "jinja2", *(["cryptography"] if key else []))
     from gpuemu_core.sdk.campaigns import Run
     from gpuemu_report.page import render
 
     if key is None:
         return lambda data: render(Run.from_json(data))
+    require_extra("report", "cryptography")
     from gpuemu_report import keys, signatures
 
     private = keys.load_private(key)
