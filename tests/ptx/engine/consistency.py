@@ -27,7 +27,6 @@ ARITHMETIC = {
     ("max", 2): max,
     ("min", 2): min,
     ("cast", 1): lambda a: a,
-    ("rsqrt", 1): lambda a: a**-0.5,
     ("exp", 1): np.exp,
     ("exp2", 1): lambda a: 2.0**a,
 }

@@ -36,8 +36,9 @@ def floats(values, dtype=np.float32):
 
 
 def begun(grid, room=1 << 24, focus=None):
-    trace = Trace(room, {0: frozenset(focus or ())}, whole=0 if focus is not None else grid)
-    return trace, trace.begin("kernel", Place("", 0), (grid, 1, 1), ())
+    work = (trace := Trace(room)).begin("kernel", Place("", 0), (grid, 1, 1), ())
+    work.focus = focus and frozenset(focus)
+    return trace, work
 
 
 def traced(kernel, grid, block, *arguments, flags=(), **options):
@@ -172,6 +173,13 @@ def test_a_reduction_is_followed_through_a_loop_shuffles_and_shared_memory():
     (branch,) = [each for each in inputs(end, "condition") if each.instruction.word == "loop"]
     assert (branch.instruction.place, behind(branch)) == (line_of("// trips"), ["104 < 100 is False"])
     assert check(trace, [store])["sum"] == 100 + 62
+
+
+@pytest.mark.parametrize(("n", "test"), [(0, "0 < 0 is False"), (2, "2 < 2 is False")])
+def test_a_loop_leaves_its_variable_to_the_test_that_ended_it(n, test):
+    trace = traced("repeats", 1, 1, floats([2, 3]), y := floats([0]), n)
+    kept = having(chain(trace, [store_of(trace, y, 0)], ["value"]), "select")[0]
+    assert (kept.values[0], behind(inputs(kept, "condition")[0])) == (y.values[0], [test])
 
 
 @BUILDS
@@ -337,6 +345,15 @@ def test_a_guard_is_a_condition_and_what_it_turns_off_is_an_idle_row():
     assert [spelt(each) for step in off[1:3] for each in inputs(step, "condition")] == ["2 < 2 is False"] * 2
 
 
+def test_a_constant_in_a_register_keeps_its_bits():
+    kernel = written(
+        """ld.param.u64 %d1, [y]; mov.b32 %r0, 1065353216; mov.f32 %r1, 3;
+        add.f32 %r2, %r0, %r1; st.global.b32 [%d1], %r2;"""
+    )
+    trace = traced(kernel, 1, 1, 0, y := floats([0]))
+    assert [each.values[0] for each in chain(trace, stores_to(trace, y.buffer), ["value"])] == [4, 4, 1, 3]
+
+
 def test_bulk_copies_are_followed_element_by_element():
     kernel = written(
         """.shared .align 16 .b8 tile[32]; .shared .align 8 .b64 landed;
@@ -386,7 +403,7 @@ def test_when_room_runs_low_the_stores_go_last(entries, is_cut):
     ("suite", "case"),
     [
         pytest.param(suite, case, id=f"{suite}-{case.name}")
-        for suite, step in (("threads", 6), ("matrices", 4))
+        for suite, step in (("threads", 3), ("matrices", 4))
         for case in harness.cases_of(suite)[::step]
     ],
 )

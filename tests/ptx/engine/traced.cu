@@ -24,6 +24,13 @@ extern "C" __global__ void row_sums(const float* x, float* y, int width) {
   if (threadIdx.x == 0) y[blockIdx.x] = fmaxf(partial[0], partial[1]);
 }
 
+extern "C" __global__ void repeats(const float* x, float* y, int n) {
+  float total = 1.f;
+#pragma unroll 1
+  for (int k = 0; k < n; ++k) total *= x[k];
+  *y = total;
+}
+
 extern "C" __global__ void stops_short(const float* x, float* y, float* z, int n) {
   int i = threadIdx.x;
   z[i] = 1.f;

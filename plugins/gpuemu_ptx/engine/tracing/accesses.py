@@ -1,8 +1,7 @@
-"""Logging loads, stores, atomics and copies, and the parameters of calls."""
+"""Logging loads, stores, atomics and copies."""
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 from gpuemu_core.sdk.traces import Action
@@ -10,28 +9,26 @@ from gpuemu_device.llvm import builder
 from gpuemu_device.llvm.builder import Val
 from gpuemu_ptx.analysis.flow import address_of, registers_in, results_of
 from gpuemu_ptx.engine.context import WINDOWS
-from gpuemu_ptx.engine.frames import call_area
 from gpuemu_ptx.engine.image import element_type, vector_length
-from gpuemu_ptx.engine.layout import CODE_WINDOW, SHARED_SLOT_SHIFT, WINDOW_SHIFT, Mark, Space
+from gpuemu_ptx.engine.layout import SHARED_SLOT_SHIFT, WINDOW_SHIFT, Mark, Space
 from gpuemu_ptx.engine.operands import BadOperand, members
-from gpuemu_ptx.engine.rules.calls import operands_of
 from gpuemu_ptx.engine.rules.memory import UPDATES
+from gpuemu_ptx.engine.tracing.areas import Areas
 from gpuemu_ptx.engine.tracing.meanings import element_of, is_float
-from gpuemu_ptx.engine.tracing.notes import Kind, Note, Source
+from gpuemu_ptx.engine.tracing.notes import ADDRESS, SAME_BITS, Kind, Note
 from gpuemu_ptx.engine.tracing.recorder import Recorder, Use
 from gpuemu_ptx.engine.tracing.values import Made
-from gpuemu_ptx.syntax.model import BITS, Address, Instruction, Integer, Operand, Register, Symbol, Variable
+from gpuemu_ptx.syntax.model import BITS, Address, Instruction, Integer, Operand, Register, Symbol
 from gpuemu_ptx.syntax.names import parameter_names
 
 ACCESSES = ("ld", "ldu", "st", "atom", "red")
 MADE = Mark.LOCATED | Mark.ACTIVE
-_ADDRESS, _SAME_BITS = Source("address"), Source(shift=0)
-_WORD_BITS = 32
+WORD_BITS = 32
 
 
 class Accesses:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._context = recorder, recorder.context
+    def __init__(self, recorder: Recorder, areas: Areas) -> None:
+        self._recorder, self._context, self._areas = recorder, recorder.context, areas
         self._loads: list[Val] = []  # the rows of the instruction under way, by element
         self._stores: list[tuple[Val, Val | None]] = []  # with what is stored; an atomic does not know yet
 
@@ -53,12 +50,12 @@ class Accesses:
                 self._loads.append(self.open(note, operand, own, marks))
             if name == "st":
                 stored = _element(data[0], at, count)
-                note, use = self._of_element(instruction, "store", stored), Use(stored, type, _SAME_BITS)
+                note, use = self._of_element(instruction, "store", stored), Use(stored, type, SAME_BITS)
                 value = context.read(stored, type).value
                 self._stores.append((self.open(note, operand, own, marks | Mark.WRITES, use), value))
             elif name in ("atom", "red"):
                 given = [_element(each, at, count) for each in data[: 1 + ("cas" in instruction.modifiers)]]
-                uses = [Use(each, type, _SAME_BITS) for each in given]
+                uses = [Use(each, type, SAME_BITS) for each in given]
                 use = recorder.merged(instruction, uses) if len(uses) > 1 else uses[0]
                 note = self._of_element(instruction, "atomic", given[-1])
                 self._stores.append((self.open(note, operand, own, marks | Mark.WRITES, use), None))
@@ -71,7 +68,7 @@ class Accesses:
                 value or context.take_back(f"i{BITS[element_type(instruction) or 'b8']}", count)[at].value
             )
             self.close(row, updated)
-        if not self._loads:
+        if not (self._loads or self._stores):
             return self._arguments(instruction)
         made = []
         for at, row in enumerate(self._loads):
@@ -106,7 +103,7 @@ class Accesses:
         """Gives the row of an access that is about to be made. The address is generic."""
         recorder, base = self._recorder, operand.base if isinstance(operand, Address) else None
         rows: list[Val] = []
-        origin = Use(base if isinstance(base, Register) else self._context.fn.word(0), "u64", _ADDRESS)
+        origin = Use(base if isinstance(base, Register) else self._context.fn.word(0), "u64", ADDRESS)
         number = recorder.bind(note, [origin, *filter(None, [value])], rows)
         return recorder.call("trace_access", number, address, marks, *rows, *[0] * (2 - len(rows)))
 
@@ -130,66 +127,23 @@ class Accesses:
         type = next(filter(element_of, types), None)
         bits = min(BITS[element_of(type) or "b32"], 8 * _bytes_of(copy))
         is_update = "reduce" in copy.modifiers
-        addressing = [Use(each, source=_ADDRESS) for each in registers_in(copy.operands)]
+        addressing = [Use(each, source=ADDRESS) for each in registers_in(copy.operands)]
         addressed = recorder.merged(copy, addressing, "address")
         assert isinstance(addressed.given, Val)
-        load = self.describe(copy, "load", bits, type, sources=[_ADDRESS])
-        sources = [_ADDRESS, _SAME_BITS._replace(slot=1)]
+        load = self.describe(copy, "load", bits, type, sources=[ADDRESS])
+        sources = [ADDRESS, SAME_BITS._replace(slot=1)]
         action: Action = "atomic" if is_update else "store"
         store = self.describe(copy, action, bits, type, sources=sources, has_value=not is_update)
         first, _ = map(recorder.number, (load, store))
         for name, word in (("offer", addressed.given), ("copy_note", first), ("copy_element", bits // 8)):
             recorder.word(name).store(self._context.fn.word(word))
 
-    def receive_arguments(self) -> None:
-        """Those that come in registers, and those that are copied to local memory."""
-        context, recorder = self._context, self._recorder
-        for variable in () if context.function.is_kernel else context.function.parameters:
-            first, address = context.flow.body[0], self._own_parameter(variable)
-            if variable.space == "reg":
-                register = Register(variable.name, variable.type)
-                recorder.row_of(register).set(self._pass(first, "load", register, address))
-            elif variable.name in context.frame.offsets:
-                bits = min(_WORD_BITS, 8 * variable.alignment)
-                local = self.generic(context.address_of(Symbol(variable.name)), Space.LOCAL)
-                load, store = (
-                    self.describe(first, each, bits, None, has_value=False) for each in ("load", "store")
-                )
-                for at in range(0, variable.size, bits // 8):
-                    row = self.open(load, None, address + at, MADE)
-                    self.open(store, None, local + at, MADE | Mark.WRITES, Use(row, source=_SAME_BITS))
-
-    def give_results(self, leave: Instruction) -> None:
-        for variable in (each for each in self._context.function.results if each.space == "reg"):
-            self._pass(leave, "store", Register(variable.name, variable.type), self._own_parameter(variable))
-
-    def give_arguments(self, call: Instruction) -> None:
-        results = results_of(call)
-        for operand, address in self._areas.get(call, ()):
-            if isinstance(operand, Register) and operand not in results:
-                self._pass(call, "store", operand, self._in_call(address))
-
-    def receive_results(self, call: Instruction) -> Made:
-        results = results_of(call)
-        places = self._areas.get(call, ())[: len(results)]
-        return [
-            (each, self._pass(call, "load", each, self._in_call(at)))
-            for each, (_, at) in zip(results, places, strict=False)
-        ]
-
-    def _pass(self, instruction: Instruction, action: Action, register: Register, address: Val) -> Val:
-        note = self.describe(instruction, action, BITS[register.type], self._recorder.meaning(register))
-        stored = Use(register, register.type, _SAME_BITS) if action == "store" else None
-        row = self.open(note, None, address, MADE | Mark.WRITES * (action == "store"), stored)
-        self.close(row, self._context.registers.get(register).value)
-        return row
-
     def _of_element(self, instruction: Instruction, action: Action, data: Operand) -> Note:
         recorder, given = self._recorder, element_type(instruction) or "b8"
         type = recorder.meaning(data) or recorder.meanings.behind(
             self._context.function, address_of(instruction)
         )
-        if BITS[given] < _WORD_BITS and not is_float(type):  # the instruction knows how it is widened
+        if BITS[given] < WORD_BITS and not is_float(type):  # the instruction knows how it is widened
             type = given
         return self.describe(instruction, action, BITS[given], type)
 
@@ -201,19 +155,9 @@ class Accesses:
         context, base = self._context, operand.base
         if isinstance(base, Symbol) and base.name in context.kernel_parameters:
             return None
-        if (
-            isinstance(base, Symbol)
-            and base.name in context.passed
-            and base.name not in context.frame.offsets
-        ):
-            variable = context.variable(base.name)
-            if variable in (*context.function.results, *context.function.parameters):
-                start = self._own_parameter(variable)
-            elif (offset := self._outgoing.get(Symbol(base.name))) is not None:
-                start = self._in_call(offset)
-            else:
-                return None
-            return start + operand.offset, context.fn.word(Mark.LOCATED)
+        if isinstance(base, Symbol) and self._areas.holds(base.name):
+            start = self._areas.address_of(base.name)
+            return None if start is None else (start + operand.offset, context.fn.word(Mark.LOCATED))
         space = context.space_of(instruction)
         address = self.generic(context.address(instruction, operand, space, checks=False), space)
         undefined = (
@@ -237,34 +181,6 @@ class Accesses:
                 own = word if is_whole else f"byte {operand.offset + at * size} of {word}"
                 made.append((result, self._recorder.made(load, result, "argument", own, ())))
         return made
-
-    @cached_property
-    def _areas(self) -> dict[Instruction, list[tuple[Operand, int]]]:
-        """Where in the call's area each result and argument lies."""
-        found = {}
-        for call, _ in self._context.unit.image.calls[self._context.function]:
-            operands = [each for part in operands_of(call) for each in part]
-            variables = (
-                self._context.variable(each.name) if isinstance(each, Symbol) else None for each in operands
-            )
-            offsets, _ = call_area(each.size if each and each.space == "param" else 1 for each in variables)
-            found[call] = list(zip(operands, offsets, strict=True))
-        return found
-
-    @cached_property
-    def _outgoing(self) -> dict[Operand, int]:
-        return dict(each for places in self._areas.values() for each in places)
-
-    def _in_call(self, offset: int) -> Val:
-        return _private(self._context.call_area) + offset
-
-    def _own_parameter(self, variable: Variable) -> Val:
-        return _private(self._context.passed[variable.name][0])
-
-
-def _private(pointer: Val) -> Val:
-    """An address for a place on the thread's stack, in a window where no memory is."""
-    return pointer.cast("ptrtoint", "i64") & (1 << WINDOW_SHIFT) - 1 | CODE_WINDOW
 
 
 def _element(operand: Operand, at: int, count: int) -> Operand:

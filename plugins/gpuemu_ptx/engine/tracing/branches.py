@@ -10,9 +10,8 @@ from gpuemu_ptx.analysis.flow import results_of
 from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.engine.image import Image
 from gpuemu_ptx.engine.tracing.control import Control, Way
-from gpuemu_ptx.engine.tracing.notes import Kind, Source
+from gpuemu_ptx.engine.tracing.notes import CONDITION, SAME_BITS, Kind
 from gpuemu_ptx.engine.tracing.recorder import Recorder, Use
-from gpuemu_ptx.engine.tracing.values import CONDITION
 from gpuemu_ptx.syntax.model import BITS, Function, Instruction, Register
 
 
@@ -91,7 +90,7 @@ class Branches:
 
     def _keep(self, origin: Instruction, register: Register, branch: Val, copying: Val | int = 0) -> None:
         recorder, row = self._recorder, self._recorder.row_of(register)
-        sources = [Source(shift=0), CONDITION._replace(slot=1)]
+        sources = [SAME_BITS, CONDITION._replace(slot=1)]
         bits, type = BITS[register.type], recorder.meaning(register)
         number = recorder.number(recorder.describe(origin, "select", "kept", bits, type, sources=sources))
         value = self._context.registers.get(register).value

@@ -12,6 +12,7 @@ from gpuemu_ptx.analysis.graphs import closure
 from gpuemu_ptx.analysis.provenance import Provenance
 from gpuemu_ptx.arithmetic.table import operation
 from gpuemu_ptx.engine.image import Image, element_type
+from gpuemu_ptx.engine.linking import bits_of
 from gpuemu_ptx.engine.matrices.rules import is_product, product_of
 from gpuemu_ptx.engine.operands import members
 from gpuemu_ptx.engine.rules.calls import operands_of
@@ -70,6 +71,13 @@ def literal_in(flow: Flow, operand: Operand) -> Integer | Float | None:
     setter = flow.only_definition(operand.name) if isinstance(operand, Register) else None
     is_alone = setter and setter.name == "mov" and setter.operands[0] == operand
     given = setter.operands[1] if setter and is_alone else operand
+    if setter and isinstance(given, Integer | Float):  # whoever reads the register takes its bits as they are
+        type = element_type(setter) or "b32"
+        return (
+            Float(bits_of(given, type), BITS[type])
+            if BITS[type] in (32, 64)
+            else Integer(bits_of(given, type))
+        )
     return given if isinstance(given, Integer | Float) else None
 
 

@@ -44,6 +44,9 @@ class Source(NamedTuple):
     literal: Literal | None = None
 
 
+SAME_BITS, ADDRESS, CONDITION = Source(shift=0), Source("address"), Source("condition")
+
+
 class Spot(NamedTuple):
     """Some bits of one of a lane's offers."""
 

@@ -133,7 +133,7 @@ class Recorder:
         context = self.context
         for given, type, source in uses:
             if not isinstance(given, Val) and (literal := literal_in(context.flow, given)):
-                value = bits_of(literal, type)
+                value = bits_of(literal, given.type if isinstance(given, Register) else type)
                 yield source._replace(literal=Literal(self._constant(note, type, source), value))
                 continue
             if isinstance(given, Special) and "clock" not in given.name and "timer" not in given.name:

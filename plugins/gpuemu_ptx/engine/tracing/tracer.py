@@ -13,10 +13,12 @@ from gpuemu_ptx.engine.context import Context
 from gpuemu_ptx.engine.image import Image
 from gpuemu_ptx.engine.layout import Space, Status, Trait
 from gpuemu_ptx.engine.tracing.accesses import ACCESSES, Accesses
+from gpuemu_ptx.engine.tracing.areas import Areas
 from gpuemu_ptx.engine.tracing.branches import Branches
+from gpuemu_ptx.engine.tracing.calls import Calls
 from gpuemu_ptx.engine.tracing.control import is_branch
 from gpuemu_ptx.engine.tracing.meanings import Meanings
-from gpuemu_ptx.engine.tracing.notes import Note, Source
+from gpuemu_ptx.engine.tracing.notes import ADDRESS, Note
 from gpuemu_ptx.engine.tracing.recorder import Recorder, Use
 from gpuemu_ptx.engine.tracing.values import Made, Values
 from gpuemu_ptx.engine.tracing.warps import MEETINGS, Warps
@@ -38,16 +40,17 @@ class Tracer(Context):
     def __init__(self, unit: Unit, function: Function, notebook: Notebook) -> None:
         super().__init__(unit, function)
         self._recorder = recorder = Recorder(self, notebook.meanings, notebook.notes)
+        areas = Areas(self)
         self._branches, self._values, self._accesses = (
             Branches(recorder),
             Values(recorder),
-            Accesses(recorder),
+            Accesses(recorder, areas),
         )
-        self._warps = Warps(recorder, self._accesses)
+        self._warps, self._calls = Warps(recorder, self._accesses), Calls(recorder, self._accesses, areas)
 
     def arrive(self) -> None:
         """Once the function has its arguments."""
-        self._accesses.receive_arguments()
+        self._calls.receive_arguments()
 
     def enter(self, block: int) -> None:
         self._branches.enter(block)
@@ -71,9 +74,9 @@ class Tracer(Context):
                 self._recorder.describe(instruction, "branch", "barrier", 1, None, has_value=False), 0
             )
         elif name == "call":
-            self._accesses.give_arguments(instruction)
+            self._calls.give_arguments(instruction)
         elif name == "ret":
-            self._accesses.give_results(instruction)
+            self._calls.give_results(instruction)
 
     def complete(self, instruction: Instruction) -> None:
         for register, row in self._results(instruction):
@@ -90,7 +93,7 @@ class Tracer(Context):
             return self._warps.end(instruction)
         if instruction.name == "call":
             self._branches.resume()
-            return self._accesses.receive_results(instruction)
+            return self._calls.receive_results(instruction)
         return self._values.log(instruction)
 
     def require(
@@ -98,7 +101,7 @@ class Tracer(Context):
     ) -> None:
         if status is Status.WRAPPED:  # which is found before there is an access to log
             with self.unless(usual):
-                offsets = [Use(each, source=Source("address")) for each in sources_of(instruction)]
+                offsets = [Use(each, source=ADDRESS) for each in sources_of(instruction)]
                 self._recorder.merged(instruction, offsets)
         super().require(usual, instruction, status, detail)
 

@@ -12,18 +12,17 @@ from gpuemu_ptx.analysis.flow import results_of, sources_of
 from gpuemu_ptx.arithmetic.forms import is_signed
 from gpuemu_ptx.arithmetic.table import Operation, operation
 from gpuemu_ptx.engine.image import element_type, vector_length
+from gpuemu_ptx.engine.linking import bits_of
 from gpuemu_ptx.engine.operands import members
 from gpuemu_ptx.engine.tracing.libraries import Exponential, exponential_at
 from gpuemu_ptx.engine.tracing.meanings import POINTER, is_float, literal_in
-from gpuemu_ptx.engine.tracing.notes import Kind, Source
+from gpuemu_ptx.engine.tracing.notes import CONDITION, SAME_BITS, Kind, Source
 from gpuemu_ptx.engine.tracing.recorder import Recorder, Use, overlapping
 from gpuemu_ptx.engine.tracing.words import Sense, gathering, sense_of, special_named, word_of
-from gpuemu_ptx.syntax.model import BITS, Instruction, Integer, Operand, Register, Special, Symbol
+from gpuemu_ptx.syntax.model import BITS, Instruction, Operand, Register, Special, Symbol
 from gpuemu_ptx.syntax.names import short_name
 
 Made = list[tuple[Register, Val]]  # results, and their rows
-CONDITION = Source("condition")
-_SAME_BITS = Source(shift=0)
 _CASTS: tuple[Action, ...] = ("move", "cast")
 _DUALS = {"and": "|", "or": "&"}
 
@@ -46,7 +45,7 @@ class Values:
         if (found := operation(instruction)) and isinstance(result := instruction.operands[0], Register):
             return [(result, self._compute(instruction, result, found))]
         if instruction.name == "cvta":
-            return self._each(instruction, "move", "cast", [Use(instruction.operands[1], "u64", _SAME_BITS)])
+            return self._each(instruction, "move", "cast", [Use(instruction.operands[1], "u64", SAME_BITS)])
         uses = [Use(each) for each in sources_of(instruction) if each is not instruction.guard]
         return self._each(instruction, "compute", word_of(instruction), uses)
 
@@ -86,7 +85,7 @@ class Values:
         rows: list[Val] = []
         first, second = (
             recorder.bind(
-                note, [Use(each, select.modifiers[-1], _SAME_BITS), Use(test, "pred", CONDITION)], rows
+                note, [Use(each, select.modifiers[-1], SAME_BITS), Use(test, "pred", CONDITION)], rows
             )
             for each in choices
         )
@@ -131,7 +130,10 @@ class Values:
             for each in _CASTS
         )
         sides = zip(cast.operands, (*found.results, *found.sources), strict=True)
-        after, before = (read(each, type).value.to("i64", is_signed(type)) for each, type in sides)
+        after, before = (  # a register may be wider than the type
+            read(each, each.type if isinstance(each, Register) else type).value.to("i64", is_signed(type))
+            for each, type in sides
+        )
         return recorder.append(before.eq(after).select(same, changed), read(result, result.type).value, rows)
 
     def _compare(self, test: Instruction, result: Register, sense: Sense, type: str) -> Val:
@@ -159,20 +161,20 @@ class Values:
         """With the bits that each gives, where that tells the two halves of a register apart."""
         name, types, bits = instruction.name, found.sources, BITS[found.results[0]]
         last = literal_in(self._context.flow, operands[-1])
-        fixed = last.value if isinstance(last, Integer) else None
+        fixed = bits_of(last, "b32") if last and name in ("prmt", "shl", "shr") else None
         if name == "prmt" and fixed is not None and len(instruction.modifiers) == 1 and not fixed & 0x8888:
             return _permuted(operands, fixed)
         sources = [Source()] * len(operands)
         if name in ("and", "or", "xor", "not") or all(
             each.endswith("x2") for each in (*types, *found.results)
         ):
-            sources = [_SAME_BITS if BITS[each] == bits > 1 else Source() for each in types]
+            sources = [SAME_BITS if BITS[each] == bits > 1 else Source() for each in types]
         elif name in ("shl", "shr") and fixed in (16, 32) and types[0][0] != "s":
             sources[0] = Source(shift=-fixed if name == "shl" else fixed)
         elif name == "cvt" and found.results[0].endswith("x2") and len(operands) == 2:
             sources = [Source(start=bits // 2), Source(stop=bits // 2)]
         elif name == "cvt" and types[0][0] == found.results[0][0] == "u":
-            sources = [_SAME_BITS]
+            sources = [SAME_BITS]
         return [Use(*each) for each in zip(operands, types, sources, strict=True)]
 
 

@@ -20,7 +20,7 @@ from gpuemu_ptx.engine.matrices.rules import is_product, product_of
 from gpuemu_ptx.engine.operands import members
 from gpuemu_ptx.engine.tracing.accesses import MADE, Accesses
 from gpuemu_ptx.engine.tracing.meanings import is_float
-from gpuemu_ptx.engine.tracing.notes import Asked, Kind, Link, Source, Spot
+from gpuemu_ptx.engine.tracing.notes import ADDRESS, SAME_BITS, Asked, Kind, Link, Source, Spot
 from gpuemu_ptx.engine.tracing.recorder import Recorder, Use, overlapping
 from gpuemu_ptx.engine.tracing.values import Made
 from gpuemu_ptx.engine.tracing.words import word_of
@@ -43,7 +43,7 @@ class Warps:
         for operand, type in _offers(instruction):
             meaning = recorder.meaning(operand) or type
             note = recorder.describe(instruction, "move", "=", BITS[type], meaning, kind=Kind.OFFER)
-            use = Use(operand, type, Source(shift=0))
+            use = Use(operand, type, SAME_BITS)
             rows.append(recorder.log(note, self._context.read(operand, type).value, [use]))
         for first in rows[:1]:
             recorder.word("offer").store(first)
@@ -55,7 +55,7 @@ class Warps:
         if name == "wmma" and not is_product(instruction):
             return self._fragment(instruction)
         action, word, links = _outcome(instruction)
-        steering = Use(instruction.operands[2], "b32", Source("address")) if name == "shfl" else None
+        steering = Use(instruction.operands[2], "b32", ADDRESS) if name == "shfl" else None
         made = []
         for at, result in enumerate(members(instruction.operands[0]) if results else ()):
             if not isinstance(result, Register):

@@ -38,6 +38,7 @@ _MIRRORED = {"<": ">", ">": "<", "<=": ">=", ">=": "<="}
 _NEXT_DOOR = {"<": ("<=", -1), "<=": ("<", 1), ">": (">=", 1), ">=": (">", -1)}  # `i < 6` is `i <= 5`
 _NO_TESTS = re.compile(r"->|<<+=?|>>+=?|(?<=\w)<[\w:,*\s]*>(?=\s*[(:])")
 _TEST = re.compile(r"([<>]=?|[=!]=)\s*(-?\d+\b)?")
+_FROM_ZERO = re.compile(r"\bfor\s*\([^;]*=\s*0\s*;")
 _FACTORS = frozenset({"mov", "selp", "cvt", "add", "sub", "mul", "fma", "mad", "min", "max"})
 _PASSING = frozenset({"mov", "selp", "cvt"})
 _GATHERING: dict[str, Action] = {"add": "sum", "fma": "sum", "mad": "sum", "min": "extreme", "max": "extreme"}
@@ -80,7 +81,11 @@ def sense_of(test: Instruction, place: Place) -> Sense | None:
     ):  # with a NaN, only one of the two is the same test
         senses = [senses[test.modifiers[0].endswith("u")]]
     senses += [each for sense in senses if sense.word in _MIRRORED for each in _rewritten(sense)]
-    written = _TEST.findall(_NO_TESTS.sub(" ", statement_at(place) or ""))
+    statement = statement_at(place) or ""
+    if _FROM_ZERO.search(statement):  # its first test, `0 < n`, is compiled as `n < 1`
+        firsts = [each for each in senses if (each.word, each.operands[1]) == (">", Integer(0))]
+        senses += [Sense("<", (Integer(0), left), each.is_inverted) for each in firsts]
+    written = _TEST.findall(_NO_TESTS.sub(" ", statement))
 
     def likeness(sense: Sense) -> int:
         bound = str(sense.operands[1].value) if isinstance(sense.operands[1], Integer) else ""
