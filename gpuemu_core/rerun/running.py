@@ -172,7 +172,10 @@ class Runner:
         elif way.reference is not None:
             request = _request(saved, reference=self.builder.build(way.reference.function))
         with self._watch():
-            return Finding(saver.judged_launch(launch, args, kwargs, request))
+            verdict = saver.judged_launch(launch, args, kwargs, request)
+        # It was judged as a GPU's launch is, without the device's record.
+        provisos = self._session.record().provisos if self._session else ()
+        return Finding(inconclusive(provisos[0]) if verdict.ok and provisos else verdict)
 
     def _check(self, saved: Saved, way: Way, arrays: Sequence[Any], observer: Observer) -> Check:
         adjust = _request(saved).adjust

@@ -28,7 +28,7 @@ from gpuemu_core.store.failures import Record, read_record
 
 def handle(request: Mapping[str, Any], note: Callable[[Any], None]) -> dict[str, Any]:
     """Its notes say whether the kernel is running, on what, and how many attempts at shrinking have begun."""
-    attend(request["wish"])
+    attend(request.get("wish"))
     with quietly():
         return _answer(request, note)
 
