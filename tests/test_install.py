@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,7 +41,13 @@ def install(folder, *requirements):
 def test_a_wheel_with_an_outside_plugin_and_no_framework(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", ROOT, cwd=tmp_path)
     gpuemu = install(tmp_path, *tmp_path.glob("gpuemu-*.whl"), ROOT / "examples/plugin")
-    assert "mismatch" in run(gpuemu, "fuzz", "leaky", "-n", 10, cwd=tmp_path, status=1).stdout
+    found = run(gpuemu, "fuzz", "leaky", "-n", 10, cwd=tmp_path, status=1).stdout
+    assert "mismatch" in found
+    seed = re.search(r"seed=(\w+)", found)[1]
+    run(gpuemu, "explain", seed, "--html", "page.html", cwd=tmp_path, status=1)
+    assert all(
+        part in (tmp_path / "page.html").read_text() for part in ("--level1:", "class Plot", "<canvas")
+    )
     assert run(gpuemu, "fuzz", "mine.py:softcap", "-n", 10, cwd=tmp_path).stderr == ""
 
     (tmp_path / "theirs.py").write_text("import torch\ndef relu(x): return torch.relu(x)")

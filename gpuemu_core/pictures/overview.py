@@ -31,7 +31,7 @@ class Scale:
         return self.modulus or self.size
 
     def cells(self, indices: np.ndarray) -> np.ndarray:
-        return indices % self.extent // self.step
+        return np.asarray(indices % self.extent // self.step)
 
     def __str__(self) -> str:
         notes = [f"0 to {self.size - 1}", *[f"modulo {self.modulus}"] * bool(self.modulus)]

@@ -185,7 +185,7 @@ def test_text_stays_text_and_fits_a_phone(show):
     explanation = Explanation(
         Header(text, text, text, text, "cuda", text, {}),
         case,
-        case,
+        replace(case, dtype=text),
         text,
         Causes([Event(text, line, text, text)], [Suspect(line, [text])], [Link(line, *[text] * 4)], [text]),
         [replace(drawn, comparison=replace(drawn.comparison, name=text))],
@@ -197,19 +197,8 @@ def test_text_stays_text_and_fits_a_phone(show):
     shown = show(content.replace("Content-Security-Policy", "x-none").encode())
     assert shown.locator("img, [onerror]").count() == 0 and shown.locator("script").count() == 2
     assert shown.title().startswith(spelt) and shown.locator(".row code").all_text_contents() == [spelt] * 3
-    for selector in [
-        "h1",
-        ".case",
-        ".passes",
-        ".reason",
-        "#events",
-        "#unknown",
-        "#choice",
-        "#readout",
-        "#axes",
-        "#layout",
-        ".notes",
-    ]:
+    fields = "h1 .case .passes .reasons #events #unknown #choice #readout #axes #layout .notes"
+    for selector in fields.split():
         assert spelt in shown.text_content(selector), selector
     assert shown.text_content("main").replace("\n", "").replace("\xa0", "").isprintable()
     shown.set_viewport_size({"width": 380, "height": 800})
