@@ -13,7 +13,7 @@ _WORST = "@"
 _MEANINGS = {  # one for each level
     "?": "not judged",
     ".": "right",
-    "O": f">{STEPS[0]}x budget",
+    "O": f">{STEPS[0]}x",
     "X": f">{STEPS[1]}x",
     "W": f">{STEPS[2]}x",
     "N": "NaN or inf",
@@ -56,4 +56,5 @@ def _legend(cells: str, worst_level: int | None) -> str:
     if worst_level is not None:
         mark, meaning = list(_MEANINGS.items())[worst_level]
         parts.append(f"{_WORST} worst" + f", {meaning}" * (mark not in cells.upper()))
-    return "  ".join(parts + ["lower case: at most half the cell"] * (cells != cells.upper()))
+    parts += ["lower case: at most half the cell"] * (cells != cells.upper())
+    return "  ".join(parts).replace("x", "x budget", 1)

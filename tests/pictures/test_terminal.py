@@ -33,7 +33,7 @@ def test_each_degree_of_error_has_its_mark():
 
 
 def test_results_with_one_element_or_none():
-    assert drawn(picture((), ((), 20))) == ["y[], as found", " |@|", "@ worst, >10x"]
+    assert drawn(picture((), ((), 20))) == ["y[], as found", " |@|", "@ worst, >10x budget"]
     assert drawn(picture((3, 0))) == ["y[3, 0], as found: no elements"]
     assert cells(drawn(picture((1, 3, 1)))) == ["..."]
 
