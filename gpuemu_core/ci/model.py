@@ -162,10 +162,8 @@ class Entry:
         entry = msgspec.convert(msgspec.to_builtins(known), cls)
         if entry.header:
             msgspec.convert(entry.header.options, _ShownOptions)
-        (
-            str(entry.scope),
-            [str(each) for each in (*entry.groups, *entry.failures)],
-        )  # Not all their parts have types.
+        for part in (entry.scope, *entry.groups, *entry.failures):
+            str(part)  # Not all of its parts have types of their own.
         return entry
 
 

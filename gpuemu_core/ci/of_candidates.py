@@ -105,7 +105,7 @@ def _entry(answer: Answer, settings: Settings) -> Entry:
         groups=by_cause(failures),
         error_map=first_error_map(failures),
         notes=[
-            *(line for line in report.feedback if not failures),
+            *(report.feedback if entry.ok else ()),  # That of a failure quotes its source.
             f"Sizes judged: {'; '.join(report.sizes) or 'none'}",
             f"True size: {TRUE_SIZE[report.true_size]}",
             *["Gradients were not checked"] * (not settings.grad),
@@ -116,6 +116,6 @@ def _entry(answer: Answer, settings: Settings) -> Entry:
 def _stored_failure(report: Report) -> Iterator[CaseResult]:
     """The verdict stands without it, as when a resumed batch has lost its store."""
     with contextlib.suppress(UsageError):
-        if report.stored:
+        if report.stored and report.severity:
             path = Path(report.stored)
             yield replace(read_record(path).case, stored=portable(path))

@@ -103,7 +103,7 @@ def by_cause(failures: Iterable[CaseResult], telling_size: int = 1) -> list[Grou
 
     def plainness(case: CaseResult) -> tuple[object, ...]:
         size = case.verdict.total or sum(map(math.prod, case.shapes.values()))
-        distance = abs(math.log(max(size, 1) / telling_size))
+        distance = abs(math.log(max(size, 1)) - math.log(telling_size))
         return SEVERITIES.index(_severity(case)), bool(case.layouts), case.history == "primed", distance
 
     groups = []

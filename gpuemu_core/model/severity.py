@@ -37,8 +37,8 @@ _ONE_DIGIT = 0.1  # of the value
 _BEYOND_CANCELLING = 10
 
 
-def of_an_error(score: float, relative: float, *, is_systematic: bool) -> Severity:
+def of_an_error(score: float, relative: float, *, is_logic: bool, is_systematic: bool) -> Severity:
     """The largest error as a multiple of its budget, and as a share of the value."""
-    if score >= _BEYOND_CANCELLING and relative >= _ONE_DIGIT:
+    if (is_logic or score >= _BEYOND_CANCELLING) and relative >= _ONE_DIGIT:
         return "gross"
-    return "clear" if score >= _ONE_BIT else "systematic" if is_systematic else "marginal"
+    return "clear" if score >= _ONE_BIT else "systematic" if is_logic or is_systematic else "marginal"

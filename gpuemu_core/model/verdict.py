@@ -105,12 +105,14 @@ class Verdict:
             return "gross"
         at_worst = abs(worst.actual / worst.expected - 1) if worst.expected else math.inf
         relative = float(self.details.get("relative_error", at_worst))
-        return of_an_error(self.score, relative, is_systematic=self._is_systematic)
+        return of_an_error(
+            self.score, relative, is_logic=self.cause == "logic", is_systematic=self._is_systematic
+        )
 
     @property
     def _is_systematic(self) -> bool:
         """Rounding puts a few scattered elements over their budgets, on both sides, and has no other cause."""
-        has_cause = self.cause == "logic" or not self.details.keys().isdisjoint(_SIGNS)
+        has_cause = not self.details.keys().isdisjoint(_SIGNS)
         is_widespread = self.wrong >= PATTERN and 2 * self.wrong > self.judged
         return has_cause or is_widespread or (self.where or "").startswith("only")
 

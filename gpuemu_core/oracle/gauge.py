@@ -2,7 +2,7 @@
 
 A pass's score does not say. A budget grows only until the errors fit, and the output's own last rounding, which
 no kernel can avoid, may be nearly all of it. So here the budget is grown further, and that rounding is taken from
-both sides: 0 is a correctly rounded result, and 1 is where it fails.
+both sides: 0 is a correctly rounded result, and 1 is where it stops passing.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ from gpuemu_core.oracle.evidence import Evidence
 from gpuemu_core.oracle.lean import find_lean
 from gpuemu_core.oracle.other_forms import OTHER_FORMS
 
-_FAR, _NEAR = 0.1, 0.5
+_DOUBTFUL, _NEAR = 0.35, 0.5
 # Probes only lower the figure, and they take time: so many rounds, while it is above this.
-_STAGES = ((1, _FAR), (2, 0.25), (4, 0.25), (8, 0.35), (16, _NEAR), (ROUNDS, _NEAR))
+_STAGES = ((1, 0.1), (4, 0.25), (8, _DOUBTFUL), (ROUNDS, _NEAR))
 
 
 def budget_used(seen: Evidence, scale: float) -> float:
     """`scale` is a calibration's."""
     gauge = _Gauge(seen)
     for rounds, enough in _STAGES:
-        for _ in seen.budget.grow(range(rounds)) if gauge.used() > enough else ():
+        for _ in seen.budget.grow(range(rounds)):
             gauge.widen(excuses.calibrated.apply(seen, scale))
             if gauge.used() <= enough:
                 break
-    if gauge.used() > _NEAR:
+    if gauge.used() > _DOUBTFUL:
         _allow_what_the_judge_would(gauge, seen, scale)
     lean = find_lean(seen, least=_NEAR) if scale == 1 else None
     return max(gauge.used(), min(lean.excess, 1.0) if lean else 0.0)
@@ -45,15 +45,13 @@ def tolerance_used(seen: Evidence) -> float:
 
 def _allow_what_the_judge_would(gauge: _Gauge, seen: Evidence, scale: float) -> None:
     """The rules that a result meets only once it is over its budget."""
-    for masks in (
-        at_jumps(seen) if not seen.problem.is_smooth else (),
-        *(c.apply(seen) for c in excuses.CORNERS),
-    ):
-        gauge.leave_out(masks)
+    gauge.leave_out(() if seen.problem.is_smooth else at_jumps(seen))
+    for corner in excuses.CORNERS:
+        gauge.leave_out(corner.apply(seen))
     limits = seen.limits = excuses.calibrated.apply(seen, scale)
     gauge.widen([limit * excuses.reference_margin(seen) for limit in limits])
     for form in OTHER_FORMS if all(map(dtypes.is_float, seen.dtypes)) else ():
-        if gauge.used() > _NEAR and (more := form.apply(seen)):
+        if gauge.used() > _DOUBTFUL and (more := form.apply(seen)):
             gauge.widen([limit + each for limit, each in zip(limits, more, strict=True)])
 
 

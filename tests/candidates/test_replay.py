@@ -19,7 +19,7 @@ def test_a_failure_replays_until_it_is_fixed(cli, tmp_path, monkeypatch):
     )
     for page in ("README.md", "docs/guide-generated.md"):
         text = (EXAMPLES.parents[1] / page).read_text()
-        assert all(f"  {each['reason']}" in text for each in results)
+        assert all(f" {each['reason']}" in text for each in results)
     command = results[1]["replay"].split()[1:]
     status, out, _ = cli(*command)
     assert status == 1 and "Reproduced" in out

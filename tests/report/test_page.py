@@ -56,6 +56,8 @@ def test_verdicts_coverage_and_provenance(show):
     entry, tail = run.by_urgency[0], section(page, "tail")
     for words in (entry.header.source_hash, entry.failures[0].replay, run.seed):
         assert words in tail.inner_text()
+    assert page.locator("#verdicts .severity").all_inner_texts() == ["gross", "gross"]
+    assert f"mismatch in output: {entry.failed} failures" in tail.locator(".group").inner_text()
     assert "H: 32 to 70" in tail.locator(".covered").inner_text()
     assert "bfloat16, float16" in tail.locator(".gaps").inner_text()
     assert "reason: no mask yet" in section(page, "known").inner_text()
@@ -81,6 +83,23 @@ def test_the_plots_put_things_where_they_are(show):
     right, wrong = box("tail", ".level.l1"), box("tail", ".level.l4")
     assert wrong["left"] == pytest.approx(right["right"], abs=0.1)
     assert right["width"] / wrong["width"] == pytest.approx(64 / 6, rel=0.01)
+
+
+def test_the_budget_used_is_drawn_where_a_run_has_it(show):
+    run = read_run(SAMPLE)
+    scores = {"float16": {"elements": [100], "scores": [0.995]}}
+    old = replace(run.by_urgency[-1], scores=scores)
+    page = show(render(replace(run, entries=[old])))
+    assert "*" in page.inner_text("td.gauge") and "does not say how near" in page.inner_text("#ungauged")
+
+    new = replace(old, budget_used={"float16": {"elements": [100], "scores": [0.25]}})
+    page = show(render(replace(run, entries=[new])))
+    assert page.inner_text("td.gauge").strip() == "25%" and not page.locator("#ungauged").count()
+    zero, line, dot = (
+        page.locator(selector).first.evaluate("e => e.getBBox().y")
+        for selector in (".grid", ".budget", ".dots")
+    )
+    assert (zero - dot) / (zero - line) == pytest.approx(0.25, abs=0.01)
 
 
 def test_an_emulated_pass_is_not_shown_as_one_on_a_gpu(show):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -67,8 +67,10 @@ class Files:
             if path.exists() and not _is_replaceable(path, _OURS[option]):
                 raise UsageError(f"{option}: {given} exists, and is not an earlier output; name another file")
             folder = next(folder for folder in path.parents if folder.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise UsageError(f"{option}: cannot write {given}: {folder} is not a writable folder")
+        try:
+            tempfile.TemporaryFile(dir=folder).close()  # Permissions alone do not tell, least of all to root.
+        except OSError:
+            raise UsageError(f"{option}: cannot write {given}: {folder} is not a writable folder") from None
         self._files[path] = render
 
 
