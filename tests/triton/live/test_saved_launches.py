@@ -54,5 +54,5 @@ def test_a_launch_replays_on_a_view_and_shows_its_fix(tmp_path, monkeypatch, aga
     assert record.case.kind == again()["kind"] == kind
     load(RIGHT)
     assert again()["status"] == "pass"
-    load(f"{RIGHT}); breakpoint(); tl.store(out + at, {RIGHT}")
+    load(f"{RIGHT}, at < n); breakpoint(); tl.store(out + at, {RIGHT}")
     assert again()["status"] == "inconclusive"
