@@ -1,45 +1,14 @@
 """The report as headless Chromium shows it."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from gpuemu_core.ci.model import Run, read_run
 from gpuemu_core.ci.outputs.text import visible
 from gpuemu_report.page import render
 from tests.ci.support import HOSTILE, SAMPLE, hostile_run
-
-OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-OFFLINE += ["--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    assert path, "these tests need Chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens a report, which must load nothing else and log nothing."""
-    events = []
-    page = browser.new_page()
-    page.on("request", lambda request: events.append(request.url))
-    page.on("console", lambda message: events.append(message.text))
-
-    def show(content):
-        (tmp_path / "report.html").write_bytes(content)
-        page.goto((tmp_path / "report.html").as_uri())
-        return page
-
-    yield show
-    page.close()
-    assert set(events) == {(tmp_path / "report.html").as_uri()}
 
 
 def section(page, name):
