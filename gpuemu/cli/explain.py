@@ -39,8 +39,8 @@ def explain(
     if isinstance(found, Replay):
         emit(f"{found}\nThere is nothing to explain", found.to_json(), as_json)
         raise typer.Exit(found.exit_status)
-    emit(text.described(found), text.to_json(found), as_json)
     if html is not None:
         with os_errors(f"cannot write {html}"):
             write_atomically(html, page(found))
+    emit(text.described(found), text.to_json(found), as_json)
     raise typer.Exit(EXIT_FAULT)

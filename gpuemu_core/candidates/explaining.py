@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.explanation import Traced
 from gpuemu_core.run.neighbours import (
     MOST_PASSING,
+    SEARCH_SECONDS,
     TELLING_SIZE,
     difference,
     is_same_failure,
@@ -24,7 +26,6 @@ from gpuemu_core.run.neighbours import (
 from gpuemu_core.run.subject import Subject
 from gpuemu_core.run.tracing import Passing, traced
 
-_ATTEMPTS = 30
 _PLAINEST = {
     "layout": ("contiguous", "contiguous tensors"),
     "history": ("single", "no earlier calls"),
@@ -42,13 +43,13 @@ def inquire(
     if not first.failed:
         return None
     hangs = first.verdict.kind == "timeout"  # Each attempt would take a whole timeout.
-    left = 0 if hangs else _ATTEMPTS
+    seconds = 0.0 if hangs else SEARCH_SECONDS
+    deadline = time.monotonic() + seconds
 
     def accept(**changes: object) -> bool:
-        nonlocal best, left
-        if left <= 0 or (other := replace(best.step, **changes)) == best.step:  # type: ignore[arg-type]
+        nonlocal best
+        if time.monotonic() >= deadline or (other := replace(best.step, **changes)) == best.step:  # type: ignore[arg-type]
             return False
-        left -= 1
         outcome = sitting.run(other)
         best = outcome if outcome.failed and is_same_failure(first.verdict, outcome.verdict) else best
         return best is outcome
@@ -64,10 +65,11 @@ def inquire(
         return None
 
     def first_pass(group: Sequence[tuple[Step, str]]) -> Passing | None:
-        tried = ((sitting.run(step), words) for step, words in group)
+        tried = ((sitting.run(step), words) for step, words in group if time.monotonic() < deadline)
         return next((Passing(*_called(stage, each), words) for each, words in tried if each.verdict.ok), None)
 
-    groups = map(first_pass, () if hangs else _neighbours(best.step))
+    deadline = time.monotonic() + seconds
+    groups = map(first_pass, _neighbours(best.step))
     passing = list(itertools.islice(filter(None, groups), MOST_PASSING))
     return (
         first,

@@ -125,7 +125,9 @@ def _explained(task: Task, replay: str, scratch: str, pipe: Connection) -> Any:
     move_into(scratch)
     stage = LocalStage(load(task), problem.adapter, "emulated", options)
     examination = Examination(Syllabus(problem, options.seed), stage, options, needs_kernel=True)
-    if (found := inquire(examination.sitting, stage, *_stored_step(task, problem, examination, record))) is None:
+    if (
+        found := inquire(examination.sitting, stage, *_stored_step(task, problem, examination, record))
+    ) is None:
         return {}
     reporter, (first, shrunk, passing, traced) = Reporter(examination, header, task.candidate), found
     cases = [replace(reporter.case_result(each), seed=record.case.seed).to_json() for each in (first, shrunk)]

@@ -12,7 +12,7 @@ from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.slices import ROLES, Node, Slice
 from gpuemu_core.causes.source import line_at
 from gpuemu_core.model.explanation import Line, Link
-from gpuemu_core.model.trace import Instruction
+from gpuemu_core.model.trace import Step
 
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\[[^=;]*\])?\s*(?:[-+*/|&^]|<<|>>)?(?:=(?!=)|\bin\b)")
 _SILENT = ("constant", "argument", "move")
@@ -33,20 +33,25 @@ def _link(kernel: str, line: Line, nodes: list[Node]) -> Link:
     shown = max(nodes, key=lambda node: (_is_plain(node), -ROLES.index(node.role), node.step.time))
     step = shown.step
     own = {node.step for node in nodes if node.step.instruction is step.instruction}
-    trips = sum(
-        (each.work, each.program, each.thread) == (step.work, step.program, step.thread) for each in own
-    )
+    trips = sum(_actor(each) == _actor(step) for each in own)
     assigned = _ASSIGNED.findall(re.sub(r"\([^()]*(\(([^()]*)\)[^()]*)*\)", "", line.text))
     is_named = step.instruction.action not in ("store", "atomic", "branch") or step.thread is not None
     variable = (step.instruction.variable or next(iter(assigned), "")) * is_named
+    is_address = step.thread is not None and shown.role == "address" and step.instruction.dtype.endswith("64")
+    if is_address or not _is_plain(shown):  # Compiled code's offsets are not the source's pointers.
+        return Link(line, kernel, shown.role, "", "", trips)
     return Link(
         line, kernel, shown.role, variable, wording.summarised(shown.values, step.instruction.dtype), trips
     )
 
 
+def _actor(step: Step) -> object:
+    return step.work, step.program, step.thread
+
+
 def _is_plain(node: Node) -> bool:
-    """What a loop leaves is counted at the line that computed it."""
-    return node.step.instruction.word not in ("for", "while", "if")
+    """What a loop or a branch leaves is counted at the line that computed it."""
+    return node.step.instruction.word not in ("for", "while", "if", "kept")
 
 
 def nearness_clues(found: Slice) -> Iterator[Clue]:
@@ -62,33 +67,44 @@ def nearness_clues(found: Slice) -> Iterator[Clue]:
             )
 
 
-def _flows(found: Slice) -> Iterator[tuple[Node, Instruction]]:
+def _only_passes_on(node: Node) -> bool:
+    return node.step.instruction.action == "move" or not _is_plain(node)
+
+
+def _flows(found: Slice) -> Iterator[tuple[Node, Step]]:
     for node in found.having("value"):
         for edge in node.sources():
             source = edge.step
-            while source.instruction.action == "move" and (moved := found.node(source)) and moved.sources():
+            while (moved := found.node(source)) and _only_passes_on(moved) and moved.sources():
                 source = moved.sources()[0].step
-            if node.step.instruction.action != "move" and source.instruction.action not in _SILENT:
-                yield node, source.instruction
+            if not _only_passes_on(node) and source.instruction.action not in _SILENT:
+                yield node, source
 
 
 def contrast_clues(found: Slice, passing: Slice, change: str) -> Iterator[Clue]:
     """Values that go a way which none goes in the nearest case that passes."""
 
-    def way(node: Node, source: Instruction) -> object:
-        own = node.step.instruction
-        return own.place, own.word, source.place, source.word
+    def way(node: Node, source: Step) -> object:
+        own, other = node.step.instruction, source.instruction
+        return own.place, own.word, other.place, other.word
 
     usual = {way(node, source) for node, source in _flows(passing)}
     lines = {node.step.instruction.place for node in passing.nodes}
+    firsts = {(id(node.step.instruction), _actor(node.step)): node.step.time for node in found.nodes}
     for node, source in _flows(found):
-        place = node.step.instruction.place
-        if way(node, source) in usual or not _is_plain(node):
+        step, name = node.step, source.instruction.variable or "a value"
+        if way(node, source) in usual:
             continue
-        if place not in lines:
+        if step.instruction.place not in lines:
             text = "runs for this element"
-        elif source.place.file == place.file and source.place.line >= place.line:
-            text = f"takes {source.variable or 'a value'} from an earlier trip of its loop"
+        elif (
+            _actor(source) == _actor(step)
+            and firsts[id(step.instruction), _actor(step)] <= source.time
+            and (source.instruction.place.line >= step.instruction.place.line)
+        ):
+            text = f"takes {name} from an earlier trip of its loop"
         else:
-            text = f"takes {source.variable or 'a value'} from {wording.beside(source.place, place)}"
-        yield Clue(place, 0.62 * 0.97**node.depth, f"{text}, which does not happen with {change}")
+            text = f"takes {name} from {wording.beside(source.instruction.place, step.instruction.place)}"
+        yield Clue(
+            step.instruction.place, 0.62 * 0.97**node.depth, f"{text}, which does not happen with {change}"
+        )

@@ -14,7 +14,7 @@ from gpuemu_core.causes.findings import astray
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import Node, Slice
 from gpuemu_core.causes.steering import steered
-from gpuemu_core.causes.storing import copied_load
+from gpuemu_core.causes.storing import copied_loads
 from gpuemu_core.model.trace import NONE, Step, Tensor
 from gpuemu_core.oracle.problem import Problem
 
@@ -101,8 +101,8 @@ def _elements(memories: Memories, load: Step, tensor: Tensor, lanes: np.ndarray 
     elements = np.full(len(offsets), NONE)
     if any(work.only_copies and access.memory in work.writes for work in memories.trace.works):
         for written in memories.writers(access.memory, offsets, access.size, load.time):
-            if written.step.work.only_copies and (copied := copied_load(written.step, written.lanes)):
-                elements[written.asked] = _elements(memories, copied[0], tensor, copied[1])
+            for source, rows, own in copied_loads(written.step, written.lanes):
+                elements[written.asked[rows]] = _elements(memories, source, tensor, own)
     return elements
 
 

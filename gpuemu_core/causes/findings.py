@@ -1,4 +1,4 @@
-"""The steps behind what the sanitizer found: a stray access, a race, memory that nobody wrote."""
+"""The accesses behind what the sanitizer found, and others that went astray."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import FIRST_LANE, Slice
 from gpuemu_core.causes.steering import steered
-from gpuemu_core.model.trace import Memory, Step
+from gpuemu_core.model.trace import Step
 
 VERBS = {"load": "loads", "store": "stores", "atomic": "updates"}
-_MOST_DETOURS = 8
 
 
 def culprit(memories: Memories, details: Mapping[str, Any]) -> tuple[Step, np.ndarray] | None:
@@ -40,9 +39,12 @@ def culprit(memories: Memories, details: Mapping[str, Any]) -> tuple[Step, np.nd
 def rival(
     memories: Memories, step: Step, lanes: np.ndarray, details: Mapping[str, Any]
 ) -> tuple[Step, np.ndarray] | None:
-    """The other access of a race."""
-    if step.access is None or "other_program" not in details:
+    """The other party to a race."""
+    if "other_program" not in details:
         return None
+    if step.access is None:  # Two threads wait at different barriers.
+        other = {key: details.get(f"other_{key}") for key in ("program", "thread", "line")}
+        return culprit(memories, {**details, **other}) if None not in other.values() else None
     table, offset = memories.accesses(step.access.memory), step.access.offsets[lanes[0]]
     meets = (table.offsets < offset + step.access.size) & (offset < table.offsets + table.sizes)
     conflicts = table.writes | (step.instruction.action != "load")
@@ -67,6 +69,16 @@ def astray(memories: Memories, step: Step, lanes: np.ndarray, weight: float, wha
         text + "; it has no mask" * (not is_masked),
     )
     yield from steered(memories, step, lanes, ("address", "condition"), weight, f"that {action}")
+    access, tensor = step.access, step.access and step.access.tensor
+    is_later_program = step.thread is None and any(step.program)
+    if (
+        access
+        and tensor
+        and is_later_program
+        and not tensor.indices_of(access.offsets[access.active])[1].any()
+    ):
+        text = f"launches the grid {step.work.grid}, whose {wording.who(step)} points at no element of {tensor.name}"
+        yield Clue(step.work.place, 0.7 * weight, text)
 
 
 def strays(memories: Memories, found: Slice) -> Iterator[Clue]:
@@ -85,56 +97,3 @@ def strays(memories: Memories, found: Slice) -> Iterator[Clue]:
                 yield from astray(
                     memories, step, lanes[~is_element], 1.0, f", which is no element of {given[0].name}"
                 )
-
-
-def left_unwritten(
-    memories: Memories, memory: Memory, offset: int, name: str, weight: float
-) -> Iterator[Clue]:
-    """Why no kernel stored to this place, whose name is `name`."""
-    table = memories.accesses(memory)
-    launches = [work for work in memories.trace.works if work.grid and work.log]
-    by_kernel = (
-        np.isin(table.times // launches[0].SPAN, [work.number for work in launches]) if launches else False
-    )
-    stores = table.writes & by_kernel
-    masked = np.flatnonzero(stores & ~table.active & (table.offsets == offset))
-    if masked.size:
-        # A tile that hangs over the end of a row points into the next, so the earliest lane is the one that is meant.
-        step, lanes = next(memories.at(memory, masked[np.argsort(table.lanes[masked], kind="stable")[:1]]))
-        yield Clue(
-            step.instruction.place,
-            0.9 * weight,
-            f"points at {name} in {wording.who(step)}, with its mask off",
-        )
-        yield from steered(memories, step, lanes, ("condition",), weight, "that store")
-        weight *= 0.8
-    if (made := np.flatnonzero(stores & table.active)).size:
-        step, lanes = next(memories.at(memory, made[[np.argmin(np.abs(table.offsets[made] - offset))]]))
-        text = f"comes no nearer to {name} than {wording.element(step, lanes[0])}"
-        yield Clue(step.instruction.place, 0.65 * weight, text)
-        yield from steered(memories, step, lanes, ("address", "condition"), 0.9 * weight, "the nearest store")
-    for work in launches:
-        assert work.log is not None
-        detours = {each.instruction: each for each in work.log.detours(memory)}
-        for branch in list(detours.values())[:_MOST_DETOURS]:
-            yield from steered(memories, branch, FIRST_LANE, ("condition",), weight, "a store to that tensor")
-        if detours or memory in work.writes or any(each.memory is memory for each in work.reads):
-            yield Clue(
-                work.place,
-                0.5 * weight,
-                f"launches {work.name} on the grid {work.grid}, and nothing stores {name}",
-            )
-
-
-def unwritten_reads(memories: Memories, found: Slice) -> Iterator[Clue]:
-    """The latest load in the chain of memory that the call allocated and never wrote."""
-    for node in found.nodes:
-        step, access, lanes = node.step, node.step.access, node.unwritten
-        if access is None or lanes is None or not lanes.size:
-            continue
-        if access.memory in memories.trace.blank or access.is_shared:
-            name = wording.element(step, lanes[0])
-            if step.work.grid:
-                yield from astray(memories, step, lanes, 0.9, ", which nothing had written")
-            yield from left_unwritten(memories, access.memory, int(access.offsets[lanes[0]]), name, 1.0)
-            return

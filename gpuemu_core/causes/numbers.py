@@ -11,7 +11,7 @@ from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import Node, Slice
-from gpuemu_core.model.trace import NONE, Place, Step
+from gpuemu_core.model.trace import NONE, Place, Step, Work
 
 _MOST_OPERANDS = 3
 _NOTABLE_SHARE = 0.02  # of the growth at the worst line
@@ -85,13 +85,13 @@ def _spelt(step: Step, lane: int, operands: list[tuple[Node, np.ndarray]]) -> st
 
 def parting_clues(found: Slice, exact: Slice, narrow: Mapping[Place, str], weight: float) -> Iterator[Clue]:
     """The lines at which the real run's values leave those of the float64 run, which took the same steps."""
-    twins = {node.step.time: node.step for node in exact.having("value")}
+    twins = {_key(node.step): node.step for node in exact.having("value")}
     errors: dict[Step, float] = {}
     growth: dict[Place, float] = defaultdict(float)
     worst: dict[Place, tuple[float, str]] = {}
     last_casts = _last_casts(found)
     for node in found.having("value")[::-1]:
-        step, twin = node.step, twins.get(node.step.time)
+        step, twin = node.step, twins.get(_key(node.step))
         errors[step] = before = max((errors.get(edge.step, 0.0) for edge in node.sources()), default=0.0)
         real, wide = _floats(step), twin and twin.instruction == step.instruction and _floats(twin)
         if real is None or not isinstance(wide, np.ndarray) or real.shape != wide.shape:
@@ -117,6 +117,10 @@ def parting_clues(found: Slice, exact: Slice, narrow: Mapping[Place, str], weigh
     for place, text in narrow.items():
         if place in growth:
             yield Clue(place, weight, text)
+
+
+def _key(step: Step) -> object:
+    return step.work.key, Work.parts_of(step.time)[1]
 
 
 def _noun(step: Step) -> str:

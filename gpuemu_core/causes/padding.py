@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -129,7 +130,7 @@ def _is_by_position(found: Slice, select: Node) -> bool:
 
 
 def padding_clues(memories: Memories, found: Slice) -> Iterator[Clue]:
-    padding, reported = _Padding(found), set()
+    padding, reported = _Padding(found), set[object]()
     for entry in padding.entries:
         instruction = entry.reduction.step.instruction
         way = list(padding.way_back(entry.source, int(entry.lanes[0])))
@@ -158,7 +159,7 @@ def padding_clues(memories: Memories, found: Slice) -> Iterator[Clue]:
         yield Clue(
             start, 0.9 * weight, f"pads with {filler}, which changes {what} at {wording.beside(here, start)}"
         )
-        for (node, own), (source, before) in zip(way, way[1:], strict=False):
+        for (node, own), (source, before) in itertools.pairwise(way):
             step, place = node.step, node.step.instruction.place
             if step.values is not None and source.step.values is not None and place not in (here, start):
                 was, now = (wording.number(each) for each in (source.step.values[before], step.values[own]))

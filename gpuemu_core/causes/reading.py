@@ -17,8 +17,9 @@ from gpuemu_core.causes.slices import Slice
 from gpuemu_core.causes.source import line_at
 from gpuemu_core.causes.steering import steered
 from gpuemu_core.causes.storing import before_copies, last_store
+from gpuemu_core.causes.unwritten import is_preset, left_unwritten, unwritten_reads
 from gpuemu_core.model.explanation import Causes, Event
-from gpuemu_core.model.trace import Index, Place, Step, Tensor, Trace
+from gpuemu_core.model.trace import Index, Place, Step, Tensor, Trace, Work
 from gpuemu_core.model.verdict import Verdict
 
 _MOST_SUSPECTS = 5
@@ -55,24 +56,30 @@ class Reading:
             for step, lanes in filter(None, (access, rival)):
                 verb = findings.VERBS.get(step.instruction.action)
                 self.acts.append(
-                    (f"{verb} {wording.element(step, lanes[0])}" if verb else "branches", step, lanes)
+                    (
+                        f"{verb} {wording.element(step, lanes[0])}"
+                        if verb
+                        else f"is at its {step.instruction.word}",
+                        step,
+                        lanes,
+                    )
                 )
 
     @property
-    def programs(self) -> Iterator[tuple[int, Index]]:
-        """Those whose steps it takes, each with its work's number, the most needed first."""
+    def programs(self) -> Iterator[tuple[Work, Index]]:
+        """Those whose steps it takes, each with its work, the most needed first."""
         details, works = self._verdict.details, self.memories.trace.works
         named = [work for work in works if work.name == details.get("kernel")]
         for key in ("program", "other_program"):
-            yield from ((work.number, tuple(details[key])) for work in named[::-1] if key in details)
+            yield from ((work, tuple(details[key])) for work in named[::-1] if key in details)
         if self.slice is not None:
-            yield from ((node.step.work.number, node.step.program) for node in self.slice.nodes)
+            yield from ((node.step.work, node.step.program) for node in self.slice.nodes)
         elif self.target is not None:
             tensor, index = self.target
             table = self.memories.accesses(tensor.memory)
             distances = np.abs(table.offsets - tensor.offset_of(index))
             for step, _ in self.memories.at(tensor.memory, np.argsort(distances, kind="stable")[:4]):
-                yield step.work.number, step.program
+                yield step.work, step.program
 
     def causes(self, comparands: Comparands) -> Causes:
         return Causes(
@@ -98,13 +105,13 @@ class Reading:
         memories, found, kind = self.memories, self.slice, self._verdict.kind
         if self.target is None:
             yield from self._finding_clues()
-        elif found is None or _is_preset(self.acts[0][1]):
+        elif found is None or is_preset(self.acts[0][1]):
             tensor, index = self.target
             name = wording.indexed(tensor.name, index)
-            yield from findings.left_unwritten(memories, tensor.memory, tensor.offset_of(index), name, 1.0)
+            yield from left_unwritten(memories, tensor.memory, tensor.offset_of(index), name, 1.0)
         if found is None:
             return
-        yield from findings.unwritten_reads(memories, found)
+        yield from unwritten_reads(memories, found)
         if self.target is None:
             return
         yield from findings.strays(memories, found)
@@ -196,12 +203,6 @@ _WHY = {
     "race": " from several lanes or threads",
     "input_mutated": ", which is an input",
 }
-
-
-def _is_preset(store: Step) -> bool:
-    """Whether the element still holds what the host filled it with."""
-    sources = store.inputs(np.zeros(1, np.int64))
-    return not store.work.grid and any(each.step.instruction.action == "constant" for each in sources)
 
 
 def _target(trace: Trace, verdict: Verdict) -> tuple[Tensor, Index] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Node:
 
 class Slice:
     def __init__(
-        self, memories: Memories, step: Step, lanes: np.ndarray, roles: Collection[Role] = ROLES
+        self, memories: Memories, step: Step, lanes: np.ndarray, roles: tuple[Role, ...] = ROLES
     ) -> None:
         """`roles` are the inputs of `step` itself to follow."""
         self._memories = memories
@@ -89,7 +89,7 @@ class Slice:
         node.depth = min(node.depth, depth)
         self._wanted.get(node, []).append(lanes)
 
-    def _expand(self, node: Node, roles: Collection[Role]) -> None:
+    def _expand(self, node: Node, roles: tuple[Role, ...]) -> None:
         step, parts = node.step, self._wanted.pop(node)
         if step.shape:
             marked = np.zeros(np.prod(step.shape) + 1, bool)  # NONE marks the spare one at the end

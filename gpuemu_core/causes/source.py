@@ -32,7 +32,7 @@ def _statements(text: str) -> dict[int, tuple[int, int]]:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return {}
-    spans = {}
+    spans: dict[int, tuple[int, int]] = {}
     for node in ast.walk(tree):
         head = getattr(node, "test", None) or getattr(node, "iter", None) or node
         is_simple = isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return)

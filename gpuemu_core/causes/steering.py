@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -23,7 +23,7 @@ _OTHER = 0.45
 
 
 def steered(
-    memories: Memories, step: Step, lanes: np.ndarray, roles: Collection[Role], weight: float, whom: str
+    memories: Memories, step: Step, lanes: np.ndarray, roles: tuple[Role, ...], weight: float, whom: str
 ) -> Iterator[Clue]:
     """`whom` names the lanes, as in "that load". If only conditions are followed, they turned the lanes off."""
     found = Slice(memories, step, lanes, roles)
@@ -74,6 +74,8 @@ def _branch(node: Node, whom: str) -> tuple[float, str]:
     if node.step.instruction.word == "loop" and len(bounds) == 3:
         numbers = ", ".join(wording.number(each.values[0]) for each in bounds if each.values is not None)
         return _LOOP, f"the loop around {whom} runs over range({numbers})"
+    if node.step.instruction.word == "barrier":
+        return _AT_THE_EDGE, "is a barrier that not all threads come to"
     return _BOUND, f"decides whether {whom} runs"
 
 

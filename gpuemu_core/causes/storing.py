@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gpuemu_core.causes.memory import AT_THE_END, Memories
-from gpuemu_core.model.trace import Memory, Place, Step, Tensor, Trace
+from gpuemu_core.model.trace import NONE, Memory, Place, Step, Tensor, Trace
 
 
 def storing_lines(trace: Trace, memory: Memory, before: int | None = None) -> list[Place]:
-    """Every line that may have, going by the lines alone. A copy stands for what it copies."""
+    """Every line that may have, going by the lines alone. A copy stands for what it copies.
+
+    A place with no file stands for a writer whose line is not known.
+    """
     lines: list[Place] = []
     for work in trace.works[:before]:
         if memory in work.writes:
-            copied = work.reads if work.only_copies or not work.place.file else ()
+            is_passive = work.only_copies or not (work.grid or work.place.file)
+            copied = work.reads if is_passive else ()
             sources = [line for each in copied for line in storing_lines(trace, each.memory, work.number)]
             lines += sources or work.writes[memory] or [work.place]
-    return [line for line in dict.fromkeys(lines) if line.file]
+    return list(dict.fromkeys(lines))
 
 
 def last_store(memories: Memories, tensor: Tensor, index: Sequence[int]) -> tuple[Step, np.ndarray] | None:
@@ -30,21 +34,20 @@ def last_store(memories: Memories, tensor: Tensor, index: Sequence[int]) -> tupl
 
 def before_copies(memories: Memories, store: Step, lane: np.ndarray) -> tuple[Step, np.ndarray]:
     """The store whose value this one merely copies or casts, and so on."""
-    while store.work.only_copies and (load := copied_load(store, lane)) is not None:
-        step, lanes = load
-        assert step.access is not None
-        found = memories.writers(step.access.memory, step.access.offsets[lanes], step.access.size, step.time)
-        if not found:
-            break
-        store, lane = found[-1].step, found[-1].lanes[:1]
+    for load, _, lanes in copied_loads(store, lane):
+        assert load.access is not None
+        found = memories.writers(load.access.memory, load.access.offsets[lanes], load.access.size, load.time)
+        if found:
+            return before_copies(memories, found[-1].step, found[-1].lanes[:1])
     return store, lane
 
 
-def copied_load(store: Step, lanes: np.ndarray) -> tuple[Step, np.ndarray] | None:
-    """In work that only copies: the load behind these lanes of its store, and its lane for each."""
-    step = store
-    while step.instruction.action != "load":
-        if (source := next((each for each in step.inputs(lanes) if each.role == "value"), None)) is None:
-            return None
-        step, lanes = source.step, source.lanes[:, 0]
-    return (step, lanes) if step.access else None
+def copied_loads(step: Step, lanes: np.ndarray) -> Iterator[tuple[Step, np.ndarray, np.ndarray]]:
+    """In work that only copies: each load behind these lanes, for which of them by position, and its own lanes."""
+    if step.instruction.action == "load":
+        yield from [(step, np.arange(len(lanes)), lanes)] * (step.access is not None)
+    elif step.work.only_copies:
+        for source in (each for each in step.inputs(lanes) if each.role == "value"):
+            if (rows := np.flatnonzero(source.lanes[:, 0] != NONE)).size:
+                for load, inner, own in copied_loads(source.step, source.lanes[rows, 0]):
+                    yield load, rows[inner], own

@@ -66,7 +66,9 @@ def _explanation(record: Record, inquiry: Inquiry) -> Explanation:
     if (stored := stored_comparison(record, read_snapshot(record))) and (is_as_stored or moved):
         title = f"as found on {record.header.place}" if moved else "as found"
         is_alike = was.output == now.output and stored.actual.ndim == len(traced.axes)
-        pictures.append(Picture(title, stored, *([traced.axes, causes.tile] if is_alike else [])))
+        pictures.append(
+            Picture(title, stored, traced.axes, causes.tile) if is_alike else Picture(title, stored)
+        )
     is_shrunk = inquiry.shrunk.arguments != inquiry.found.arguments
     if traced.arrays and (is_shrunk or moved or not pictures):
         shrunk = stored_comparison(
@@ -76,7 +78,7 @@ def _explanation(record: Record, inquiry: Inquiry) -> Explanation:
             [Picture("shrunk" if is_shrunk else "today", shrunk, traced.axes, causes.tile)] if shrunk else []
         )
     if moved:
-        doubt = f"whether {record.header.place} went wrong in the same way: the steps are those of {inquiry.header.place}"
+        doubt = f"whether {record.header.place} went wrong in this way: these steps were not run there"
         causes = replace(causes, unknown=[*causes.unknown, doubt])
     return Explanation(
         inquiry.header,

@@ -6,6 +6,7 @@ As in shrinking, the search runs in the caller and each call in the worker.
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,14 @@ from gpuemu_core.model.explanation import Causes, Inquiry, Traced
 from gpuemu_core.model.signature import LEADING
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.plugin.device import Ration
-from gpuemu_core.run.neighbours import MOST_PASSING, TELLING_SIZE, difference, is_same_failure, nearby_sizes
+from gpuemu_core.run.neighbours import (
+    MOST_PASSING,
+    SEARCH_SECONDS,
+    TELLING_SIZE,
+    difference,
+    is_same_failure,
+    nearby_sizes,
+)
 from gpuemu_core.run.tracing import Passing, traced
 from gpuemu_core.run.trial import try_case
 from gpuemu_core.store.failures import read_record
@@ -41,10 +49,14 @@ def inquire(ask: Ask, header: Header, path: Path) -> Inquiry | None:
         search = Search(ask, path, is_same_failure, attempts)
     if search.best.status != "fail":
         return None
+    search.deadline = time.monotonic() + SEARCH_SECONDS
     search.shrink([_PLAIN_VALUES], TELLING_SIZE)
+    search.deadline = time.monotonic() + SEARCH_SECONDS
     groups = (next(group, None) for group in _neighbours(search)) if attempts else ()
     passing = list(itertools.islice(filter(None, groups), MOST_PASSING))
-    reply = ask(ACTION, {"failing": search.draft, "passing": passing})
+    reply = ask(
+        ACTION, {"failing": search.draft, "verdict": search.best.verdict.to_json(), "passing": passing}
+    )
     found, words = replace(search.first, seed=search.record.case.seed), [each for _, each in passing]
     return Inquiry(header, found, search.result, words, msgspec.convert(reply, Traced))
 
@@ -55,18 +67,18 @@ def _neighbours(search: Search) -> Iterator[Iterator[tuple[Recipe, str]]]:
 
     def passing(changes: Iterable[Mapping[str, Any]], words: str = "") -> Iterator[tuple[Recipe, str]]:
         for each in changes:
-            if (made := search.attempt(**each)) and made[1].status == "pass":
-                if text := words or _difference(best, made[1]):
-                    yield made[0], text
+            made = search.attempt(**each)
+            if made and made[1].status == "pass" and (text := words or _difference(best, made[1])):
+                yield made[0], text
 
     yield passing([{"layouts": {}}] * bool(best.layouts), "contiguous tensors")
     yield passing([{"history": "single"}], "no earlier calls")
     yield passing([{"config": 0}] * bool(best.configs), "the first autotune config")
     for group in nearby_sizes(best.sizes):
         yield passing({"sizes": {**recipe["sizes"], **sizes}} for sizes in group)
-    plain = {"values": _PLAIN_VALUES, **{name: {} for name in ("spread", "planted") if name in recipe}}
-    if len(plain) > 1 or set(best.values.values()) - {_PLAIN_VALUES}:
-        yield passing([plain], f"{_PLAIN_VALUES} values")
+    plain: Recipe = {name: {} for name in ("spread", "planted") if name in recipe}
+    if plain or set(best.values.values()) - {_PLAIN_VALUES}:
+        yield passing([{**plain, "values": _PLAIN_VALUES}], f"{_PLAIN_VALUES} values")
     if best.dtype in ("float16", "bfloat16") and "float32" in search.record.header.dtypes:
         yield passing([{"dtype": "float32"}], f"float32 in place of {best.dtype}")
 
@@ -91,4 +103,7 @@ def trace_draft(campaign: Campaign, request: Mapping[str, Any], ended: Verdict |
     assert case is not None
     others = ((build(campaign, each), words) for each, words in request["passing"])
     passing = [Passing(subject, other, words) for other, words in others if other]
-    return msgspec.to_builtins(traced(subject, case, try_case(subject, case).verdict, passing))
+    verdict = Verdict.from_json(request["verdict"])
+    if verdict.worst is not None:  # Its arrays did not travel.
+        verdict = try_case(subject, case).verdict
+    return msgspec.to_builtins(traced(subject, case, verdict, passing))

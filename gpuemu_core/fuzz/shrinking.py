@@ -6,6 +6,8 @@ The search runs in the caller and each attempt in the worker, since a candidate 
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,6 +79,7 @@ class Search:
         recipe = dict(self.record.recipe)
         self.draft: Recipe = {"path": str(path), "recipe": recipe, "rounded": [], "one_engine": one_engine}
         self.first = self.best = CaseResult.from_json(ask("attempt", self.draft)["case"])
+        self.deadline = math.inf  # After it, no new case is tried.
         self.tried: dict[str, tuple[Recipe, CaseResult] | None] = {}
 
     @property
@@ -91,7 +94,7 @@ class Search:
         """The changed draft and its result. None if that changes nothing, or the op has no such case."""
         rounded = changes.pop("rounded", self.draft["rounded"])
         draft = {**self.draft, "recipe": {**self.recipe, **changes}, "rounded": rounded}
-        if draft != self.draft and repr(draft) not in self.tried:
+        if draft != self.draft and repr(draft) not in self.tried and time.monotonic() < self.deadline:
             reply = self._ask("attempt", draft)
             made = reply and ({**draft, "recipe": reply["recipe"]}, CaseResult.from_json(reply["case"]))
             self.tried[repr(draft)] = made

@@ -7,6 +7,7 @@ a thread's step has one.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple, Protocol
@@ -14,6 +15,7 @@ from typing import ClassVar, Literal, NamedTuple, Protocol
 import numpy as np
 
 Index = tuple[int, ...]
+Key = tuple[str, int]
 Memory = Hashable  # an allocation, or an array that one block shares
 Action = Literal[
     "constant",
@@ -168,6 +170,25 @@ class Log(Protocol):
         """The branches that went round a store to this memory, and the ends of the loops that hold one."""
 
 
+@dataclass
+class PlainLog:
+    """Of work that has no programs and no branches. A step's number is its place in the list."""
+
+    steps: list[Step] = field(default_factory=list)
+
+    def accesses(self, memory: Memory) -> Accesses:
+        return Accesses.of([step for step in self.steps if step.access and step.access.memory is memory])
+
+    def step(self, time: int) -> Step:
+        return self.steps[Work.parts_of(time)[1]]
+
+    def last_steps(self, program: Index, thread: Index | None) -> Iterable[Step]:
+        return ()
+
+    def detours(self, memory: Memory) -> Iterable[Step]:
+        return ()
+
+
 @dataclass(eq=False)
 class Work:
     """A launch, or an operator of the framework."""
@@ -187,6 +208,12 @@ class Work:
     focus: frozenset[Index] | None = None
     room: int = 0  # for the log, in bytes
     is_cut: bool = False  # the room ran out, so the log lacks some stores
+    turn: int = 0  # how many of its name came before it
+
+    @property
+    def key(self) -> Key:
+        """It is the same in another call, where the framework may do more or less around it."""
+        return self.name, self.turn
 
     def time(self, count: int) -> int:
         """Of its step with this number."""
@@ -203,15 +230,17 @@ class Trace:
     """Asks a session to keep its work, and holds it."""
 
     room: int = 0  # for each work's log, in bytes. With none, only the lines that store are kept.
-    # By a work's number, the programs to follow in a grid of more than `whole`.
-    focus: dict[int, frozenset[Index]] = field(default_factory=dict)
+    # By a work's key, the programs to follow in a grid of more than `whole`.
+    focus: dict[Key, frozenset[Index]] = field(default_factory=dict)
     whole: int = 0
     works: list[Work] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # the case's arguments and results
     blank: set[Memory] = field(default_factory=set)  # allocated in the call, and not filled by that
+    _turns: Counter[str] = field(default_factory=Counter)
 
     def begin(self, name: str, place: Place, grid: Index, reads: Sequence[Tensor]) -> Work:
-        number = len(self.works)
-        focus = None if math.prod(grid) <= self.whole else self.focus.get(number, frozenset())
-        self.works.append(work := Work(number, name, place, grid, reads, focus=focus, room=self.room))
+        work = Work(len(self.works), name, place, grid, reads, room=self.room, turn=self._turns[name])
+        work.focus = None if math.prod(grid) <= self.whole else self.focus.get(work.key, frozenset())
+        self._turns[name] += 1
+        self.works.append(work)
         return work

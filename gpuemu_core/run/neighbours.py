@@ -9,6 +9,7 @@ from gpuemu_core.model.verdict import Verdict
 EDGES = sorted({1, 2, 3, *(2**k + d for k in range(2, 17) for d in (0, 1))})
 # A compiler folds a size of 1 into the code, and at 2 an index cannot be told from its neighbour's stride.
 TELLING_SIZE = 3
+SEARCH_SECONDS = 10.0  # for shrinking, and as long again for the neighbours
 MOST_PASSING = 3  # neighbours that an explanation names
 # Kinds that one fault moves between as its inputs change.
 _SAME_FAULT = ({"mismatch", "non_finite"},)

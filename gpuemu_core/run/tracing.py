@@ -19,7 +19,7 @@ from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.explanation import Causes, Traced
 from gpuemu_core.model.observation import Observation
 from gpuemu_core.model.registration import suspended
-from gpuemu_core.model.trace import Index, Place, Trace
+from gpuemu_core.model.trace import Index, Key, Place, Trace, Work
 from gpuemu_core.model.verdict import Verdict
 from gpuemu_core.oracle.references import forward_problem, gradient_problem
 from gpuemu_core.oracle.values import axis_names
@@ -36,6 +36,7 @@ _ROUNDS = 4
 # For a campaign, which only asks which of several stores it was.
 _STORES_ROOM, _MOST_PROGRAMS = 32 << 20, 4096
 _HANG_SECONDS = 2.0
+_SLOWDOWN = 30  # the most that a trace was seen to slow a launch by
 _MOST_SENT = 1 << 18  # elements of a result, to be drawn
 
 
@@ -57,11 +58,9 @@ def with_storing_line(subject: Subject, case: Case, verdict: Verdict, trace: Tra
         memories, tensor = Memories(again), again.tensors.get(tensor.name)
         if tensor is not None and (stored := last_store(memories, tensor, verdict.worst.index)):
             instruction = before_copies(memories, *stored)[0].instruction
-            lines = (
-                [instruction.place]
-                if instruction.place in lines and instruction.action != "unseen"
-                else lines
-            )
+            lines = [instruction.place]
+    if not all(line.file for line in lines):
+        return verdict
     return verdict.noting(stored_at=list(dict.fromkeys(map(wording.at, lines))))
 
 
@@ -85,10 +84,9 @@ def causes_of(subject: Subject, case: Case, verdict: Verdict, passing: Sequence[
                 f"which line stored it, and from what: {where} ran it, and only emulated kernels are traced"
             ]
         )
-    if verdict.kind == "timeout":
-        subject = replace(
-            subject, options=replace(subject.options, timeout=min(subject.options.timeout, _HANG_SECONDS))
-        )
+    usual = subject.options.timeout
+    timeout = min(usual, _HANG_SECONDS) if verdict.kind == "timeout" else usual * _SLOWDOWN
+    subject = replace(subject, options=replace(subject.options, timeout=timeout))
     seen = _call(subject, case, trace := Trace(_ROOM, whole=_WHOLE_GRID))
     if not _shows(seen, verdict) and subject.options.engine == "auto":  # Only the compiled code fails.
         subject = replace(subject, options=replace(subject.options, engine="ptx"))
@@ -130,22 +128,21 @@ def _as_seen(verdict: Verdict, seen: Observation) -> Verdict:
     return replace(verdict, details=fault.details) if fault and fault.kind == verdict.kind else verdict
 
 
-def _wider_focus(trace: Trace, reading: Reading) -> dict[int, frozenset[Index]] | None:
+def _wider_focus(trace: Trace, reading: Reading) -> dict[Key, frozenset[Index]] | None:
     """None if another call would show no more."""
-    wanted: dict[int, dict[Index, None]] = {}
-    for number, program in reading.programs:
-        if trace.works[number].grid:
-            wanted.setdefault(number, {})[program] = None
-    focus = {number: frozenset(itertools.islice(each, _MOST_FOLLOWED)) for number, each in wanted.items()}
-    is_followed = all(
-        (own := trace.works[number].focus) is None or each <= own for number, each in focus.items()
+    wanted: dict[Work, dict[Index, None]] = {}
+    for work, program in reading.programs:
+        if work.grid:
+            wanted.setdefault(work, {})[program] = None
+    focus = {work: frozenset(itertools.islice(each, _MOST_FOLLOWED)) for work, each in wanted.items()}
+    is_followed = all(work.focus is None or each <= work.focus for work, each in focus.items())
+    # With every program followed, the room may have gone to others.
+    is_crowded = trace.whole and (
+        reading.target is None
+        if reading.slice is None
+        else any(not step.is_followed for step in reading.slice.hidden)
     )
-    ran_out = (
-        trace.whole
-        and reading.slice is not None
-        and any(not step.is_followed for step in reading.slice.hidden)
-    )
-    return None if is_followed and not ran_out else focus
+    return None if is_followed and not is_crowded else {work.key: each for work, each in focus.items()}
 
 
 def _comparands(
@@ -183,4 +180,4 @@ def _reference(subject: Subject, case: Case, verdict: Verdict, seen: Observation
             names += [UPSTREAM_LABEL.format(param.name) for param, given in flowing if given is not None]
     if verdict.output not in problem.names or len(names) != len(problem.inputs):
         return None
-    return Reference(problem, names, list(problem.names).index(verdict.output), verdict.worst.index)
+    return Reference(problem, names, list(problem.names).index(str(verdict.output)), verdict.worst.index)

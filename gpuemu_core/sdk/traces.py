@@ -11,6 +11,7 @@ from gpuemu_core.model.trace import (
     Log,
     Memory,
     Place,
+    PlainLog,
     Role,
     Step,
     Tensor,

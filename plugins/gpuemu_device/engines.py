@@ -122,7 +122,9 @@ class Launcher:
         session = self._session
         assert session.trace is not None
         tensors = [view.traced(name) for name, view in self._arguments]
-        work = session.trace.begin(self._kernel, Place(*self._locate() or ("", 0)), grid, tensors)
+        # Finding the line of a launch in native code takes a tenth of a second, which a campaign need not spend.
+        place = (self._locate() if session.trace.room else None) or ("", 0)
+        work = session.trace.begin(self._kernel, Place(*place), grid, tensors)
         session.work = work if work.room else None
         try:
             result = execute(grid)

@@ -252,7 +252,9 @@ def user_line() -> tuple[str, int]:
 def here() -> Callable[[], tuple[str, int]]:
     """The user's line, as work on a stream keeps it."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and (_package(frame.f_globals.get("__name__")) in NOT_THE_USER or _extends_them(frame)):
+    while frame.f_back and (
+        _package(frame.f_globals.get("__name__")) in NOT_THE_USER or _extends_them(frame)
+    ):
         frame = frame.f_back
     line = frame.f_code.co_filename, frame.f_lineno
     return lambda: line

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import hashlib
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +17,7 @@ import gpuemu
 from benchmarks.mutation.cuda.excerpts import Excerpt, code_of, excerpt
 from benchmarks.mutation.cuda.operators import OPERATORS
 from benchmarks.mutation.mutants import Mutant, NotRun
+from gpuemu_core.base.files import write_atomically
 from gpuemu_cuda.toolchain import CompileError
 
 _HERE = Path(__file__).parent
@@ -42,7 +45,7 @@ class Extension:
     def build(self, changed: Mapping[str, str]) -> ModuleType:
         parts = [replace(each, text=changed.get(name, each.text)) for name, each in self.excerpts.items()]
         parts.append(Excerpt(self.launcher, 1, self.launcher.read_text(encoding="utf-8")))
-        body = "".join(f'#line {each.line} "{each.path.name}"\n{each.text}\n' for each in parts)
+        body = "".join(f'#line {each.line} "{_copy_of(each.path, parts)}"\n{each.text}\n' for each in parts)
         source = (_HERE / "prelude.cuh").read_text(encoding="utf-8")
         calls = ""
         for dtype in self.dtypes:
@@ -52,6 +55,19 @@ class Extension:
         binding = (_HERE / "binding.cpp").read_text(encoding="utf-8")
         with gpuemu.emulate():
             return cpp_extension.load_inline("mutant", binding, source, no_implicit_headers=True)
+
+
+def _copy_of(path: Path, parts: Sequence[Excerpt]) -> Path:
+    """A file with the excerpts of this one at their own lines. In torch's folder they would count as a library's."""
+    lines: dict[int, str] = {}
+    for each in parts:
+        lines |= dict(enumerate(each.text.split("\n"), each.line)) if each.path == path else {}
+    text = "".join(lines.get(number, "") + "\n" for number in range(1, max(lines) + 1))
+    copy = Path(
+        tempfile.gettempdir(), "gpuemu-mutants", hashlib.sha256(text.encode()).hexdigest()[:16], path.name
+    )
+    write_atomically(copy, text)
+    return copy
 
 
 def _instructions(module: ModuleType) -> list[bytes]:

@@ -9,13 +9,11 @@ import numpy as np
 
 from gpuemu_core.sdk.traces import (
     Access,
-    Accesses,
     Action,
-    Index,
     Input,
     Instruction,
-    Memory,
     Place,
+    PlainLog,
     Step,
     Work,
 )
@@ -42,9 +40,8 @@ def _begin(call: Call, written: View, origin: Action, read: View | None) -> None
     work = trace.begin(call.name, place, (), [read.traced("")] if read else [])
     work.writes, work.only_copies = {written.buffer: [place]}, read is not None
     if math.prod(written.shape) * _ROOM_FOR_A_BYTE < trace.room:
-        work.log = _CopyLog(
-            source := _Step(work, 0, origin, read or written), _Step(work, 1, "store", written, source)
-        )
+        source = _Step(work, 0, origin, read or written)
+        work.log = PlainLog([source, _Step(work, 1, "store", written, source)])
 
 
 class _Step(Step):
@@ -63,20 +60,3 @@ class _Step(Step):
 
     def inputs(self, lanes: np.ndarray) -> Iterable[Input]:
         return [Input(self.source, "value", lanes[:, None])] if self.source else []
-
-
-class _CopyLog:
-    def __init__(self, *steps: _Step) -> None:
-        self._steps = steps
-
-    def accesses(self, memory: Memory) -> Accesses:
-        return Accesses.of([step for step in self._steps if step.access and step.access.memory is memory])
-
-    def step(self, time: int) -> Step:
-        return self._steps[Work.parts_of(time)[1]]
-
-    def last_steps(self, program: Index, thread: Index | None) -> Iterable[Step]:
-        return ()
-
-    def detours(self, memory: Memory) -> Iterable[Step]:
-        return ()

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
 
 from gpuemu_core.sdk.basics import dtypes
 from gpuemu_core.sdk.traces import (
+    NONE,
     Access,
-    Accesses,
     Action,
     Index,
     Input,
     Instruction,
-    Memory,
     Place,
+    PlainLog,
     Step,
     Work,
 )
 from gpuemu_device.buffers import View
 from gpuemu_device.recording import Recording, user_frame
-from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, Effect
+from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, Effect, names
 from gpuemu_device.torch_cuda.storage import has_memory, on_device, view_of
 
 _ELEMENT_BYTES = 64  # that a step takes for each element, by the time it has been looked up
 _REDUCING: dict[str, Action] = {"sum": "sum", "mean": "sum", "amax": "extreme", "amin": "extreme"}
+_REARRANGING = names(
+    "cat stack flip roll repeat constant_pad_nd index index_select gather slice_backward select_backward"
+)
+_FIRST = 1 << 40  # of the numbers that stand for elements: far from any value that pads
 _OURS = ("gpuemu_core.", "gpuemu_torch.")  # which call autograd, whose own operators have no line
 
 
@@ -48,10 +55,37 @@ def run_op(session: Recording, call: Call, run: Callable[[], Any]) -> Any:
     place = Place("", 0) if is_ours else Place(frame.f_code.co_filename, frame.f_lineno)
     name = f"torch's {call.operator.name.strip('_')}"
     work = trace.begin(name, place, (), [view.traced("") for view in read])
-    work.writes, work.only_copies = {view.buffer: [place] for view in written}, call.effect is Effect.COPY
+    work.writes = {view.buffer: [place] for view in written}
+    work.only_copies = call.effect is Effect.COPY or _rearranges(call)
     if fits and sum(math.prod(view.shape) for view in written) * _ELEMENT_BYTES < trace.room:
         work.log = _OperatorLog(work, call, read, before, written, [_values(session, v) for v in written])
     return result
+
+
+def _rearranges(call: Call) -> bool:
+    floats = [each for each in call.read if each.is_floating_point()]
+    return (
+        call.operator.name in _REARRANGING
+        and not call.mutated
+        and bool(floats)
+        and all(map(has_memory, floats))
+    )
+
+
+def _origins(call: Call) -> np.ndarray:
+    """For each element of the result, its number among the elements of all the float operands, or NONE."""
+    counts = itertools.accumulate(
+        (each.numel() for each in call.read if each.is_floating_point()), initial=_FIRST
+    )
+
+    def numbered(tensor: Any) -> Any:
+        if not tensor.is_floating_point():
+            return tensor
+        return (torch.arange(tensor.numel(), dtype=torch.float64) + next(counts)).view(tensor.shape)
+
+    args, kwargs = tree_map_only(torch.Tensor, numbered, (call.args, dict(call.kwargs)))
+    numbers = call.func(*args, **kwargs).numpy().ravel() - _FIRST
+    return np.where((numbers >= 0) & (numbers < _FIRST), numbers, NONE).astype(np.int64)
 
 
 def _views(tensors: Iterable[Any]) -> list[View]:
@@ -78,7 +112,7 @@ class _Step(Step):
         return self.sources(lanes)
 
 
-class _OperatorLog:
+class _OperatorLog(PlainLog):
     """A load of each operand, and for each result a step that computes it and one that stores it."""
 
     def __init__(
@@ -90,31 +124,24 @@ class _OperatorLog:
         written: Sequence[View],
         after: Sequence[np.ndarray],
     ) -> None:
-        self._steps: list[_Step] = []
+        super().__init__()
         loads = [self._add(work, "load", *each) for each in zip(read, before, strict=True)]
         name, is_copy = call.operator.name, call.effect is Effect.COPY
-        action: Action = "cast" if is_copy else _REDUCING.get(name, "compute") if loads else "constant"
+        action: Action = (
+            "cast" if work.only_copies else _REDUCING.get(name, "compute") if loads else "constant"
+        )
         axes = call.named.get("dim") if name in _REDUCING else None
         for view, values in zip(written, after, strict=True):
             made, store = (self._add(work, each, view, values) for each in (action, "store"))
             is_lanewise = is_copy or call.operator.elementwise
             made.sources = functools.partial(_operands, loads, view.shape if is_lanewise else None, axes)
+            if _rearranges(call):
+                floats = [each for each in loads if "float" in each.instruction.dtype]
+                made.sources = functools.partial(_moved, floats, _origins(call))
             store.sources = functools.partial(_operands, [made], view.shape, None)
 
-    def accesses(self, memory: Memory) -> Accesses:
-        return Accesses.of([step for step in self._steps if step.access and step.access.memory is memory])
-
-    def step(self, time: int) -> Step:
-        return self._steps[Work.parts_of(time)[1]]
-
-    def last_steps(self, program: Index, thread: Index | None) -> Iterable[Step]:
-        return ()
-
-    def detours(self, memory: Memory) -> Iterable[Step]:
-        return ()
-
     def _add(self, work: Work, action: Action, view: View, values: np.ndarray) -> _Step:
-        self._steps.append(step := _Step(work, len(self._steps), action, view, values))
+        self.steps.append(step := _Step(work, len(self.steps), action, view, values))
         if action in ("load", "store"):
             tensor = view.traced("")
             step.access = Access(
@@ -136,3 +163,11 @@ def _operands(
             yield Input(operand, "value", rows.reshape(-1, math.prod(rows.shape[-len(axes) :]))[lanes])
         else:
             yield Input(operand, "value", np.broadcast_to(numbers.ravel(), (len(lanes), numbers.size)))
+
+
+def _moved(operands: Sequence[_Step], origins: np.ndarray, lanes: np.ndarray) -> Iterator[Input]:
+    first = 0
+    for operand in operands:
+        own, count = origins[lanes] - first, math.prod(operand.shape)
+        yield Input(operand, "value", np.where((own >= 0) & (own < count), own, NONE)[:, None])
+        first += count
