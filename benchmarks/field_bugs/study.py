@@ -90,8 +90,8 @@ def tables(found: Mapping[Task, Row]) -> dict[str, str]:
 
 
 def written_into(page: str, blocks: Mapping[str, str]) -> str:
-    """The page counts the faults by kind. Each one's row is only printed."""
-    return studies.filled(page, {name: text for name, text in blocks.items() if name != "faults"})
+    """The page has the totals. Each kernel's row is only printed."""
+    return studies.filled(page, {name: blocks[name] for name in ("summary", "kinds")})
 
 
 def _kind_row(by_fault: Mapping[str, list[Row]]) -> list[object]:
