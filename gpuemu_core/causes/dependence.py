@@ -10,7 +10,7 @@ import numpy as np
 from gpuemu_core.base.rng import Rng
 from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
-from gpuemu_core.causes.findings import astray
+from gpuemu_core.causes.findings import astray, overhangs
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import Node, Slice
 from gpuemu_core.causes.steering import steered
@@ -19,7 +19,7 @@ from gpuemu_core.model.trace import NONE, Step, Tensor
 from gpuemu_core.oracle.problem import Problem
 
 _MOST_PROBES, _MOST_PROBED_ELEMENTS = 300, 1 << 24
-_TRIED_STEPS = 4  # of each load, at each end of the chain
+_TRIED = 4  # steps of a load at each end of the chain, and lanes of a step
 _NOISE = 1e-9  # A stable softmax depends on a masked element by no more than rounding.
 
 
@@ -132,7 +132,7 @@ def _unwanted(
     for same in by_instruction.values():
         ends = [
             (node, lane, int(elements[lane]))
-            for node, elements in (*same[:_TRIED_STEPS], *same[-_TRIED_STEPS:])
+            for node, elements in (*same[:_TRIED], *same[-_TRIED:])
             for lane in _used(node)[[-1, 0, len(_used(node)) // 2] if len(_used(node)) else []]
             if elements[lane] != NONE
         ]
@@ -184,7 +184,8 @@ def _missing(
     is_located = False
     seen: set[object] = set()
     for node, elements in loads:
-        step, lanes = node.step, np.flatnonzero(elements == unused[0])
+        step, pointing = node.step, np.flatnonzero(elements == unused[0])[:_TRIED]
+        lanes = np.array([lane for lane in pointing if not overhangs(step, lane)], np.int64)
         if step.access and lanes.size and not step.access.active[lanes[0]] and step.instruction not in seen:
             seen.add(step.instruction)
             is_located = True
@@ -222,7 +223,8 @@ def _dropped(node: Node) -> np.ndarray:
     access = node.step.access
     if access is not None and access.tensor is not None and node.step.instruction.action == "load":
         masked = node.lanes[~access.active[node.lanes]]
-        return np.asarray(masked[access.tensor.indices_of(access.offsets[masked])[1]])
+        masked = masked[access.tensor.indices_of(access.offsets[masked])[1]][:_TRIED]
+        return np.array([lane for lane in masked if not overhangs(node.step, lane)], np.int64)
     is_select = node.step.instruction.action == "select"
     chosen = [edge for edge in node.sources() if is_select and edge.step.instruction.action == "constant"]
     return np.asarray(node.lanes[chosen[0].lanes[:, 0] != NONE] if chosen else node.lanes[:0])

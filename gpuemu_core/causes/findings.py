@@ -78,7 +78,21 @@ def astray(memories: Memories, step: Step, lanes: np.ndarray, weight: float, wha
         and not tensor.indices_of(access.offsets[access.active])[1].any()
     ):
         text = f"launches the grid {step.work.grid}, whose {wording.who(step)} points at no element of {tensor.name}"
-        yield Clue(step.work.place, 0.7 * weight, text)
+        yield Clue(step.work.place, 0.65 * weight, text)
+
+
+def overhangs(step: Step, lane: int) -> bool:
+    """Whether a masked lane is past the end of a row. It then points into the next, which is not what is meant."""
+    access = step.access
+    if access is None or access.tensor is None or not access.active.any():
+        return False
+    numbers, own = np.arange(len(access.active)).reshape(step.shape), np.unravel_index(lane, step.shape)
+    for axis, at in enumerate(own):
+        before = numbers[(*own[:axis], slice(at), *own[axis + 1 :])]
+        if (active := before[access.active[before]]).size:
+            last, this = access.tensor.indices_of(access.offsets[[active[-1], lane]])[0]
+            return bool((this < last).any())
+    return True
 
 
 def strays(memories: Memories, found: Slice) -> Iterator[Clue]:

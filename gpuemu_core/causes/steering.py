@@ -16,9 +16,10 @@ _FADING = 0.96  # for each line between the lanes and the clue
 # Shares of the weight of what went astray.
 _AT_THE_EDGE = 1.05  # a test whose two sides are equal
 _TELLING_TEST = 0.9  # one that turned the lanes off, or let them through beyond its limit
-_OVERRUN_STRIDE, _FOREIGN_STRIDE, _STRIDE = 1.05, 0.8, 0.62
+_OVERRUN_STRIDE, _FOREIGN_STRIDE, _STRIDE = 1.05, 0.88, 0.62
 _LOOP = 0.8
-_BOUND = 0.6  # any other test, and what combines or clamps
+_CLAMP = 0.75
+_BOUND = 0.6  # any other test, and what combines tests
 _OTHER = 0.45
 
 
@@ -45,7 +46,7 @@ def _fact(node: Node, tensor: Tensor | None, whom: str, is_off: bool) -> tuple[f
         return _branch(node, whom)
     if instruction.word == "*" and node.role == "address" and tensor and (stride := _stride(node, tensor)):
         return stride
-    share = _BOUND if is_mask or instruction.word in ("min", "max") else _OTHER
+    share = _BOUND if is_mask else _CLAMP if instruction.word in ("min", "max") else _OTHER
     return share, f"goes into the {node.role if node.role == 'address' else 'condition'} of {whom}"
 
 
@@ -89,9 +90,9 @@ def _stride(node: Node, tensor: Tensor) -> tuple[float, str] | None:
         strides = [each // tensor.itemsize for each in tensor.strides]
         sizes = [size for size, each in zip(tensor.shape, strides, strict=True) if each == stride]
         text = f"multiplies the index {index} by {name} = {stride}"
-        if "stride" in name.lower() and len(tensor.shape) > 1 and index and not sizes:
+        if "stride" in name.lower() and index and not sizes:
             return _FOREIGN_STRIDE, f"{text}, which is none of {tensor.name}'s strides {strides}"
-        if "stride" in name.lower() and sizes and index >= max(sizes):
+        if "stride" in name.lower() and sizes and index > max(sizes):
             return (
                 _OVERRUN_STRIDE,
                 f"{text}, the stride of an axis of {tensor.name} whose size is {max(sizes)}",

@@ -9,13 +9,13 @@ import numpy as np
 
 from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
-from gpuemu_core.causes.findings import astray
+from gpuemu_core.causes.findings import astray, overhangs
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import FIRST_LANE, Slice
 from gpuemu_core.causes.steering import steered
 from gpuemu_core.model.trace import Memory, Step, Work
 
-_MOST_TRIED = 8  # masked lanes, and detours
+_MOST_LANES, _MOST_DETOURS = 64, 8
 _MOST_BRANCHES = 4096
 
 
@@ -32,11 +32,10 @@ def left_unwritten(
     table = memories.accesses(memory)
     launches = [work for work in memories.trace.works if work.grid]
     stores = table.writes & np.isin(table.times // Work.SPAN, [work.number for work in launches])
-    masked = np.flatnonzero(stores & ~table.active & (table.offsets == offset))[-_MOST_TRIED:]
-    if masked.size:
-        pointing = [(step, lane) for step, lanes in memories.at(memory, masked) for lane in lanes]
-        # A tile that hangs over the end of a row points into the next, and is not the one that is meant.
-        step, lane = min(pointing, key=lambda each: each[1] % (each[0].shape or (1,))[-1])
+    masked = np.flatnonzero(stores & ~table.active & (table.offsets == offset))[-_MOST_LANES:]
+    pointing = [(step, lane) for step, lanes in memories.at(memory, masked) for lane in lanes]
+    meant = [each for each in pointing if not overhangs(*each)]
+    for step, lane in meant[-1:]:
         text = f"points at {name} in {wording.who(step)}, with its mask off"
         yield Clue(step.instruction.place, 0.9 * weight, text)
         yield from steered(memories, step, np.array([lane]), ("condition",), weight, "that store")
@@ -48,11 +47,11 @@ def left_unwritten(
         yield from steered(memories, step, lanes, ("address", "condition"), 0.9 * weight, "the nearest store")
     for work in launches:
         detours = _closest(work.log.detours(memory)) if work.log else []
-        for branch in detours[:_MOST_TRIED]:
+        for branch in detours[:_MOST_DETOURS]:
             yield from steered(memories, branch, FIRST_LANE, ("condition",), weight, "a store to that tensor")
         if detours or memory in work.writes or any(each.memory is memory for each in work.reads):
             text = f"launches {work.name} on the grid {work.grid}, and nothing stores {name}"
-            yield Clue(work.place, (0.5 if detours or masked.size else 0.8) * weight, text)
+            yield Clue(work.place, (0.5 if detours or meant else 0.8) * weight, text)
 
 
 def _closest(branches: Iterable[Step]) -> list[Step]:

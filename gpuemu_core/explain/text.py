@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
@@ -11,6 +12,7 @@ from typing import Any
 import msgspec
 
 from gpuemu_core.base.terminal import aligned
+from gpuemu_core.model.cases import CaseResult
 from gpuemu_core.model.explanation import Explanation, Line, Link
 from gpuemu_core.model.results import JSON_FORMAT
 from gpuemu_core.pictures.terminal import drawn
@@ -25,10 +27,9 @@ def described(explanation: Explanation) -> str:
     parts: list[Sequence[str]] = [[str(replace(found, replay=None))]]
     parts += [drawn(picture) for picture in explanation.pictures[:1]]
     if shrunk is not None:
+        verb = "Shrunk to" if _elements(shrunk) <= _elements(found) else "Traced on"
         is_same = (shrunk.arguments, shrunk.message) == (found.arguments, found.message)
-        lines = (
-            [] if is_same else [f"Shrunk to {shrunk.arguments}", f"{_INDENT}{shrunk.kind}: {shrunk.message}"]
-        )
+        lines = [] if is_same else [f"{verb} {shrunk.arguments}", f"{_INDENT}{shrunk.kind}: {shrunk.message}"]
         passing = explanation.nearest_pass
         parts.append(
             [*lines, f"It passes with {passing}" if passing else "No case next to it was seen to pass"]
@@ -52,6 +53,10 @@ def to_json(explanation: Explanation) -> dict[str, Any]:
         "nearest_pass": explanation.nearest_pass,
         **msgspec.to_builtins(explanation.causes),
     }
+
+
+def _elements(case: CaseResult) -> int:
+    return sum(map(math.prod, case.shapes.values()))
 
 
 def _source(line: Line) -> str:

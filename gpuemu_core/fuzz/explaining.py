@@ -51,6 +51,8 @@ def inquire(ask: Ask, header: Header, path: Path) -> Inquiry | None:
         return None
     search.deadline = time.monotonic() + SEARCH_SECONDS
     search.shrink([_PLAIN_VALUES], TELLING_SIZE)
+    for name in [name for name, size in search.best.sizes.items() if size == 1]:
+        search.accept(sizes={**search.recipe["sizes"], name: TELLING_SIZE})
     search.deadline = time.monotonic() + SEARCH_SECONDS
     groups = (next(group, None) for group in _neighbours(search)) if attempts else ()
     passing = list(itertools.islice(filter(None, groups), MOST_PASSING))

@@ -78,7 +78,9 @@ class ThreadLog:
             rows = rows[columns["block"][rows] == memory.block]
         ways = columns["value"][rows] << np.uint64(32) | columns["note"][rows]
         going_round = [
-            each for each in np.unique(ways).tolist() if self._goes_round(*divmod(each, 1 << 32), stores)
+            each
+            for each in np.unique(ways).tolist()
+            if self._goes_round(each >> 32, each % (1 << 32), stores)
         ]
         return map(self._steps.at, map(int, rows[np.isin(ways, np.array(going_round, np.uint64))]))
 
