@@ -37,21 +37,10 @@ def fuzzed(cli, tmp_path, monkeypatch):
 
     def fuzz(source):
         Path("mine.py").write_text(source)
-        status, out, _ = cli(
-            "fuzz",
-            "mine.py:relu",
-            "-n",
-            2,
-            "--dim",
-            "H=20..40",
-            "--strategy",
-            "regular",
-            "--jobs",
-            1,
-            "--json",
-        )
+        status, out, _ = cli("fuzz", "mine.py:relu", "-n", 4, "--dim", "H=20..40", "--jobs", 1, "--json")
         assert status == 1, out
-        return json.loads(out)["failures"][0]["seed"]
+        # With nothing above zero, a mended ReLU could not be told from no kernel at all.
+        return next(each["seed"] for each in json.loads(out)["failures"] if each["values"]["x"] != "negative")
 
     return fuzz
 
