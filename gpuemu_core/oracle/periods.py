@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-CHANCE = math.log(
-    0.01
-)  # A pattern counts if chance is less likely than this to give it, or another as simple.
+# A pattern counts if chance is less likely than this to give it, or another as simple.
+CHANCE = math.log(0.01)
 _PERIODS = (*(2**power for power in range(1, 17)), 3, 5, 6, 7, 12, 24, 48, 96, 192, 384)
 _MOST_RUNS = 4
+_TELLING_TILES = 4  # Fewer can be listed one by one.
 _MOST_SHARE = 7 / 8
 _SAMPLE, _SHORTLIST = 256, 3  # So many indices choose so many periods, which all the indices then test.
 
@@ -85,7 +85,7 @@ def _lanes(hit: np.ndarray, judged: np.ndarray, shape: Sequence[int]) -> Lanes |
     """`shape` is that of the axes that were flattened into these indices."""
     if not len(hit) or len(hit) == (span := int(hit[-1] - hit[0]) + 1):
         return None
-    if len(shape) == 1 and judged.all() and (lanes := _whole_ends(hit, judged.size)):
+    if len(shape) == 1 and judged.all() and (lanes := _whole_tiles(hit, judged.size)):
         return lanes
     sample = hit if len(hit) <= _SAMPLE else np.random.default_rng(0).choice(hit, _SAMPLE)
     periods = {p for p in (*_PERIODS, *_distances(hit)) if 1 < p < span}
@@ -108,17 +108,21 @@ def _lanes(hit: np.ndarray, judged: np.ndarray, shape: Sequence[int]) -> Lanes |
     return best if best and chances[best] < CHANCE else None
 
 
-def _whole_ends(hit: np.ndarray, size: int) -> Lanes | None:
-    """The first or last lanes of every tile, and nothing else. Two tiles can be enough to show that."""
+def _whole_tiles(hit: np.ndarray, size: int) -> Lanes | None:
+    """One run of lanes in every tile, and nothing else. Two tiles can be enough, if it is an aligned block."""
     start, length = int(hit[0]), int((np.diff(hit) > 1).argmax()) + 1
     period = int(hit[length]) - start
-    if (period * length).bit_count() > 1 or start not in (0, period - length):
+    lanes, tiles = Lanes(period, ((start, length),)), -(-len(hit) // length)
+    if start >= period or lanes.share > _MOST_SHARE:
         return None
-    lanes = Lanes(period, ((start, length),))
-    # Of all the ways to choose as many indices, about two are such a pattern.
-    is_rare = math.log(2 / math.comb(size, min(len(hit), size - len(hit), 8))) < CHANCE
-    is_whole = np.array_equal(np.flatnonzero(lanes.mask(size)), hit)
-    return lanes if is_rare and is_whole and lanes.share <= _MOST_SHARE else None
+    if not np.array_equal(np.flatnonzero(lanes.mask(size)), hit):
+        return None
+    if length > 1 and tiles >= _TELLING_TILES:
+        return lanes
+    # Of all the ways to choose as many blocks of this length, so many are such a pattern.
+    ways = 2 if start in (0, period - length) else period // length
+    is_rare = math.log(ways / math.comb(-(-size // length), min(tiles, 8))) < CHANCE
+    return lanes if is_rare and (period * length).bit_count() == 1 and start % length == 0 else None
 
 
 def _distances(hit: np.ndarray) -> list[int]:
@@ -167,11 +171,18 @@ def _chance(lanes: Lanes, hit: np.ndarray, judged: np.ndarray, columns: int) -> 
     singly = float(np.log((inside - drawn) / (np.count_nonzero(judged[between]) - drawn)).sum())
     if all(length == 1 for _, length in lanes.runs):
         return singly
-    in_clumps = 0.0
+    in_clumps, grain = 0.0, _grain(hit, judged.size)
     for start, length in lanes.runs:
         own = hit[(hit - start) % lanes.period < length]
         firsts = np.flatnonzero(np.diff((own - start) // lanes.period, prepend=-2))
         extents = np.maximum.reduceat(own, firsts) - own[firsts] + 1
         distinct = np.unique(own[firsts] % columns, return_index=True)[1]
-        in_clumps += np.log(lanes.share * (length - extents[distinct] + 1) / length).sum()
+        in_clumps += np.log(lanes.share * np.minimum(1, (length - extents[distinct] + grain) / length)).sum()
     return max(singly, in_clumps)
+
+
+def _grain(hit: np.ndarray, size: int) -> int:
+    """The width of the aligned blocks that `hit` is made of. Wide ones have few places to fall in."""
+    last = np.flatnonzero(np.diff(hit) > 1)
+    edges = [hit[:1], hit[last] + 1, hit[last + 1], (hit[-1:] + 1) % size]
+    return int(np.gcd.reduce(np.concatenate(edges)))

@@ -98,7 +98,10 @@ def test_periods_are_found_even_if_few_of_their_elements_exceed_the_budget(shape
         ((1, 40), [15], 16, "only at index 15 of every 16 along H"),
         ((4, 20), [15], 16, "only at index 15 along H"),
         ((4, 40), [5], 32, "only at indices 5 and 37 along H"),
-        ((1, 100), range(32, 64), 64, "only at indices 32 to 63 of every 64 along H"),
+        ((1, 100), range(32, 64), 64, "only at indices 32 to 63 and 96 to 99 along H"),  # 2 of 4 blocks
+        ((1, 230), range(32, 64), 64, "only at indices 32 to 63 of every 64 along H"),
+        ((1, 512), range(32, 128), 128, "only at indices 32 to 127 of every 128 along H"),
+        ((1, 384), range(64, 96), 96, "only at indices 64 to 95 of every 96 along H"),
         ((4, 64), range(32, 64), 64, "only from index 32 along H"),
     ],
 )
@@ -129,11 +132,19 @@ def clumps(rng, shape, _):
     return wrong
 
 
+def blocks(rng, shape, _):
+    wrong = np.zeros(shape, bool)
+    for start in rng.integers(shape[-1], size=rng.integers(2, 9)) // 16 * 16:
+        wrong[..., start : start + 16] = True
+    return wrong
+
+
 SCATTERED = {
     "elements": lambda rng, shape, share: rng.random(shape) < share,
     "columns": lambda rng, shape, share: np.broadcast_to(rng.random(shape[-1]) < share, shape),
     "rows": lambda rng, shape, share: (rng.random((*shape[:-1], 1)) < share) & (rng.random(shape) < 0.7),
     "clumps": clumps,
+    "aligned blocks": blocks,
 }
 
 
