@@ -53,7 +53,8 @@ def ci(
     from gpuemu_core.ci.runner import Request, run_project
 
     outputs = Files(report, sign, output, junit)
-    request = Request(given_fields(context, Options), **given_fields(context, Request))
+    gauges = bool(report or output or as_json)
+    request = Request(given_fields(context, Options), gauges=gauges, **given_fields(context, Request))
     with commands_stopped():
         run = run_project(request)
     deliver(run, outputs, as_json)

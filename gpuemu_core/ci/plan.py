@@ -51,6 +51,10 @@ class Task:
     known: Known | None = None
     has_usual_options: bool = True  # `gpuemu reproduce` would judge a seed of it in the same way
 
+    def gauged(self) -> Task:
+        stored = [replace(each, job=replace(each.job, gauges=True)) for each in self.stored]
+        return replace(self, job=self.job and replace(self.job, gauges=True), stored=stored)
+
     @property
     def is_settled(self) -> bool:
         return self.entry.status != "not_run"
@@ -145,7 +149,7 @@ def _with_job(task: Task, settings: Settings, config: Config, given: Mapping[str
     op = own.pop("op", None)
     options = replace(settings, options={**settings.options, **own}).campaign_options(**given)
     flags = {**own, **{name: value for name, value in given.items() if value}}
-    return _task(task.entry, Job(task.entry.id, op, options, gauges=True), flags, settings)
+    return _task(task.entry, Job(task.entry.id, op, options), flags, settings)
 
 
 def task_for(job: Job, flags: Mapping[str, Any], settings: Settings) -> Task:
@@ -249,7 +253,7 @@ def _replay_job(record: Record, task: Task | None, given: Mapping[str, Any], sco
         raise UsageError(task.entry.message)
     if not record.header.target:
         raise UsageError("they do not say how to load their kernel")
-    job = replace(job_for(record, device=given.get("device")), gauges=True)
+    job = job_for(record, device=given.get("device"))
     source = job.target.rpartition(":")[0]
     if is_file_target(source) and not Path(source).is_file():
         raise UsageError(f"{source} no longer exists")

@@ -43,6 +43,7 @@ class Request:
     executor: str = "local"
     address: str | None = None
     gpus: float = 0.0
+    gauges: bool = False  # A report may be made of the run, and its figures take more probes.
 
 
 def run_project(request: Request) -> Run:
@@ -71,7 +72,8 @@ def run_project(request: Request) -> Run:
             done += 1
             log(f"[{done}/{total}] {LABELS[entry.status]} {entry.id} ({entry.seconds:.1f} s)")
 
-        schedule = Schedule(plan.tasks, journal, budget, announce)
+        tasks = [task.gauged() if request.gauges else task for task in plan.tasks]
+        schedule = Schedule(tasks, journal, budget, announce)
         total = len(schedule.waiting)
         if schedule.resumed:
             log(f"Resuming {schedule.resumed} kernels")

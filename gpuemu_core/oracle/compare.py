@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -65,17 +67,21 @@ def compare(
         tolerance = tolerance or Tolerance()
         precision = precision if tolerance.sums_drift else replace(precision, drift=0)
         uses_budget = tolerance.scale >= 1 and not (tolerance.is_explicit or tolerance.measuring)
+
+        @functools.cache
+        def evidence() -> Evidence:
+            seen = Evidence(problem, outputs, names, precision)
+            seen.budget.widened = max(1.0, tolerance.scale)
+            return seen
+
         verdict = plainly_right(problem, outputs, names, precision) if uses_budget else None
-        if verdict is not None and not tolerance.gauges:
-            return verdict
-        seen = Evidence(problem, outputs, names, precision)
-        seen.budget.widened = max(1.0, tolerance.scale)
-        verdict = _verdict(seen, tolerance) if verdict is None else verdict
-        if not (verdict.ok and tolerance.gauges):
-            return verdict
-        is_given = tolerance.is_explicit
-        used = gauge.tolerance_used(seen) if is_given else gauge.budget_used(seen, tolerance.scale)
-        return verdict.noting(budget_used=used)
+        verdict = _verdict(evidence(), tolerance) if verdict is None else verdict
+        if verdict.ok and tolerance.gauges:
+            with contextlib.suppress(MemoryError):  # The pass stands without its figure.
+                seen, is_given = evidence(), tolerance.is_explicit
+                used = gauge.tolerance_used(seen) if is_given else gauge.budget_used(seen, tolerance.scale)
+                return verdict.noting(budget_used=used)
+        return verdict
 
 
 def scores_of(comparison: Comparison) -> np.ndarray:

@@ -209,9 +209,9 @@ def _values(
 
 def _no_further(verdict: Verdict, other: Verdict) -> Verdict:
     """A case is as near to failing as the nearest of its comparisons."""
-    if not (verdict.ok and other.ok and other.budget_used):
+    if not (verdict.ok and other.ok and other.budget_used) or verdict.budget_used is None:
         return verdict
-    return verdict.noting(budget_used=max(verdict.budget_used or 0, other.budget_used))
+    return verdict.noting(budget_used=max(verdict.budget_used, other.budget_used))
 
 
 def _completed(replayed: Sequence[np.ndarray | None], problem: Problem) -> list[np.ndarray]:

@@ -219,7 +219,7 @@ BRANCHY = """
 def test_a_resumed_campaign_is_steered_and_covered_as_a_whole_one_is(project):
     project.kernels(branchy=BRANCHY)
     project.write("interrupt", "")
-    process = start("ci", "-n", "40")
+    process = start("ci", "-n", "40", "--json")
     wait_until(lambda: len(project.calls("branchy")) == 30)
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=60)
@@ -228,6 +228,19 @@ def test_a_resumed_campaign_is_steered_and_covered_as_a_whole_one_is(project):
     Path("interrupt").unlink()
     resumed = project.ci("-n", 40, "--resume")[1]["branchy"]
     assert {**resumed, "seconds": 0} == {**project.ci("-n", 40)[1]["branchy"], "seconds": 0}
+
+
+def test_only_a_run_that_can_reach_a_report_works_out_the_budget_used(project, cli):
+    project.kernels(
+        done=GOOD,
+        stops="if count('stops') == 1: os.kill(os.getppid(), signal.SIGTERM); time.sleep(600)\n" + GOOD,
+    )
+    start("ci").communicate(timeout=60)
+    status, entries = project.ci("--resume")
+    assert status == 0 and entries["done"]["scores"] and not entries["done"]["budget_used"]
+    assert entries["stops"]["budget_used"]
+    assert cli("ci", "--output", "run.json")[0] == 0
+    assert all(entry["budget_used"] for entry in json.loads(Path("run.json").read_text())["kernels"])
 
 
 def test_jobs_that_have_no_kernel_join_a_campaign(project):

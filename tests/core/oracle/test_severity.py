@@ -150,3 +150,13 @@ def test_a_lean_or_a_logic_fault_that_nearly_fails_is_near_the_line():
 def test_a_given_tolerance_is_what_is_used():
     verdict = judged(TRIPLE, X, 3 * X * np.float32(1.004), ONE_PERCENT, gauges=True)
     assert verdict.budget_used == pytest.approx(0.4, abs=0.001)
+
+
+def test_a_pass_stands_if_its_figure_runs_out_of_memory():
+    def triple(x):
+        if not np.array_equal(x, X):
+            raise MemoryError
+        return 3 * x
+
+    op, output = Op("x[B, H] -> [B, H]", triple), 3 * X * np.float32(1 + 2**-20)
+    assert judged(op, X, output).ok and judged(op, X, output, gauges=True) == judged(op, X, output)
