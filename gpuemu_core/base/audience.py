@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from gpuemu_core.base.pauses import paused
-from gpuemu_core.base.text import visible
+from gpuemu_core.base.text import inert
 
 Grid = tuple[int, int, int]
 Event = Literal[
@@ -51,7 +51,7 @@ def tell(event: Event, *details: Any) -> None:
         _Process.tell_parent([event, *details])
     elif event == "advice" and details[0] not in _advised:
         _advised.add(details[0])
-        print(f"gpuemu: {visible(details[1])}", file=sys.stderr)
+        print(f"gpuemu: {inert(details[1])}", file=sys.stderr)
 
 
 def advise(subject: str, line: str) -> None:

@@ -6,12 +6,14 @@ All are made `quietly`. For an `Audience`, the first to take each `own_turn` is 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import ctypes
 import io
 import os
 import re
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -21,7 +23,7 @@ from gpuemu_core.base.breakpoints import debugging, skipping_breakpoints, waitin
 from gpuemu_core.base.files import short_path
 from gpuemu_core.base.libraries import is_library
 from gpuemu_core.base.pauses import share_with_forks
-from gpuemu_core.base.text import visible
+from gpuemu_core.base.text import inert
 
 IMPORT, EARLIER_CALL, KERNEL, REFERENCE = "import", "earlier call", "kernel", "reference"
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
@@ -42,6 +44,7 @@ class _State:
 
 _state = _State()
 _forever = contextlib.ExitStack()
+_is_left_alone = contextvars.ContextVar("gpuemu_left_alone", default=False)
 
 
 def attend(wish: Mapping[str, Any] | None) -> None:
@@ -82,7 +85,7 @@ def own_turn(turn: str) -> Iterator[None]:
 def quietly() -> Iterator[None]:
     """Prints are hidden, and breakpoints are skipped."""
     if _state.mode != "shown":
-        with _Hush.needed():
+        with contextlib.nullcontext() if _is_left_alone.get() else _Hush.needed():
             yield
         return
     stepping = sys.gettrace()  # A debugger must not follow into what nobody sees.
@@ -103,6 +106,16 @@ def as_campaign() -> Iterator[None]:
             yield
     finally:
         _state.is_campaign = usual
+
+
+@contextlib.contextmanager
+def as_in_python() -> Iterator[None]:
+    """For a caller who stores no failure, and so cannot see its prints or stop in it by `gpuemu reproduce`."""
+    token = _is_left_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_left_alone.reset(token)
 
 
 def is_in_a_call() -> bool:
@@ -135,14 +148,14 @@ def note_hidden_print(file: str, line: int, text: str) -> None:
 
 def show_labelled(label: str, texts: Iterable[str]) -> None:
     """What a device prints. Neither making the texts nor writing them is the kernel's time."""
-    label = visible(label)
     with waiting():
         if _state.open_line != label:
             _end_line()
         pieces = []
         for piece in re.findall(r".*\n|.+", "".join(texts)):
-            pieces.append(piece if _state.open_line else f"{label}: {piece}")
-            _state.open_line = None if piece.endswith("\n") else label
+            text, end, _ = piece.expandtabs().partition("\n")
+            pieces.append(inert(text if _state.open_line else f"{label}: {text}") + end)
+            _state.open_line = None if end else label
         print("".join(pieces), end="", flush=True)
 
 
@@ -156,23 +169,27 @@ class _Hush:
     """One for all threads, each of which may run a campaign."""
 
     bystanders: set[int | None] = set()  # noqa: RUF012 - threads that the kernel cannot have started
-    _lock, _users, _stack = threading.Lock(), 0, contextlib.ExitStack()
+    callers: Counter[int] = Counter()  # noqa: RUF012 - how deep in it each thread is
+    _lock, _stack = threading.Lock(), contextlib.ExitStack()
 
     @classmethod
     @contextlib.contextmanager
     def needed(cls) -> Iterator[None]:
+        thread = threading.get_ident()
         with cls._lock:
-            if not cls._users:
+            if not cls.callers:
                 cls.bystanders = set() if is_worker() else {each.ident for each in threading.enumerate()}
                 cls._stack.enter_context(_hushed())
-            cls._users += 1
-            cls.bystanders.discard(threading.get_ident())
+            cls.callers[thread] += 1
+            cls.bystanders.discard(thread)
         try:
             yield
         finally:
             with cls._lock:
-                cls._users -= 1
-                if not cls._users:
+                cls.callers -= Counter([thread])
+                if thread not in cls.callers and not is_worker():
+                    cls.bystanders.add(thread)
+                if not cls.callers:
                     cls._stack.close()
 
 
@@ -182,11 +199,22 @@ def _hushed() -> Iterator[None]:
         if is_worker():  # Native code and a real GPU print too, but another process's streams are not ours.
             stack.enter_context(_disconnected(_STDOUT))
         if sys.stdout and sys.stderr and not isinstance(sys.stdout, _Gate):
-            stack.enter_context(contextlib.redirect_stdout(_Gate(sys.stdout, passes_libraries=False)))
-            stack.enter_context(contextlib.redirect_stderr(_Gate(sys.stderr, passes_libraries=True)))
+            stack.enter_context(_gated("stdout"))
+            stack.enter_context(_gated("stderr"))
         stack.enter_context(_in_mode("quiet"))
         stack.enter_context(skipping_breakpoints(has_audience=_state.terminal is not None))
         yield
+
+
+@contextlib.contextmanager
+def _gated(name: Literal["stdout", "stderr"]) -> Iterator[None]:
+    usual = getattr(sys, name)
+    setattr(sys, name, gate := _Gate(usual, passes_libraries=name == "stderr"))
+    try:
+        yield
+    finally:
+        if is_worker() or getattr(sys, name) is gate:  # Or else the user's program has chosen another since.
+            setattr(sys, name, usual)
 
 
 @contextlib.contextmanager
@@ -233,7 +261,8 @@ class _Gate:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        if is_shown() or not is_in_a_call():
+        # In the user's process, any other thread may be their own.
+        if _state.mode != "quiet" or not (is_worker() or threading.get_ident() in _Hush.callers):
             return int(self._stream.write(text) or 0)
         writer = sys._getframe(0)
         while writer.f_back and writer.f_globals.get("__name__") in (__name__, "logging"):

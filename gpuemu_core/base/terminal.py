@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gpuemu_core.base.text import visible as visible
+from gpuemu_core.base.text import inert
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 OpName = Annotated[
@@ -29,12 +29,12 @@ def given_fields(context: typer.Context, kind: Any) -> dict[str, Any]:
 
 
 def emit(text: object, data: Mapping[str, Any], as_json: bool) -> None:
-    """Control characters in a kernel's name or message must not reach the terminal."""
+    """Control characters in a kernel's name or message must not reach the terminal, nor commands a CI runner."""
     if as_json:
         print(json.dumps(data, indent=2, allow_nan=False))
     else:
         encoding = sys.stdout.encoding or "utf-8"
-        shown = "\n".join(map(visible, str(text).split("\n")))
+        shown = "\n".join(map(inert, str(text).split("\n")))
         print(shown.encode(encoding, "replace").decode(encoding))
 
 

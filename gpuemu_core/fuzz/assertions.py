@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpuemu_core.base.errors import ValidationError
+from gpuemu_core.base.showing import as_in_python
 from gpuemu_core.fuzz.api import run_campaign
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.inputs.case import Case
@@ -56,6 +57,7 @@ def assert_valid(kernel: Callable[..., Any], case: Case | Op | str | None = None
         raise ValidationError(f"nothing was checked: {result}", result.verdict)
 
 
+@as_in_python()
 def _attempt(kernel: Callable[..., Any], case: Case, options: Options) -> CaseResult:
     campaign = Campaign(kernel, case.op, options, call_first=False)
     ration = Ration() if _running_hypothesis() else None

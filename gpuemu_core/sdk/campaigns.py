@@ -1,10 +1,10 @@
 """Running campaigns, case folders, candidates, the store and the gate."""
 
 from gpuemu_core.base.cores import cores
+from gpuemu_core.base.text import inert
 from gpuemu_core.candidates.bench import Bench
 from gpuemu_core.candidates.tasks import Report, Task
 from gpuemu_core.ci.model import LABELS, Entry, Run
-from gpuemu_core.ci.outputs.text import inert
 from gpuemu_core.exchange import arrays, dumps, external_op, judging, tasks
 from gpuemu_core.exchange.external_op import MAX_NAME, ExternalOp
 from gpuemu_core.exchange.tasks import checksum

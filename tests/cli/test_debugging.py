@@ -1,5 +1,7 @@
 """Breakpoints and prints in a kernel's Python: shown once by `reproduce`, and in nobody's way elsewhere."""
 
+import contextlib
+import io
 import json
 import os
 import pty
@@ -7,6 +9,7 @@ import signal
 import subprocess
 import sys
 import termios
+import threading
 import time
 from pathlib import Path
 
@@ -254,6 +257,60 @@ def test_a_campaign_from_python_leaves_its_process_as_it_was(capsys):
     out, err = capsys.readouterr()
     assert out == "" and err.count("was skipped") == 1 and "an aside" not in err
     assert before == (sys.stdout, sys.stderr, sys.breakpointhook)
+
+
+@contextlib.contextmanager
+def campaign_in_a_call():
+    """In another thread. Its kernel returns when the block ends."""
+    entered, released = threading.Event(), threading.Event()
+
+    def waits(x):
+        entered.set()
+        released.wait()
+        return 2 * x
+
+    op = gpuemu.Op("x[N] -> [N]", lambda x: 2 * x, dims={"N": 4}, dtypes=["float32"])
+    thread = threading.Thread(target=lambda: gpuemu.fuzz(waits, op, iterations=1))
+    thread.start()
+    entered.wait()
+    try:
+        yield
+    finally:
+        released.set()
+        thread.join()
+
+
+def test_a_campaign_hides_no_print_of_the_programs_other_threads(capsys):
+    with campaign_in_a_call():
+        gpuemu.fuzz(gpuemu.load("kernels.py:wrong"), iterations=1)
+        print("after its own campaign")
+        later = threading.Thread(target=lambda: print("from a new thread"))
+        later.start()
+        later.join()
+    assert capsys.readouterr().out == "after its own campaign\nfrom a new thread\n"
+
+
+def test_a_campaign_brings_back_no_stream_that_the_program_has_left(capsys):
+    with contextlib.ExitStack() as campaign, contextlib.redirect_stdout(io.StringIO()):
+        campaign.enter_context(campaign_in_a_call())
+    print("seen")
+    assert capsys.readouterr().out == "seen\n"
+
+
+def test_a_test_of_one_case_keeps_its_prints_and_breakpoints(capsys, monkeypatch):
+    write("breakpoint(); y = 2 * x")
+    monkeypatch.setattr(sys, "breakpointhook", lambda: print("stopped"))
+    case = gpuemu.Case.from_seed(gpuemu.load("kernels.py:double"), 0x41A2B9578A2C9AB1)
+    gpuemu.assert_valid(gpuemu.load("kernels.py:wrong"), case)
+    out = capsys.readouterr().out
+    assert all(words in out for words in ("the kernel has", "stopped", "the reference has"))
+
+
+def test_a_kernels_words_are_no_commands_to_a_terminal_or_a_runner(cli, forked_workers):
+    Path("::error::k.py").write_text(FIRST.replace('"call"', r'"##[error]\x1b[2J"'))
+    status, out, err = cli("fuzz", "./::error::k.py:softmax", "-n", 1)
+    assert status == 1 and r"# #[error]\x1b[2J" in err
+    assert not any(line.lstrip().startswith("::") for line in (out + err).splitlines())
 
 
 @pytest.mark.parametrize("given", ["", "-1", "1,2,3,4", "x", "1,,2", "²"])

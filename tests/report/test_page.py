@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from gpuemu_core.base.text import visible
 from gpuemu_core.ci.model import Run, read_run
-from gpuemu_core.ci.outputs.text import visible
 from gpuemu_report.page import render
 from tests.ci.support import HOSTILE, SAMPLE, hostile_run
 

@@ -103,9 +103,9 @@ def test_printf_is_labelled_with_its_block_and_thread(attempt):
 
 
 def test_a_line_that_printf_leaves_open_keeps_one_label(capsys):
-    for label, text in [("a", "1 "), ("a", "2\n3"), ("b\x1b", "4\n")]:
+    for label, text in [("a", "1 "), ("a", "2\n3"), ("b\x1b", "4\r##[error]\n")]:
         showing.show_labelled(label, [text])
-    assert capsys.readouterr().out == "a: 1 2\na: 3\nb\\x1b: 4\n"
+    assert capsys.readouterr().out == "a: 1 2\na: 3\nb\\x1b: 4\\r# #[error]\n"
 
 
 def test_a_program_outside_every_grid_is_refused():

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator
 
-from gpuemu_core.base.text import visible
+from gpuemu_core.base.text import inert
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.model import groups, unreached
 
 _SHOWN_FINDINGS = 20
 _INDENT = "    "
-# What GitHub's and Azure's runners take for a command: the first at a line's start, the others anywhere.
-_COMMAND = re.compile(r"(^\s*:)(?=:)|(#)(?=#\[|#vso\[)")
-
-
-def inert(line: str) -> str:
-    """A line that neither a terminal nor a runner obeys."""
-    return _COMMAND.sub(r"\g<0> ", visible(line))
 
 
 def log(line: str) -> None:
