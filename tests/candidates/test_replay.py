@@ -17,9 +17,10 @@ def test_a_failure_replays_until_it_is_fixed(cli, tmp_path, monkeypatch):
         "once the mean is large" in results[1]["reason"]
         and results[2]["reason"] == "out_of_bounds at overrun.py:13"
     )
+    lines = [f"[{each['severity']}] " * bool(each["severity"]) + each["reason"] for each in results]
     for page in ("README.md", "docs/guide-generated.md"):
         text = (EXAMPLES.parents[1] / page).read_text()
-        assert all(f" {each['reason']}" in text for each in results)
+        assert all(f"  {line}" in text for line in lines)
     command = results[1]["replay"].split()[1:]
     status, out, _ = cli(*command)
     assert status == 1 and "Reproduced" in out
