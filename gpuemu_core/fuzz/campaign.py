@@ -105,7 +105,7 @@ class Campaign:
             asked=asked_for(subject.op, options),
             ranks=ranks_of(subject),
             refused_ranks=first.refused_ranks,
-            unchecked=first.record.unchecked[:1],
+            unchecked=(*first.record.unchecked, *first.record.provisos)[:1],
             never_ran=list(first.record.failed_launches),
         )
         # What a stored failure says of its campaign. It must replay where the recorded shapes are not.

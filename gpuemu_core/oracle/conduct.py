@@ -21,7 +21,7 @@ def left_undone(seen: Observation) -> Verdict | None:
         message = f"{kernel} never ran, and its caller went on without it: {reason}"
         return inconclusive(message).noting(never_ran=kernel)
     for proviso in seen.device.provisos:
-        return inconclusive(proviso)
+        return inconclusive(proviso).noting(unchecked=True)
     if seen.device.only_ran_eagerly:
         return inconclusive("torch.compile ran it eagerly, so no compiled code was checked")
     # A fault of logic that is smaller than rounding error shows in the float64 replay alone.

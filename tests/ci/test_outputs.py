@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.text import visible
 from gpuemu_core.ci.error_map import error_map
 from gpuemu_core.ci.model import Entry, Run, read_run
 from gpuemu_core.ci.outputs import github, junit, text
@@ -21,7 +22,7 @@ from gpuemu_core.store.failures import Store
 from gpuemu_report import page
 from tests.ci.support import HOSTILE, SAMPLE, TAIL, hostile_run
 
-SHOWN = text.visible(HOSTILE)
+SHOWN = visible(HOSTILE)
 
 
 def obeyed(log):

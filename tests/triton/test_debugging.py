@@ -1,6 +1,7 @@
 """A device's prints, and breakpoints inside a Triton kernel, as a worker with an audience has them."""
 
 import io
+import itertools
 import os
 import re
 import sys
@@ -140,3 +141,14 @@ def test_a_forgotten_breakpoint_is_neither_a_failure_nor_a_pass(attempt, kernel)
 def test_a_breakpoint_that_a_constexpr_turns_off_is_none(attempt):
     result, printed = attempt(wrapper(stopping, 2, False, 4), [])
     assert (result.status, printed) == ("pass", "")
+
+
+@pytest.mark.parametrize("stopping_calls", [range(1), range(8, 12)])
+def test_a_breakpoint_that_only_some_calls_compile_keeps_a_campaign_from_passing(stopping_calls):
+    calls = itertools.count()
+
+    def double(x):
+        return wrapper(stopping, 2, next(calls) in stopping_calls, 4)(x)
+
+    found = gpuemu.fuzz(double, DOUBLE, iterations=12, device="emulated", framework="torch")
+    assert found.passed >= found.needed and not (found.failed or found.ok)
