@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
-from gpuemu_core.causes.slices import ROLES, Node, Slice
-from gpuemu_core.causes.source import line_at
+from gpuemu_core.causes.slices import ROLES, STRUCTURAL, Node, Slice
+from gpuemu_core.causes.source import assigned_in, line_at
 from gpuemu_core.model.explanation import Line, Link
 from gpuemu_core.model.trace import Step
 
-_ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\[[^=;]*\])?\s*(?:[-+*/|&^]|<<|>>)?(?:=(?!=)|\bin\b)")
 _SILENT = ("constant", "argument", "move")
 
 
@@ -34,9 +32,8 @@ def _link(kernel: str, line: Line, nodes: list[Node]) -> Link:
     step = shown.step
     own = {node.step for node in nodes if node.step.instruction is step.instruction}
     trips = sum(_actor(each) == _actor(step) for each in own)
-    assigned = _ASSIGNED.findall(re.sub(r"\([^()]*(\(([^()]*)\)[^()]*)*\)", "", line.text))
     is_named = step.instruction.action not in ("store", "atomic", "branch") or step.thread is not None
-    variable = (step.instruction.variable or next(iter(assigned), "")) * is_named
+    variable = (step.instruction.variable or assigned_in(line.text)) * is_named
     is_address = step.thread is not None and shown.role == "address" and step.instruction.dtype.endswith("64")
     if is_address or not _is_plain(shown):  # Compiled code's offsets are not the source's pointers.
         return Link(line, kernel, shown.role, "", "", trips)
@@ -51,15 +48,16 @@ def _actor(step: Step) -> object:
 
 def _is_plain(node: Node) -> bool:
     """What a loop or a branch leaves is counted at the line that computed it."""
-    return node.step.instruction.word not in ("for", "while", "if", "kept")
+    return node.step.instruction.word not in STRUCTURAL
 
 
 def nearness_clues(found: Slice) -> Iterator[Clue]:
-    """With nothing better to go by, the lines closest to the store come first."""
+    """With nothing better to go by, the arithmetic closest to the store comes first."""
     for node in found.having("value"):
         instruction = node.step.instruction
         if instruction.action not in (*_SILENT, "store") and _is_plain(node):
             weight = 0.3 * 0.95**node.depth * (1 if node.step.work.grid else 0.5)
+            weight *= 0.7 if instruction.action in ("load", "cast") else 1
             yield Clue(
                 instruction.place,
                 weight,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +13,10 @@ from gpuemu_core.base.rng import Rng
 from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.findings import astray, overhangs
+from gpuemu_core.causes.losses import lost_after_loading
 from gpuemu_core.causes.memory import Memories
-from gpuemu_core.causes.slices import Node, Slice
+from gpuemu_core.causes.padding import is_by_position
+from gpuemu_core.causes.slices import STRUCTURAL, Node, Slice
 from gpuemu_core.causes.steering import steered
 from gpuemu_core.causes.storing import copied_loads
 from gpuemu_core.model.trace import NONE, Step, Tensor
@@ -20,7 +24,10 @@ from gpuemu_core.oracle.problem import Problem
 
 _MOST_PROBES, _MOST_PROBED_ELEMENTS = 300, 1 << 24
 _TRIED = 4  # steps of a load at each end of the chain, and lanes of a step
+_EXTREMES = (1e4, -1e4)
 _NOISE = 1e-9  # A stable softmax depends on a masked element by no more than rounding.
+
+Loads = list[tuple[Node, np.ndarray]]  # each with what `_elements` gives for it
 
 
 @dataclass
@@ -46,9 +53,17 @@ class Reference:
         return result is not None and bool(abs(result - usual) > _NOISE * max(abs(result), abs(usual)))
 
     def ignores(self, number: int, element: int) -> bool:
-        """Even a NaN there leaves it as it is."""
-        result = self._with(number, np.array([element]), np.array([np.nan]))
-        return result is not None and bool(result == self.problem.expected[self.output][self.index])
+        """A NaN would not tell: a comparison swallows it, and a weight of zero lets it through."""
+        usual = self.problem.expected[self.output][self.index]
+        results = (self._with(number, np.array([element]), np.array([each])) for each in _EXTREMES)
+        return all(result is not None and result == usual for result in results)
+
+    def passes_over(self, number: int, element: int) -> bool:
+        """Of an element that it ignores. It may instead take it and cancel it, as a softmax of one logit does."""
+        usual = self.problem.expected[self.output][self.index]
+        with_nan = self._with(number, np.array([element]), np.array([np.nan]))
+        is_unread = with_nan == usual and usual not in (0, 1)  # which a comparison may have given
+        return bool(is_unread) or self.depends_on(number, np.arange(self.problem.inputs[number].size))
 
     def _with(self, number: int, elements: np.ndarray, values: np.ndarray) -> float | None:
         if self.is_spent:
@@ -63,26 +78,44 @@ class Reference:
 
 
 def dependence_clues(memories: Memories, found: Slice, reference: Reference) -> Iterator[Clue]:
-    is_whole = not (found.is_cut or found.hidden)
+    is_whole = not (found.is_cut or found.hidden or memories.trace.lost_at)
+    telling = Slice(memories, found.start.step, found.start.lanes, telling=True)
+    unwanted: list[Clue] = []
+    is_sure = False
+    for number, tensor in _float_inputs(memories, reference):
+        accused = list(_unwanted(telling, reference, number, _loads(memories, telling, tensor)))
+        is_sure = is_sure or any(reference.passes_over(number, element) for _, _, element in accused)
+        loads = _loads(memories, found, tensor)
+        missing = _missing(reference, number, tensor, loads) if is_whole else None
+        for load, lane, element in accused:
+            name = _named(tensor, element)
+            unwanted += _unwanted_clues(memories, telling, load, lane, name, missing is None)
+        if missing is not None:
+            yield from _missing_clues(memories, found, tensor, missing, loads)
+    yield from unwanted if is_sure else ()
+
+
+def _float_inputs(memories: Memories, reference: Reference) -> Iterator[tuple[int, Tensor]]:
+    """But for those whose elements share their memory, of which a load does not say which is meant."""
     for number in reference.problem.floats:
         tensor = memories.trace.tensors.get(reference.inputs[number])
-        if tensor is None or tensor.shape != reference.problem.inputs[number].shape:
-            continue
-        if 0 in tensor.strides and any(
-            size > 1 and not step for size, step in zip(tensor.shape, tensor.strides, strict=True)
-        ):
-            continue  # Its elements share their memory, so a load does not say which is meant.
-        loads = [
-            (node, _elements(memories, node.step, tensor)) for node in found.nodes if _is_load(node.step)
-        ]
-        loads = [(node, elements) for node, elements in loads if (elements != NONE).any()]
-        yield from _unwanted(memories, found, reference, number, tensor, loads)
-        if is_whole:
-            yield from _missing(memories, found, reference, number, tensor, loads)
+        if tensor is not None and tensor.shape == reference.problem.inputs[number].shape:
+            axes = zip(tensor.shape, tensor.strides, strict=True)
+            yield from [(number, tensor)] * all(stride or size < 2 for size, stride in axes)
+
+
+def _loads(memories: Memories, found: Slice, tensor: Tensor) -> Loads:
+    loads = ((node, _elements(memories, node.step, tensor)) for node in found.nodes if _is_load(node.step))
+    return [(node, each) for node, each in loads if _goes_through(node.step, tensor) or (each != NONE).any()]
 
 
 def _is_load(step: Step) -> bool:
     return step.instruction.action == "load" and step.access is not None and not step.work.only_copies
+
+
+def _goes_through(load: Step, tensor: Tensor) -> bool:
+    through = load.access.tensor if load.access else None
+    return through is not None and (through.memory, through.start) == (tensor.memory, tensor.start)
 
 
 def _elements(memories: Memories, load: Step, tensor: Tensor, lanes: np.ndarray | None = None) -> np.ndarray:
@@ -111,111 +144,124 @@ def _used(node: Node) -> np.ndarray:
     return np.asarray(node.lanes[node.step.access.active[node.lanes]])
 
 
+def _index(tensor: Tensor, element: int) -> list[int]:
+    return [int(each) for each in np.unravel_index(element, tensor.shape)]
+
+
 def _named(tensor: Tensor, element: int) -> str:
-    return wording.indexed(tensor.name, [int(each) for each in np.unravel_index(element, tensor.shape)])
+    return wording.indexed(tensor.name, _index(tensor, element))
 
 
 def _unwanted(
-    memories: Memories,
-    found: Slice,
-    reference: Reference,
-    number: int,
-    tensor: Tensor,
-    loads: Sequence[tuple[Node, np.ndarray]],
-) -> Iterator[Clue]:
-    """Only the ends of a few tiles are tried, which is where a bound or a stride shows."""
-    by_instruction: dict[object, list[tuple[Node, np.ndarray]]] = {}
+    found: Slice, reference: Reference, number: int, loads: Loads
+) -> Iterator[tuple[Node, int, int]]:
+    """Loads of elements that the reference ignores, each with the lane and the element.
+
+    Only the ends of a few tiles are tried, which is where a bound or a stride shows.
+    """
+    by_instruction: dict[object, Loads] = {}
+    doubtful = found.doubtful
     for node, elements in loads:
-        if node.role == "value" and node.step.work.grid:
+        if node.role == "value" and node.step.work.grid and node.step not in doubtful:
             by_instruction.setdefault(node.step.instruction, []).append((node, elements))
-    answers: dict[int, bool] = {}
+    ignores = functools.cache(functools.partial(reference.ignores, number))
     for same in by_instruction.values():
-        ends = [
-            (node, lane, int(elements[lane]))
+        ends = (
+            (node, int(lane), int(elements[lane]))
             for node, elements in (*same[:_TRIED], *same[-_TRIED:])
             for lane in _used(node)[[-1, 0, len(_used(node)) // 2] if len(_used(node)) else []]
             if elements[lane] != NONE
-        ]
-        for node, lane, element in ends:
-            if element not in answers:
-                answers[element] = reference.ignores(number, element)
-            if answers[element]:
-                name = _named(tensor, element)
-                relays = _relays(found, node)
-                for relay in relays:
-                    why = f", which was made from {name}; the reference's result does not depend on that"
-                    yield from astray(memories, relay.step, _used(relay), 0.95, why)
-                why = f", and the reference's result does not depend on {name}"
-                yield from astray(memories, node.step, np.array([lane]), 0.8 if relays else 0.95, why)
-                break
+        )
+        yield from itertools.islice((each for each in ends if ignores(each[2])), 1)
 
 
-def _relays(found: Slice, load: Node) -> list[Node]:
-    """The loads by which later kernels take over what an earlier one made of this."""
-    reached, relays = {load.step}, {}
-    for node in found.having("value")[::-1]:
-        if any(edge.step in reached for edge in node.sources()):
-            reached.add(node.step)
-            if _is_load(node.step) and node.step.work.grid and node.step.work is not load.step.work:
-                relays[node.step.instruction] = node
-    return list(relays.values())
-
-
-def _missing(
-    memories: Memories,
-    found: Slice,
-    reference: Reference,
-    number: int,
-    tensor: Tensor,
-    loads: Sequence[tuple[Node, np.ndarray]],
+def _unwanted_clues(
+    memories: Memories, found: Slice, load: Node, lane: int, name: str, is_extra: bool
 ) -> Iterator[Clue]:
+    """`is_extra`: it takes no other element's place, so a mask is likelier to be wrong than an address."""
+    later = list(found.made_from(load.step, np.array([lane])))
+    # The loads by which later kernels take over what an earlier one made of it.
+    relays = {
+        node.step.instruction: node
+        for node, _ in later
+        if _is_load(node.step) and node.step.work.grid and node.step.work is not load.step.work
+    }
+    for relay in relays.values():
+        why = f", which was made from {name}; the reference's result does not depend on that"
+        yield from astray(memories, relay.step, _used(relay), 0.95, why)
+    masks = {
+        node.step.instruction: (node.step, lanes)
+        for node, lanes in later
+        if is_extra and node.step.instruction.action == "select" and node.step.thread is None
+        if node.step.instruction.word not in STRUCTURAL and is_by_position(found, node)
+    }
+    for step, lanes in masks.values():
+        text = f"lets through a value made from {name}, on which the reference's result does not depend"
+        yield Clue(step.instruction.place, 0.85, text)
+        yield from steered(memories, step, lanes, ("condition",), 0.95, "what is let through")
+    why = f", and the reference's result does not depend on {name}"
+    yield from astray(memories, load.step, np.array([lane]), 0.8 if relays or masks else 0.95, why)
+
+
+def _missing(reference: Reference, number: int, tensor: Tensor, loads: Loads) -> int | None:
+    """An element that the reference depends on, and the chain lacks."""
     is_unused = np.ones(int(np.prod(tensor.shape)) + 1, bool)
     for node, elements in loads:
         is_unused[elements[_used(node)]] = False
     unused = np.flatnonzero(is_unused[:-1])
     if not unused.size or not reference.depends_on(number, unused):
-        return
+        return None
     while unused.size > 1:
         first, second = np.array_split(unused, 2)
         unused = second if reference.depends_on(number, second) else first
-    if not reference.depends_on(number, unused):
-        return
-    lost = f"{_named(tensor, unused[0])} never reaches this element, though the reference's depends on it"
+    return int(unused[0]) if reference.depends_on(number, unused) else None
+
+
+def _missing_clues(
+    memories: Memories, found: Slice, tensor: Tensor, element: int, loads: Loads
+) -> Iterator[Clue]:
+    lost = f"{_named(tensor, element)} never reaches this element, though the reference's depends on it"
     is_located = False
     seen: set[object] = set()
     for node, elements in loads:
-        step, pointing = node.step, np.flatnonzero(elements == unused[0])[:_TRIED]
+        step, pointing = node.step, np.flatnonzero(elements == element)[:_TRIED]
         lanes = np.array([lane for lane in pointing if not overhangs(step, lane)], np.int64)
         if step.access and lanes.size and not step.access.active[lanes[0]] and step.instruction not in seen:
             seen.add(step.instruction)
             is_located = True
             yield Clue(step.instruction.place, 0.9, f"{lost}: this load's mask is off there")
             yield from steered(memories, step, lanes[:1], ("condition",), 1.0, "that load")
-    weight = 0.6 if is_located else 0.9
+    after_loading = list(lost_after_loading(memories, found, tensor, _index(tensor, element), lost))
+    yield from after_loading
+    weight = 0.6 if is_located or after_loading else 0.9
     direct = {node for node, _ in loads}
+    first_work = min((node.step.work.number for node in direct), default=0)
     for node in found.nodes:
         step, instruction = node.step, node.step.instruction
-        if instruction in seen or not step.work.grid:
+        if instruction in seen or step.work.number < first_work:
+            continue
+        if not step.work.grid:
+            yield from [Clue(instruction.place, 0.6 * weight, f"{lost}; this line takes {tensor.name}")] * (
+                node in direct
+            )
             continue
         if instruction.action == "branch" and instruction.word == "loop":
-            yield from steered(memories, step, node.lanes, ("condition",), weight, "this element's chain")
+            yield from steered(memories, step, node.lanes, ("condition",), weight, "the work on this element")
         elif node.role != "value":
             continue
         elif node not in direct and (dropped := _dropped(node)).size:
             yield Clue(instruction.place, 0.8 * weight, f"{lost}; this line leaves lanes out")
-            yield from steered(
-                memories, step, dropped, ("condition",), 0.9 * weight, "which lanes are left out"
-            )
+            yield from steered(memories, step, dropped, ("condition",), 0.9 * weight, "what is left out")
         elif _is_load(step) and (
             node in direct or any(edge.step.work.grid for edge in node.edges if edge.is_memory)
         ):
-            what = tensor.name if node in direct else "what another kernel stored"
+            what = tensor.name if node in direct else "what was stored earlier in the call"
             yield Clue(instruction.place, 0.72 * weight, f"{lost}; this line loads {what}")
             yield from steered(memories, step, _used(node), ("address", "condition"), weight, "that load")
         else:
             continue
         seen.add(instruction)
-    yield Clue(found.start.step.instruction.place, 0.5, lost)
+    yield Clue(found.start.step.instruction.place, 0.35 if seen else 0.5, lost)
 
 
 def _dropped(node: Node) -> np.ndarray:

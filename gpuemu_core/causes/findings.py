@@ -66,7 +66,7 @@ def astray(memories: Memories, step: Step, lanes: np.ndarray, weight: float, wha
     yield Clue(
         step.instruction.place,
         weight * (0.9 if is_masked else 1.1),
-        text + "; it has no mask" * (not is_masked),
+        text + "; it has no mask" * (not is_masked and bool(step.shape)),
     )
     yield from steered(memories, step, lanes, ("address", "condition"), weight, f"that {action}")
     access, tensor = step.access, step.access and step.access.tensor
@@ -86,9 +86,11 @@ def overhangs(step: Step, lane: int) -> bool:
     access = step.access
     if access is None or access.tensor is None or not access.active.any():
         return False
-    numbers, own = np.arange(len(access.active)).reshape(step.shape), np.unravel_index(lane, step.shape)
+    numbers = np.arange(len(access.active)).reshape(step.shape)
+    own = [int(each) for each in np.unravel_index(lane, step.shape)]
     for axis, at in enumerate(own):
-        before = numbers[(*own[:axis], slice(at), *own[axis + 1 :])]
+        line: list[int | slice] = [*own[:axis], slice(at), *own[axis + 1 :]]
+        before = numbers[tuple(line)]
         if (active := before[access.active[before]]).size:
             last, this = access.tensor.indices_of(access.offsets[[active[-1], lane]])[0]
             return bool((this < last).any())

@@ -16,6 +16,7 @@ from gpuemu_core.model.trace import NONE, Place, Step, Work
 _MOST_OPERANDS = 3
 _NOTABLE_SHARE = 0.02  # of the growth at the worst line
 _MOST_LINES = 4
+_MANTISSAS = {"bfloat16": 7, "float16": 10, "e4m3": 3, "e5m2": 2}
 
 
 def _floats(step: Step) -> np.ndarray | None:
@@ -57,10 +58,9 @@ def non_finite_clues(memories: Memories, found: Slice) -> Iterator[Clue]:
         weight = 1.3
         for source, lanes in operands:
             for each in Slice(memories, source.step, lanes, ("value",)).having("value"):
-                if each.step.instruction.action not in ("constant", "argument", "move"):
-                    yield Clue(
-                        each.step.instruction.place, 0.6 * 0.9**each.depth, f"goes into the first {noun}"
-                    )
+                place, action = each.step.instruction.place, each.step.instruction.action
+                if action not in ("constant", "argument", "move") and place != node.step.instruction.place:
+                    yield Clue(place, 0.6 * 0.9**each.depth, f"goes into the first {noun}")
 
 
 def _spelt(step: Step, lane: int, operands: list[tuple[Node, np.ndarray]]) -> str:
@@ -89,6 +89,7 @@ def parting_clues(found: Slice, exact: Slice, narrow: Mapping[Place, str], weigh
     errors: dict[Step, float] = {}
     growth: dict[Place, float] = defaultdict(float)
     worst: dict[Place, tuple[float, str]] = {}
+    rounding: set[Place] = set()
     last_casts = _last_casts(found)
     for node in found.having("value")[::-1]:
         step, twin = node.step, twins.get(_key(node.step))
@@ -106,17 +107,41 @@ def parting_clues(found: Slice, exact: Slice, narrow: Mapping[Place, str], weigh
         if (grown := errors[step] - before) > 0 and step not in last_casts:
             place, lane = step.instruction.place, int(gaps.argmax())
             growth[place] += grown
+            rounding.update([place] * bool(_roundoff(step.instruction.dtype)))
             if grown > worst.get(place, (0.0, ""))[0]:
                 what = f"its {step.instruction.dtype} {_noun(step)} gives {real[lane]:.9g}"
                 sizes = f"the relative error goes from {before:.1g} to {errors[step]:.1g}"
                 worst[place] = grown, f"parts from the float64 run: {what}, not {wide[lane]:.9g}; {sizes}"
     most = max(growth.values(), default=0.0)
     for place in sorted(growth, key=lambda place: -growth[place])[:_MOST_LINES]:
-        if growth[place] >= _NOTABLE_SHARE * most:
+        # A small rounding may be what a later line blows up.
+        if growth[place] >= _NOTABLE_SHARE * most or place in rounding:
             yield Clue(place, weight * (0.75 + 0.25 * growth[place] / most), worst[place][1])
     for place, text in narrow.items():
         if place in growth:
             yield Clue(place, weight, text)
+
+
+def rounding_clues(found: Slice, actual: float, expected: float) -> Iterator[Clue]:
+    """Where a float64 run tells nothing: the lines that round below float32, and by enough to account for the error."""
+    by_line: dict[tuple[Place, str], list[np.ndarray]] = defaultdict(list)
+    last_casts = _last_casts(found)
+    for node in found.having("value"):
+        instruction = node.step.instruction
+        rounds = instruction.action in ("cast", "compute", "sum", "product", "atomic")
+        if rounds and _roundoff(instruction.dtype) and node.step not in last_casts and node.values.size:
+            by_line[instruction.place, instruction.dtype].append(np.abs(node.values.astype(np.float64)))
+    for (place, dtype), parts in by_line.items():
+        sizes = np.concatenate(parts)
+        if abs(actual - expected) <= _roundoff(dtype) * max(sizes.sum(), abs(expected) * min(len(sizes), 4)):
+            times = wording.counted(len(sizes), "value")
+            text = f"rounds {times} to {dtype} on the way, and the error is of the size that this can cause"
+            yield Clue(place, 0.85 if len(sizes) > 1 else 0.8, text)
+
+
+def _roundoff(dtype: str) -> float:
+    """Twice the most that rounding changes a value by, relative to it. 0 for float32 and wider."""
+    return next((2.0**-bits for word, bits in _MANTISSAS.items() if word in dtype), 0.0)
 
 
 def _key(step: Step) -> object:

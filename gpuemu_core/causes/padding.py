@@ -12,6 +12,7 @@ from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import Edge, Node, Slice
+from gpuemu_core.causes.source import first_set_to
 from gpuemu_core.causes.steering import steered
 from gpuemu_core.model.trace import NONE
 
@@ -59,7 +60,7 @@ class _Padding:
             return np.where(
                 step.access.active[node.lanes], np.where(states == _ABSENT, _DATA, states), number
             )
-        if action == "select" and _is_by_position(self.found, node):
+        if action == "select" and is_by_position(self.found, node):
             return np.where(states == _CONSTANT, number, states)
         if step.instruction.word == "+" and len(sources) == 2:  # Adding a padded zero leaves data as it was.
             for own, other in (sources, sources[::-1]):
@@ -71,7 +72,7 @@ class _Padding:
         if node.step.instruction.action == "product" and len(terms) > 1:
             (left, these, a), (right, those, b), *addend = terms
             with np.errstate(all="ignore"):
-                products = a * b if a.shape == b.shape else None
+                products = np.where((a == 0) | (b == 0), 0, a * b) if a.shape == b.shape else None
             if products is None:
                 return np.full(len(node.lanes), _DATA)
             both = np.maximum(these, those)
@@ -80,7 +81,9 @@ class _Padding:
         has_data = np.any([(states == _DATA).any(axis=1) for _, states, _ in terms], axis=0)
         result = node.values[:, None]
         if node.step.instruction.action == "extreme":
-            has_tie = np.any([((s == _DATA) & (v == result)).any(axis=1) for _, s, v in terms], axis=0)
+            has_tie = np.any(
+                [((s == _DATA) & ((v == result) | (v != v))).any(axis=1) for _, s, v in terms], axis=0
+            )
             tells = [(values == result) & ~has_tie[:, None] for _, _, values in terms]
         else:
             tells = [values != 0 for _, _, values in terms]
@@ -114,7 +117,7 @@ def _values(edge: Edge) -> np.ndarray:
     return np.where(edge.lanes == NONE, 0.0, edge.step.values[edge.lanes])
 
 
-def _is_by_position(found: Slice, select: Node) -> bool:
+def is_by_position(found: Slice, select: Node) -> bool:
     """Whether it chooses by an index, as a mask does, and not by a float, as a ReLU does."""
     pending, seen = [edge.step for edge in select.sources("condition")], set()
     while pending:
@@ -147,6 +150,8 @@ def padding_clues(memories: Memories, found: Slice) -> Iterator[Clue]:
                 (node.step.instruction.place for node, _ in way[::-1] if node.step.instruction.place.file),
                 here,
             )
+            if origin.step.thread is not None:
+                place = first_set_to(float(entry.source.step.values[entry.lanes[0]]), here) or place
             yield Clue(
                 place, 0.8 * weight, f"the constant {values} enters {what} at {wording.beside(here, place)}"
             )

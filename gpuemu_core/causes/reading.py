@@ -11,13 +11,13 @@ from gpuemu_core.causes import chain, findings, wording
 from gpuemu_core.causes.clues import Clue, ranked
 from gpuemu_core.causes.dependence import Reference, dependence_clues
 from gpuemu_core.causes.memory import Memories
-from gpuemu_core.causes.numbers import non_finite_clues, parting_clues
+from gpuemu_core.causes.numbers import non_finite_clues, parting_clues, rounding_clues
 from gpuemu_core.causes.padding import padding_clues
 from gpuemu_core.causes.slices import Slice
 from gpuemu_core.causes.source import line_at
 from gpuemu_core.causes.steering import steered
 from gpuemu_core.causes.storing import before_copies, last_store
-from gpuemu_core.causes.unwritten import is_preset, left_unwritten, unwritten_reads
+from gpuemu_core.causes.unwritten import is_preset, left_unwritten, leftovers, unwritten_reads
 from gpuemu_core.model.explanation import Causes, Event
 from gpuemu_core.model.trace import Index, Place, Step, Tensor, Trace, Work
 from gpuemu_core.model.verdict import Verdict
@@ -33,6 +33,7 @@ class Comparands:
     exact: Trace | None = None  # the same call in float64
     passing: Sequence[tuple[Trace, str]] = ()  # cases that pass, and how each differs
     narrow: dict[Place, str] = field(default_factory=dict)  # the steps below float32, in words
+    has_history: bool = False  # Earlier calls may be what makes it fail.
 
 
 class Reading:
@@ -119,8 +120,10 @@ class Reading:
         if kind in ("unwritten", "uninitialised_read"):
             return
         yield from non_finite_clues(memories, found)
-        if self._verdict.cause != "logic" and (exact := self._same_element(comparands.exact)):
-            yield from parting_clues(found, exact, comparands.narrow, 1.0)
+        if comparands.has_history:
+            yield from leftovers(memories, found)
+        if self._verdict.cause != "logic" and kind != "nondeterministic":
+            yield from self._precision_clues(found, comparands)
         if self._verdict.cause == "precision":
             return
         yield from padding_clues(memories, found)
@@ -132,10 +135,17 @@ class Reading:
         store, lanes = self.acts[0][1:]
         yield from steered(memories, store, lanes, ("address", "condition"), 0.22, "the store")
 
+    def _precision_clues(self, found: Slice, comparands: Comparands) -> Iterator[Clue]:
+        worst, exact = self._verdict.worst, self._same_element(comparands.exact)
+        if exact and (self._verdict.cause or not np.array_equal(found.start.values, exact.start.values)):
+            yield from parting_clues(found, exact, comparands.narrow, 1.0)
+        elif worst is not None:
+            yield from rounding_clues(found, worst.actual, worst.expected)
+
     def _finding_clues(self) -> Iterator[Clue]:
         details, kind = self._verdict.details, self._verdict.kind
         if not self.acts and details.get("file") and details.get("line"):
-            yield Clue(Place(details["file"], details["line"]), 1.0, f"is where the {kind} was found")
+            yield Clue(Place(details["file"], details["line"]), 1.0, "is where the fault was found")
             if details.get("other_file") and details.get("other_line"):
                 yield Clue(Place(details["other_file"], details["other_line"]), 0.9, "is the other access")
         for position, (_, step, lanes) in enumerate(self.acts):
@@ -145,6 +155,9 @@ class Reading:
                 why = f", with nothing to order that against {wording.who(other)} at {place}"
             else:
                 why = _WHY.get(str(kind), "")
+            if kind == "input_mutated" and step.work.grid and step.access and step.access.tensor:
+                given = f"{self._verdict.output} as {step.access.tensor.name}"
+                yield Clue(step.work.place, 0.95, f"launches {step.work.name} with {given}")
             if step.access:
                 yield from findings.astray(
                     self.memories, step, lanes, 0.6 if kind == "uninitialised_read" else 1.0, why
@@ -171,6 +184,9 @@ class Reading:
             return
         for name in dict.fromkeys(step.work.name for step in self.slice.hidden):
             yield f"the chain stops in {name}, which was too large to follow or is a library's"
+        if self.target is not None and (place := self.memories.trace.lost_at):
+            where = "to the host, or into a tensor that is not of plain numbers"
+            yield f"what became of the values that {wording.at(place)} takes {where}"
         if self.slice.is_cut:
             yield f"the chain is cut short after {len(self.slice.nodes):,} steps"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from gpuemu_core.model.trace import NONE, Role, Step
 
 ROLES: tuple[Role, ...] = ("value", "condition", "address")
 FIRST_LANE = np.zeros(1, np.int64)
+STRUCTURAL = ("for", "while", "if", "kept")  # words of steps that hold what a loop or a branch leaves
 _MOST_NODES = 60_000
 _MOST_EDGE_LANES = 1 << 25
 
@@ -47,10 +48,16 @@ class Node:
 
 class Slice:
     def __init__(
-        self, memories: Memories, step: Step, lanes: np.ndarray, roles: tuple[Role, ...] = ROLES
+        self,
+        memories: Memories,
+        step: Step,
+        lanes: np.ndarray,
+        roles: tuple[Role, ...] = ROLES,
+        *,
+        telling: bool = False,
     ) -> None:
-        """`roles` are the inputs of `step` itself to follow."""
-        self._memories = memories
+        """`roles` are the inputs of `step` itself to follow. `telling` leaves out what is multiplied by zero."""
+        self._memories, self._is_telling = memories, telling
         self._nodes: dict[tuple[Step, Role], Node] = {}
         self._wanted: dict[Node, list[np.ndarray]] = {}
         self._queue: list[tuple[int, int, Node]] = []
@@ -74,8 +81,28 @@ class Slice:
         steps = (node.step for node in self.nodes)
         return [step for step in steps if not step.is_followed or step.instruction.action == "unseen"]
 
+    @property
+    def doubtful(self) -> set[Step]:
+        """Steps of which some lanes may be here only because it is not known which ones a later step took."""
+        steps: set[Step] = set()
+        for node in self.nodes:
+            if not node.step.knows_its_lanes or node.step in steps:
+                steps.update(edge.step for edge in node.edges)
+        return steps
+
     def having(self, role: Role) -> list[Node]:
         return [node for node in self.nodes if node.role == role]
+
+    def made_from(self, step: Step, lanes: np.ndarray) -> Iterator[tuple[Node, np.ndarray]]:
+        """The values that these lanes of a step go into, the earliest first."""
+        reached = {step: lanes}
+        for node in self.having("value")[::-1]:
+            takes = np.zeros(len(node.lanes), bool)
+            for edge in (each for each in node.sources() if each.step in reached):
+                takes[edge.rows] |= np.isin(edge.lanes, reached[edge.step]).any(axis=1)
+            if takes.any():
+                reached[node.step] = node.lanes[takes]
+                yield node, node.lanes[takes]
 
     def node(self, step: Step, role: Role = "value") -> Node | None:
         found = self._nodes.get((step, role))
@@ -96,7 +123,9 @@ class Slice:
             for part in parts:
                 marked[part] = True
             node.lanes = np.flatnonzero(marked[:-1])
-        edges: Iterable[Edge] = [*(Edge(*each) for each in step.inputs(node.lanes)), *self._read(node)]
+        edges = [*(Edge(*each) for each in step.inputs(node.lanes)), *self._read(node)]
+        if self._is_telling and (step.instruction.action == "product" or step.instruction.word == "*"):
+            edges[:2] = _without_zero_terms(edges[:2])
         for edge in edges:
             if edge.role in roles and edge.lanes.size and _has_lanes(edge.lanes):
                 node.edges.append(edge)
@@ -115,6 +144,16 @@ class Slice:
             is_unwritten[written.asked] = False
             yield Edge(written.step, "value", written.lanes[:, None], rows[written.asked], is_memory=True)
         node.unwritten = node.lanes[rows[is_unwritten]]
+
+
+def _without_zero_terms(factors: list[Edge]) -> list[Edge]:
+    values = [edge.step.values[edge.lanes] for edge in factors if edge.step.values is not None]
+    if len(values) < 2 or values[0].shape != values[1].shape or any(edge.role != "value" for edge in factors):
+        return factors
+    return [
+        edge._replace(lanes=np.where((other == 0) & np.isfinite(own), NONE, edge.lanes))
+        for edge, own, other in zip(factors, values, values[::-1], strict=True)
+    ]
 
 
 def _has_lanes(lanes: np.ndarray) -> bool:

@@ -5,9 +5,16 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import math
+import re
+from collections.abc import Iterator
 
 from gpuemu_core.model.explanation import Line
 from gpuemu_core.model.trace import Place
+
+_ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\[[^=;]*\])?\s*(?:[-+*/|&^]|<<|>>)?(?:=(?!=)|\bin\b)")
+_BRACKETED = re.compile(r"\([^()]*(\(([^()]*)\)[^()]*)*\)")
+_LOOP = re.compile(r"\s*(for|while)\b")
 
 
 def text_of(file: str) -> str:
@@ -23,6 +30,41 @@ def line_at(place: Place) -> Line:
         else parts[0]
     )
     return Line(place.file, first, text, last)
+
+
+def assigned_in(text: str) -> str:
+    """The first variable that a statement sets, if any."""
+    return str(next(iter(_ASSIGNED.findall(_BRACKETED.sub("", text))), ""))
+
+
+def loop_around(place: Place) -> Place | None:
+    """Going by indentation. A compiler leaves no step on the line of a loop that it has unrolled."""
+    depth = math.inf
+    for above, text in _upwards(place):
+        if (
+            text.strip(" {\t\n")
+            and (indent := len(text) - len(text.lstrip())) < depth
+            and text[indent] != "#"
+        ):
+            if _LOOP.match(text):
+                return above
+            depth = indent
+    return None
+
+
+def first_set_to(value: float, place: Place) -> Place | None:
+    """Where the variable that `place` sets starts out as this literal. A compiler moves that to another line."""
+    name = assigned_in(line_at(place).text)
+    setting = re.compile(rf"\w\s+{name}\s*=\s*(-?\d+\.?\d*(?:e[-+]?\d+)?)?")
+    for above, text in _upwards(place) if name else ():
+        if found := setting.search(text):
+            return above if found[1] and math.isclose(float(found[1]), value, rel_tol=1e-6) else None
+    return None
+
+
+def _upwards(place: Place) -> Iterator[tuple[Place, str]]:
+    for number in range(place.line, 0, -1):
+        yield Place(place.file, number), linecache.getline(place.file, number)
 
 
 @functools.lru_cache(16)

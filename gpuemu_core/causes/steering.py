@@ -10,6 +10,7 @@ from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import Node, Slice
+from gpuemu_core.causes.source import line_at
 from gpuemu_core.model.trace import Role, Step, Tensor
 
 _FADING = 0.96  # for each line between the lanes and the clue
@@ -40,6 +41,8 @@ def _fact(node: Node, tensor: Tensor | None, whom: str, is_off: bool) -> tuple[f
     is_mask = instruction.dtype == "bool"
     if instruction.action in ("constant", "argument") or (instruction.action == "move" and not is_mask):
         return None
+    if _is_the_compilers(node.step):
+        return None
     if instruction.action == "compare" and (test := _test(node, is_off)):
         return test[0], f"decides {whom}: {test[1]}"
     if instruction.action == "branch":
@@ -48,6 +51,14 @@ def _fact(node: Node, tensor: Tensor | None, whom: str, is_off: bool) -> tuple[f
         return stride
     share = _BOUND if is_mask else _CLAMP if instruction.word in ("min", "max") else _OTHER
     return share, f"goes into the {node.role if node.role == 'address' else 'condition'} of {whom}"
+
+
+def _is_the_compilers(step: Step) -> bool:
+    """A test of equality that the source lacks, such as picks the remainder of an unrolled loop."""
+    if step.thread is None or step.instruction.word not in ("==", "!="):
+        return False
+    text = line_at(step.instruction.place).text
+    return text.startswith("for") and not ("==" in text or "!=" in text)
 
 
 def _operands(node: Node) -> list[np.ndarray]:

@@ -73,15 +73,19 @@ def unwritten_reads(memories: Memories, found: Slice) -> Iterator[Clue]:
     """The latest load in the chain of memory that nothing wrote, or that a kernel wrote only in part."""
     for node in found.nodes:
         step, access, lanes = node.step, node.step.access, node.unwritten
-        if access is None or lanes is None or step.instruction.action != "load":
+        if access is None or lanes is None or step.instruction.action == "store":
             continue
         if lanes.size and (access.memory in memories.trace.blank or access.is_shared):
             if step.work.grid:
                 yield from astray(memories, step, lanes, 0.9, ", which nothing had written")
             name = wording.element(step, lanes[0])
-            yield from left_unwritten(memories, access.memory, int(access.offsets[lanes[0]]), name, 1.0)
+            is_update = step.instruction.action == "atomic"
+            if allocated := memories.trace.blank.get(access.memory):
+                yield Clue(allocated, 1.1 if is_update else 0.5, f"allocates {name}, and does not fill it")
+            if not is_update:
+                yield from left_unwritten(memories, access.memory, int(access.offsets[lanes[0]]), name, 1.0)
             return
-        for edge in node.edges:
+        for edge in node.edges if step.instruction.action == "load" else ():
             between = memories.trace.works[edge.step.work.number : step.work.number]
             if (
                 edge.is_memory
@@ -92,6 +96,17 @@ def unwritten_reads(memories: Memories, found: Slice) -> Iterator[Clue]:
                 name = f"{wording.element(step, lane)} that {wording.at(step.instruction.place)} reads"
                 yield from left_unwritten(memories, access.memory, int(access.offsets[lane]), name, 0.85)
                 return
+
+
+def leftovers(memories: Memories, found: Slice) -> Iterator[Clue]:
+    """Reads in the chain of what was there before the call, and is no argument of it."""
+    trace = memories.trace
+    own = {*trace.blank, *(tensor.memory for tensor in trace.tensors.values())}
+    for node in found.having("value"):
+        step, access, lanes = node.step, node.step.access, node.unwritten
+        if access and lanes is not None and lanes.size and not (access.is_shared or access.memory in own):
+            text = f"reads {wording.element(step, lanes[0])} as it was before this call, in memory that is no argument"
+            yield Clue(step.instruction.place, 1.0, text)
 
 
 def _stores_to(work: Work, memory: Memory) -> bool:

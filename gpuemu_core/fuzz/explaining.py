@@ -59,7 +59,10 @@ def inquire(ask: Ask, header: Header, path: Path) -> Inquiry | None:
     reply = ask(
         ACTION, {"failing": search.draft, "verdict": search.best.verdict.to_json(), "passing": passing}
     )
-    found, words = replace(search.first, seed=search.record.case.seed), [each for _, each in passing]
+    found, words = (
+        replace(search.first, seed=search.record.case.seed),
+        list(dict.fromkeys(each for _, each in passing)),
+    )
     return Inquiry(header, found, search.result, words, msgspec.convert(reply, Traced))
 
 

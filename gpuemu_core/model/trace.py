@@ -117,6 +117,7 @@ class Step:
     values: np.ndarray | None = None
     access: Access | None = None
     is_followed = True  # False for a store of a program whose other steps were not recorded
+    knows_its_lanes = True  # False if `inputs` gives all that it may have taken
 
     def inputs(self, lanes: np.ndarray) -> Iterable[Input]:
         """What these lanes were made from, and the conditions under which the step ran. Memory is left out."""
@@ -235,7 +236,9 @@ class Trace:
     whole: int = 0
     works: list[Work] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # the case's arguments and results
-    blank: set[Memory] = field(default_factory=set)  # allocated in the call, and not filled by that
+    # Allocated in the call, and not filled by that; with the line, if that is known.
+    blank: dict[Memory, Place] = field(default_factory=dict)
+    lost_at: Place | None = None  # where floats first went that a trace cannot follow, such as to the host
     _turns: Counter[str] = field(default_factory=Counter)
 
     def begin(self, name: str, place: Place, grid: Index, reads: Sequence[Tensor]) -> Work:

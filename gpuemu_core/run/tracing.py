@@ -104,13 +104,8 @@ def causes_of(subject: Subject, case: Case, verdict: Verdict, passing: Sequence[
     with suspended():
         causes = reading.causes(comparands)
     if not (causes.events or causes.suspects):
-        causes = replace(
-            causes,
-            unknown=[
-                *causes.unknown,
-                f"which line is at fault: no step of a kernel shows this {verdict.kind}",
-            ],
-        )
+        doubt = "which line is at fault: no step of a kernel leads to this failure"
+        causes = replace(causes, unknown=[*causes.unknown, doubt])
     return causes
 
 
@@ -156,7 +151,8 @@ def _comparands(
     exact, others = None, []
     if verdict.cause != "logic" and seen.device.replayable:
         _call(subject, case, exact := Trace(_ROOM, trace.focus, trace.whole), exact=True)
-    for each in passing if verdict.cause != "precision" else ():
+    # Another dtype takes other casts, which says nothing.
+    for each in (each for each in passing if verdict.cause != "precision" and each.case.dtype == case.dtype):
         _call(each.subject, each.case, other := Trace(_ROOM, trace.focus, trace.whole))
         others.append((other, each.difference))
     narrow = {
@@ -164,7 +160,8 @@ def _comparands(
         for step in seen.device.narrowings or ()
         if step.role == "accumulator"
     }
-    return Comparands(_reference(subject, case, verdict, seen), exact, others, narrow)
+    has_history = case.history != "single" or verdict.kind == "nondeterministic"
+    return Comparands(_reference(subject, case, verdict, seen), exact, others, narrow, has_history)
 
 
 def _reference(subject: Subject, case: Case, verdict: Verdict, seen: Observation) -> Reference | None:

@@ -83,7 +83,7 @@ def doubled(x, y, H, row_stride, column_stride, BUG: tl.constexpr):
     row = tl.program_id(0)
     columns = tl.program_id(1) * 16 + tl.arange(0, 16)
     inside = columns < H  # the mask
-    if BUG == "strides":
+    if BUG == "strides":  # noqa: SIM108
         at = row * column_stride + columns * row_stride  # swapped
     else:
         at = row * row_stride + columns * column_stride
@@ -143,3 +143,56 @@ class Gain(torch.autograd.Function):
         x, w = context.saved_tensors
         products[(len(x),)](x, dy.contiguous(), parts := torch.zeros_like(x), x.shape[1])
         return dy * w, parts.sum(0)  # sums the parts
+
+
+@triton.jit
+def weighted(x, y, H, BUG: tl.constexpr):
+    at = tl.arange(0, 16)
+    values = tl.load(x + tl.program_id(0) * H + at, at < H, other=0.0)
+    is_seen = at[None, :] <= at[:, None] + (BUG == "sees_next")  # the causal mask
+    is_seen &= at[None, :] < H
+    scores = tl.where(is_seen, values[None, :], -float("inf"))  # hides the future
+    weights = tl.exp(scores)
+    means = tl.sum(weights * values[None, :], 1) / tl.sum(weights, 1)
+    if BUG == "halved":
+        means /= 2  # halves
+    tl.store(y + tl.program_id(0) * H + at, means, at < H)
+
+
+def _causal_means(x):
+    future = torch.full((x.shape[1],) * 2, -torch.inf).triu(1)
+    return ((x[:, None] + future).softmax(-1) * x[:, None]).sum(-1)
+
+
+CAUSAL = gpuemu.Op("x[B, H] -> [B, H]", _causal_means, dims={"H": range(1, 17)})
+
+
+def causal(bug):
+    def kernel(x):
+        y = x.new_empty(x.shape)
+        weighted[(len(x),)](x.contiguous(), y, x.shape[1], bug)
+        return y
+
+    return kernel
+
+
+@triton.jit
+def added_up(x, y, H, BUG: tl.constexpr):
+    row, total = tl.program_id(0), 0.0
+    for start in range(0, H, 16):
+        columns = start + tl.arange(0, 16)
+        values = tl.load(x + row * H + columns, columns < H, other=0.0)
+        total = tl.sum(values) if BUG == "overwrites" else total + tl.sum(values)  # the total
+    tl.atomic_add(y + row, total)  # adds up
+
+
+def atomic_sum(bug):
+    kept = {}
+
+    def kernel(x):
+        y = (x.new_empty if bug == "unfilled" else x.new_zeros)(len(x))  # allocates
+        y = kept.setdefault(len(x), y) if bug == "kept" else y
+        added_up[(len(x),)](x.contiguous(), y, x.shape[1], bug)
+        return y.clone()
+
+    return kernel

@@ -26,10 +26,10 @@ def explained(kernel, op, **recipe):
     )
 
 
-def line_with(module, comment):
+def line_with(file, comment):
     (number,) = [
         number
-        for number, text in enumerate(Path(module.__file__).read_text().split("\n"), 1)
+        for number, text in enumerate(Path(file).read_text().split("\n"), 1)
         if text.endswith((f"# {comment}", f"// {comment}"))
     ]
     return number

@@ -4,13 +4,14 @@ import functools
 import re
 
 import pytest
+import torch
 
 from gpuemu_core.run import tracing
 from tests.explain import kernels, support
 from tests.explain.kernels import DOUBLE, GAIN, ROW_MAX, ROW_SUM, SOFTMAX
 from tests.explain.support import explained, failure, suspects
 
-line = functools.partial(support.line_with, kernels)
+line = functools.partial(support.line_with, kernels.__file__)
 
 
 def test_the_store_the_chain_and_the_nearest_pass():
@@ -134,3 +135,50 @@ def test_a_campaign_names_the_one_store_among_several(dtype):
     _, result = failure(kernels.double("tail"), DOUBLE, sizes={"B": 3, "H": 40}, dtype=dtype)
     place = "kernels.py:{}".format(line("the second tile's store"))
     assert result.verdict.details["stored_at"] == [place] and f"stored at {place}" in str(result)
+
+
+def reasons_of(found):
+    return " ".join(reason for each in found.traced.causes.suspects for reason in each.reasons)
+
+
+def test_a_mask_that_lets_the_future_through():
+    found = suspects(explained(kernels.causal("sees_next"), kernels.CAUSAL, sizes={"B": 3, "H": 9}))
+    assert re.search(r"let through: (\d) <= \1 is true", found[line("the causal mask")])
+    assert "lets through a value made from x[" in found[line("hides the future")]
+
+
+def test_an_element_with_a_weight_of_zero_is_not_accused():
+    op = kernels.CAUSAL.narrowed({"B": [1], "H": [3]}, ())
+    found = explained(kernels.causal("halved"), op, sizes={"B": 1, "H": 3}, inputs={"x": [[-9.0, -8.0, 1.0]]})
+    assert found.shrunk.verdict.worst.index != (0, 2)
+    assert line("halves") in suspects(found) and "not depend" not in reasons_of(found)
+
+
+@pytest.mark.parametrize(
+    ("bug", "comment", "reason"),
+    [
+        ("overwrites", "the total", "an earlier trip loads it"),
+        ("unfilled", "allocates", "and does not fill it"),
+        ("kept", "adds up", "as it was before this call"),
+    ],
+)
+def test_a_sum_that_starts_from_the_wrong_value(bug, comment, reason):
+    found = suspects(explained(kernels.atomic_sum(bug), ROW_SUM, sizes={"B": 3, "H": 40}, history="primed"))
+    assert next(iter(found)) == line(comment) and reason in found[line(comment)]
+
+
+@pytest.mark.parametrize(
+    ("detour", "is_followed"),
+    [
+        (lambda y: y.cpu().cuda(), False),
+        (lambda y: y.to_sparse().to_dense(), False),
+        (lambda y: torch.complex(y, y).real + 0, False),
+        (lambda y: y.view(torch.bits8).clone().view(y.dtype) + 0, False),
+        (lambda y: torch.eye(len(y), device="cuda") @ y, True),
+    ],
+    ids=["host", "sparse", "complex", "bits", "product"],
+)
+def test_nothing_is_claimed_of_elements_that_torch_takes_out_of_sight(detour, is_followed):
+    found = explained(lambda x: detour(kernels.causal("halved")(x)), kernels.CAUSAL, sizes={"B": 3, "H": 9})
+    assert found.shrunk.kind == "mismatch" and "depend" not in reasons_of(found)
+    assert (not found.traced.causes.unknown) == is_followed

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from gpuemu_core.sdk.basics import KernelFault, Unsupported
 from gpuemu_core.sdk.showing import is_paused
+from gpuemu_core.sdk.traces import Place
 from gpuemu_device.buffers import DEFINED, TAINTED, UNWRITTEN, Buffer, memory_at
 from gpuemu_device.recording import Recording, user_line
 from gpuemu_device.torch_cuda.aten import Call, Effect
@@ -57,6 +58,8 @@ def poison(session: Recording, tensor: Any) -> None:
         allocation.buffer = Buffer(address, size, written=False)
         allocation.poisoned = True
         allocation.made_at = user_line()
+        if session.trace and session.trace.room:
+            session.trace.blank[allocation.buffer] = Place(*allocation.made_at or ("", 0))
 
 
 def spoil(session: Recording, tensor: Any) -> None:

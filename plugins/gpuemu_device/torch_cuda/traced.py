@@ -26,9 +26,10 @@ from gpuemu_core.sdk.traces import (
     Work,
 )
 from gpuemu_device.buffers import View
+from gpuemu_device.formats import numpy_dtype
 from gpuemu_device.recording import Recording, user_frame
 from gpuemu_device.torch_cuda.aten import ALLOCATORS, Call, Effect, names
-from gpuemu_device.torch_cuda.storage import has_memory, on_device, view_of
+from gpuemu_device.torch_cuda.storage import dtype_name, has_memory, on_device, tensors_in, view_of
 
 _ELEMENT_BYTES = 64  # that a step takes for each element, by the time it has been looked up
 _REDUCING: dict[str, Action] = {"sum": "sum", "mean": "sum", "amax": "extreme", "amin": "extreme"}
@@ -45,21 +46,32 @@ def run_op(session: Recording, call: Call, run: Callable[[], Any]) -> Any:
     fits = sum(math.prod(view.shape) for view in read) * _ELEMENT_BYTES < trace.room
     before = [_values(session, view) for view in read] if fits else []
     result = run()
+    if call.operator.name in ALLOCATORS:
+        return result
+    if trace.room and not trace.lost_at and _loses_floats(call, result) and (place := _place()).file:
+        trace.lost_at = place
     if not (written := _views(filter(on_device, call.written(result)))):
         return result
-    if call.operator.name in ALLOCATORS:
-        trace.blank.update(view.buffer for view in written)
-        return result
-    frame = user_frame()
-    is_ours = str(frame.f_globals.get("__name__")).startswith(_OURS)
-    place = Place("", 0) if is_ours else Place(frame.f_code.co_filename, frame.f_lineno)
-    name = f"torch's {call.operator.name.strip('_')}"
+    place, name = _place(), f"torch's {call.operator.name.strip('_')}"
     work = trace.begin(name, place, (), [view.traced("") for view in read])
     work.writes = {view.buffer: [place] for view in written}
     work.only_copies = call.effect is Effect.COPY or _rearranges(call)
     if fits and sum(math.prod(view.shape) for view in written) * _ELEMENT_BYTES < trace.room:
         work.log = _OperatorLog(work, call, read, before, written, [_values(session, v) for v in written])
     return result
+
+
+def _place() -> Place:
+    frame = user_frame()
+    is_ours = str(frame.f_globals.get("__name__")).startswith(_OURS)
+    return Place("", 0) if is_ours else Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _loses_floats(call: Call, result: Any) -> bool:
+    made = tensors_in([result])
+    is_untraced = isinstance(result, float) or len(_views(filter(on_device, made))) < len(made)
+    dtypes_read = (each.dtype for each in call.read if on_device(each))
+    return is_untraced and any(each.is_floating_point or not _is_plain(each) for each in dtypes_read)
 
 
 def _rearranges(call: Call) -> bool:
@@ -90,8 +102,17 @@ def _origins(call: Call) -> np.ndarray:
 
 def _views(tensors: Iterable[Any]) -> list[View]:
     """Of the tensors that hold plain numbers."""
-    plain = (each for each in tensors if has_memory(each) and not (each.is_nested or each.is_complex()))
-    return [view_of(each) for each in plain if each.element_size() > 1 or "float" not in str(each.dtype)]
+    return [
+        view_of(each) for each in tensors if has_memory(each) and not each.is_nested and _is_plain(each.dtype)
+    ]
+
+
+@functools.cache
+def _is_plain(dtype: Any) -> bool:
+    try:
+        return not dtype.is_complex and numpy_dtype(dtype_name(dtype)).itemsize == dtype.itemsize
+    except TypeError:  # Bits, packed pairs and quantised numbers.
+        return False
 
 
 def _values(session: Recording, view: View) -> np.ndarray:
@@ -128,13 +149,14 @@ class _OperatorLog(PlainLog):
         loads = [self._add(work, "load", *each) for each in zip(read, before, strict=True)]
         name, is_copy = call.operator.name, call.effect is Effect.COPY
         action: Action = (
-            "cast" if work.only_copies else _REDUCING.get(name, "compute") if loads else "constant"
+            "cast" if work.only_copies else _REDUCING.get(name, "compute") if call.read else "constant"
         )
         axes = call.named.get("dim") if name in _REDUCING else None
         for view, values in zip(written, after, strict=True):
             made, store = (self._add(work, each, view, values) for each in (action, "store"))
             is_lanewise = is_copy or call.operator.elementwise
             made.sources = functools.partial(_operands, loads, view.shape if is_lanewise else None, axes)
+            made.knows_its_lanes = is_lanewise or name in _REDUCING or _rearranges(call)
             if _rearranges(call):
                 floats = [each for each in loads if "float" in each.instruction.dtype]
                 made.sources = functools.partial(_moved, floats, _origins(call))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 
+from gpuemu_core.sdk.traces import Place
 from gpuemu_cuda.runtime.api.streams import stream_of
 from gpuemu_cuda.runtime.calls import HEAP, Call, Failure, put_int, put_word
 from gpuemu_cuda.runtime.declarations import fill
@@ -41,7 +42,7 @@ def _new_block(call: Call, out: int, size: int, kind: Kind) -> Block | None:
     if call.visit.session.request.muted and kind == "device":
         whole(block.buffer).mark_written()  # fresh pages hold zeros
     if kind == "device" and (trace := call.visit.session.trace):
-        trace.blank.add(block.buffer)
+        trace.blank[block.buffer] = Place("", 0)
     put_word(out, block.buffer.address)
     return block
 
