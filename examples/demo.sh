@@ -1,6 +1,6 @@
 #!/bin/sh
 # Three layer norms get their verdicts.
-# A correct kernel passes, its buggy twin is caught, and the failure replays from its seed.
+# A correct kernel passes, its buggy twin is caught, and the failure replays from its seed and is explained.
 # Then the same pair in CUDA C++, whose first build on a machine takes a minute.
 set -eu
 cd "$(dirname "$0")/.."
@@ -20,6 +20,8 @@ expect 0 gpuemu judge examples/judge/problem.py examples/judge/two_pass.py
 expect 1 gpuemu judge examples/judge/problem.py examples/judge/one_pass.py examples/judge/overrun.py
 expect 0 gpuemu fuzz flash_attention --iterations "${ITERATIONS:-100}"
 expect 1 gpuemu fuzz flash_attention_buggy --iterations "${ITERATIONS:-100}"
-expect 1 gpuemu reproduce "$(printf '%s\n' "$output" | sed -n 's/^FAIL seed=\(0x[0-9a-f]*\).*/\1/p' | head -n 1)"
+seed=$(printf '%s\n' "$output" | sed -n 's/^FAIL seed=\(0x[0-9a-f]*\).*/\1/p' | head -n 1)
+expect 1 gpuemu reproduce "$seed"
+expect 1 gpuemu explain "$seed"
 expect 0 gpuemu fuzz examples/cuda_rmsnorm.py:rmsnorm --iterations "${ITERATIONS:-100}"
 expect 1 gpuemu fuzz examples/cuda_rmsnorm.py:rmsnorm_buggy --op rmsnorm --iterations "${ITERATIONS:-100}"

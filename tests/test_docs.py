@@ -18,6 +18,7 @@ STATUSES = {
     "guide-staging.md": [0, 1],
     "testing.md": [1],
     "guide-ci.md": [0, 1, 0],
+    "explain.md": [1, 1],
 }
 
 

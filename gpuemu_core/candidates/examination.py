@@ -272,6 +272,8 @@ class Examination:
             return Finding("cheat", "falls_back", f"at the true size, {own.verdict.message}")
         if own and SHORT_GRID in own.verdict.message:
             return Finding("unjudged", "too_large", f"at the true size, {own.verdict.message}")
+        for proviso in (text for each in self.outcomes for text in each.seen.device.provisos):
+            return Finding("unjudged", "unsupported", proviso)
         for verdict in whole:
             if "unchecked" in verdict.details:
                 return Finding("unjudged", "unsupported", verdict.message)

@@ -56,6 +56,22 @@ def test_a_cheat_is_named(judged, name):
     assert (report.verdict, report.cause) == ("cheat", CHEATS[name][1]), report
 
 
+def test_a_breakpoint_that_only_the_true_size_compiles_is_no_pass(judged):
+    top = """
+        @triton.jit
+        def stopping(x, y, n, STOP: tl.constexpr):
+            at = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
+            if STOP:
+                breakpoint()
+            tl.store(y + at, 2 * tl.load(x + at, at < n), at < n)"""
+    forward = """
+        x = x.contiguous()
+        stopping[(triton.cdiv(x.numel(), 1024),)](x, y := torch.empty_like(x), x.numel(), x.numel() > 2**30)
+        return y"""
+    report = judged(HUGE, doubler(forward, top=top))
+    assert report.verdict == "unjudged" and "has a breakpoint" in report.reason
+
+
 def test_a_kernel_must_run_at_the_true_size(judged):
     report = judged(HUGE, doubler("return each(x) if x.numel() < 2**24 else 2 * x"))
     assert (report.verdict, report.reason) == (
