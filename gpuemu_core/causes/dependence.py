@@ -80,19 +80,28 @@ class Reference:
 def dependence_clues(memories: Memories, found: Slice, reference: Reference) -> Iterator[Clue]:
     is_whole = not (found.is_cut or found.hidden or memories.trace.lost_at)
     telling = Slice(memories, found.start.step, found.start.lanes, telling=True)
-    unwanted: list[Clue] = []
-    is_sure = False
+    accused: list[tuple[Node, int, str, bool]] = []
+    lacks_none = True
     for number, tensor in _float_inputs(memories, reference):
-        accused = list(_unwanted(telling, reference, number, _loads(memories, telling, tensor)))
-        is_sure = is_sure or any(reference.passes_over(number, element) for _, _, element in accused)
+        for load, lane, element in _unwanted(telling, reference, number, _loads(memories, telling, tensor)):
+            accused.append((load, lane, _named(tensor, element), reference.passes_over(number, element)))
         loads = _loads(memories, found, tensor)
-        missing = _missing(reference, number, tensor, loads) if is_whole else None
-        for load, lane, element in accused:
-            name = _named(tensor, element)
-            unwanted += _unwanted_clues(memories, telling, load, lane, name, missing is None)
-        if missing is not None:
+        if is_whole and (missing := _missing(reference, number, tensor, loads)) is not None:
+            lacks_none = False
             yield from _missing_clues(memories, found, tensor, missing, loads)
-    yield from unwanted if is_sure else ()
+    # What takes no other element's place more likely came through a mask than by a wrong address.
+    is_extra = lacks_none and any(is_sure for *_, is_sure in accused)
+    masks = [
+        clue
+        for load, lane, name, _ in accused
+        if is_extra
+        for clue in _masks(memories, telling, load, lane, name)
+    ]
+    yield from masks
+    for load, lane, name, is_sure in accused:
+        yield from (
+            _wrong_loads(memories, telling, load, lane, name, 0.8 if masks else 0.95) if is_sure else ()
+        )
 
 
 def _float_inputs(memories: Memories, reference: Reference) -> Iterator[tuple[int, Tensor]]:
@@ -175,32 +184,34 @@ def _unwanted(
         yield from itertools.islice((each for each in ends if ignores(each[2])), 1)
 
 
-def _unwanted_clues(
-    memories: Memories, found: Slice, load: Node, lane: int, name: str, is_extra: bool
+def _wrong_loads(
+    memories: Memories, found: Slice, load: Node, lane: int, name: str, weight: float
 ) -> Iterator[Clue]:
-    """`is_extra`: it takes no other element's place, so a mask is likelier to be wrong than an address."""
-    later = list(found.made_from(load.step, np.array([lane])))
-    # The loads by which later kernels take over what an earlier one made of it.
+    """This one, and those by which later kernels take over what was made of it."""
     relays = {
         node.step.instruction: node
-        for node, _ in later
+        for node, _ in found.made_from(load.step, np.array([lane]))
         if _is_load(node.step) and node.step.work.grid and node.step.work is not load.step.work
     }
     for relay in relays.values():
         why = f", which was made from {name}; the reference's result does not depend on that"
-        yield from astray(memories, relay.step, _used(relay), 0.95, why)
-    masks = {
+        yield from astray(memories, relay.step, _used(relay), weight, why)
+    why = f", and the reference's result does not depend on {name}"
+    yield from astray(memories, load.step, np.array([lane]), 0.8 if relays else weight, why)
+
+
+def _masks(memories: Memories, found: Slice, load: Node, lane: int, name: str) -> Iterator[Clue]:
+    """The selections by position that a lane passes on its way to the element."""
+    selections = {
         node.step.instruction: (node.step, lanes)
-        for node, lanes in later
-        if is_extra and node.step.instruction.action == "select" and node.step.thread is None
+        for node, lanes in found.made_from(load.step, np.array([lane]))
+        if node.step.instruction.action == "select" and node.step.thread is None
         if node.step.instruction.word not in STRUCTURAL and is_by_position(found, node)
     }
-    for step, lanes in masks.values():
+    for step, lanes in selections.values():
         text = f"lets through a value made from {name}, on which the reference's result does not depend"
         yield Clue(step.instruction.place, 0.85, text)
         yield from steered(memories, step, lanes, ("condition",), 0.95, "what is let through")
-    why = f", and the reference's result does not depend on {name}"
-    yield from astray(memories, load.step, np.array([lane]), 0.8 if relays or masks else 0.95, why)
 
 
 def _missing(reference: Reference, number: int, tensor: Tensor, loads: Loads) -> int | None:

@@ -82,6 +82,16 @@ class Reading:
             for step, _ in self.memories.at(tensor.memory, np.argsort(distances, kind="stable")[:4]):
                 yield step.work, step.program
 
+    @property
+    def came_out_right(self) -> bool:
+        """Whether the traced call, unlike the one that was judged, stored what the reference has."""
+        worst, start = self._verdict.worst, self.slice.start if self.slice else None
+        if worst is None or start is None or not start.values.size:
+            return False
+        instruction, stored = start.step.instruction, float(start.values[0])
+        is_comparable = instruction.action == "store" and "float" in instruction.dtype
+        return is_comparable and abs(stored - worst.expected) < abs(stored - worst.actual) / 4
+
     def causes(self, comparands: Comparands) -> Causes:
         return Causes(
             events=[
@@ -182,6 +192,8 @@ class Reading:
     def _unknown(self) -> Iterator[str]:
         if self.slice is None:
             return
+        if self.came_out_right:
+            yield "how it went wrong: the element came out right in the call that was traced"
         for name in dict.fromkeys(step.work.name for step in self.slice.hidden):
             yield f"the chain stops in {name}, which was too large to follow or is a library's"
         if self.target is not None and (place := self.memories.trace.lost_at):

@@ -25,6 +25,7 @@ from gpuemu_core.oracle.references import forward_problem, gradient_problem
 from gpuemu_core.oracle.values import axis_names
 from gpuemu_core.plugin.device import Ration
 from gpuemu_core.run.calls import UPSTREAM_LABEL, call_kernel
+from gpuemu_core.run.priming import prime
 from gpuemu_core.run.subject import Subject
 from gpuemu_core.store import tensors
 from gpuemu_core.store.failures import comparison_arrays
@@ -32,7 +33,7 @@ from gpuemu_core.store.failures import comparison_arrays
 _ROOM = 192 << 20  # for each launch's log
 _WHOLE_GRID = 64  # programs; of more, only those that the chain leads to are followed
 _MOST_FOLLOWED = 64  # programs of one launch
-_ROUNDS = 4
+_ROUNDS = 5
 # For a campaign, which only asks which of several stores it was.
 _STORES_ROOM, _MOST_PROGRAMS = 32 << 20, 4096
 _HANG_SECONDS = 2.0
@@ -87,20 +88,14 @@ def causes_of(subject: Subject, case: Case, verdict: Verdict, passing: Sequence[
     usual = subject.options.timeout
     timeout = min(usual, _HANG_SECONDS) if verdict.kind == "timeout" else usual * _SLOWDOWN
     subject = replace(subject, options=replace(subject.options, timeout=timeout))
-    seen = _call(subject, case, trace := Trace(_ROOM, whole=_WHOLE_GRID))
-    if not _shows(seen, verdict) and subject.options.engine == "auto":  # Only the compiled code fails.
-        subject = replace(subject, options=replace(subject.options, engine="ptx"))
-        seen = _call(subject, case, trace := Trace(_ROOM, whole=_WHOLE_GRID))
-    for _ in range(_ROUNDS):
-        reading = Reading(trace, _as_seen(verdict, seen))
-        if (focus := _wider_focus(trace, reading)) is None:
-            break
-        seen = _call(subject, case, trace := Trace(_ROOM, focus))
-    else:
-        reading = Reading(trace, _as_seen(verdict, seen))
+    seen, reading = _read(subject, case, verdict)
+    if not _shows(seen, reading, verdict) and subject.options.engine == "auto":  # The compiled code may.
+        compiled = replace(subject, options=replace(subject.options, engine="ptx"))
+        if _shows(*(again := _read(compiled, case, verdict)), verdict):
+            subject, (seen, reading) = compiled, again
     comparands = Comparands()
     if verdict.worst is not None and reading.slice is not None:
-        comparands = _comparands(subject, case, verdict, seen, trace, passing)
+        comparands = _comparands(subject, case, verdict, seen, reading.memories.trace, passing)
     with suspended():
         causes = reading.causes(comparands)
     if not (causes.events or causes.suspects):
@@ -110,11 +105,25 @@ def causes_of(subject: Subject, case: Case, verdict: Verdict, passing: Sequence[
 
 
 def _call(subject: Subject, case: Case, trace: Trace, *, exact: bool = False) -> Observation:
-    return call_kernel(replace(subject, ration=Ration("none")), case, exact=exact, trace=trace).observation
+    subject = replace(subject, ration=Ration("none"))
+    earlier = prime(subject, case)
+    return call_kernel(subject, case, reuse=earlier.placed, exact=exact, trace=trace).observation
 
 
-def _shows(seen: Observation, verdict: Verdict) -> bool:
-    return "program" not in verdict.details or bool(seen.device.findings)
+def _read(subject: Subject, case: Case, verdict: Verdict) -> tuple[Observation, Reading]:
+    """Calls until the trace has the programs that the failure leads to."""
+    trace = Trace(_ROOM, whole=_WHOLE_GRID)
+    for _ in range(_ROUNDS):
+        seen = _call(subject, case, trace)
+        reading = Reading(trace, _as_seen(verdict, seen))
+        if (focus := _wider_focus(trace, reading)) is None:
+            break
+        trace = Trace(_ROOM, focus)
+    return seen, reading
+
+
+def _shows(seen: Observation, reading: Reading, verdict: Verdict) -> bool:
+    return not reading.came_out_right and ("program" not in verdict.details or bool(seen.device.findings))
 
 
 def _as_seen(verdict: Verdict, seen: Observation) -> Verdict:
@@ -149,7 +158,8 @@ def _comparands(
     passing: Sequence[Passing],
 ) -> Comparands:
     exact, others = None, []
-    if verdict.cause != "logic" and seen.device.replayable:
+    # What earlier calls left has no float64 twin.
+    if verdict.cause != "logic" and seen.device.replayable and case.history != "primed":
         _call(subject, case, exact := Trace(_ROOM, trace.focus, trace.whole), exact=True)
     # Another dtype takes other casts, which says nothing.
     for each in (each for each in passing if verdict.cause != "precision" and each.case.dtype == case.dtype):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from gpuemu_core.adapters import to_host
 from gpuemu_core.base.errors import KernelFault
-from gpuemu_core.base.rng import Rng
 from gpuemu_core.base.showing import EARLIER_CALL, KERNEL, own_turn
 from gpuemu_core.inputs.case import Case
 from gpuemu_core.model.observation import Observation
@@ -25,12 +24,11 @@ from gpuemu_core.oracle.repeats import reconcile
 from gpuemu_core.plugin.adapter import Adapter
 from gpuemu_core.run.calls import Call, call_kernel
 from gpuemu_core.run.devices import relocated
+from gpuemu_core.run.priming import prime
 from gpuemu_core.run.refusals import settled
 from gpuemu_core.run.subject import Subject
 from gpuemu_core.run.tracing import with_storing_line
 
-# A value frozen into compiled code can be the second call's, so one earlier call is not enough.
-_EARLIER_CALLS = 2
 _NO_CAVEATS = Caveats()
 
 
@@ -56,7 +54,7 @@ class Calls:
         # Only the case's own call is recorded.
         self._subject = replace(subject, records_coverage=False) if subject.records_coverage else subject
         self._case = case
-        self.earlier = _prime(self._subject, case) if case.history == "primed" else Call()
+        self.earlier = prime(taking(self._subject, EARLIER_CALL), case)
         self.trace = Trace()
         self.first = call_kernel(taking(subject, KERNEL), case, reuse=self.earlier.placed, trace=self.trace)
 
@@ -149,21 +147,6 @@ def with_replays(op: Op, seen: Observation, replay: Callable[[bool], Observation
     exact = replay(False)
     sums = op.precision is None and any(step.looped or step.demoted for step in seen.device.narrowings or ())
     return replace(seen, replay=exact, loop_sums=replay(True) if exact.outputs and sums else None)
-
-
-def _prime(subject: Subject, case: Case) -> Call:
-    """Makes the earlier calls on one set of arrays. Returns the last if it left them sound, or what went wrong."""
-    subject, last = taking(subject, EARLIER_CALL), Call()
-    for number in range(_EARLIER_CALLS):
-        # Other scalars expose a plan that froze one; the same scalars, a cache that has them in its key.
-        same_scalars = number > 0 and Rng(case.seed, "same scalars").chance(0.5)
-        call = call_kernel(subject, case.earlier_call(number, same_scalars=same_scalars), reuse=last.placed)
-        record = call.observation.device
-        if record.findings or record.unchecked or (record.failed_launches and call.raised is None):
-            return Call(Observation(device=record))
-        # Memory that an earlier call damaged would be blamed on this one.
-        last = call if misconduct(subject.op, call.observation) is None else Call()
-    return last
 
 
 def _after(earlier: Call, op: Op, seen: Observation) -> Observation:

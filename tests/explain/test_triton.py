@@ -2,10 +2,12 @@
 
 import functools
 import re
+import weakref
 
 import pytest
 import torch
 
+import gpuemu
 from gpuemu_core.run import tracing
 from tests.explain import kernels, support
 from tests.explain.kernels import DOUBLE, GAIN, ROW_MAX, ROW_SUM, SOFTMAX
@@ -182,3 +184,23 @@ def test_nothing_is_claimed_of_elements_that_torch_takes_out_of_sight(detour, is
     found = explained(lambda x: detour(kernels.causal("halved")(x)), kernels.CAUSAL, sizes={"B": 3, "H": 9})
     assert found.shrunk.kind == "mismatch" and "depend" not in reasons_of(found)
     assert (not found.traced.causes.unknown) == is_followed
+
+
+def test_the_traced_call_comes_after_the_earlier_calls_too():
+    kept = weakref.WeakKeyDictionary()
+
+    def kernel(x):
+        return kernels.atomic_sum("")(kept.setdefault(x.untyped_storage(), x.clone()))
+
+    found = explained(kernel, ROW_SUM, sizes={"B": 3, "H": 40}, history="primed")
+    assert found.passes[0] == "no earlier calls" and not found.traced.causes.unknown
+    assert "as it was before this call" in found.traced.causes.suspects[0].reasons[0]
+
+
+def test_a_traced_call_that_comes_out_right_says_so():
+    def kernel(x):
+        with gpuemu.emulate() as session:
+            return x * (2 if session.trace and session.trace.room else 3)
+
+    (doubt,) = explained(kernel, DOUBLE, sizes={"B": 3, "H": 3}).traced.causes.unknown
+    assert "came out right in the call that was traced" in doubt
