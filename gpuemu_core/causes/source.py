@@ -13,6 +13,7 @@ from gpuemu_core.model.explanation import Line
 from gpuemu_core.model.trace import Place
 
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\[[^=;]*\])?\s*(?:[-+*/|&^]|<<|>>)?(?:=(?!=)|\bin\b)")
+_UNPACKS = re.compile(r"\w+\s*,[\w\s,]*=")
 _BRACKETED = re.compile(r"\([^()]*(\(([^()]*)\)[^()]*)*\)")
 _LOOP = re.compile(r"\s*(for|while)\b")
 
@@ -33,7 +34,9 @@ def line_at(place: Place) -> Line:
 
 
 def assigned_in(text: str) -> str:
-    """The first variable that a statement sets, if any."""
+    """The first variable that a statement sets, if any. Of `a, b = ...` nothing says which is meant."""
+    if _UNPACKS.match(text):
+        return ""
     return str(next(iter(_ASSIGNED.findall(_BRACKETED.sub("", text))), ""))
 
 

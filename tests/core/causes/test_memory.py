@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuemu_core.causes.memory import Memories
-from gpuemu_core.causes.source import line_at
+from gpuemu_core.causes.source import assigned_in, line_at
 from gpuemu_core.model.trace import Access, Accesses, Instruction, Place, Step, Tensor, Trace
 
 MEMORY, HERE = object(), Place("a.py", 1)
@@ -90,3 +90,8 @@ def test_a_statement_is_whole_but_cuda_in_a_string_is_not_one(tmp_path):
         (10, 10, "c"),
         (99, 99, ""),
     ]
+
+
+def test_a_variable_is_named_only_where_the_text_leaves_no_doubt():
+    texts = ["float sum = f(a, b = 1);", "for start in range(n):", "row, total = f(), g()", "f(x, mask=m)"]
+    assert list(map(assigned_in, texts)) == ["sum", "start", "", ""]
