@@ -40,6 +40,7 @@ def ranked(clues: Iterable[Clue]) -> list[Suspect]:
 
     def reasons(line: Line) -> list[str]:
         best, *others = by_line[line]
-        return [best.reason, *(each.reason for each in others[:1] if each.weight >= _WORTH_SAYING)]
+        more = [each.reason for each in others[:1] if each.weight >= _WORTH_SAYING]
+        return [best.reason, *(each for each in more if each.split()[:3] != best.reason.split()[:3])]
 
     return [Suspect(line, reasons(line)) for line in sorted(by_line, key=weight, reverse=True)]

@@ -11,6 +11,7 @@ from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import FIRST_LANE, Slice
+from gpuemu_core.causes.source import if_around
 from gpuemu_core.causes.steering import steered
 from gpuemu_core.model.trace import Step
 
@@ -69,6 +70,8 @@ def astray(memories: Memories, step: Step, lanes: np.ndarray, weight: float, wha
         text + "; it has no mask" * (not is_masked and bool(step.shape)),
     )
     yield from steered(memories, step, lanes, ("address", "condition"), weight, f"that {action}")
+    if step.thread is not None and (test := if_around(step.instruction.place)):
+        yield Clue(test, 0.75 * weight, f"is the `if` around that {action}, and lets it through")
     access, tensor = step.access, step.access and step.access.tensor
     is_later_program = step.thread is None and any(step.program)
     if (

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuemu_core.causes.memory import Memories
-from gpuemu_core.model.trace import NONE, Role, Step
+from gpuemu_core.model.trace import MOST_INPUT_LANES, NONE, Role, Step
 
 ROLES: tuple[Role, ...] = ("value", "condition", "address")
 FIRST_LANE = np.zeros(1, np.int64)
 STRUCTURAL = ("for", "while", "if", "kept")  # words of steps that hold what a loop or a branch leaves
 _MOST_NODES = 60_000
-_MOST_EDGE_LANES = 1 << 25
 
 
 class Edge(NamedTuple):
@@ -63,13 +62,13 @@ class Slice:
         self._queue: list[tuple[int, int, Node]] = []
         self.nodes: list[Node] = []  # the latest first, so that each comes before its inputs
         self._want(step, "value", lanes, 0)
-        room = _MOST_EDGE_LANES
+        room, self.is_cut = MOST_INPUT_LANES, False
         while self._queue and len(self.nodes) < _MOST_NODES and room > 0:
             node = heapq.heappop(self._queue)[2]
             self._expand(node, ROLES if self.nodes else roles)
             self.nodes.append(node)
             room -= sum(edge.lanes.size for edge in node.edges)
-        self.is_cut = bool(self._queue)
+        self.is_cut |= bool(self._queue)
 
     @property
     def start(self) -> Node:
@@ -124,6 +123,9 @@ class Slice:
                 marked[part] = True
             node.lanes = np.flatnonzero(marked[:-1])
         edges = [*(Edge(*each) for each in step.inputs(node.lanes)), *self._read(node)]
+        if any(edge.lanes.size > MOST_INPUT_LANES for edge in edges):
+            self.is_cut = True
+            return
         if self._is_telling and (step.instruction.action == "product" or step.instruction.word == "*"):
             edges[:2] = _without_zero_terms(edges[:2])
         for edge in edges:

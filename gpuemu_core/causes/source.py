@@ -15,6 +15,7 @@ from gpuemu_core.model.trace import Place
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\[[^=;]*\])?\s*(?:[-+*/|&^]|<<|>>)?(?:=(?!=)|\bin\b)")
 _UNPACKS = re.compile(r"\w+\s*,[\w\s,]*=")
 _BRACKETED = re.compile(r"\([^()]*(\(([^()]*)\)[^()]*)*\)")
+_IF = re.compile(r"\s*(\} else )?if\b")
 _LOOP = re.compile(r"\s*(for|while)\b")
 
 
@@ -41,7 +42,17 @@ def assigned_in(text: str) -> str:
 
 
 def loop_around(place: Place) -> Place | None:
-    """Going by indentation. A compiler leaves no step on the line of a loop that it has unrolled."""
+    """A compiler leaves no step on the line of a loop that it has unrolled."""
+    return _around(place, _LOOP)
+
+
+def if_around(place: Place) -> Place | None:
+    """Nor on that of a test whose outcome it knows."""
+    return _around(place, _IF)
+
+
+def _around(place: Place, opening: re.Pattern[str]) -> Place | None:
+    """Going by indentation."""
     depth = math.inf
     for above, text in _upwards(place):
         if (
@@ -49,7 +60,7 @@ def loop_around(place: Place) -> Place | None:
             and (indent := len(text) - len(text.lstrip())) < depth
             and text[indent] != "#"
         ):
-            if _LOOP.match(text):
+            if opening.match(text):
                 return above
             depth = indent
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from gpuemu_core.causes import wording
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.memory import Memories
-from gpuemu_core.causes.slices import Node, Slice
+from gpuemu_core.causes.slices import FIRST_LANE, Node, Slice
 from gpuemu_core.causes.source import line_at
 from gpuemu_core.model.trace import Role, Step, Tensor
 
@@ -20,8 +21,10 @@ _TELLING_TEST = 0.9  # one that turned the lanes off, or let them through beyond
 _OVERRUN_STRIDE, _FOREIGN_STRIDE, _STRIDE = 1.05, 0.88, 0.62
 _LOOP = 0.8
 _CLAMP = 0.75
+_INDEX = 0.7
 _BOUND = 0.6  # any other test, and what combines tests
 _OTHER = 0.45
+_TESTS = re.compile(r"[<>?!]|==|\b(if|else|for|while|do|switch|case|return|break|continue)\b|min|max|&&|\|\|")
 
 
 def steered(
@@ -49,16 +52,28 @@ def _fact(node: Node, tensor: Tensor | None, whom: str, is_off: bool) -> tuple[f
         return _branch(node, whom)
     if instruction.word == "*" and node.role == "address" and tensor and (stride := _stride(node, tensor)):
         return stride
+    part = f"the {'address' if node.role == 'address' else 'condition'} of {whom}"
+    index = _own_index(node) if instruction.action not in ("cast", "select") else None
+    if index and index.values is not None and index.instruction.word in line_at(instruction.place).text:
+        return _INDEX, f"takes {index.instruction.word} = {wording.number(index.values[0])} into {part}"
     share = _BOUND if is_mask else _CLAMP if instruction.word in ("min", "max") else _OTHER
-    return share, f"goes into the {node.role if node.role == 'address' else 'condition'} of {whom}"
+    return share, f"goes into {part}"
 
 
 def _is_the_compilers(step: Step) -> bool:
-    """A test of equality that the source lacks, such as picks the remainder of an unrolled loop."""
-    if step.thread is None or step.instruction.word not in ("==", "!="):
+    """A test that its line lacks: one that was moved there, or that picks the remainder of an unrolled loop."""
+    if step.thread is None or step.instruction.action not in ("compare", "branch"):
         return False
     text = line_at(step.instruction.place).text
-    return text.startswith("for") and not ("==" in text or "!=" in text)
+    if step.instruction.word in ("==", "!=") and text.startswith("for"):
+        return not ("==" in text or "!=" in text)
+    return bool(text) and step.instruction.word != "barrier" and not _TESTS.search(text)
+
+
+def _own_index(node: Node) -> Step | None:
+    """The thread's or block's number, if this step is that or takes it directly."""
+    steps = (node.step, *(_before_casts(edge.step) for edge in node.sources()))
+    return next((s for s in steps if s.instruction.action == "index" and "Idx" in s.instruction.word), None)
 
 
 def _operands(node: Node) -> list[np.ndarray]:
@@ -76,7 +91,9 @@ def _test(node: Node, is_off: bool) -> tuple[float, str] | None:
         lane = int(np.argmin(np.nan_to_num(np.abs(left.astype(np.float64) - right), nan=np.inf)))
     word, outcome = node.step.instruction.word, "true" if node.values[lane] else "false"
     text = f"{wording.number(left[lane])} {word} {wording.number(right[lane])} is {outcome}"
-    if left[lane] == right[lane] and word not in ("==", "!="):
+    if word in ("==", "!="):
+        return _TELLING_TEST if is_off else _CLAMP, text
+    if left[lane] == right[lane]:
         return _AT_THE_EDGE, text
     return _TELLING_TEST if is_off or left[lane] > right[lane] else _BOUND, text
 
@@ -113,8 +130,13 @@ def _stride(node: Node, tensor: Tensor) -> tuple[float, str] | None:
 
 
 def _argument(step: Step) -> str | None:
-    while step.instruction.action in ("move", "cast"):
-        if (source := next(iter(step.inputs(np.zeros(1, np.int64))), None)) is None:
-            return None
+    instruction = _before_casts(step).instruction
+    return instruction.variable if instruction.action == "argument" else None
+
+
+def _before_casts(step: Step) -> Step:
+    while step.instruction.action in ("move", "cast") and (
+        source := next(iter(step.inputs(FIRST_LANE)), None)
+    ):
         step = source.step
-    return step.instruction.variable if step.instruction.action == "argument" else None
+    return step

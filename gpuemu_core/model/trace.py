@@ -37,6 +37,7 @@ Action = Literal[
 ]
 Role = Literal["value", "address", "condition"]
 NONE = -1  # in place of a lane
+MOST_INPUT_LANES = 1 << 25  # A chain ends at an Input with more, which an engine should give as a broadcast.
 
 
 class Place(NamedTuple):

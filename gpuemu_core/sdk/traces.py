@@ -1,6 +1,7 @@
 """What an engine records of a traced launch."""
 
 from gpuemu_core.model.trace import (
+    MOST_INPUT_LANES,
     NONE,
     Access,
     Accesses,

@@ -62,11 +62,30 @@ __global__ void softmax(const float* x, float* y, int width) {
   }
 }
 
+template <bool CHECK>
+__global__ void unchecked(const float* x, float* y, int width) {
+  for (int start = 0; start < width; start += 32) {
+    const int column = start + threadIdx.x;
+    if (!CHECK || column < width) {  // always true
+      y[blockIdx.x * width + column] = 2 * x[blockIdx.x * width + column];
+    }
+  }
+}
+
+__global__ void wrong_axis(const float* x, float* y, int width) {
+  const int row = blockIdx.x * width;
+  for (int i = 0; i < width; i += 32) {
+    const int column = i + threadIdx.y;  // the wrong axis
+    if (column < width) y[row + column] = 2 * x[row + column] + threadIdx.x;
+  }
+}
+
 void launch(const std::string& name, torch::Tensor x, torch::Tensor y) {
   const std::map<std::string, void (*)(const float*, float*, int)> kernels = {
       {"shuffle", row_sum<SHUFFLE>}, {"tail", row_sum<TAIL>}, {"narrow", row_sum<NARROW>},
       {"stride", row_sum<STRIDE>},   {"start", row_max},      {"pairs", pairs},
-      {"tree", tree_sum},            {"overflow", softmax}};
+      {"tree", tree_sum},            {"overflow", softmax},   {"unchecked", unchecked<false>},
+      {"axis", wrong_axis}};
   const auto kernel = kernels.at(name);
   kernel<<<x.size(0), 32>>>(x.data_ptr<float>(), y.data_ptr<float>(), x.size(1));
 }

@@ -51,11 +51,13 @@ def test_a_shuffle_that_leaves_half_a_warp_out(explained):
     ("bug", "op", "values", "comment", "reason"),
     [
         ("tail", ROW_SUM, "gaussian", "the bound", "goes into the condition"),
-        ("stride", ROW_SUM, "gaussian", "the row", "goes into the address"),
+        ("stride", ROW_SUM, "gaussian", "the row", "into the address"),
         ("tree", ROW_SUM, "gaussian", "stops early", "is the loop around the exchange"),
         ("narrow", ROW_SUM, "gaussian", "narrow", "rounds 3 values to float16"),
         ("start", ROW_MAX, "negative", "starts at zero", "the constant 0 enters the max"),
         ("pairs", DOUBLE, "gaussian", "whole pairs", "3 < 3 is false"),
+        ("unchecked", DOUBLE, "gaussian", "always true", "is the `if` around that"),
+        ("axis", DOUBLE, "gaussian", "the wrong axis", "takes threadIdx.y = 0 into"),
         ("overflow", SOFTMAX, "large_mean", "divides", "first NaN: inf / inf"),
     ],
 )

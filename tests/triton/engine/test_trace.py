@@ -83,3 +83,17 @@ def test_each_value_follows_from_the_lanes_that_its_step_names():
     assert checked >= wanted | {"for", "while", "if", "call"}
     updates = [node.step.program for node in found.nodes if node.step.instruction.action == "atomic"]
     assert updates == [(2, 0, 0), (0, 0, 0)]
+
+
+@triton.jit
+def sum_of_sums(x, y):
+    tl.store(y, tl.sum(tl.cumsum(tl.load(x + tl.arange(0, 32768)), 0)))
+
+
+def test_a_chain_ends_where_its_lanes_would_take_gigabytes():
+    with require_session(SessionRequest(engine="ttir", trace=(trace := Trace(1 << 26, whole=1)))) as session:
+        sum_of_sums[(1,)](torch.ones(32768, device="cuda"), y := torch.empty(1, device="cuda"))
+        tensor = session.traced("y", y)
+    memories = Memories(trace)
+    found = Slice(memories, *last_store(memories, tensor, (0,)))
+    assert found.is_cut and "load" not in [node.step.instruction.action for node in found.nodes]

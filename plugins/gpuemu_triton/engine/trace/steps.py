@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from gpuemu_core.sdk.traces import NONE, Index, Input, Instruction, Role, Step, Work
+from gpuemu_core.sdk.traces import MOST_INPUT_LANES, NONE, Index, Input, Instruction, Role, Step, Work
 from gpuemu_triton.ir.flow import ACCESSES, LOADS, mask_of
 from gpuemu_triton.ir.model import Op
 
@@ -124,6 +124,9 @@ def _reduced(step: TileStep, lanes: np.ndarray) -> Iterator[Input]:
 
 def _scanned(step: TileStep, lanes: np.ndarray) -> Iterator[Input]:
     assert step.op is not None
+    if len(lanes) * step.shape[step.op.attributes["axis"]] > MOST_INPUT_LANES:
+        yield from (_all(operand, lanes) for operand in step.operands)
+        return
     axis, index = step.op.attributes["axis"], list(np.unravel_index(lanes, step.shape))
     own, positions = index.pop(axis)[:, None], np.arange(step.shape[axis])
     is_before = positions >= own if step.op.attributes["reverse"] else positions <= own
