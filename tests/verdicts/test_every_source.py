@@ -146,6 +146,6 @@ def test_as_items_of_pytest(project):
     subprocess.run(command, capture_output=True)
     found = {}
     for item in ElementTree.parse("junit.xml").iter("testcase"):
-        kind = re.search(r"^ +(\w+): ", text := item.findtext("failure", ""), re.MULTILINE)
+        kind = re.search(r"^ +\[\w+\] (\w+): ", text := item.findtext("failure", ""), re.MULTILINE)
         found[item.get("name")] = kind[1] if kind else UNJUDGED if "NOT A PASS" in text else text or PASS
     assert found == OUTCOMES
