@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -11,6 +12,9 @@ import typer
 
 from gpuemu.cli import calibrate, ci, exchange, explain, failures, fuzz, info, judge, listing
 from gpuemu_core.base.errors import EXIT_INTERRUPTED, EXIT_USAGE, UsageError
+from gpuemu_core.base.libraries import is_ours
+from gpuemu_core.base.mishaps import status_after
+from gpuemu_core.base.text import remark, show
 from gpuemu_core.plugin.hooks import hook
 
 
@@ -47,10 +51,27 @@ def build_app() -> typer.Typer:
 def run(arguments: Sequence[str]) -> int:
     """Run one command and return its exit status."""
     try:
+        return _dispatch(arguments)
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except SystemExit as request:
+        if isinstance(request.__context__, BrokenPipeError):  # Typer and rich turn that into status 1.
+            return status_after(request.__context__)
+        if not _cuts_work_short(request):
+            raise
+        return status_after(request)
+    except BaseException as error:  # noqa: BLE001 - shown
+        return status_after(error)
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    try:
         status = build_app()(list(arguments) or ["--help"], prog_name="gpuemu", standalone_mode=False)
     except UsageError as error:
         return _refuse(str(error))
-    except typer.Abort:
+    except typer.Abort as abort:
+        if isinstance(abort.__context__, EOFError):  # Typer takes any for a Ctrl-D, though nothing prompts.
+            return status_after(abort.__context__)
         return EXIT_INTERRUPTED
     except Exception as error:
         # Typer's own usage errors: their class moves between its releases, this method does not.
@@ -60,14 +81,21 @@ def run(arguments: Sequence[str]) -> int:
     return status if isinstance(status, int) else 0
 
 
+def _cuts_work_short(request: SystemExit) -> bool:
+    """A reference or a rule that calls `sys.exit` gives no verdict. An outside plugin's own command does."""
+    frames = [frame for frame, _ in traceback.walk_tb(request.__traceback__)]
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames)
+    return any(name != __name__ and is_ours(name) for name in modules)
+
+
 def _version(asked: bool) -> None:
     if asked:
-        print(f"gpuemu {importlib.metadata.version('gpuemu')}")
+        show(f"gpuemu {importlib.metadata.version('gpuemu')}")
         raise typer.Exit
 
 
 def _refuse(message: str) -> int:
-    print(f"gpuemu: {' '.join(message.splitlines())}", file=sys.stderr)
+    remark(" ".join(message.splitlines()))
     return EXIT_USAGE
 
 

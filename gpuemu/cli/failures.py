@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,7 @@ from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, Usag
 from gpuemu_core.base.files import write_atomically, write_new
 from gpuemu_core.base.showing import KERNEL, REFERENCE
 from gpuemu_core.base.terminal import Device, Json, OpName, emit
+from gpuemu_core.base.text import remark
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.fuzz.shrinking import Shrunk, shrink
 from gpuemu_core.fuzz.standalone import identifier
@@ -136,5 +136,5 @@ def newest(seed: str, kernel: str | None) -> Record | None:
     if not records:
         return None
     if others := sorted({record.header.kernel for record in records} - {records[0].header.kernel}):
-        print(f"gpuemu: {', '.join(others)} failed on this seed too; choose with --kernel", file=sys.stderr)
+        remark(f"{', '.join(others)} failed on this seed too; choose with --kernel")
     return records[0]

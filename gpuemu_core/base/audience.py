@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import termios
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from gpuemu_core.base.pauses import paused
-from gpuemu_core.base.text import inert
+from gpuemu_core.base.text import remark, visible
 
 Grid = tuple[int, int, int]
 Event = Literal[
@@ -51,7 +50,7 @@ def tell(event: Event, *details: Any) -> None:
         _Process.tell_parent([event, *details])
     elif event == "advice" and details[0] not in _advised:
         _advised.add(details[0])
-        print(f"gpuemu: {inert(details[1])}", file=sys.stderr)
+        remark(visible(details[1]))
 
 
 def advise(subject: str, line: str) -> None:

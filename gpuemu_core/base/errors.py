@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
+
+from gpuemu_core.base.text import inert_lines
 
 Kind = Literal[
     "mismatch",
@@ -28,11 +31,14 @@ Kind = Literal[
 # Part of the message for a kernel that is checked live but cannot be fuzzed, which is no error in a whole project.
 NO_SCHEMA = "no schema to fuzz from"
 
+_NEED_LINUX = {"triton": "Triton", "cuda": "CUDA C++", "lint": "lint"}  # by extra
+
 EXIT_PASSED = 0
 EXIT_FAULT = 1
 EXIT_USAGE = 2
 EXIT_UNJUDGED = 3
 EXIT_INTERRUPTED = 130
+EXIT_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 
 
 class UsageError(ValueError):
@@ -74,7 +80,7 @@ class ValidationError(AssertionError):
     """A kernel was judged and did not pass. `verdict` holds the evidence, where there is one."""
 
     def __init__(self, message: str, verdict: Any = None) -> None:
-        super().__init__(message)
+        super().__init__(inert_lines(message))  # A test runner prints it into a CI log.
         self.verdict = verdict
 
     @property
@@ -102,8 +108,16 @@ def located(where: object) -> Iterator[None]:
         raise UsageError(f"{where}: {error}" if where else str(error)) from None
 
 
+def can_emulate_here() -> bool:
+    return sys.platform == "linux"
+
+
 def missing_extra(need: str, extra: str) -> UsageError:
     """An error for an optional dependency that is not installed."""
+    if extra in _NEED_LINUX and not can_emulate_here():
+        return UsageError(
+            f"{_NEED_LINUX[extra]} works only on Linux, and this is {sys.platform}; use a container"
+        )
     return UsageError(f"{need} is not installed; in a gpuemu checkout, run: pip install '.[{extra}]'")
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from gpuemu_core.base.text import inert
+from gpuemu_core.base.text import inert_json, show, visible
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 OpName = Annotated[
@@ -29,19 +28,16 @@ def given_fields(context: typer.Context, kind: Any) -> dict[str, Any]:
 
 
 def emit(text: object, data: Mapping[str, Any], as_json: bool) -> None:
-    """Control characters in a kernel's name or message must not reach the terminal, nor commands a CI runner."""
     if as_json:
-        print(json.dumps(data, indent=2, allow_nan=False))
+        print(inert_json(data, indent=2))  # noqa: T201
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        shown = "\n".join(map(inert, str(text).split("\n")))
-        print(shown.encode(encoding, "replace").decode(encoding))
+        show(text)
 
 
 def aligned(rows: Iterable[Sequence[str]], to_right: Container[int] = ()) -> list[str]:
     """A table's lines. The columns whose numbers are in `to_right` are aligned as figures are."""
     columns = []
-    for number, column in enumerate(zip(*rows, strict=True)):
+    for number, column in enumerate(zip(*(map(visible, row) for row in rows), strict=True)):
         pad, width = str.rjust if number in to_right else str.ljust, max(map(len, column))
         columns.append([pad(cell, width) for cell in column])
     return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
@@ -64,5 +60,5 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[str], None]]:
         TextColumn("{task.fields[status]}", markup=False),
     )
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total, status="")
+        task = bar.add_task(visible(label), total=total, status="")
         yield lambda status: bar.update(task, advance=1, status=status)

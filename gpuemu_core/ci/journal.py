@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import logging
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,10 +12,10 @@ from typing import Any
 
 from gpuemu_core.base.files import write_atomically
 from gpuemu_core.base.settings import read_json
+from gpuemu_core.base.text import LOG
 from gpuemu_core.ci.checking import Progress
 from gpuemu_core.ci.model import MAX_FILE_BYTES, Entry
 from gpuemu_core.ci.plan import Task, digest
-from gpuemu_core.plugin.hooks import PROJECT
 
 FORMAT = 3
 _CHANGED = "the sources, options or installed packages have changed"
@@ -72,5 +71,5 @@ class Journal:
         except OSError as error:
             if not self._has_warned:
                 message = "this run cannot be resumed: writing to %s failed: %s"
-                logging.getLogger(PROJECT).warning(message, self._folder, error.strerror)
+                LOG.warning(message, self._folder, error.strerror)
             self._has_warned = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import shutil
 import threading
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from gpuemu_core.base.copies import Origin
 from gpuemu_core.base.cores import free_memory, own_cores
 from gpuemu_core.base.files import os_errors
+from gpuemu_core.base.text import LOG
 from gpuemu_core.fuzz.isolation import Worker
 from gpuemu_core.fuzz.team import Outcome, Team
 from gpuemu_core.model.cases import CaseResult, Header
@@ -20,7 +20,6 @@ from gpuemu_core.model.options import Job
 from gpuemu_core.model.pace import Patience
 from gpuemu_core.model.seeds import format_seed
 from gpuemu_core.model.steps import Step
-from gpuemu_core.plugin.hooks import PROJECT
 from gpuemu_core.store.failures import Store
 
 if TYPE_CHECKING:
@@ -229,7 +228,7 @@ def one_or_many(pool: Pool, campaign: Callable[[], T]) -> T:
     try:
         return campaign()
     except NeedsOneProcess as difference:
-        logging.getLogger(PROJECT).warning(difference)
+        LOG.warning(difference)
         pool.start_again()
         return campaign()
 

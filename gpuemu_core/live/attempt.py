@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpuemu_core.base.errors import BrokenReference, Undefined, ValidationError
+from gpuemu_core.base.text import inert_lines
 from gpuemu_core.live.checks import QUEUE_FULL, Check, Copier, Finding, Retry
 from gpuemu_core.live.names import listed
 from gpuemu_core.live.observer import Observer
@@ -198,7 +199,7 @@ class Attempt:
         if raised is not None and self.site.mode == "raise":
             raise raised
         while self._alarms:  # A test runner hides the log of a test that passes, but not its warnings.
-            warnings.warn(f"gpuemu: {self._alarms.pop(0)}", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"gpuemu: {inert_lines(self._alarms.pop(0))}", RuntimeWarning, stacklevel=1)
 
     def _judge(self, check: Check) -> None:
         sampler, modules = self.site.sampler, len(sys.modules)

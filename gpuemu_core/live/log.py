@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
+from gpuemu_core.base.text import LOG as LOG
 from gpuemu_core.live.log_lines import shorten
 
-LOG = logging.getLogger("gpuemu")
 LOG.addFilter(shorten)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import mmap
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -175,7 +176,8 @@ def _allocate(nbytes: int, *, lazily: bool) -> np.ndarray:
         raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
         start = -raw.ctypes.data % _ALIGNMENT
         return raw[start : start + nbytes]
-    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Linux's value; Python names it from 3.13.
+    # Python names the flag from 3.13. Linux's value means something else on macOS, which reserves nothing anyway.
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
     try:
         pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     except OSError as error:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
+from gpuemu_core.base.text import inert_lines
 from gpuemu_core.model import engines, groups, patterns, unreached
 from gpuemu_core.model.cases import CaseResult, Header
 from gpuemu_core.model.coverage import Coverage
@@ -148,7 +149,8 @@ class Result:
     def __str__(self) -> str:
         return _described(self)
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return inert_lines(self)  # `assert result.ok, result` prints it into a CI log.
 
     def to_json(self, *, every_case: bool = False) -> dict[str, Any]:
         counts = ("ok", "passed", "failed", "inconclusive", "rejected")

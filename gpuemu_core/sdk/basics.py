@@ -1,6 +1,6 @@
 """Errors, dtypes, files, settings, templates, child processes and hooks."""
 
-from gpuemu_core.base import dtypes
+from gpuemu_core.base import dtypes, supervisor
 from gpuemu_core.base.children import HEARTBEAT, Child, Ended, Server, ending, serve
 from gpuemu_core.base.errors import (
     EXIT_FAULT,
@@ -16,6 +16,7 @@ from gpuemu_core.base.errors import (
     Unsupported,
     UsageError,
     ValidationError,
+    can_emulate_here,
     located,
     missing_extra,
     one_line,
@@ -23,6 +24,7 @@ from gpuemu_core.base.errors import (
 )
 from gpuemu_core.base.files import os_errors, read_bytes, read_text, read_toml, sync_folder, write_atomically
 from gpuemu_core.base.imports import when_imported
+from gpuemu_core.base.libraries import is_ours
 from gpuemu_core.base.lingering import lingers
 from gpuemu_core.base.rng import Rng
 from gpuemu_core.base.settings import (
@@ -37,5 +39,6 @@ from gpuemu_core.base.settings import (
     read_json,
 )
 from gpuemu_core.base.templates import html_templates
-from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl, manager
+from gpuemu_core.base.text import LOG, inert, inert_json, inert_lines, remark, show, visible
+from gpuemu_core.plugin.hooks import PROJECT, Capability, hookimpl, manager, refused_plugins
 from gpuemu_core.project.probes import probed, require_extra

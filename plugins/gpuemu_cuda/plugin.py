@@ -8,14 +8,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpuemu_core.sdk.basics import Capability, hookimpl, missing_extra, probed
+from gpuemu_core.sdk.basics import Capability, can_emulate_here, hookimpl, missing_extra, probed
 from gpuemu_core.sdk.kernels import Engine, SessionRequest
 
 
 @functools.cache
 def _installed() -> bool:
     """The compilers are looked for only when something is built."""
-    return all(importlib.util.find_spec(name) for name in ("filelock", "llvmlite"))
+    # Other packages bring llvmlite to systems on which the engine cannot run.
+    return can_emulate_here() and all(importlib.util.find_spec(name) for name in ("filelock", "llvmlite"))
 
 
 def _require() -> None:

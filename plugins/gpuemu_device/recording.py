@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal
 
-from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, one_line
+from gpuemu_core.sdk.basics import BuildError, KernelFault, Unsupported, inert, one_line
 from gpuemu_core.sdk.kernels import Coverage, DeviceRecord, EngineRun, Launch, Narrowing, SessionRequest
 from gpuemu_core.sdk.traces import Trace, Work
 from gpuemu_device.archs import Arch
+from gpuemu_device.blame import is_engines_own
 from gpuemu_device.coverage.tally import Tally
 from gpuemu_device.streams.timeline import Timeline
 
@@ -117,7 +118,7 @@ class Recording:
         """A note that also reaches those who never look at the session."""
         if message not in self._warnings:
             self.note(message)
-            warnings.warn(f"gpuemu: {message}", RuntimeWarning, stacklevel=_user_depth())
+            warnings.warn(f"gpuemu: {inert(message)}", RuntimeWarning, stacklevel=_user_depth())
 
     def found(self, error: KernelFault | Unsupported) -> KernelFault | Unsupported:
         """Keep what is about to be raised, since the user's code may swallow it. Raise what this returns."""
@@ -157,6 +158,10 @@ class Recording:
                 raise kept from None
             raise
         except Exception as error:
+            if is_engines_own(error):
+                raise self.found(
+                    Unsupported(f"gpuemu itself failed on {kernel}: {one_line(error)}")
+                ) from error
             for session in self._concerned():
                 session._failed_launches[kernel] = one_line(error)
             raise

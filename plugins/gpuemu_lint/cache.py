@@ -6,7 +6,6 @@ import contextlib
 import functools
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuemu_core.sdk.basics import write_atomically
+from gpuemu_core.sdk.basics import LOG, write_atomically
 from gpuemu_lint.kernels import Kernel
 from gpuemu_lint.measure import readers
 from gpuemu_ptx import syntax
@@ -67,7 +66,7 @@ def _store(path: Path, built: Built) -> None:
         reads = {str(file): digest([file.read_bytes()]) for file in built.reads}
         write_atomically(path, json.dumps(msgspec.to_builtins([reads, built.kernels])))
     except OSError as error:
-        logging.getLogger("gpuemu").warning("lint results were not cached: %s", error)
+        LOG.warning("lint results were not cached: %s", error)
 
 
 def _load(path: Path) -> list[Kernel] | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import EXIT_PASSED, EXIT_UNJUDGED, UsageError, write_atomically
+from gpuemu_core.sdk.basics import EXIT_PASSED, EXIT_UNJUDGED, UsageError, show, write_atomically
 from gpuemu_numa import advice, machine, plan, plot, process, records, render, runner
 from gpuemu_numa.latencies import read_latencies
 
@@ -17,7 +17,7 @@ def topology(pid: int | None, as_json: bool) -> int:
     here = machine.topology()
     seen = None if pid is None else process.inspect(pid, here)
     if as_json:
-        sys.stdout.write(records.to_json(here, **({"process": asdict(seen)} if seen else {})))
+        _show_json(here, **({"process": asdict(seen)} if seen else {}))
     else:
         _show([*render.topology(here), *(render.process(seen, here) if seen else ())])
     return EXIT_PASSED
@@ -25,7 +25,10 @@ def topology(pid: int | None, as_json: bool) -> int:
 
 def latencies(path: Path, unit: str | None, column: str | None, as_json: bool) -> int:
     read = read_latencies(path, unit, column)
-    _show([records.to_json(read).rstrip()] if as_json else render.latencies(read))
+    if as_json:
+        _show_json(read)
+    else:
+        _show(render.latencies(read))
     return EXIT_PASSED
 
 
@@ -83,15 +86,13 @@ def _present(
     stopped: str | None = None,
 ) -> int:
     if as_json:
-        sys.stdout.write(
-            records.to_json(result, folder=folder and str(folder), plot=picture, stopped=stopped)
-        )
+        _show_json(result, folder=folder and str(folder), plot=picture, stopped=stopped)
     else:
         _show(render.report(result))
         if picture:
-            print(f"Plot: {picture}")
+            _show([f"Plot: {picture}"])
         if folder:
-            print(f"Run it again: gpuemu numa rerun {shlex.quote(str(folder))}")
+            _show([f"Run it again: gpuemu numa rerun {shlex.quote(str(folder))}"])
     return advice.EXIT_STATUS[result.recommendation.verdict]
 
 
@@ -101,8 +102,12 @@ def _kept(folder: Path) -> str:
 
 
 def _show(lines: Iterable[str]) -> None:
-    print("\n".join(lines))
+    show("\n".join(lines))
+
+
+def _show_json(value: object, **more: object) -> None:
+    sys.stdout.write(records.to_json(value, **more))
 
 
 def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    show(line, sys.stderr)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from typing import TYPE_CHECKING
 
-from gpuemu_core.sdk.basics import PROJECT, Capability, UsageError, hookimpl, located, probed
+from gpuemu_core.sdk.basics import LOG, Capability, UsageError, hookimpl, located, probed
 
 if TYPE_CHECKING:
     import typer
@@ -29,7 +28,7 @@ def gpuemu_worker_started() -> None:
         try:
             _pin_to(setting)
         except UsageError as error:
-            logging.getLogger(PROJECT).error("the checker's worker is not pinned: %s", error)
+            LOG.error("the checker's worker is not pinned: %s", error)
 
 
 @hookimpl

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import secrets
 import time
@@ -10,7 +9,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuemu_core.sdk.basics import Amount, UsageError, os_errors, parse_document, read_json, write_atomically
+from gpuemu_core.sdk.basics import (
+    Amount,
+    UsageError,
+    inert_json,
+    os_errors,
+    parse_document,
+    read_json,
+    write_atomically,
+)
 from gpuemu_numa.latencies import Latencies
 from gpuemu_numa.plan import NAMES, Experiment
 
@@ -39,7 +46,7 @@ class Run:
 
 
 def to_json(value: Any, **more: Any) -> str:
-    return json.dumps({"format": FORMAT, **asdict(value), **more}, indent=1) + "\n"
+    return inert_json({"format": FORMAT, **asdict(value), **more}, indent=1, allow_nan=True) + "\n"
 
 
 def create(experiment: Experiment, folder: Path | None) -> Path:

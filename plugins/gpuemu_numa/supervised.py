@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import Child, ending
-from gpuemu_numa import supervisor
+from gpuemu_core.sdk.basics import Child, ending, supervisor
 
 
 class Supervised(Child):

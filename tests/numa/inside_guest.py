@@ -16,6 +16,7 @@ from pathlib import Path
 
 import gpuemu_numa.actions
 import gpuemu_numa.pool
+from gpuemu_core.base import supervisor
 from gpuemu_core.base.errors import UsageError
 from gpuemu_numa import NodePool, commands, memory_policy, pinned, plugin
 
@@ -124,7 +125,7 @@ def experiment():
     options = ["--load", load, "--unit", "ms", "--wait", 0, "--warmup", 0, "--rounds", 1, "--out", "saved"]
     seen = cli("experiment", *options, "--json", "--", "sh", "-c", service)
     seen["files"] = {str(path): path.read_text() for path in Path("saved").rglob("*.json")}
-    seen["left"] = gpuemu_numa.supervisor.descendants(1)
+    seen["left"] = supervisor.descendants(1)
     shown = {}
     for placement in gpuemu_numa.records.load_experiment(Path("saved")).placements[1:]:
         with placement.applied():

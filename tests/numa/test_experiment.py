@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from gpuemu_numa import advice, counters, machine, plan, process, records, supervisor
+from gpuemu_core.base import supervisor
+from gpuemu_numa import advice, counters, machine, plan, process, records
 from tests.numa import synthetic
 
 SAVED = Path(__file__).with_name("data") / "format-1"

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from gpuemu_core.base.errors import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, EXIT_USAGE, UsageError
+from gpuemu_core.base.text import inert_json
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.candidates.batch.sources import check_problem
 from gpuemu_core.candidates.tasks import Report, Settings, Source, Task, exit_status
@@ -60,7 +61,7 @@ class Answer:
         return {"format": FORMAT, **self.labels, **msgspec.to_builtins(self.report), "key": self.key}
 
     def to_line(self) -> str:
-        return json.dumps(self.to_json(), allow_nan=False)
+        return inert_json(self.to_json())
 
 
 def gravest(*statuses: int) -> int:

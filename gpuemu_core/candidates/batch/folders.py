@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,11 +11,11 @@ from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import os_errors
+from gpuemu_core.base.text import LOG
 from gpuemu_core.candidates.batch import kernelbench
 from gpuemu_core.candidates.batch.entries import Entry, bad_input, prepare
 from gpuemu_core.candidates.batch.sources import CANDIDATE, PROBLEM, is_candidate, read_source
 from gpuemu_core.candidates.tasks import Settings
-from gpuemu_core.plugin.hooks import PROJECT
 
 _PROBLEM_FILE = "problem.py"
 _USAGE = "write: gpuemu judge PROBLEM CANDIDATE..."
@@ -142,5 +141,5 @@ def _is_answer(path: Path) -> bool:
     try:
         return is_candidate(read_source(path, wanted=CANDIDATE))
     except UsageError as error:
-        logging.getLogger(PROJECT).warning("left out: %a", str(error))
+        LOG.warning("left out: %a", str(error))
         return False

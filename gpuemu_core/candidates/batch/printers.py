@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, get_args
@@ -31,7 +30,7 @@ class Printer(Protocol):
 
 class Lines:
     def show(self, answer: Answer) -> None:
-        print(answer.to_line(), flush=True)
+        print(answer.to_line(), flush=True)  # noqa: T201
 
     def finish(self, counts: Mapping[Word, int], is_interrupted: bool) -> None:
         pass
@@ -95,4 +94,3 @@ class Text:
         # A candidate's own words must not start a line, where they could pass for a verdict.
         indented = [f"    {part}" for each in details for part in each.split("\n")] if self._verbose else []
         emit("\n".join([line.replace("\n", "\\n"), *indented]), {}, False)
-        sys.stdout.flush()

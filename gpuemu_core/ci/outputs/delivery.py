@@ -76,11 +76,7 @@ class Files:
 
 def deliver(run: Run, files: Files, as_json: bool) -> None:
     with files.written(run):
-        if as_json:
-            # The same JSON, without the "##[" that a runner obeys anywhere in a line.
-            print(json.dumps(run.to_json(), indent=2, allow_nan=False).replace("##", "#\\u0023"))
-        else:
-            emit(text.render(run), {}, as_json=False)
+        emit("" if as_json else text.render(run), run.to_json() if as_json else {}, as_json)
         github.publish(run, project_root(), sys.stderr if as_json else sys.stdout)
 
 

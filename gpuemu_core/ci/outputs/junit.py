@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
-from gpuemu_core.base.text import visible
+from gpuemu_core.base.text import inert, visible
 from gpuemu_core.ci.model import Entry, Run
 from gpuemu_core.ci.outputs.text import details
 
@@ -45,4 +45,5 @@ def _add(parent: ElementTree.Element, tag: str, **attributes: object) -> Element
 
 
 def _text(lines: Iterable[str]) -> str:
-    return "\n".join(map(visible, lines))
+    """GitLab and Jenkins look in it for files to attach."""
+    return "\n".join(map(inert, lines))

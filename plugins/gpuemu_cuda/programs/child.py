@@ -22,6 +22,7 @@ from gpuemu_core.sdk.basics import (
     Unsupported,
     UsageError,
     one_line,
+    remark,
 )
 from gpuemu_core.sdk.kernels import SessionRequest
 from gpuemu_cuda.runtime import sites
@@ -44,7 +45,7 @@ class ProgramVisit(Visit):
     def stop(self, error: BaseException) -> None:
         told = self.stopped_by is None and isinstance(error, KernelFault) and error.kind == "crash"
         if isinstance(error, UsageError):
-            print(f"gpuemu: {error}", file=sys.stderr, flush=True)
+            remark(error)
         elif not isinstance(error, (KernelFault, Unsupported)):
             traceback.print_exception(error)
             error = Unsupported(f"gpuemu itself failed: {one_line(error)}")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_UNJUDGED, Child, Unsupported, UsageError, ending
+from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_UNJUDGED, Child, Unsupported, UsageError, ending, remark
 from gpuemu_core.sdk.kernels import SessionRequest
 from gpuemu_cuda.programs.building import build
 from gpuemu_device.archs import find_arch
@@ -26,7 +26,7 @@ def run(source: Path, arguments: Sequence[str], flags: str, request: SessionRequ
     try:
         library = build(source, words, arch)
     except Unsupported as error:
-        print(f"gpuemu: not checked: {error}", file=sys.stderr)
+        remark(f"not checked: {error}")
         return EXIT_UNJUDGED
     ledger = Ledger(arch.name)
     settings = json.dumps([str(library), arch.name, request.timeout, ledger.path])

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuemu_core.sdk.basics import KernelFault, Kind, Unsupported
+from gpuemu_core.sdk.basics import KernelFault, Kind, Unsupported, remark
 from gpuemu_core.sdk.kernels import SessionRequest
 from gpuemu_cuda.runtime import sites
 from gpuemu_cuda.runtime.heap import Block, Heap
@@ -135,7 +134,7 @@ def new_visit() -> Visit:
 
 def _print(event: str, text: str) -> None:
     if event != "launch":
-        print(f"gpuemu: {event}: {text}", file=sys.stderr)
+        remark(f"{event}: {text}")
 
 
 def open_visit() -> Visit | None:

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from os import _exit
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED
+from gpuemu_core.sdk.basics import EXIT_FAULT, EXIT_PASSED, EXIT_UNJUDGED, remark
 from gpuemu_core.sdk.kernels import EngineRun, engines
 from gpuemu_device.recording import Event
 
@@ -91,23 +91,19 @@ def _summarise(seen: Mapping[str, list[str]], arch: str, status: int) -> int:
     for event in ("warning", "not checked", "finding"):
         distinct = list(dict.fromkeys(seen[event]))
         for text in distinct[:MAX_LISTED]:
-            _say(f"{event}: {text}")
+            remark(f"{event}: {text}")
         if len(distinct) > MAX_LISTED:
-            _say(f"and {len(distinct) - MAX_LISTED} more")
+            remark(f"and {len(distinct) - MAX_LISTED} more")
     if runs := [EngineRun(*reversed(text.split(" ", 1))) for text in seen["engine"]]:
-        _say(f"engines: {engines.described(engines.tally(runs))}")
+        remark(f"engines: {engines.described(engines.tally(runs))}")
     launches, kernels = len(seen["launch"]), len(set(seen["launch"]))
     counts = f"{_count(launches, 'launch', 'launches')} of {_count(kernels, 'kernel', 'kernels')}"
     findings = _count(len(seen["finding"]), "finding", "findings")
-    _say(f"emulated {arch}: {counts if launches else 'launched no kernel'}, {findings}")
+    remark(f"emulated {arch}: {counts if launches else 'launched no kernel'}, {findings}")
     status %= 256  # all that the system keeps
     if seen["finding"] and status in (EXIT_PASSED, EXIT_UNJUDGED):
         return EXIT_FAULT
     return status or (EXIT_UNJUDGED if seen["not checked"] else EXIT_PASSED)
-
-
-def _say(text: str) -> None:
-    print(f"gpuemu: {text}", file=sys.stderr, flush=True)
 
 
 def _count(number: int, one: str, many: str) -> str:

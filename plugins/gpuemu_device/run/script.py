@@ -24,6 +24,7 @@ from gpuemu_core.sdk.basics import (
     Unsupported,
     UsageError,
     os_errors,
+    show,
     unknown,
 )
 from gpuemu_core.sdk.kernels import SessionRequest
@@ -108,7 +109,7 @@ def _status_of(start: Callable[[], object]) -> int:
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return int(request.code or 0)
-        print(request.code, file=sys.stderr)
+        print(request.code, file=sys.stderr)  # noqa: T201 - the script's own output
         return EXIT_FAULT
     except BuildError:  # bad input, which gets one line
         raise
@@ -128,5 +129,5 @@ def _show(error: Exception) -> bool:
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     if isinstance(error, ImportError) and not report.stack:
         return False
-    print("".join(report.format()), end="", file=sys.stderr)
+    show("".join(report.format()).rstrip("\n"), sys.stderr)
     return True

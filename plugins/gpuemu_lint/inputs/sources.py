@@ -6,12 +6,11 @@ import functools
 import os
 import re
 import shlex
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import UsageError, read_text
+from gpuemu_core.sdk.basics import UsageError, read_text, remark
 from gpuemu_core.sdk.kernels import DEFAULT_ARCH
 from gpuemu_lint import tools
 from gpuemu_lint.architectures import capability, chip
@@ -54,7 +53,7 @@ def _assemble(text: str, arch: str | None, assemblers: list[tools.Tool]) -> Buil
     if (
         longest := max(function.instructions.total() for function in module.functions.values())
     ) > _SLOW_LENGTH:
-        print(f"gpuemu: one function has {longest} instructions; ptxas may take minutes", file=sys.stderr)
+        remark(f"one function has {longest} instructions; ptxas may take minutes")
     flags = ["-v", f"-arch={_arch_for(module.target, arch)}", *(["-lineinfo"] if module.has_lines else [])]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -77,5 +77,7 @@ def _location(place: Place) -> dict[str, Any]:
 
 
 def _message(text: str) -> dict[str, str]:
-    """In SARIF, single braces make placeholders."""
+    """In SARIF, single braces make placeholders, and `[text](target)` a link."""
+    if "](" in text:
+        text = re.sub(r"[][\\]", r"\\\g<0>", text)
     return {"text": text.replace("{", "{{").replace("}", "}}")}

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gpuemu_core.sdk.basics import visible
 from gpuemu_core.sdk.commands import aligned
 from gpuemu_lint.baseline import by_architecture, toolchain_of
 from gpuemu_lint.gate import Result, Row
@@ -37,7 +38,8 @@ def render(result: Result, *, every_metric: bool = False) -> str:
             if every_metric or row.changes:
                 lines += [*_details(row, every_metric), ""]
     lines += [*roll_call(result), *(f"note: {note}" for note in result.notes), *_findings(result)]
-    return "\n".join([*lines, f"{result.status.upper()}: {summary(result)}"])
+    # A rule's message must not begin a line of its own, where it could pass for a finding or a verdict.
+    return "\n".join(map(visible, [*lines, f"{result.status.upper()}: {summary(result)}"]))
 
 
 def summary(result: Result) -> str:

@@ -65,7 +65,7 @@ def _print(lowering: Lowering, op: Op) -> Sequence[Tensor]:
         if call.scene.rehearsed is not None:
             return
         if not is_in_a_call():
-            print("\n".join(f"pid {call.program_id}{line}" for line in lines(call)))
+            print("\n".join(f"pid {call.program_id}{line}" for line in lines(call)))  # noqa: T201
         elif printing.is_watched(call.program_id):
             texts = (f"{line.removeprefix(' idx ()').lstrip()}\n" for line in lines(call))
             printing.show(call.scene.details(op, call.program), texts)

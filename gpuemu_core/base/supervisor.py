@@ -43,7 +43,12 @@ def _reap(statuses: dict[int, int]) -> bool:
         statuses[pid] = os.waitstatus_to_exitcode(status)
 
 
-def _end_all(grace: float) -> None:
+def adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)))
+
+
+def end_all(grace: float) -> bool:
+    """Whether every descendant of this process has ended."""
     started = time.monotonic()
     asked: set[int] = set()
     refused: set[int] = set()
@@ -52,7 +57,7 @@ def _end_all(grace: float) -> None:
         left = set(descendants(os.getpid()))
         if overdue and left and left <= refused:
             print(f"gpuemu: no permission to stop process {sorted(left)}", file=sys.stderr)
-            return
+            return False
         for pid in left if overdue else left - asked:
             try:
                 os.kill(pid, signal.SIGKILL if overdue else signal.SIGTERM)
@@ -62,10 +67,11 @@ def _end_all(grace: float) -> None:
                 refused.add(pid)
         asked |= left
         time.sleep(0.01)
+    return True
 
 
 def main(grace: float, may_daemonise: bool, command: list[str]) -> int:
-    ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)))
+    adopt_orphans()
     signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -90,7 +96,7 @@ def main(grace: float, may_daemonise: bool, command: list[str]) -> int:
             if 0 in select.select([0, signals], [], [])[0] or set(os.read(signals, 4096)) != {signal.SIGCHLD}:
                 break
     finally:
-        _end_all(grace)
+        end_all(grace)
     status = statuses.get(child, -signal.SIGTERM)
     return status if status >= 0 else 128 - status
 
