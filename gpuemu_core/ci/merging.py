@@ -51,6 +51,7 @@ def merge(paths: Sequence[Path]) -> Run:
         entries=[*entries, *(found[name] for name in sorted(found))],
         problems=list(dict.fromkeys([*(problem for run in parts for problem in run.problems), *problems])),
         shard=(1, 1),
+        unsearched={place: why for run in parts for place, why in run.unsearched.items()},
         strict=any(run.strict for run in parts),
         created=max(run.created for run in parts),
         seconds=max(run.seconds for run in parts),

@@ -182,6 +182,7 @@ class Run:
     seconds: Amount = 0.0
     versions: Mapping[str, str] = field(default_factory=dict)
     command: Literal["ci", "fuzz", "judge"] = "ci"  # Only `ci` speaks for a whole project.
+    unsearched: Mapping[str, str] = field(default_factory=dict)  # places that may hold kernels, each with why
 
     @property
     def counts(self) -> dict[str, int]:
@@ -248,7 +249,7 @@ class Run:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Run:
-        data = {"command": "ci", **data}
+        data = {"command": "ci", "unsearched": {}, **data}
         known = {f.name: data[f.name] for f in fields(cls) if f.name != "entries"}
         run = msgspec.convert(known, cls)
         index, total = run.shard

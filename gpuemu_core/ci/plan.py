@@ -7,7 +7,7 @@ import importlib.metadata
 import json
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,14 +19,15 @@ from gpuemu_core.ci.config import Config, Known
 from gpuemu_core.ci.model import SKIPPED, Entry
 from gpuemu_core.model.options import Job
 from gpuemu_core.plugin.ci import Gate
-from gpuemu_core.plugin.hooks import hook
-from gpuemu_core.project.discovery import Found, discover, source_files
+from gpuemu_core.plugin.hooks import hook, refused_plugins
+from gpuemu_core.project.discovery import Found, discover, foreign_places, source_files, unsearched
 from gpuemu_core.project.settings import SINGULARS, Settings
 from gpuemu_core.project.targets import is_file_target, portable
 from gpuemu_core.reproduce import job_for
 from gpuemu_core.store.failures import Record, Store
 
 T = TypeVar("T")
+Scope = Callable[[str], str | None]  # why a file's stored failures are not to be replayed
 
 # A case is the same, and is judged in the same way, whatever these are.
 _DRAWING_OPTIONS = ("iterations", "seed", "dtypes", "strategy", "shapes_from")
@@ -72,6 +73,7 @@ class Plan:
     problems: Sequence[str]
     sources: Mapping[str, str]
     identity: Mapping[str, str] = field(default_factory=dict)
+    unsearched: Mapping[str, str] = field(default_factory=dict)
 
 
 def make_plan(
@@ -82,6 +84,7 @@ def make_plan(
     tasks = _with_listed(list(_discovered(settings, files)), config)
     tasks = [_with_job(task, settings, config, given) for task in tasks]
     problems = [] if any(task.job for task in tasks) else [NO_KERNELS]
+    problems += [f"checks may be missing, since {refusal}" for refusal in refused_plugins()]
     tasks += [
         Task(Entry(gate.name, gate.name, is_gate=True, command=gate.command)) for gate in gates(settings.root)
     ]
@@ -96,11 +99,23 @@ def make_plan(
     }
 
     # Runners need not hold the same store, so each replays all that it has of kernels that are not planned.
-    tasks, strays = _with_stored(
-        tasks, store, given, {portable(f) for f in files} if settings.kernels else None
-    )
+    tasks, strays = _with_stored(tasks, store, given, _scope(settings, files))
     mine = [_marked(task, config) for task in [*tasks[shard[0] - 1 :: shard[1]], *strays]]
-    return Plan(mine, planned, problems, sources, identity)
+    return Plan(mine, planned, problems, sources, identity, unsearched(settings))
+
+
+def _scope(settings: Settings, files: Sequence[Path]) -> Scope:
+    own, foreign = {portable(file) for file in files}, foreign_places(settings)
+
+    def exclusion(source: str) -> str | None:
+        if source in own:
+            return None
+        for place, reason in foreign.items():
+            if (settings.root / source).is_relative_to(place):
+                return f"{source} is not the project's: {relative(place, settings.root)} is {reason}"
+        return f"{source} is outside `kernels` in [tool.gpuemu]" if settings.kernels else None
+
+    return exclusion
 
 
 def gates(root: Path) -> list[Gate]:
@@ -205,7 +220,7 @@ def _marked(task: Task, config: Config) -> Task:
 
 
 def _with_stored(
-    tasks: Sequence[Task], store: Store, given: Mapping[str, Any], scope: set[str] | None
+    tasks: Sequence[Task], store: Store, given: Mapping[str, Any], scope: Scope
 ) -> tuple[list[Task], list[Task]]:
     """The tasks with their stored failures, and new ones for the failures of other kernels."""
     planned = {_canonical(task.entry.id): task for task in tasks}
@@ -244,7 +259,7 @@ def _with_stored(
     return [attach(_canonical(task.entry.id), task) for task in tasks], strays
 
 
-def _replay_job(record: Record, task: Task | None, given: Mapping[str, Any], scope: set[str] | None) -> Job:
+def _replay_job(record: Record, task: Task | None, given: Mapping[str, Any], scope: Scope) -> Job:
     """A planned kernel is judged by today's op and tolerances, not by those of an old experiment."""
     if task is not None and task.job is not None:
         grad = bool(record.header.options.get("grad"))
@@ -257,8 +272,8 @@ def _replay_job(record: Record, task: Task | None, given: Mapping[str, Any], sco
     source = job.target.rpartition(":")[0]
     if is_file_target(source) and not Path(source).is_file():
         raise UsageError(f"{source} no longer exists")
-    if scope is not None and is_file_target(source) and source not in scope:
-        raise UsageError(f"{source} is outside `kernels` in [tool.gpuemu]")
+    if is_file_target(source) and (reason := scope(source)):
+        raise UsageError(reason)
     return job
 
 
@@ -269,9 +284,9 @@ def _canonical(target: str) -> str:
 
 
 def hash_sources(root: Path, kernel_files: Sequence[Path]) -> dict[str, str]:
-    """Every Python file, since a kernel may import any of them."""
+    """Every Python file, even of nested projects, since a kernel may import any of them."""
     try:
-        files = {*source_files(Settings(root)), *kernel_files}
+        files = {*source_files(Settings(root), only_own=False), *kernel_files}
     except UsageError:
         files = set(kernel_files)  # Too many to read.
     hashes = {}

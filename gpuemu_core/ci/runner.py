@@ -107,6 +107,7 @@ def run_project(request: Request) -> Run:
         planned=plan.planned,
         shard=shard,
         identity=plan.identity,
+        unsearched=plan.unsearched,
         seed=format_seed(seed),
         strict=config.strict if request.strict is None else request.strict,
     )

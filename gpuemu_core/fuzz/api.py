@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from gpuemu_core.base.copies import obstacle_to_forking
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.base.text import inert
 from gpuemu_core.fuzz.budget import Budget
 from gpuemu_core.fuzz.campaign import Campaign
 from gpuemu_core.fuzz.driver import drive
@@ -19,7 +21,7 @@ from gpuemu_core.model.options import MAX_ITERATIONS, Options
 from gpuemu_core.model.pace import campaign_jobs, parse_budget
 from gpuemu_core.model.results import Result
 from gpuemu_core.ops import resolve_op
-from gpuemu_core.project.targets import load_target
+from gpuemu_core.project.targets import instance_of, load_named, needs_instance
 
 # Set from a test runner's command line, which outranks what each test asks for.
 OVERRIDES: dict[str, Any] = {}
@@ -89,7 +91,7 @@ def run_campaign(
                     if pool.jobs > 1:
                         return drive(pool, budget=time)
             except NeedsOneProcess as difference:
-                warnings.warn(f"gpuemu: {difference}", RuntimeWarning, stacklevel=3)
+                warnings.warn(f"gpuemu: {inert(difference)}", RuntimeWarning, stacklevel=3)
     return drive(campaign, budget=time)
 
 
@@ -97,6 +99,22 @@ def campaign_options(given: Mapping[str, Any]) -> Options:
     return Options.parse({**given, **OVERRIDES})
 
 
-def load(target: str) -> Any:
-    """Import `file.py:name`, `module:name` or a kernel's name, even if its module needs a GPU to import."""
-    return load_target(target)
+def load(target: str, *, instantiate: bool = True) -> Any:
+    """Import `file.py:name`, `module:name` or a kernel's name, even if its module needs a GPU to import.
+
+    A class gives an instance. It is returned uncalled if it needs arguments, or with `instantiate=False`.
+    """
+    value = load_named(target)
+    return (
+        instance_of(value) if instantiate and needs_instance(value) and _needs_no_arguments(value) else value
+    )
+
+
+def _needs_no_arguments(kind: type) -> bool:
+    try:
+        inspect.signature(kind).bind()
+    except TypeError:
+        return False
+    except ValueError:  # An extension's class may state no signature.
+        pass
+    return True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
-from gpuemu_core.base.errors import one_line
+from gpuemu_core.base.errors import UsageError, one_line, unknown
+from gpuemu_core.base.text import LOG
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -126,21 +126,51 @@ class Specs:
         """Called on the live checker's worker thread before it judges anything."""
 
 
+class Plugins(pluggy.PluginManager):
+    def __init__(self) -> None:
+        super().__init__(PROJECT)
+        self.add_hookspecs(Specs)
+        self.refusals: list[str] = []
+
+    def admit(self, plugin: object, name: str | None = None) -> None:
+        """Registers all of it or none. Raises UsageError for a hook that would never be called."""
+        hooks = [each for each in vars(Specs) if each.startswith(PROJECT)]
+        for member in dir(plugin):
+            marks = self.parse_hookimpl_opts(plugin, member)
+            if marks is None:
+                if member in hooks:
+                    raise UsageError(f"its hook {member!r} is not marked with @gpuemu.hookimpl")
+            elif not marks.get("optionalhook") and not self._knows(wanted := marks.get("specname") or member):
+                raise unknown("hook", wanted, hooks)
+        try:
+            self.register(plugin, name)
+        except pluggy.PluginValidationError as error:
+            if self.is_registered(plugin):
+                self.unregister(plugin)
+            raise UsageError(" ".join(str(error).split())) from None
+
+    def _knows(self, name: str) -> bool:
+        return hasattr(self.hook, name) and getattr(self.hook, name).has_spec()
+
+
 @functools.cache
-def manager() -> pluggy.PluginManager:
-    plugins = pluggy.PluginManager(PROJECT)
-    plugins.add_hookspecs(Specs)
+def manager() -> Plugins:
+    plugins = Plugins()
     for entry in importlib.metadata.entry_points(group=PROJECT):
         if plugins.has_plugin(entry.name):
             continue
         try:
-            plugins.register(entry.load(), entry.name)
-            plugins.check_pending()  # a misspelt hook would never be called
+            plugins.admit(entry.load(), entry.name)
         except Exception as error:  # noqa: BLE001 - one broken plugin must not take the others down
-            if plugins.has_plugin(entry.name):
-                plugins.unregister(name=entry.name)
-            logging.getLogger(PROJECT).warning("plugin %r was not loaded: %s", entry.name, one_line(error))
+            reason = error if isinstance(error, UsageError) else one_line(error)
+            plugins.refusals.append(f"plugin {entry.name!r} was not loaded: {reason}")
+            LOG.warning("%s", plugins.refusals[-1])
     return plugins
+
+
+def refused_plugins() -> Sequence[str]:
+    """A sentence for each. A check to which plugins add cannot pass without them."""
+    return manager().refusals
 
 
 def hook() -> Any:

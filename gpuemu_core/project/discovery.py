@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
 import importlib.machinery
-import os
+import itertools
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,12 +15,14 @@ from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError, unknown
 from gpuemu_core.base.files import relative
+from gpuemu_core.project.folders import Walk
 from gpuemu_core.project.settings import Settings
 
 MAX_FILES = 20_000
 _MAX_FILE_BYTES = 4 << 20
 _MOST_HOPS = 3
-_SKIPPED = frozenset({"__pycache__", "build", "dist", "node_modules", "site-packages"})
+_MOST_FOREIGN_FILES = 5000
+HOW_TO_INCLUDE = "add it to `kernels` in [tool.gpuemu] if it is yours"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,14 @@ def find_by_name(settings: Settings, name: str) -> Found:
         return matches[0]
     for path in paths:
         _definitions(path, f"def {name}(".encode(), strict=True)
+    for place, reason, files in _foreign(settings):
+        for found in (
+            each for path in files for each in _definitions(path, name.encode()) if each.name == name
+        ):
+            raise UsageError(
+                f"{name!r} is only in {relative(place, settings.root)}, which is {reason}; "
+                f"name it as {found.target(settings.root)}, or {HOW_TO_INCLUDE}"
+            )
     everything = [each for path in paths for each in _definitions(path, b"def ")]
     names = [each.name for each in everything if each.decorated] or [each.name for each in everything]
     if not names:
@@ -59,10 +70,39 @@ def find_by_name(settings: Settings, name: str) -> Found:
     raise unknown("kernel", name, names)
 
 
-def source_files(settings: Settings) -> Iterator[Path]:
+def unsearched(settings: Settings) -> dict[str, str]:
+    """What was left out though it may hold decorated kernels, each with the reason."""
+    return {
+        relative(place, settings.root): reason
+        for place, reason, files in _foreign(settings)
+        if len(files) >= _MOST_FOREIGN_FILES
+        or any(each.decorated for path in files for each in _definitions(path, b"validate"))
+    }
+
+
+def foreign_places(settings: Settings) -> dict[Path, str]:
+    """The folders and files that are not searched, each with the reason."""
+    walks = _walks(settings, only_own=True)
+    collections.deque(itertools.chain(*walks), maxlen=0)
+    starts = {walk.start for walk in walks}
+    return {place: why for walk in walks for place, why in walk.left_out.items() if place not in starts}
+
+
+def _foreign(settings: Settings) -> Iterator[tuple[Path, str, list[Path]]]:
+    own = set(source_files(settings))
+    for place, reason in foreign_places(settings).items():
+        files = (path for path in Walk(place, only_own=False) if path not in own)
+        yield place, reason, list(itertools.islice(files, _MOST_FOREIGN_FILES))
+
+
+def _walks(settings: Settings, *, only_own: bool) -> list[Walk]:
+    return [Walk(_locate(settings.root, entry), only_own=only_own) for entry in settings.kernels or (".",)]
+
+
+def source_files(settings: Settings, *, only_own: bool = True) -> Iterator[Path]:
     seen: set[Path] = set()
-    for entry in settings.kernels or (".",):
-        for path in _walk(_locate(settings.root, entry)):
+    for walk in _walks(settings, only_own=only_own):
+        for path in walk:
             if path not in seen:
                 seen.add(path)
                 yield path
@@ -89,22 +129,6 @@ def _locate(root: Path, entry: str) -> Path:
         str(other.relative_to(root)) for other in path.parent.glob("[!.]*") if other.is_relative_to(root)
     ]
     raise UsageError(f"[tool.gpuemu] kernels: {unknown('path or module', entry, nearby)}")
-
-
-def _walk(start: Path) -> Iterator[Path]:
-    if start.is_file():
-        yield start
-    for folder, subfolders, files in os.walk(start):
-        subfolders[:] = sorted(
-            name
-            for name in subfolders
-            if not name.startswith(".")
-            and name not in _SKIPPED
-            and not Path(folder, name, "pyvenv.cfg").exists()
-        )
-        yield from (
-            Path(folder, name) for name in sorted(files) if name.endswith(".py") and not name.startswith(".")
-        )
 
 
 def _definitions(path: Path, needle: bytes, *, strict: bool = False) -> list[Found]:

@@ -6,8 +6,8 @@ import os
 
 from gpuemu_core.base.errors import one_line
 from gpuemu_core.base.versions import base_versions
-from gpuemu_core.plugin.hooks import Capability, manager
-from gpuemu_core.project.discovery import discover
+from gpuemu_core.plugin.hooks import Capability, manager, refused_plugins
+from gpuemu_core.project.discovery import discover, unsearched
 from gpuemu_core.project.probes import probed
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.store.failures import Store
@@ -16,6 +16,7 @@ from gpuemu_core.store.failures import Store
 def capabilities() -> list[Capability]:
     versions = ", ".join(f"{name} {version}" for name, version in base_versions().items())
     found = [Capability("gpuemu", True, versions), probed("project", _project), _store()]
+    found += [Capability("plugins", False, refusal) for refusal in refused_plugins()]
     for plugin in manager().hook.gpuemu_doctor.get_hookimpls():
         try:
             found += plugin.function()  # type: ignore[arg-type]
@@ -26,7 +27,8 @@ def capabilities() -> list[Capability]:
 
 def _project() -> str:
     settings = load_settings()
-    return f"{len(discover(settings))} decorated kernels under {settings.root}"
+    left_out = "".join(f"; not searched: {place} ({why})" for place, why in unsearched(settings).items())
+    return f"{len(discover(settings))} decorated kernels under {settings.root}{left_out}"
 
 
 def _store() -> Capability:

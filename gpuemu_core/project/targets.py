@@ -67,6 +67,17 @@ def resolve_target(target: str) -> str:
 
 
 def load_target(target: str, options: Options | None = None) -> Any:
+    """What can be called as a kernel: for a class, an instance."""
+    value = load_named(target, options)
+    return instance_of(value, options) if needs_instance(value) else value
+
+
+def needs_instance(value: object) -> bool:
+    """An autograd Function is called through its class."""
+    return isinstance(value, type) and not hasattr(value, "backward")
+
+
+def load_named(target: str, options: Options | None = None) -> Any:
     source, _, name = resolve_target(target).rpartition(":")
     value: Any = load_module(source, options)
     for part in name.split("."):
@@ -76,12 +87,12 @@ def load_target(target: str, options: Options | None = None) -> Any:
             ]
             raise UsageError(f"{source}: {unknown('name', part, public)}")
         if isinstance(value, type) and inspect.isfunction(inspect.getattr_static(value, part)):
-            value = _instance(value, options)
+            value = instance_of(value, options)
         value = getattr(value, part)
-    return _instance(value, options) if isinstance(value, type) and not hasattr(value, "backward") else value
+    return value
 
 
-def _instance(kind: type, options: Options | None) -> Any:
+def instance_of(kind: type, options: Options | None = None) -> Any:
     try:
         with _device_for_import(_source_file(kind.__module__), options or Options()):
             return kind()

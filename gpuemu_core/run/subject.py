@@ -65,7 +65,7 @@ def prepare(kernel: Callable[..., Any], op: Op | str | None, options: Options) -
         )
     if isinstance(kernel, type) and hasattr(kernel, "backward") and hasattr(kernel, "apply"):
         kernel = kernel.apply  # a torch.autograd.Function
-    elif isinstance(kernel, type) and hasattr(kernel, "forward"):
+    elif isinstance(kernel, type) and {"forward", "__call__"} & set(dir(kernel)):
         raise UsageError(f"{name} is a class; give an instance of it, or a function that calls one")
     if not callable(kernel):
         raise UsageError(f"{name} is not a function")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpuemu_core.sdk.basics import UsageError, manager, one_line, read_toml, unknown
+from gpuemu_core.sdk.basics import UsageError, located, manager, one_line, read_toml, refused_plugins, unknown
 from gpuemu_lint.policy import Policy, parse_policy
 from gpuemu_lint.rule import Rule
 from gpuemu_lint.rules import BUILT_IN
@@ -33,15 +33,22 @@ def gather(policy: Policy, files: Sequence[Path]) -> list[Rule]:
 
 def _from_plugins(files: Sequence[Path]) -> list[Rule]:
     plugins = manager()
-    packs = [_load(file) for file in dict.fromkeys(files)]
+    for refusal in refused_plugins():
+        raise UsageError(f"rules may be missing, since {refusal}")
+    packs = {file: _load(file) for file in dict.fromkeys(files)}
     try:
-        for pack in packs:
-            plugins.register(pack)
+        for file, pack in packs.items():
+            with located(file):
+                plugins.admit(pack)
+            if plugins.hook.gpuemu_lint_rules not in (plugins.get_hookcallers(pack) or ()):
+                raise UsageError(f"{file} has no function gpuemu_lint_rules marked with @gpuemu.hookimpl")
         rules = [rule for offered in plugins.hook.gpuemu_lint_rules() for rule in offered]
+    except UsageError:
+        raise
     except Exception as error:
         raise UsageError(f"a lint rule pack is broken: {one_line(error)}") from error
     finally:
-        for pack in filter(plugins.is_registered, packs):
+        for pack in filter(plugins.is_registered, packs.values()):
             plugins.unregister(pack)
     for other in (rule for rule in rules if not isinstance(rule, Rule)):
         raise UsageError(f"gpuemu_lint_rules must give gpuemu_lint.Rule objects, not {other!r}")
@@ -52,9 +59,6 @@ def _load(file: Path) -> types.ModuleType:
     pack = types.ModuleType(f"lint rules in {file}")
     try:
         vars(pack).update(runpy.run_path(str(file), run_name=pack.__name__))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"cannot load the rule pack {file}: {one_line(error)}") from error
-    name = "gpuemu_lint_rules"
-    if not hasattr(pack, name) or manager().parse_hookimpl_opts(pack, name) is None:
-        raise UsageError(f"{file} has no function {name} marked with @gpuemu.hookimpl")
     return pack

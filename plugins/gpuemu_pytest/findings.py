@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import pytest
 
-from gpuemu_core.sdk.basics import KernelFault, one_line
+from gpuemu_core.sdk.basics import KernelFault, inert, one_line
 from gpuemu_core.sdk.kernels import Session, caught_by_name
 
 
@@ -35,7 +35,8 @@ class SwallowedFindings:
             if isinstance(error, kind) and not _is_expected(error, item):
                 what = getattr(error, "kind", "not checked")
                 pytest.fail(
-                    f"gpuemu: {what}: the code caught this and went on: {one_line(error)}", pytrace=False
+                    f"gpuemu: {what}: the code caught this and went on: {inert(one_line(error))}",
+                    pytrace=False,
                 )
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from gpuemu_core.sdk.basics import NO_SCHEMA, UsageError
-from gpuemu_core.sdk.campaigns import OVERRIDES, Worker, discover, drive, load_settings
+from gpuemu_core.sdk.basics import NO_SCHEMA, UsageError, inert, inert_lines
+from gpuemu_core.sdk.campaigns import OVERRIDES, Worker, discover, drive, load_settings, unsearched
 from gpuemu_core.sdk.kernels import Job
 
 _MARK = ("gpuemu", "kernel")
@@ -21,7 +21,7 @@ def as_usage_error() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise pytest.UsageError(f"gpuemu: {error}") from None
+        raise pytest.UsageError(f"gpuemu: {inert_lines(error)}") from None
 
 
 class KernelTests:
@@ -45,6 +45,8 @@ class KernelTests:
         if self._outcomes == {"skipped"}:
             message = f"gpuemu: NOT A PASS: --gpuemu-kernels checked nothing, as each kernel has {NO_SCHEMA}"
             terminalreporter.write_line(message, red=True)
+        for place, why in unsearched(load_settings()).items() if self._outcomes else ():
+            terminalreporter.write_line(inert(f"gpuemu: not searched: {place} is {why}"))
 
     # First, so that -k and -m select among these too.
     @pytest.hookimpl(tryfirst=True)
@@ -61,7 +63,7 @@ class KernelTests:
             details = {"job": job, "worker": self._worker, "line": kernel.line}
             items.append(
                 KernelItem.from_parent(
-                    session, name=name, nodeid=f"{file}::{name}", path=kernel.path, **details
+                    session, name=name, nodeid=inert(f"{file}::{name}"), path=kernel.path, **details
                 )
             )
 
@@ -78,12 +80,12 @@ class KernelItem(pytest.Item):
             result = drive(self._worker)
         except UsageError as error:
             if NO_SCHEMA in str(error):
-                pytest.skip(str(error))
-            raise pytest.fail.Exception(str(error), pytrace=False) from None
+                pytest.skip(inert_lines(error))
+            raise pytest.fail.Exception(inert_lines(error), pytrace=False) from None
         if result.stopped:
             raise KeyboardInterrupt
         if not result.ok:
-            pytest.fail(str(result), pytrace=False)
+            pytest.fail(inert_lines(result), pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, self._line - 1, f"gpuemu fuzz {self.name}"

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuemu_core.base.errors import UsageError
+from gpuemu_core.plugin.hooks import manager
 from gpuemu_lint import baseline, gate
 from gpuemu_lint.matching import match
 from gpuemu_lint.policy import Allowance, PolicyTable, parse_policy
@@ -146,3 +147,15 @@ def test_any_toml_is_a_policy_or_one_clear_error(table):
         assert str(error).startswith("pack.toml: ")
     else:
         assert all(finding.message for finding in findings(rules, synthetic(), synthetic()))
+
+
+def test_a_pack_with_a_misspelt_hook_is_refused_with_its_name(refusal, roomy, tmp_path):
+    hook = "@gpuemu.hookimpl\ndef {}():\n    return []\n"
+    for names in (["gpuemu_lint_rule"], ["gpuemu_lint_rules", "gpuemu_lint_rule"]):
+        (tmp_path / "pack.py").write_text("import gpuemu\n" + "".join(map(hook.format, names)))
+        assert "pack.py: unknown hook 'gpuemu_lint_rule'; did you" in refusal(roomy, "--rules", "pack.py")
+
+
+def test_no_pass_without_a_plugin_that_may_have_rules(refusal, roomy, monkeypatch):
+    monkeypatch.setattr(manager(), "refusals", ["plugin 'rules' was not loaded"])
+    assert "plugin 'rules' was not loaded" in refusal(roomy)

@@ -77,6 +77,7 @@ def _annotations(run: Run, root: Path) -> Iterator[str]:
 def summary(run: Run) -> str:
     head = [f"## gpuemu: {run.verdict}", "", run.tally, ""]
     head += [f"- **Problem:** {_code(objection)}" for objection in run.objections]
+    head += [f"- Not searched: {_code(place)} is {_code(why)}" for place, why in run.unsearched.items()]
     head += ["", "| Verdict | Kernel or gate | Result |", "|---|---|---|"]
     rows = [f"| {LABELS[entry.status]} | {_code(entry.id)} | {_result(entry)} |" for entry in run.by_urgency]
     blocks = [_block(entry) for entry in run.by_urgency if entry.failures or entry.findings]

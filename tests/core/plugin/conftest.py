@@ -1,0 +1,1 @@
+from tests.ci.support import project  # noqa: F401
