@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hmac
-import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gpuemu_core.sdk.basics import PROJECT, UsageError, unknown
+from gpuemu_core.sdk.basics import LOG, UsageError, unknown
 from gpuemu_serve.config import is_loopback
 from gpuemu_serve.messages import Ask, refused
 from gpuemu_serve.openapi import PAGES
@@ -57,8 +56,8 @@ class _Door:
             reply = refused(400, str(error))
         except MemoryError:
             reply = refused(413, "the server has too little memory for this case")
-        except Exception:
-            logging.getLogger(PROJECT).exception("%s %s failed", route.method, route.path)
+        except Exception:  # noqa: BLE001 - logged
+            LOG.exception("%s %s failed", route.method, route.path)
             reply = refused(500, "the server failed, and nothing was checked; its log says why")
         self._service.metrics.seconds.labels(route.path).observe(time.monotonic() - started)
         return self._respond(route.path, reply)

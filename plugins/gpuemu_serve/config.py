@@ -14,9 +14,10 @@ from msgspec import Meta
 
 from gpuemu_core.sdk.basics import Count, UsageError, parse_value, read_text
 
-SERVER, TOKEN = "GPUEMU_SERVER", "GPUEMU_TOKEN"
+SERVER, TOKEN, ALLOW_HTTP = "GPUEMU_SERVER", "GPUEMU_TOKEN", "GPUEMU_ALLOW_HTTP"
 DEFAULT_PORT = 8377
 _TOKEN = re.compile(r"[!-~]{16,512}")
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _Positive = Annotated[float, Meta(gt=0, le=2**60, description="a positive number")]
 
 
@@ -51,7 +52,13 @@ class Config:
 
 
 def load_config(
-    host: str, port: int, token_file: Path | None, certificate: Path | None, key: Path | None, limits: Limits
+    host: str,
+    port: int,
+    token_file: Path | None,
+    certificate: Path | None,
+    key: Path | None,
+    limits: Limits,
+    allow_http: bool = False,
 ) -> Config:
     """Refuses an open server before any name is looked up or any socket is made."""
     host = host.strip().strip("[]").lower()
@@ -64,6 +71,11 @@ def load_config(
         raise UsageError(f"--port must be from 0 to 65535, not {port}")
     if key and not certificate:
         raise UsageError("--tls-key needs --tls-cert")
+    if not (certificate or is_loopback(host) or allow_http or allows_http()):
+        raise UsageError(
+            f"listening on {host or 'every address'!r} without TLS would carry the token and tensors in clear text: "
+            f"pass --tls-cert, or --allow-http if a proxy or the network protects them"
+        )
     # What "localhost" resolves to is the resolver's choice, and this must be ours.
     return Config("127.0.0.1" if host == "localhost" else host, port, token, certificate, key, limits)
 
@@ -82,8 +94,20 @@ def destination() -> Destination:
     except ValueError:
         usable = False
     if not usable or parts.username or parts.password or parts.query or parts.fragment or " " in text:
-        raise UsageError(f"{SERVER} must be a plain address such as http://collector:8377")
+        raise UsageError(f"{SERVER} must be a plain address such as https://collector:8377")
+    if parts.scheme == "http" and not (is_loopback(parts.hostname or "") or allows_http()):
+        raise UsageError(
+            f"{SERVER}={text} would carry the token and failures in clear text: "
+            f"use https, or set {ALLOW_HTTP}=1 if a proxy or the network protects them"
+        )
     return Destination(text.rstrip("/"), token_from_environment())
+
+
+def allows_http() -> bool:
+    text = os.environ.get(ALLOW_HTTP, "").strip()
+    if text.lower() not in (*_YES, *_NO):
+        raise UsageError(f"{ALLOW_HTTP} must be 1 or 0, not {text!r}")
+    return text.lower() in _YES
 
 
 def is_loopback(host: str) -> bool:

@@ -1,11 +1,10 @@
 """Entry point. Imports no framework and no server."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from gpuemu_core.sdk.basics import PROJECT, Capability, hookimpl, probed, require_extra
+from gpuemu_core.sdk.basics import LOG, Capability, hookimpl, probed, require_extra
 from gpuemu_serve.config import DEFAULT_PORT, SERVER, Limits, destination, load_config
 
 _NEEDED = ("starlette", "uvicorn", "prometheus_client")
@@ -18,7 +17,7 @@ def gpuemu_commands(app: Any) -> None:
 
     @app.command()  # type: ignore[untyped-decorator]
     def serve(
-        host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+        host: Annotated[str, typer.Option(help="Any but loopback needs a token and TLS.")] = "127.0.0.1",
         port: Annotated[int, typer.Option(help="0 picks a free one.")] = DEFAULT_PORT,
         op: Annotated[
             list[str] | None, typer.Option(metavar="FILE.py:OP", help="An op of your own to offer.")
@@ -28,6 +27,10 @@ def gpuemu_commands(app: Any) -> None:
         ] = None,
         tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Serve HTTPS.")] = None,
         tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's key.")] = None,
+        allow_http: Annotated[
+            bool,
+            typer.Option("--allow-http", help="Do without TLS: a proxy or the network protects the traffic."),
+        ] = False,
         max_body: Annotated[float, typer.Option(metavar="MIB", help="For one request.")] = _USUAL.body >> 20,
         max_store: Annotated[float, typer.Option(metavar="MIB", help="For all failures.")] = _USUAL.store
         >> 20,
@@ -40,7 +43,7 @@ def gpuemu_commands(app: Any) -> None:
     ) -> None:
         """Hand out cases, judge outputs and collect live failures over HTTP."""
         limits = Limits.parse(max_body, max_store, max_elements, jobs, queue, patience)
-        config = load_config(host, port, token_file, tls_cert, tls_key, limits)
+        config = load_config(host, port, token_file, tls_cert, tls_key, limits, allow_http)
         require_extra("serve", *_NEEDED)
         from gpuemu_serve.server import run
 
@@ -59,7 +62,7 @@ def gpuemu_live_failure(path: Path) -> None:
 def gpuemu_worker_started() -> None:
     # A mistyped address should show at start-up, not at the first failure. No import here: the program may be forking.
     if (line := _reporting()) and not line.works:
-        logging.getLogger(PROJECT).error("failures will not be sent: %s", line.detail)
+        LOG.error("failures will not be sent: %s", line.detail)
 
 
 @hookimpl

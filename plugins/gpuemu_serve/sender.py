@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import encodings.idna  # noqa: F401 - or the first connection imports it, and a fork could catch that half done
 import http.client
-import logging
 import os
+import ssl
 import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gpuemu_core.sdk.basics import PROJECT, UsageError, one_line
+from gpuemu_core.sdk.basics import LOG, UsageError, one_line
 from gpuemu_core.sdk.campaigns import failures
 from gpuemu_core.sdk.live import at_end
 from gpuemu_serve.config import SERVER, Destination, destination
@@ -22,14 +22,17 @@ _EXIT_SECONDS = 2.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 # These are about one record. Anything else is about the server, and may pass.
 _FINAL = (400, 413)
-_log = logging.getLogger(PROJECT)
 
 
 def post(to: Destination, content: bytes) -> tuple[int, str]:
     """Follows no redirect and uses no proxy, so the token and the record go only where they were told to."""
     parts = urlsplit(to.url)
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = kind(parts.netloc, timeout=_TIMEOUT)
+    connection = (
+        # Programs often turn off the checks of the default context, to download a model.
+        http.client.HTTPSConnection(parts.netloc, timeout=_TIMEOUT, context=ssl.create_default_context())
+        if parts.scheme == "https"
+        else http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT)
+    )
     headers = {"Content-Type": "application/octet-stream"}
     headers |= {"Authorization": f"Bearer {to.token}"} if to.token else {}
     try:
@@ -118,7 +121,7 @@ class Sender:
     def _say(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            _log.warning("%s=%s: %s", SERVER, self._to.url, message)
+            LOG.warning("%s=%s: %s", SERVER, self._to.url, message)
 
 
 _senders: dict[tuple[int, Destination], Sender] = {}

@@ -6,17 +6,16 @@ import asyncio
 import contextlib
 import socket
 import ssl
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gpuemu_core.sdk.basics import UsageError, os_errors
+from gpuemu_core.sdk.basics import UsageError, os_errors, show
 from gpuemu_core.sdk.campaigns import Store
 from gpuemu_serve.app import build_app
-from gpuemu_serve.config import Config, is_loopback
+from gpuemu_serve.config import Config
 from gpuemu_serve.messages import refused
 from gpuemu_serve.metrics import Metrics
 from gpuemu_serve.service import Service, load_ops
@@ -32,9 +31,7 @@ def run(config: Config, ops: Sequence[str]) -> None:
     with listen(config) as listener:
         host, port = listener.getsockname()[:2]
         url = f"{'https' if config.certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-        print(f"Serving on {url}, with docs at /docs; failures go to {store.folder}", flush=True)
-        if not config.certificate and not is_loopback(config.host):
-            print("gpuemu: without --tls-cert, the token and all tensors travel unencrypted", file=sys.stderr)
+        show(f"Serving on {url}, with docs at /docs; failures go to {store.folder}")
         with contextlib.suppress(KeyboardInterrupt):  # uvicorn raises it again once it has drained
             server.run([listener])
 

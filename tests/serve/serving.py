@@ -58,8 +58,11 @@ def _read(response):
 
 
 @contextlib.contextmanager
-def serving(folder, *, token=None, ops=(), **limits):
-    config, store = Config(port=0, token=token, limits=Limits(**limits)), Store(folder)
+def serving(folder, *, token=None, ops=(), certificate=None, **limits):
+    config, store = (
+        Config(port=0, token=token, certificate=certificate, limits=Limits(**limits)),
+        Store(folder),
+    )
     server = build_server(config, ops, store)
     with listen(config) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -3,6 +3,7 @@ import http.client
 import json
 import logging
 import os
+import ssl
 import subprocess
 import sys
 import threading
@@ -233,3 +234,39 @@ def test_a_bad_address_names_the_variable(monkeypatch, value):
     monkeypatch.setenv("GPUEMU_SERVER", value)
     with pytest.raises(UsageError, match="GPUEMU_SERVER"):
         sender.destination()
+
+
+@pytest.mark.parametrize(
+    "host", ["collector.invalid", "192.0.2.1", "[2001:db8::1]", "127.0.0.1.invalid", "0.0.0.0"]
+)
+def test_nothing_is_sent_in_clear_text_beyond_loopback_unless_asked(monkeypatch, caplog, host):
+    added = []
+    monkeypatch.setattr(sender, "_senders", {})
+    monkeypatch.setattr(sender.Sender, "add", lambda self, path: added.append(path))
+    monkeypatch.setenv("GPUEMU_SERVER", f"HTTP://{host}:8377")
+    hook().gpuemu_worker_started()
+    assert "will not be sent" in caplog.text and "GPUEMU_ALLOW_HTTP=1" in caplog.text
+    with pytest.raises(UsageError, match="clear text"):
+        hook().gpuemu_live_failure(path=(path := record_file(Path("host"))))
+    assert not added and path.exists()
+
+    monkeypatch.setenv("GPUEMU_ALLOW_HTTP", "1")
+    hook().gpuemu_live_failure(path=path)
+    monkeypatch.delenv("GPUEMU_ALLOW_HTTP")
+    monkeypatch.setenv("GPUEMU_SERVER", f"https://{host}:8377")
+    hook().gpuemu_live_failure(path=path)
+    assert added == [path, path]
+
+
+def test_the_servers_certificate_is_checked_whatever_the_program_has_turned_off(tmp_path, monkeypatch):
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-keyout", "key.pem", "-out", "cert.pem"], check=True)
+    Path("both.pem").write_text(Path("key.pem").read_text() + Path("cert.pem").read_text())
+    monkeypatch.setattr(ssl, "_create_default_https_context", ssl._create_unverified_context)
+    content = record_file(Path("host")).read_bytes()
+    with serving(tmp_path / "collector", token=TOKEN, certificate=Path("both.pem")) as client:
+        to = sender.Destination(f"https://127.0.0.1:{client.port}", TOKEN)
+        with pytest.raises(ssl.SSLCertVerificationError):
+            sender.post(to, content)
+        monkeypatch.setenv("SSL_CERT_FILE", "cert.pem")
+        assert sender.post(to, content)[0] == 201

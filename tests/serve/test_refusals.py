@@ -32,9 +32,24 @@ def test_any_address_but_loopback_needs_a_token(cli, started, host):
 
 def test_the_default_is_loopback_and_a_token_opens_the_rest(cli, started, tmp_path):
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbf" + TOKEN.encode() + b"\r\n")
-    assert cli("serve")[0] == cli("serve", "--host", "192.0.2.1", "--token-file", tmp_path / "token")[0] == 0
+    beyond = ("--host", "192.0.2.1", "--token-file", tmp_path / "token", "--tls-cert", "cert.pem")
+    assert cli("serve")[0] == cli("serve", *beyond)[0] == 0
     assert [(config.host, config.token) for config in started] == [("127.0.0.1", None), ("192.0.2.1", TOKEN)]
     assert TOKEN not in repr(started)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.invalid"])
+def test_clear_text_beyond_loopback_has_to_be_asked_for(cli, started, monkeypatch, host):
+    monkeypatch.setenv("GPUEMU_TOKEN", TOKEN)
+    for value, message in {"": "--allow-http", "0": "--allow-http", "maybe": "must be 1 or 0"}.items():
+        monkeypatch.setenv("GPUEMU_ALLOW_HTTP", value)
+        status, _, err = cli("serve", "--host", host)
+        assert status == 2 and message in err and not started
+    assert cli("serve", "--host", host, "--allow-http")[0] == 0
+    monkeypatch.setenv("GPUEMU_ALLOW_HTTP", "1")
+    assert cli("serve", "--host", host)[0] == 0 and len(started) == 2
+    monkeypatch.delenv("GPUEMU_TOKEN")
+    assert "needs a token" in cli("serve", "--host", host, "--allow-http")[2]
 
 
 @pytest.mark.parametrize("token", ["", "short", "with a space in the middle"])
