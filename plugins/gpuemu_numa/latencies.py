@@ -20,8 +20,7 @@ MAX_BYTES = 64 << 20
 PER_MILLE = {"p50": 500, "p99": 990, "p99.9": 999}
 # With fewer samples above it than this, a percentile is little more than the maximum.
 _SAMPLES_ABOVE = 5
-# A terminal's colours, and the lines that pasting from a chat or an editor adds.
-_DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^(?:```|// ).*", re.MULTILINE)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _GROUPED = re.compile(r"\+?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _GROUPED_BY_POINTS = re.compile(r"\+?[1-9]\d{0,2}(\.\d{3})+(,\d*)?")
 _SPACING = re.compile(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?!\d))")
@@ -50,12 +49,13 @@ def read_latencies(path: Path, unit: str | None = None, column: str | None = Non
 def read_counts(path: Path, unit: str | None = None, column: str | None = None) -> Counter[float]:
     """How often each latency occurs, in milliseconds."""
     unit = None if unit is None else unit_named(unit)
-    text = unicodedata.normalize("NFKC", _DECORATION.sub("", read_text(path, MAX_BYTES)))
+    text = _COLOURS.sub("", read_text(path, MAX_BYTES))
     with located(path):
         if hdr.is_log(text):
             if unit is None:
                 raise UsageError("an HdrHistogram log does not state its unit; pass --unit ns, us, ms or s")
-            counts = Counter({v * MILLISECONDS[unit]: n for v, n in hdr.read_log(text, column).items()})
+            logged = hdr.read_log(unicodedata.normalize("NFKC", tables.without_pasted(text)), column)
+            counts = Counter({v * MILLISECONDS[unit]: n for v, n in logged.items()})
         else:
             counts = _milliseconds(tables.read_column(text, column), unit)
         if not counts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import csv
+import functools
 import itertools
 import json
 import re
@@ -11,6 +11,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpuemu_core.sdk.basics import UsageError, unknown
+from gpuemu_numa.rows import (
+    COMMENT,
+    PASTED,
+    QUOTING_DELIMITERS,
+    Record,
+    Records,
+    Row,
+    plain,
+    split_body,
+    split_cells,
+    split_records,
+)
 from gpuemu_numa.units import UNITS, unit_in, words
 
 NUMBER = re.compile(
@@ -21,12 +33,9 @@ NUMBER = re.compile(
 _LATENCY_WORDS = {"latency", "latencies", "lat", "elapsed", "duration", "rtt"}
 _SUMMARIES = {"total", "totals", "subtotal", "grand total", "sum", "mean", "average", "avg", "count"}
 _SUMMARIES |= {"min", "max", "median"}
-_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")  # a spreadsheet's #DIV/0! is a bad value, not a comment
 _BAD_VALUE = re.compile(r"[-+]?\d\S*|n/?a|none|null|error|failed|timeout|#.*|-", re.IGNORECASE)
 _MAX_TITLE_LINES = 30
 _LAYOUT_LINES = 200
-
-Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -41,31 +50,34 @@ class Column:
 
 
 def read_column(text: str, wanted: str | None) -> Column:
-    if re.match(r"\s*(\{\s*\"|\[\s*[-\d{\]\"])", text) and (column := _json_column(text, wanted)):
+    bare = without_pasted(text)
+    if re.match(r"\s*(\{\s*\"|\[\s*[-\d{\]\"])", bare) and (column := _json_column(bare, wanted)):
         return column
-    lines = [(n, line) for n, line in enumerate(text.rstrip("\x1a\n").split("\n"), 1) if _has_content(line)]
-    body = [(number, line) for number, line in lines if not _COMMENT.match(line)]
-    if not body:
-        raise UsageError("it holds no latencies" if lines else "it is empty")
     if re.search(r"Value\s+Percentile\s+TotalCount", text[:20000]):
         raise UsageError("this is a table of percentiles; give the samples or the HdrHistogram log instead")
-    delimiter, width = _layout(body[-_LAYOUT_LINES:])
-    if (delimiter, width) == (",", 2) and _decimal_commas(
-        [line.strip() for _, line in lines[:_LAYOUT_LINES]]
-    ):
+    delimiter, width, (lines, unclosed) = _layout(text)
+    if unclosed:
+        raise UsageError(f"line {unclosed} opens a quote that does not close at the end of a cell")
+    if not (body := _uncommented(lines)):
+        raise UsageError("it holds no latencies" if lines else "it is empty")
+    if (delimiter, width) == (",", 2) and _decimal_commas([plain(line) for _, line in lines[:_LAYOUT_LINES]]):
         delimiter, width = None, 1
     start = _first_data_row(body, delimiter, width)
     above = [(number, line.lstrip("# ")) for number, line in lines if number < body[start][0]]
-    headers = [cells for _, cells in _rows(above, delimiter)]
+    headers = [cells for _, cells in split_cells(above, delimiter)]
     header = _header(headers, width)
-    first = next(_rows(body[start : start + 1], delimiter))[1]
+    first = next(split_cells(body[start : start + 1], delimiter))[1]
     index = _choose(header, wanted, [i for i, cell in enumerate(first) if cell or header[i]])
-    cells = _cells(_rows(body[start:], delimiter), index, width, headers)
+    cells = _cells(split_body(body[start:], delimiter), index, width, headers)
     return _collect(header[index], cells, "line")
 
 
-def _has_content(line: str) -> bool:
-    return bool(line.strip(' \t,;|"\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}-=')) or line.strip() == "-"
+def without_pasted(text: str) -> str:
+    return re.sub(rf"(?m)^(?:{'|'.join(PASTED)}).*", "", text)
+
+
+def _uncommented(records: Sequence[Record]) -> list[Record]:
+    return [(number, line) for number, line in records if not COMMENT.match(line)]
 
 
 def _is_number(cell: str) -> bool:
@@ -73,36 +85,47 @@ def _is_number(cell: str) -> bool:
     return match is not None and (not match["unit"] or match["unit"].lower() in UNITS)
 
 
-def _rows(lines: Sequence[tuple[int, str]], delimiter: str | None) -> Iterator[Row]:
-    if delimiter is None:
-        yield from ((number, [line.strip().strip('"').strip()]) for number, line in lines)
-    elif delimiter == " ":
-        yield from ((number, line.split()) for number, line in lines)
-    else:
-        reader = csv.reader((line for _, line in lines), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for cells in reader:
-                yield lines[reader.line_num - 1][0], [cell.strip() for cell in cells]
-        except csv.Error as error:
-            raise UsageError(f"line {lines[reader.line_num - 1][0]}: {error}") from None
+def _layout(text: str) -> tuple[str | None, int, Records]:
+    """The delimiter that splits most rows of numbers alike, the number of cells that it gives, and the records."""
+    lines = text.rstrip("\x1a\n").split("\n")
+    undelimited = functools.cache(lambda: split_records(lines, None))
+    best: tuple[tuple[float, bool], str, int, Records] | None = None
+    for delimiter in filter(text.__contains__, (*QUOTING_DELIMITERS, " ")):
+        if best and delimiter == " ":
+            break
+        records = split_records(lines, delimiter) if '"' in text else undelimited()
+        last = (each for each in reversed(records.kept) if not COMMENT.match(each[1]))
+        numbered = [each for each in itertools.islice(last, _LAYOUT_LINES) if re.search(r"\d", each[1])][::-1]
+        if width := _usual_width(numbered, delimiter):
+            # A quoted cell may hold a table of its own, whose delimiter leaves the quotes unexplained.
+            share = 0 if records.unclosed else _share_of_quotes_read(numbered, delimiter)
+            top = (cells for _, cells in split_cells(records.kept[:_MAX_TITLE_LINES], delimiter))
+            fit = share, any(len(cells) == width and any(map(_names_latency, cells)) for cells in top)
+            best = (fit, delimiter, width, records) if best is None or fit > best[0] else best
+    return best[1:] if best else (None, 1, undelimited())
 
 
-def _layout(lines: Sequence[tuple[int, str]]) -> tuple[str | None, int]:
-    """The delimiter that splits most rows of numbers alike, and the number of cells that it gives."""
-    numbered = [(number, line) for number, line in lines if re.search(r"\d", line)]
-    for delimiter in ("\t", ";", "|", ",", " "):
-        rows = [cells for _, cells in _rows(numbered, delimiter) if any(map(_is_number, cells))]
-        if delimiter == " ":  # "12 ms" is one value
-            rows = [cells for cells in rows if len(cells) != 2 or cells[1].lower() not in UNITS]
-        for width, count in Counter(map(len, rows)).most_common(1):
-            if width > 1 and 2 * count > len(numbered):
-                return delimiter, width
-    return None, 1
+def _usual_width(records: Sequence[Record], delimiter: str) -> int | None:
+    rows = [cells for _, cells in split_cells(records, delimiter)]
+    numeric = [cells for cells in rows if any(map(_is_number, cells))]
+    if delimiter == " ":  # "12 ms" is one value
+        numeric = [cells for cells in numeric if len(cells) != 2 or cells[1].lower() not in UNITS]
+    for width, count in Counter(map(len, numeric)).most_common(1):
+        has_header = len(rows[0]) == width and rows[0] not in numeric  # whose names may hold digits
+        if width > 1 and 2 * count > len(rows) - has_header:
+            return width
+    return None
 
 
-def _first_data_row(body: Sequence[tuple[int, str]], delimiter: str | None, width: int) -> int:
+def _share_of_quotes_read(records: Sequence[Record], delimiter: str) -> float:
+    written = sum(text.count('"') for _, text in records)
+    left = sum(cell.count('"') for _, cells in split_cells(records, delimiter) for cell in cells)
+    return (written - left) / max(written, 1)
+
+
+def _first_data_row(body: Sequence[Record], delimiter: str | None, width: int) -> int:
     """Titles may hold numbers too, so a row of latency names that comes early marks where the data starts."""
-    rows = [next(_rows([line], delimiter))[1] for line in body[: _MAX_TITLE_LINES + 1]]
+    rows = [next(split_cells([line], delimiter))[1] for line in body[: _MAX_TITLE_LINES + 1]]
     numeric = [i for i, cells in enumerate(rows) if len(cells) == width and any(map(_is_number, cells))]
     if not numeric:
         number, line = body[0]
@@ -229,7 +252,7 @@ def _json_column(text: str, wanted: str | None) -> Column | None:
         through = len(lists) == 1 and wanted not in keys and _holds_objects(items[0][keys[lists[0]]])
         name = keys[lists[0] if through else _choose(keys, wanted, lists or range(len(keys)))]
         items = [item.get(name) if isinstance(item, dict) else None for item in items]
-    cells = ("" if item is None else str(item).strip() for item in items)
+    cells = ("" if item is None else plain(str(item)) for item in items)
     return _collect(name, enumerate(cells, 1), "item")
 
 

@@ -1,4 +1,6 @@
 import base64
+import csv
+import io
 import json
 import struct
 import zlib
@@ -50,6 +52,14 @@ def read(tmp_path_factory):
         "\x1b[32m1.5\x1b[0m\n20.25\n1300\n1.5\n",
         "id,latency,code\n,ms,-\n1,1.5,200\n2,20.25,200\n3,1300,200\n4,1.5,200\n",
         "1.5,\n20.25,\n1300,\n1.5,\n",
+        'id,"latency\n(ms)",code\n1,1.5,200\n2,20.25,200\n3,1300,200\n4,1.5,200\n',
+        '#,"Request\r\n\r\n# 2",latency\r\n1,a,1.5\r\n2,b,20.25\r\n3,c,1300\r\n4,d,1.5\r\n',
+        '"latency\n(ms)"\n1.5\n20.25\n1300\n1.5\n',
+        '"Run 7,\n8,9"\nid;latency\n1;1.5\n2;20.25\n3;1300\n4;1.5\n',
+        'reply,latency\n"```py\n7,8\n```",1.5\n"a\n# b\n",20.25\n"\n// c",1300\n5" disk,1.5\n',
+        '# a, "b\nid,latency\n1,1.5\n2,20.25\n3,1300\n4,1.5\n',
+        "prompt,latency\na\uff0cb,1.5\n\uff02c,20.25\nd,1300\ne,\uff11.5\n",
+        "id\uff0clatency\n1\uff0c1.5\n2\uff0c20.25\n3\uff0c1300\n4\uff0c1.5\n",
         "[1.5, 20.25,\n 1300, 1.5]",
         '{"count": 4, "latencies": [1.5, 20.25, 1300, 1.5]}',
         "\n".join(json.dumps({"code": 200, "latency": value}) for value in (1.5, 20.25, 1300, 1.5)),
@@ -93,6 +103,9 @@ def test_a_header_states_the_unit_and_an_option_picks_the_column(read):
         ("latency,latency\n1,2\n", {"column": "latency"}, "2 columns are called"),
         ("id,latency\n1,2\n", {"column": "latncy"}, "did you mean 'latency'"),
         ("id,latency\n1,2\n", {"column": "3"}, "no column 3"),
+        ('id,note,latency\n1,a,2\n2,"b,3\n3,c,4\n', {}, "line 3 opens a quote"),
+        ('"Run 7\nid,latency\n1,"2.5"\n2,"3.5"\n', {}, "line 1 opens a quote"),
+        ('note,latency\n"a\nb",1\n"c\nd",oops\ne,2\n', {}, "line 4: 'oops'"),
         ("[1.5, 2.5", {}, "not valid JSON"),
         ("[1.5, null]", {}, "item 2"),
         ("Value Percentile TotalCount\n1 0.5 3\n", {}, "table of percentiles"),
@@ -101,6 +114,41 @@ def test_a_header_states_the_unit_and_an_option_picks_the_column(read):
 def test_bad_files_are_refused_with_the_cause(read, content, options, message):
     with pytest.raises(UsageError, match=message):
         read(content, **options)
+
+
+PIECES = [
+    "\n",
+    "\n\n",
+    "# a",
+    "```",
+    "// b",
+    '"',
+    ",",
+    ";",
+    "\t",
+    " ",
+    "7",
+    "x",
+    "| 1 | 2 |\n" * 9,
+    "1;2\n" * 9,
+]
+CELLS = st.lists(st.sampled_from(PIECES), max_size=6).map(lambda pieces: "x" + "".join(pieces))
+
+
+@given(
+    st.lists(st.tuples(CELLS, st.floats(0, 1e6), CELLS), min_size=1, max_size=8),
+    st.tuples(CELLS, st.sampled_from(["latency_ms", "latency\n(ms)", "\nLatency\n\nms\n"]), CELLS),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC, csv.QUOTE_ALL]),
+)
+def test_whatever_the_csv_module_writes_is_read_back(read, rows, header, delimiter, quoting):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([header, *rows])
+    assert read(text.getvalue(), None) == Counter(latency for _, latency, _ in rows)
+
+
+def test_a_cell_may_be_longer_than_the_csv_module_expects(read):
+    assert read(f'prompt,latency\n"{"a word, " * 20_000}",1.5\n') == {1.5: 1}
 
 
 def test_unreadable_and_oversized_files_are_refused(tmp_path):
