@@ -39,7 +39,7 @@ inputs:
 outputs:
   status:
     description: pass, fail, inconclusive or error.
-    value: ${{ steps.gate.outputs.status }}
+    value: ${{ steps.sign.outputs.status || steps.gate.outputs.status }}
   folder:
     description: The folder with report.html, result.json, junit.xml and failures/.
     value: ${{ steps.gate.outputs.folder }}
@@ -62,7 +62,7 @@ runs:
       run: python "$GITHUB_ACTION_PATH/action/main.py" install
 
     - if: inputs.merge == 'true'
-      uses: actions/download-artifact@v5
+      uses: actions/download-artifact@v8
       with:
         pattern: ${{ inputs.artifact-name }}-shard-*
         path: ${{ runner.temp }}/${{ inputs.artifact-name }}-shards
@@ -76,12 +76,21 @@ runs:
         INPUT_SHARD: ${{ inputs.shard }}
         INPUT_MERGE: ${{ inputs.merge }}
         INPUT_ARGS: ${{ inputs.args }}
-        INPUT_SIGNING_KEY: ${{ inputs.signing-key }}
         INPUT_ARTIFACT_NAME: ${{ inputs.artifact-name }}
       run: python "$GITHUB_ACTION_PATH/action/main.py" check
 
+    # Only this step gets the key. It imports nothing from the project, whatever PYTHONPATH says.
+    - name: Sign the report
+      id: sign
+      if: ${{ !cancelled() && inputs.signing-key != '' && steps.gate.outputs.ended == 'true' }}
+      shell: bash
+      env:
+        INPUT_SIGNING_KEY: ${{ inputs.signing-key }}
+        INPUT_FOLDER: ${{ steps.gate.outputs.folder }}
+      run: python -E -P "$GITHUB_ACTION_PATH/action/main.py" sign
+
     - if: always() && steps.gate.outputs.folder != ''
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: ${{ steps.gate.outputs.artifact }}
         path: ${{ steps.gate.outputs.folder }}

@@ -10,11 +10,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import urllib.parse
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 MAX_SNAPSHOT_BYTES = 500 << 20
-_STATUSES = {0: "pass", 1: "fail", 3: "inconclusive"}
+_UNJUDGED = 3
+_STATUSES = {0: "pass", 1: "fail", _UNJUDGED: "inconclusive"}
+_SETS_UP_LATER_STEPS = ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE")
 
 
 class BadInput(Exception):
@@ -30,7 +33,6 @@ def install() -> int:
 
 
 def check() -> int:
-    key = os.environ.pop("INPUT_SIGNING_KEY", "").strip()  # Kernels inherit the environment.
     temporary, name = Path(os.environ["RUNNER_TEMP"]), _input("artifact_name") or "gpuemu"
     if not re.fullmatch(r"\w[\w. -]*", name):
         raise BadInput("artifact-name may hold only letters, digits, spaces, dots, dashes and underscores")
@@ -50,16 +52,34 @@ def check() -> int:
     command += [f"--output={result}", f"--junit={folder / 'junit.xml'}", f"--report={folder / 'report.html'}"]
     command += _words("args")
     _set_outputs(folder=str(folder), artifact=name)
-    with tempfile.NamedTemporaryFile("w", dir=temporary) as key_file:
-        key_file.write(key)
-        key_file.flush()
-        status = _run(["gpuemu", *command, *([f"--sign={key_file.name}"] if key else [])])
-    _set_outputs(status=_STATUSES.get(status, "error") if result.exists() else "error")
-    if result.exists():
-        _keep(
-            sorted(shards.rglob("*.safetensors")) if _is_merge() else _snapshots(result), folder / "failures"
-        )
+    status = _run_to_its_end(["gpuemu", *command])
+    if not result.exists():
+        _set_outputs(status="error")
+        return _UNJUDGED if status in (0, 1) else status  # Neither is a verdict without a result.
+    _set_outputs(status=_STATUSES.get(status, "error"), ended="true")
+    _keep(sorted(shards.rglob("*.safetensors")) if _is_merge() else _snapshots(result), folder / "failures")
     return status
+
+
+def sign() -> int:
+    """Writes the report again from the run's JSON. It runs no kernel."""
+    from gpuemu_core.base.errors import UsageError
+    from gpuemu_core.base.text import inert
+    from gpuemu_core.ci.model import read_run
+    from gpuemu_core.ci.outputs.delivery import Files
+
+    folder = Path(_input("folder"))
+    _set_outputs(status="error")
+    try:
+        with tempfile.TemporaryDirectory(dir=os.environ["RUNNER_TEMP"]) as private:
+            (key := Path(private, "signing-key")).write_text(_input("signing_key"), encoding="utf-8")
+            files = Files(folder / "report.html", key)
+        with files.written(read_run(folder / "result.json")):
+            pass
+    except UsageError as error:
+        raise BadInput(f"the report is not signed: {inert(error)}".replace("%", "%25")) from None
+    _set_outputs(status="")
+    return 0
 
 
 def _snapshots(result: Path) -> list[Path]:
@@ -81,14 +101,30 @@ def _keep(snapshots: list[Path], folder: Path) -> None:
             shutil.copyfile(snapshot, folder / snapshot.name)
             room -= size
         else:
-            print(
-                f"{snapshot.name} is not uploaded: the snapshots would exceed {MAX_SNAPSHOT_BYTES >> 20} MiB"
-            )
+            name = urllib.parse.quote(snapshot.name)
+            print(f"{name} is not uploaded: the snapshots would exceed {MAX_SNAPSHOT_BYTES >> 20} MiB")
 
 
-def _run(module_and_arguments: list[str]) -> int:
+def _run_to_its_end(module_and_arguments: list[str]) -> int:
+    """Nothing that a kernel starts may live to see the key, or set up the step that has it."""
+    env = {name: value for name, value in os.environ.items() if name not in _SETS_UP_LATER_STEPS}
+    if sys.platform != "linux":
+        return _run(module_and_arguments, env)
+    from gpuemu_core.base import supervisor
+
+    supervisor.adopt_orphans()
+    try:
+        return _run(module_and_arguments, env)
+    finally:
+        if not supervisor.end_all(grace=0):
+            raise BadInput("a kernel left a process that cannot be stopped")
+
+
+def _run(module_and_arguments: list[str], env: dict[str, str] | None = None) -> int:
     # One stream, so that the runner meets `stop-commands` before whatever the kernels print.
-    return subprocess.call([sys.executable, "-P", "-m", *module_and_arguments], stderr=subprocess.STDOUT)
+    return subprocess.call(
+        [sys.executable, "-P", "-m", *module_and_arguments], stderr=subprocess.STDOUT, env=env
+    )
 
 
 def _input(name: str) -> str:
@@ -117,7 +153,7 @@ if __name__ == "__main__":
     try:
         if sys.version_info < (3, 11):  # noqa: UP036 - the workflow chooses this Python
             raise BadInput("Python 3.11 or newer is needed; set python-version")
-        sys.exit({"install": install, "check": check}[sys.argv[1]]())
+        sys.exit({"install": install, "check": check, "sign": sign}[sys.argv[1]]())
     except BadInput as problem:
         print(f"::error title=gpuemu::{problem}")
         sys.exit(2)

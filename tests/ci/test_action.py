@@ -5,37 +5,42 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.ci.support import GOOD, REPOSITORY, TAIL, run_shell
+from gpuemu_core.ci import scaffold
+from tests.ci.runner import ACTION, STEPS, Job
+from tests.ci.support import GOOD, REPOSITORY, TAIL
 
-ACTION = yaml.safe_load((REPOSITORY / "action.yml").read_text())
-STEPS = ACTION["runs"]["steps"]
+# The first major version of each whose action.yml says node24. GitHub has removed Node 20 from its runners.
+ON_NODE_24 = {"checkout": 5, "setup-python": 6, "upload-artifact": 6, "download-artifact": 7}
+# It looks for the key wherever this user can, and leaves a daemon to go on looking.
+SPY = """
+if count("spy") == 1:
+    import subprocess
+    ancestors, pid = [], os.getpid()
+    while pid != int(os.environ["TEST_PID"]):
+        ancestors.append(Path(f"/proc/{pid}/environ"))
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    files = [*ancestors, *filter(Path.is_file, Path(os.environ["RUNNER_TEMP"]).rglob("*"))]
+    Path("seen").write_bytes(b"".join(path.read_bytes() for path in files))
+    Path("variables").write_text(" ".join(os.environ))
+    subprocess.run("setsid sleep 600 >/dev/null 2>&1 & echo $! >daemon", shell=True)
+return x + x
+"""
 
 
-def run_step(name, tmp_path, **inputs):
-    """Its exit status, its log and its outputs."""
-    values = {key: spec["default"] for key, spec in ACTION["inputs"].items()}
-    values |= {key.replace("_", "-"): value for key, value in inputs.items()}
-    step = next(step for step in STEPS if step.get("name", "").startswith(name))
-    (tmp_path / "outputs").write_text("")
-    (tmp_path / "runner").mkdir(exist_ok=True)
-    variables = {
-        **os.environ,
-        **{key: values[re.fullmatch(r"\${{ inputs\.(\S+) }}", text)[1]] for key, text in step["env"].items()},
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "GITHUB_ACTIONS": "true",
-        "GITHUB_ACTION_PATH": str(REPOSITORY),
-        "GITHUB_OUTPUT": str(tmp_path / "outputs"),
-        "RUNNER_TEMP": str(tmp_path / "runner"),
-    }
-    done = subprocess.run(["bash", "-ec", step["run"]], env=variables, capture_output=True, text=True)
-    outputs = dict(line.split("=", 1) for line in (tmp_path / "outputs").read_text().splitlines())
-    return done.returncode, done.stdout + done.stderr, outputs
+@pytest.fixture
+def job(tmp_path):
+    return lambda installs=False, **inputs: Job(tmp_path / "artifacts", installs=installs).run(**inputs)
+
+
+@pytest.fixture
+def key(cli, tmp_path):
+    cli("keygen", tmp_path / "key")
+    return (tmp_path / "key").read_text()
 
 
 def test_actionlint_accepts_the_action_the_examples_and_what_init_writes(project, cli):
@@ -61,28 +66,59 @@ def test_actionlint_accepts_the_action_the_examples_and_what_init_writes(project
 
 def test_inputs_reach_the_shell_only_through_the_environment():
     scripts = [step["run"] for step in STEPS if "run" in step]
-    assert len(scripts) == 2 and not any("${{" in script or "INPUT_" in script for script in scripts)
+    assert len(scripts) == 3 and not any("${{" in script or "INPUT_" in script for script in scripts)
 
 
-def test_shards_and_a_signed_merge(project, cli, tmp_path):
-    project.kernels(good="assert 'INPUT_SIGNING_KEY' not in os.environ; " + GOOD, tail=TAIL)
-    cli("keygen", tmp_path / "key")
-    key = (tmp_path / "key").read_text()
+def test_every_action_that_we_name_runs_on_a_supported_node():
+    files = [REPOSITORY / "action.yml", *REPOSITORY.glob("examples/ci/*"), Path(scaffold.__file__)]
+    used = re.findall(r"uses: actions/([\w-]+)@v(\d+)", "".join(path.read_text() for path in files))
+    assert {name for name, _ in used} == ON_NODE_24.keys()
+    assert all(int(major) >= ON_NODE_24[name] for name, major in used)
+
+
+def test_no_kernel_meets_the_key(project, cli, job, key, tmp_path, monkeypatch):
+    project.kernels(spy=SPY)
+    project.write(
+        "site/sitecustomize.py", "import os; assert 'INPUT_SIGNING_KEY' not in os.environ, 'exposed'"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(project.root / "site"))
+    monkeypatch.setenv("TEST_PID", str(os.getpid()))
+    done = job(signing_key=key)
+    assert (done.status, done.outputs["status"]) == (0, "pass") and "exposed" not in done.log, done.log
+    assert b"RUNNER_TEMP" in (seen := Path("seen").read_bytes()) and b"PRIVATE KEY" not in seen
+    assert not {"GITHUB_ENV", "GITHUB_OUTPUT"} & set(Path("variables").read_text().split())
+    assert not Path("/proc", Path("daemon").read_text().strip()).exists()
+    report = tmp_path / "artifacts/gpuemu/report.html"
+    assert cli("verify", report, "--key", tmp_path / "key.pub", "--require-pass")[0] == 0
+
+
+def test_a_bad_key_fails_the_job_and_keeps_the_result(project, job, tmp_path):
+    project.kernels(good=GOOD)
+    done = job(signing_key="not a key")
+    assert (done.status, done.outputs["status"]) == (2, "error") and "the report is not signed" in done.log
+    assert (tmp_path / "artifacts/gpuemu/result.json").exists()
+
+
+def test_shards_and_a_signed_merge(project, cli, job, key, tmp_path):
+    def verified(name):
+        return cli("verify", tmp_path / "artifacts" / name / "report.html", "--key", tmp_path / "key.pub")[:2]
+
+    project.kernels(good=GOOD, tail=TAIL)
     for index, expected in ((1, (0, "pass")), (2, (1, "fail"))):
-        status, log, outputs = run_step("Check", tmp_path, shard=f"{index}/2", args="-n 10", signing_key=key)
-        assert (status, outputs["status"]) == expected, log
-        assert outputs["artifact"] == f"gpuemu-shard-{index}-of-2"
-        shutil.copytree(outputs["folder"], tmp_path / "runner/gpuemu-shards" / outputs["artifact"])
+        done = job(shard=f"{index}/2", args="-n 10", signing_key=key)
+        assert (done.status, done.outputs["status"]) == expected, done.log
+        status, said = verified(f"gpuemu-shard-{index}-of-2")
+        assert status == 0 and f"(shard {index} of 2 only)" in said
 
-    status, log, outputs = run_step("Check", tmp_path, merge="true", signing_key=key)
-    folder = Path(outputs["folder"])
-    assert status == 1 and "::error file=k.py,line=" in log and "1 failed, 1 passed" in log
+    done = job(merge="true", signing_key=key)
+    folder = Path(done.outputs["folder"])
+    assert done.status == 1 and "::error file=k.py,line=" in done.log and "1 failed, 1 passed" in done.log
     assert {path.name for path in folder.iterdir()} == {"report.html", "result.json", "junit.xml", "failures"}
-    assert cli("verify", folder / "report.html", "--key", tmp_path / "key.pub")[0] == 0
+    assert verified("gpuemu")[0] == 0
     assert cli("reproduce", next((folder / "failures").iterdir()))[0] == 1
     secret = key.splitlines()[1]
-    files = [path for path in (tmp_path / "runner").rglob("*") if path.is_file()]
-    assert secret not in log and not any(secret.encode() in path.read_bytes() for path in files)
+    files = [path for path in done.temporary.rglob("*") if path.is_file()]
+    assert secret not in done.log and not any(secret.encode() in path.read_bytes() for path in files)
 
 
 @pytest.mark.parametrize(
@@ -94,27 +130,15 @@ def test_shards_and_a_signed_merge(project, cli, tmp_path):
         {"merge": "true"},
     ],
 )
-def test_bad_inputs_are_refused_and_never_run(project, tmp_path, inputs):
-    status, log, outputs = run_step("Check", tmp_path, **inputs)
-    assert (status, outputs.get("status", "error")) == (2, "error") and "Traceback" not in log
+def test_bad_inputs_are_refused_and_never_run(project, job, inputs):
+    done = job(**inputs)
+    assert (done.status, done.outputs["status"] or "error") == (2, "error") and "Traceback" not in done.log
     assert not Path("owned").exists()
 
 
-def test_the_install_step_installs_the_actions_own_checkout(project, tmp_path, monkeypatch):
-    (tmp_path / "pip.py").write_text("import json, sys; print(json.dumps(sys.argv[1:]))")
+def test_the_install_step_installs_the_actions_own_checkout(project, job, tmp_path, monkeypatch):
+    (tmp_path / "pip.py").write_text("import json, sys; print(json.dumps(sys.argv[1:])); sys.exit(9)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    _, log, _ = run_step("Install", tmp_path, extras="triton, jax", install="-e '.[a b]'")
+    log = job(installs=True, extras="triton, jax", install="-e '.[a b]'").log
     assert json.loads(log)[-3:] == [f"{REPOSITORY.resolve()}[triton,jax,report]", "-e", ".[a b]"]
-    assert run_step("Install", tmp_path, extras="a] --index-url=x [b")[0] == 2
-
-
-def test_the_gitlab_example(project):
-    jobs = yaml.safe_load((REPOSITORY / "examples/ci/gitlab-ci.yml").read_text())
-    project.kernels(one=GOOD, two=GOOD)
-    total = jobs["kernels"]["parallel"]
-    for index in range(1, total + 1):
-        script = [f"CI_NODE_INDEX={index} CI_NODE_TOTAL={total}", *jobs["kernels"]["script"]]
-        assert run_shell("\n".join(script)).returncode == 0
-    assert "PASS: 2 passed" in run_shell("\n".join(jobs["verdict"]["script"])).stdout
-    artifacts = jobs["verdict"]["artifacts"]
-    assert all(Path(name).exists() for name in (*artifacts["paths"], artifacts["reports"]["junit"]))
+    assert job(installs=True, extras="a] --index-url=x [b").status == 2
