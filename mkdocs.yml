@@ -23,6 +23,7 @@ validation:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - install.md
   - comparison.md
   - Guides:
       - guide-triton.md
