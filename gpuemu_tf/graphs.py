@@ -291,7 +291,8 @@ def _sums_last_axis(op: Any) -> bool:
 def _constant(op: Any) -> Runner:
     array, dtype = tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype
     is_weight = dtype.is_floating and array.size > _BLOCK
-    value = [Deferred.of(array) if is_weight else widen(tf.constant(array, dtype))]
+    with context.eager_mode():  # A plan may be made while another graph is being traced.
+        value = [Deferred.of(array) if is_weight else widen(tf.constant(array, dtype))]
     return lambda machine, operands: value
 
 

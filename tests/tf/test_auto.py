@@ -154,3 +154,13 @@ def test_a_saved_model_gets_no_callback_and_is_checked_when_loaded(tmp_path):
     loaded = tf.saved_model.load(tmp_path)
     loaded.serve(X)
     assert outcome() == PASSED
+
+
+@pytest.mark.parametrize("is_right", [True, pytest.param(False, marks=needs_the_fault)])
+def test_a_step_that_a_graph_feeds_from_an_iterator_keeps_its_constants(monkeypatch, is_right):
+    """As Keras before 3.16 calls every step of `fit`."""
+    monkeypatch.setenv("GPUEMU_SAMPLE_RATE", "1")
+    step = compiled(lambda x: tf.tanh(x) * (1 + 0.02 * once(is_right)))
+    batches = iter(tf.data.Dataset.from_tensors(X))
+    tf.function(lambda batches: step(batches.get_next()), autograph=False)(batches)
+    assert outcome() == (PASSED if is_right else FAILED)
