@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import re
@@ -15,8 +16,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 MAX_SNAPSHOT_BYTES = 500 << 20
-_UNJUDGED = 3
-_STATUSES = {0: "pass", 1: "fail", _UNJUDGED: "inconclusive"}
+_STATUSES = {0: "pass", 1: "fail", 3: "inconclusive"}
 _SETS_UP_LATER_STEPS = ("GITHUB_ENV", "GITHUB_PATH", "GITHUB_OUTPUT", "GITHUB_STATE")
 
 
@@ -48,34 +48,45 @@ def check() -> int:
             name += "-shard-" + "-of-".join(re.findall(r"[0-9]+", _input("shard")))
 
     folder = Path(tempfile.mkdtemp(prefix="gpuemu-", dir=temporary))
+    started = folder.stat().st_mtime
     result = folder / "result.json"
     command += [f"--output={result}", f"--junit={folder / 'junit.xml'}", f"--report={folder / 'report.html'}"]
     command += _words("args")
     _set_outputs(folder=str(folder), artifact=name)
-    status = _run_to_its_end(["gpuemu", *command])
+    status = _run_to_its_end(["gpuemu_start", *command])
+    if (elsewhere := _own_output()) and elsewhere.is_file() and elsewhere.stat().st_mtime >= started:
+        shutil.copyfile(elsewhere, result)
     if not result.exists():
         _set_outputs(status="error")
-        return _UNJUDGED if status in (0, 1) else status  # Neither is a verdict without a result.
+        return status
     _set_outputs(status=_STATUSES.get(status, "error"), ended="true")
     _keep(sorted(shards.rglob("*.safetensors")) if _is_merge() else _snapshots(result), folder / "failures")
     return status
 
 
+def _own_output() -> Path | None:
+    """Where `args` sends the JSON, in place of the Action's folder."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--output", "-o", type=Path, nargs="?")
+    return parser.parse_known_args(_words("args"))[0].output
+
+
 def sign() -> int:
-    """Writes the report again from the run's JSON. It runs no kernel."""
+    """Writes the report again from the run's JSON. It loads no plugin, since one may be the project's."""
+    key_text = os.environ.pop("INPUT_SIGNING_KEY")
     from gpuemu_core.base.errors import UsageError
+    from gpuemu_core.base.files import write_atomically
     from gpuemu_core.base.text import inert
     from gpuemu_core.ci.model import read_run
-    from gpuemu_core.ci.outputs.delivery import Files
+    from gpuemu_report.plugin import gpuemu_ci_reporter
 
     folder = Path(_input("folder"))
     _set_outputs(status="error")
     try:
         with tempfile.TemporaryDirectory(dir=os.environ["RUNNER_TEMP"]) as private:
-            (key := Path(private, "signing-key")).write_text(_input("signing_key"), encoding="utf-8")
-            files = Files(folder / "report.html", key)
-        with files.written(read_run(folder / "result.json")):
-            pass
+            (key := Path(private, "signing-key")).write_text(key_text, encoding="utf-8")
+            signed = gpuemu_ci_reporter(key)
+        write_atomically(folder / "report.html", signed(read_run(folder / "result.json").to_json()))
     except UsageError as error:
         raise BadInput(f"the report is not signed: {inert(error)}".replace("%", "%25")) from None
     _set_outputs(status="")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import traceback
 
 from gpuemu_core.base.errors import EXIT_BROKEN_PIPE, EXIT_UNJUDGED, one_line
@@ -15,6 +14,6 @@ def status_after(error: BaseException) -> int:
     if isinstance(error, BrokenPipeError):
         return EXIT_BROKEN_PIPE
     with contextlib.suppress(OSError):  # The error may be that nothing can be written.
-        show("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
+        show("".join(traceback.format_exception(error)).rstrip(), on_stderr=True)
         remark(f"internal error, which says nothing about any kernel: {one_line(error)}")
     return EXIT_UNJUDGED

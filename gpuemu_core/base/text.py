@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import sys
-from typing import Any, TextIO
+from typing import Any
 
 _COMMAND = re.compile(
     r"""
@@ -40,16 +40,14 @@ def inert_json(data: Any, indent: int | None = None, *, allow_nan: bool = False)
     return json.dumps(data, indent=indent, allow_nan=allow_nan).replace("##", "#\\u0023")
 
 
-def show(text: object, stream: TextIO | None = None) -> None:
-    """On standard output, unless a stream is given."""
-    stream = stream or sys.stdout
-    encoding = stream.encoding or "utf-8"
-    print(inert_lines(text).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+def show(text: object, *, on_stderr: bool = False) -> None:
+    if stream := sys.stderr if on_stderr else sys.stdout:  # A closed one is None.
+        encoding = stream.encoding or "utf-8"
+        print(inert_lines(text).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
 
 def remark(text: object) -> None:
-    """A word from gpuemu on standard error."""
-    show(f"gpuemu: {text}", sys.stderr)
+    show(f"gpuemu: {text}", on_stderr=True)
 
 
 def _made_inert(record: logging.LogRecord) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import read_text, read_toml
-from gpuemu_core.project.discovery import HOW_TO_INCLUDE, discover, unsearched
+from gpuemu_core.project.discovery import discover, not_searched, unsearched
 from gpuemu_core.project.settings import Settings
 
 TEST = "tests/test_gpuemu_kernels.py"
@@ -121,7 +121,7 @@ def initialise(settings: Settings, action: str | None) -> Scaffold:
     except OSError as error:
         raise UsageError(f"cannot write {error.filename or root}: {error.strerror}") from None
 
-    steps = [f"{place} is {why}, so it was not searched; {HOW_TO_INCLUDE}" for place, why in left_out.items()]
+    steps = [not_searched(place, why) for place, why in left_out.items()]
     if not targets:
         steps.append('Decorate a kernel, as in @gpuemu.validate("softmax"); `gpuemu ops` lists the ops')
     if done[top / WORKFLOW] and action == LOCAL_ACTION and not (top / action).exists():

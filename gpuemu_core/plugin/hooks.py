@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import importlib.metadata
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -138,7 +140,7 @@ class Plugins(pluggy.PluginManager):
         for member in dir(plugin):
             marks = self.parse_hookimpl_opts(plugin, member)
             if marks is None:
-                if member in hooks:
+                if member.startswith(PROJECT) and _is_like_a_hook(getattr(plugin, member), member, hooks):
                     raise UsageError(f"its hook {member!r} is not marked with @gpuemu.hookimpl")
             elif not marks.get("optionalhook") and not self._knows(wanted := marks.get("specname") or member):
                 raise unknown("hook", wanted, hooks)
@@ -153,6 +155,10 @@ class Plugins(pluggy.PluginManager):
         return hasattr(self.hook, name) and getattr(self.hook, name).has_spec()
 
 
+def _is_like_a_hook(value: object, name: str, hooks: Sequence[str]) -> bool:
+    return inspect.isroutine(value) and bool(difflib.get_close_matches(name, hooks, cutoff=0.9))
+
+
 @functools.cache
 def manager() -> Plugins:
     plugins = Plugins()
@@ -161,7 +167,7 @@ def manager() -> Plugins:
             continue
         try:
             plugins.admit(entry.load(), entry.name)
-        except Exception as error:  # noqa: BLE001 - one broken plugin must not take the others down
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - it must not take the others down
             reason = error if isinstance(error, UsageError) else one_line(error)
             plugins.refusals.append(f"plugin {entry.name!r} was not loaded: {reason}")
             LOG.warning("%s", plugins.refusals[-1])

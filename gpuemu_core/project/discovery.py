@@ -7,6 +7,7 @@ import collections
 import contextlib
 import importlib.machinery
 import itertools
+import json
 import sys
 import warnings
 from collections.abc import Iterator
@@ -22,7 +23,6 @@ MAX_FILES = 20_000
 _MAX_FILE_BYTES = 4 << 20
 _MOST_HOPS = 3
 _MOST_FOREIGN_FILES = 5000
-HOW_TO_INCLUDE = "add it to `kernels` in [tool.gpuemu] if it is yours"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def find_by_name(settings: Settings, name: str) -> Found:
         ):
             raise UsageError(
                 f"{name!r} is only in {relative(place, settings.root)}, which is {reason}; "
-                f"name it as {found.target(settings.root)}, or {HOW_TO_INCLUDE}"
+                f'name it as {found.target(settings.root)}, or list its folder in `kernels`, beside "."'
             )
     everything = [each for path in paths for each in _definitions(path, b"def ")]
     names = [each.name for each in everything if each.decorated] or [each.name for each in everything]
@@ -78,6 +78,12 @@ def unsearched(settings: Settings) -> dict[str, str]:
         if len(files) >= _MOST_FOREIGN_FILES
         or any(each.decorated for path in files for each in _definitions(path, b"validate"))
     }
+
+
+def not_searched(place: str, reason: str) -> str:
+    """With the dot, since a list of that place alone would leave out the rest of the project."""
+    listed = json.dumps([".", place], ensure_ascii=False)
+    return f"not searched: {place} is {reason}; if it is yours, set kernels = {listed} in [tool.gpuemu]"
 
 
 def foreign_places(settings: Settings) -> dict[Path, str]:

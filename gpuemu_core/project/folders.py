@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import os
 import re
 import subprocess
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from gpuemu_core.base.files import project_root
+
 _SKIPPED = frozenset({"__pycache__", "build", "dist", "node_modules", "site-packages"})
 _VENDORED = re.compile(r"_?(third|3rd)[-_]?party|_?vendor(ed)?|extern(als?)?|deps|submodules", re.IGNORECASE)
 _SUBMODULE = re.compile(r'^\s*path\s*=\s*"?(.+?)"?\s*$', re.MULTILINE)
+_BUILDERS = ("gpuemu", "poetry")  # whose table makes a project without [project]
 _ANY_FILE = "a-name-that-no-rule-knows.py"
 _IGNORED = "ignored by git"
+SUBMODULE = "a submodule"
 
 
 class Walk:
@@ -75,20 +81,38 @@ class _Repository:
 
     def foreign(self, folder: Path) -> str | None:
         if folder in self._submodules or os.path.isfile(folder / ".git"):
-            return "a submodule"
-        if os.path.exists(folder / ".git") or _has_settings(folder) or self._is_a_distribution(folder):
+            return SUBMODULE
+        if os.path.exists(folder / ".git") or (self._is_a_project(folder) and folder not in self._members):
             return "another project"
         return _IGNORED if self.ignores(folder, is_folder=True) else None
 
     def ignores(self, path: Path, *, is_folder: bool = False) -> bool:
         return self._heeds_rules and self._matches(path, is_folder=is_folder) and path not in self._tracked
 
-    def _is_a_distribution(self, folder: Path) -> bool:
-        """A setup.py alone often builds one of the project's own extensions."""
-        if not any(os.path.isfile(folder / name) for name in ("setup.py", "setup.cfg")):
-            return False
+    def _is_a_project(self, folder: Path) -> bool:
+        if _has_settings(folder):
+            settings = _settings(folder)
+            # Packages keep such a file for their formatter alone.
+            if settings.keys() != {"tool"} or any(_table(settings, "tool", n) is not None for n in _BUILDERS):
+                return True
+        # Any one of these alone is common in a project's own folders: a setup.py may build an extension.
+        has_setup = any(os.path.isfile(folder / name) for name in ("setup.py", "setup.cfg"))
         is_vendored = any(map(_VENDORED.fullmatch, folder.relative_to(self._start).parts))
-        return is_vendored or any(any(folder.glob(name)) for name in ("LICEN[CS]E*", "COPYING*", "PKG-INFO"))
+        if has_setup == is_vendored:
+            return has_setup
+        return any(any(folder.glob(name)) for name in ("LICEN[CS]E*", "COPYING*", "PKG-INFO"))
+
+    @functools.cached_property
+    def _members(self) -> set[Path]:
+        """The packages of a workspace, which its root declares to be its own."""
+        root = project_root(self._start)
+        workspace = _table(_settings(root), "tool", "uv", "workspace") or {}
+
+        def matching(key: str) -> set[Path]:
+            patterns = workspace.get(key) if isinstance(workspace.get(key), list) else []
+            return {root / name for each in patterns or () for name in glob.glob(str(each), root_dir=root)}
+
+        return matching("members") - matching("exclude")
 
     def _matches(self, path: Path, *, is_folder: bool = False) -> bool:
         """The last rule for the path itself decides, in the nearest .gitignore that has one."""
@@ -134,6 +158,19 @@ def _rules_in(folder: Path) -> list[tuple[Any, bool]]:
 
 def _has_settings(folder: Path) -> bool:
     return os.path.isfile(folder / "pyproject.toml")
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_text(folder / "pyproject.toml"))
+    except tomllib.TOMLDecodeError:
+        return {}
+
+
+def _table(settings: Any, *keys: str) -> dict[str, Any] | None:
+    for key in keys:
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    return settings if isinstance(settings, dict) else None
 
 
 def _text(path: Path) -> str:

@@ -110,4 +110,4 @@ def _show_json(value: object, **more: object) -> None:
 
 
 def _say(line: str) -> None:
-    show(line, sys.stderr)
+    show(line, on_stderr=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import io
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +12,12 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from _csv import Reader
 
-QUOTING_DELIMITERS = ("\t", ";", "|", ",", "\N{FULLWIDTH SEMICOLON}", "\N{FULLWIDTH COMMA}")
-COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")  # a spreadsheet's #DIV/0! is a bad value, not a comment
+_WIDE_DELIMITERS = "\N{FULLWIDTH SEMICOLON}\N{FULLWIDTH VERTICAL LINE}\N{FULLWIDTH COMMA}"
+QUOTING_DELIMITERS = ("\t", ";", "|", ",", *_WIDE_DELIMITERS)
+_BETWEEN_WIDE_MARKS = re.compile(f"[^{_WIDE_DELIMITERS}\N{FULLWIDTH QUOTATION MARK}]+")
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")  # a spreadsheet's #DIV/0! is a bad value, not a comment
 PASTED = ("```", "// ")  # begin the lines that pasting from a chat or an editor adds
-_FILLER = ' \t"-=\N{NO-BREAK SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}' + "".join(
-    QUOTING_DELIMITERS
-)
+_FILLER = ' \f"-=\N{ZERO WIDTH NO-BREAK SPACE}' + "".join(QUOTING_DELIMITERS)
 _LONGEST_CELL = 2**31 - 1  # A logged prompt can pass csv's own limit, and the file has one already.
 
 Record = tuple[int, str]  # with the number of its first line
@@ -25,32 +26,42 @@ Row = tuple[int, list[str]]
 
 class Records(NamedTuple):
     kept: list[Record]
-    unclosed: int | None = None  # the line of a quote that never ends
+    has_stray_quote: bool = False
+
+
+def normalised(text: str) -> str:
+    """But for the full-width marks of prose, which would become delimiters and quotes."""
+    return _BETWEEN_WIDE_MARKS.sub(lambda part: unicodedata.normalize("NFKC", part[0]), text)
+
+
+def is_remark(line: str) -> bool:
+    return line.startswith(PASTED) or bool(_COMMENT.match(line))
 
 
 def plain(text: str) -> str:
-    """Only for a cell: in a whole file, this would turn full-width marks into delimiters and quotes."""
     return unicodedata.normalize("NFKC", text).strip()
 
 
 def split_records(lines: Sequence[str], delimiter: str | None) -> Records:
     """Those that have content. Without a delimiter, a whole line may be quoted."""
-    mark = delimiter if delimiter in QUOTING_DELIMITERS else "\0"
+    mark = delimiter if delimiter and delimiter in QUOTING_DELIMITERS else "\0"
     csv.field_size_limit(_LONGEST_CELL)
     if sum(1 for _ in _reader([*lines, ""], mark)) > len(lines):  # the usual file, quickly
         return Records([record for record in enumerate(lines, 1) if _has_content(record[1])])
-    found, unclosed, start = [], None, 0
+    found, has_stray_quote, start = [], False, 0
     while start < len(lines):
         text, end = lines[start], start + 1
-        if '"' in text and not unclosed and not _is_remark(text, mark):
+        # A remark's quotes mean nothing, but `#` alone is the name of many a first column.
+        if '"' in text and (not is_remark(text) or text.startswith(f"#{mark}")):
             if count := _lines_of_record(lines, start, mark):
                 text = "\n".join(lines[start : (end := start + count)])
             else:
-                unclosed = start + 1
+                has_stray_quote = True
+                text = text if mark == "\0" else _with_literal_quotes(text, mark)
         if _has_content(text):
             found.append((start + 1, text))
         start = end
-    return Records(found, unclosed)
+    return Records(found, has_stray_quote)
 
 
 def split_cells(records: Sequence[Record], delimiter: str | None) -> Iterator[Row]:
@@ -74,7 +85,7 @@ def split_body(records: Sequence[Record], delimiter: str | None) -> Iterator[Row
 
 
 def _has_content(text: str) -> bool:
-    return bool(text.strip(_FILLER) or text.strip() == "-") and not text.startswith(PASTED)
+    return bool(text.strip(_FILLER) or text.strip() == "-")
 
 
 def _lines_of_record(lines: Sequence[str], start: int, delimiter: str) -> int | None:
@@ -91,9 +102,10 @@ def _lines_of_record(lines: Sequence[str], start: int, delimiter: str) -> int | 
     return reader.line_num
 
 
-def _is_remark(line: str, delimiter: str) -> bool:
-    """Its quotes mean nothing. `#` alone is the name of many a first column."""
-    return line.startswith(PASTED) or (bool(COMMENT.match(line)) and not line.startswith(f"#{delimiter}"))
+def _with_literal_quotes(line: str, delimiter: str) -> str:
+    """As a program that knows no quoting meant it."""
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="").writerow(line.split(delimiter))
+    return text.getvalue()
 
 
 def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Reader:

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 
 from gpuemu_core.sdk.basics import UsageError, unknown
 from gpuemu_numa.rows import (
-    COMMENT,
     PASTED,
     QUOTING_DELIMITERS,
     Record,
     Records,
     Row,
+    is_remark,
+    normalised,
     plain,
     split_body,
     split_cells,
@@ -55,13 +56,14 @@ def read_column(text: str, wanted: str | None) -> Column:
         return column
     if re.search(r"Value\s+Percentile\s+TotalCount", text[:20000]):
         raise UsageError("this is a table of percentiles; give the samples or the HdrHistogram log instead")
-    delimiter, width, (lines, unclosed) = _layout(text)
-    if unclosed:
-        raise UsageError(f"line {unclosed} opens a quote that does not close at the end of a cell")
-    if not (body := _uncommented(lines)):
+    delimiter, width, (records, _) = _layout(normalised(text))
+    lines = [record for record in records if not record[1].startswith(PASTED)]
+    if not (body := [record for record in lines if not is_remark(record[1])]):
         raise UsageError("it holds no latencies" if lines else "it is empty")
     if (delimiter, width) == (",", 2) and _decimal_commas([plain(line) for _, line in lines[:_LAYOUT_LINES]]):
         delimiter, width = None, 1
+    if delimiter and delimiter in QUOTING_DELIMITERS:
+        _refuse_doubtful_rows((record for record in records if record[0] >= body[0][0]), delimiter, width)
     start = _first_data_row(body, delimiter, width)
     above = [(number, line.lstrip("# ")) for number, line in lines if number < body[start][0]]
     headers = [cells for _, cells in split_cells(above, delimiter)]
@@ -76,8 +78,22 @@ def without_pasted(text: str) -> str:
     return re.sub(rf"(?m)^(?:{'|'.join(PASTED)}).*", "", text)
 
 
-def _uncommented(records: Sequence[Record]) -> list[Record]:
-    return [(number, line) for number, line in records if not COMMENT.match(line)]
+def _refuse_doubtful_rows(records: Iterable[Record], delimiter: str, width: int) -> None:
+    """A text column may hold anything, and a guess about it would drop samples in silence."""
+
+    def are_like_rows(text: str) -> bool:
+        rows = [line.split(delimiter) for line in text.split("\n")]
+        columns = zip(*rows, strict=True) if all(len(cells) == width for cells in rows) else ()
+        return any(all(_is_number(cell.strip()) for cell in column) for column in columns)
+
+    for number, text in records:
+        if "\n" in text and are_like_rows(text):
+            raise UsageError(
+                f"the quote on line {number} joins lines that look like rows; "
+                "remove it if it is a stray one, or save the latencies alone"
+            )
+        if is_remark(text) and are_like_rows(text) and not _is_number(text.split(delimiter)[0].strip("#/ ")):
+            raise UsageError(f"line {number} could be a comment or a row; quote its first cell, or delete it")
 
 
 def _is_number(cell: str) -> bool:
@@ -89,18 +105,18 @@ def _layout(text: str) -> tuple[str | None, int, Records]:
     """The delimiter that splits most rows of numbers alike, the number of cells that it gives, and the records."""
     lines = text.rstrip("\x1a\n").split("\n")
     undelimited = functools.cache(lambda: split_records(lines, None))
-    best: tuple[tuple[float, bool], str, int, Records] | None = None
+    best: tuple[tuple[bool, float], str, int, Records] | None = None
     for delimiter in filter(text.__contains__, (*QUOTING_DELIMITERS, " ")):
         if best and delimiter == " ":
             break
         records = split_records(lines, delimiter) if '"' in text else undelimited()
-        last = (each for each in reversed(records.kept) if not COMMENT.match(each[1]))
+        last = (each for each in reversed(records.kept) if not is_remark(each[1]))
         numbered = [each for each in itertools.islice(last, _LAYOUT_LINES) if re.search(r"\d", each[1])][::-1]
         if width := _usual_width(numbered, delimiter):
             # A quoted cell may hold a table of its own, whose delimiter leaves the quotes unexplained.
-            share = 0 if records.unclosed else _share_of_quotes_read(numbered, delimiter)
+            share = 0 if records.has_stray_quote else _share_of_quotes_read(numbered, delimiter)
             top = (cells for _, cells in split_cells(records.kept[:_MAX_TITLE_LINES], delimiter))
-            fit = share, any(len(cells) == width and any(map(_names_latency, cells)) for cells in top)
+            fit = any(len(cells) == width and any(map(_names_latency, cells)) for cells in top), share
             best = (fit, delimiter, width, records) if best is None or fit > best[0] else best
     return best[1:] if best else (None, 1, undelimited())
 

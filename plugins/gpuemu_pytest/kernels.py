@@ -10,7 +10,15 @@ from typing import Any
 import pytest
 
 from gpuemu_core.sdk.basics import NO_SCHEMA, UsageError, inert, inert_lines
-from gpuemu_core.sdk.campaigns import OVERRIDES, Worker, discover, drive, load_settings, unsearched
+from gpuemu_core.sdk.campaigns import (
+    OVERRIDES,
+    Worker,
+    discover,
+    drive,
+    load_settings,
+    not_searched,
+    unsearched,
+)
 from gpuemu_core.sdk.kernels import Job
 
 _MARK = ("gpuemu", "kernel")
@@ -46,7 +54,7 @@ class KernelTests:
             message = f"gpuemu: NOT A PASS: --gpuemu-kernels checked nothing, as each kernel has {NO_SCHEMA}"
             terminalreporter.write_line(message, red=True)
         for place, why in unsearched(load_settings()).items() if self._outcomes else ():
-            terminalreporter.write_line(inert(f"gpuemu: not searched: {place} is {why}"))
+            terminalreporter.write_line(inert(f"gpuemu: {not_searched(place, why)}"))
 
     # First, so that -k and -m select among these too.
     @pytest.hookimpl(tryfirst=True)
@@ -55,7 +63,10 @@ class KernelTests:
             settings = load_settings()
             found = discover(settings)
             if not found:
-                raise UsageError(f"--gpuemu-kernels found no @gpuemu.validate under {settings.root}")
+                left_out = "".join(f"; {not_searched(*each)}" for each in unsearched(settings).items())
+                raise UsageError(
+                    f"--gpuemu-kernels found no @gpuemu.validate under {settings.root}{left_out}"
+                )
         options = settings.campaign_options(**OVERRIDES)
         for kernel in found:
             file, _, name = kernel.target(settings.root).rpartition(":")

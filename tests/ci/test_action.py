@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,24 @@ def test_no_kernel_meets_the_key(project, cli, job, key, tmp_path, monkeypatch):
     assert not Path("/proc", Path("daemon").read_text().strip()).exists()
     report = tmp_path / "artifacts/gpuemu/report.html"
     assert cli("verify", report, "--key", tmp_path / "key.pub", "--require-pass")[0] == 0
+
+
+def test_signing_loads_no_plugin(project, job, tmp_path, key):
+    project.kernels(good=GOOD)
+    folder = job(args="--output mine.json").outputs["folder"]
+    assert Path("mine.json").read_bytes() == Path(folder, "result.json").read_bytes()
+    script = (
+        f"import runpy; assert runpy.run_path({str(REPOSITORY / 'action/main.py')!r})['sign']() == 0\n"
+        "from gpuemu_core.plugin.hooks import manager; assert not manager.cache_info().currsize"
+    )
+    given = {
+        "INPUT_SIGNING_KEY": key,
+        "INPUT_FOLDER": folder,
+        "GITHUB_OUTPUT": os.devnull,
+        "RUNNER_TEMP": tmp_path,
+    }
+    subprocess.run([sys.executable, "-c", script], env={**os.environ, **given}, check=True)
+    assert "<!-- dsse" in Path(folder, "report.html").read_text()
 
 
 def test_a_bad_key_fails_the_job_and_keeps_the_result(project, job, tmp_path):

@@ -74,6 +74,11 @@ def test_nor_is_output_that_cannot_be_written():
     assert ended[1].returncode == 3 and b"No space left" in ended[1].stderr
 
 
+def test_closed_streams_change_no_status():
+    done = subprocess.run(["sh", "-c", '"$0" fuzz absent.py:k 2>&-', COMMAND], capture_output=True)
+    assert (done.returncode, done.stdout) == (2, b"")
+
+
 def test_the_run_on_the_lowest_versions_has_them():
     floors = runpy.run_path(str(Path(__file__).parents[2] / ".ci/floors.py"))["floors"]()
     pairs = [(Version(importlib.metadata.version(name)), Version(floor)) for name, floor in floors.items()]

@@ -13,6 +13,8 @@ from typing import TextIO
 from gpuemu_core.base.text import visible
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.ci.outputs.text import details, log, now_passes
+from gpuemu_core.project.discovery import not_searched
+from gpuemu_core.project.folders import SUBMODULE
 
 # GitHub drops a step's whole summary past 1 MiB.
 MAX_SUMMARY_BYTES = 900_000
@@ -62,6 +64,9 @@ def _annotations(run: Run, root: Path) -> Iterator[str]:
 
     for objection in run.objections:
         yield _command("error", [objection], title="gpuemu ci")
+    for left_out, why in run.unsearched.items():
+        if why != SUBMODULE:  # The others may be the project's own, and nobody reads a green job's log.
+            yield _command("warning", [not_searched(left_out, why)], title="gpuemu ci")
     for entry in run.by_urgency:
         level = "warning" if entry.now_passes else "error" if entry.is_unchecked else _LEVELS[entry.status]
         title = f"{LABELS[entry.status]} {entry.name}"

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 
 from gpuemu_core.base.text import show, visible
 from gpuemu_core.ci.model import LABELS, Entry, Run
 from gpuemu_core.model import groups, unreached
-from gpuemu_core.project.discovery import HOW_TO_INCLUDE
+from gpuemu_core.project.discovery import not_searched
 
 _SHOWN_FINDINGS = 20
 _INDENT = "    "
 
 
 def log(line: str) -> None:
-    show(visible(line), sys.stderr)
+    show(visible(line), on_stderr=True)
 
 
 def render(run: Run) -> str:
@@ -24,7 +23,7 @@ def render(run: Run) -> str:
         lines.append(f"{LABELS[entry.status]:<6} {entry.id}  {entry.message}")
         lines += [_INDENT + line for line in details(entry)]
     lines += groups.next_steps([case for entry in run.entries for case in entry.failures], lines)
-    lines += [f"not searched: {place} is {why}; {HOW_TO_INCLUDE}" for place, why in run.unsearched.items()]
+    lines += [not_searched(place, why) for place, why in run.unsearched.items()]
     lines += [f"problem: {objection}" for objection in run.objections]
     lines.append(f"{run.verdict}: {run.tally} in {run.seconds:.1f} s")
     return "\n".join(map(visible, lines))

@@ -129,5 +129,5 @@ def _show(error: Exception) -> bool:
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     if isinstance(error, ImportError) and not report.stack:
         return False
-    show("".join(report.format()).rstrip("\n"), sys.stderr)
+    show("".join(report.format()).rstrip("\n"), on_stderr=True)
     return True

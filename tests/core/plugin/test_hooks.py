@@ -26,6 +26,16 @@ class Unmarked:
         return []
 
 
+class Both:
+    def gpuemu_opps(self):
+        return []
+
+
+class Exits:
+    def __init__(self):
+        raise SystemExit(1)
+
+
 class WrongArgument:
     @gpuemu.hookimpl
     def gpuemu_ci_gates(self, folder):
@@ -67,6 +77,8 @@ def install(monkeypatch):
         (Misspelt, "unknown hook 'gpuemu_opps'; did you mean 'gpuemu_ops'?"),
         (WithoutPrefix, "unknown hook 'lint_rules'; did you mean 'gpuemu_lint_rules'?"),
         (Unmarked, "'gpuemu_lint_rules' is not marked"),
+        (Both, "'gpuemu_opps' is not marked"),
+        (Exits, "SystemExit"),
         (WrongArgument, "gpuemu_ci_gates(folder)"),
     ],
 )

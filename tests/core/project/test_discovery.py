@@ -1,6 +1,7 @@
 """Where the search for kernels stops, and that it says so."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -36,6 +37,8 @@ def mixed(project):
     ("files", "left_out"),
     [
         ({"a/b/pyproject.toml": ""}, {"a/b": NESTED}),
+        ({"a/pyproject.toml": "[project]\n[tool.black]"}, {"a": NESTED}),
+        ({"a/pyproject.toml": "[tool.gpuemu]"}, {"a": NESTED}),
         ({"a/.git/HEAD": ""}, {"a": NESTED}),
         ({"a/b/setup.py": "", "a/b/LICENSE.txt": ""}, {"a/b": NESTED}),
         ({"a/b/.git": "gitdir: ../../.git/modules/b"}, {"a/b": SUBMODULE}),
@@ -60,6 +63,9 @@ def test_other_peoples_folders_are_left_out_and_named(mixed, files, left_out):
     "files",
     [
         {"a/b/setup.py": ""},
+        {"a/b/LICENSE": ""},
+        {"a/pyproject.toml": "[tool.black]\nline-length = 100"},
+        {"a/b/pyproject.toml": "[project]", "pyproject.toml": '[tool.uv.workspace]\nmembers = ["./a/*"]'},
         {".gitignore": "/b\nk.py\n*.pyc"},
         {".gitignore": "b/", "a/.gitignore": "!b/"},
         {".gitignore": "*\n!*/\n!*.py"},
@@ -72,9 +78,10 @@ def test_the_projects_own_folders_are_still_searched(mixed, files):
     assert found() == ["mine", "theirs"]
 
 
-def test_a_vendored_setup_py_is_another_project(project):
+@pytest.mark.parametrize("marker", ["setup.py", "LICENSE"])
+def test_a_vendored_copy_is_another_project(project, marker):
     project.kernels("third_party/x/k.py", theirs=TAIL)
-    project.write("third_party/x/setup.py", "")
+    project.write(f"third_party/x/{marker}", "")
     assert found() == []
 
 
@@ -144,6 +151,13 @@ def test_every_command_keeps_to_the_project(mixed, cli):
     assert "a is another project" in json.loads(cli("init", "--json")[1])["next_steps"][0]
     written = Path("tests/test_gpuemu_kernels.py").read_text()
     assert "k.py:mine" in written and "theirs" not in written
+
+
+def test_following_the_advice_loses_no_kernel(mixed, cli, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    mixed.write("a/pyproject.toml", "")
+    mixed.settings(re.search(r"::warning .*set (kernels = .*) in", cli("ci")[1])[1])
+    assert found() == ["mine", "theirs"]
 
 
 def test_a_nested_project_still_counts_among_the_sources(mixed):

@@ -1,0 +1,3 @@
+from gpuemu_start import main
+
+main()
