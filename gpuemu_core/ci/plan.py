@@ -20,7 +20,7 @@ from gpuemu_core.ci.model import SKIPPED, Entry
 from gpuemu_core.model.options import Job
 from gpuemu_core.plugin.ci import Gate
 from gpuemu_core.plugin.hooks import hook, refused_plugins
-from gpuemu_core.project.discovery import Found, discover, foreign_places, source_files, unsearched
+from gpuemu_core.project.discovery import Found, Sources, kernels_in, sources
 from gpuemu_core.project.settings import SINGULARS, Settings
 from gpuemu_core.project.targets import is_file_target, portable
 from gpuemu_core.reproduce import job_for
@@ -80,8 +80,8 @@ def make_plan(
     settings: Settings, config: Config, given: Mapping[str, Any], store: Store, shard: tuple[int, int]
 ) -> Plan:
     """`given` are the campaign options from the command line."""
-    files = list(source_files(settings))
-    tasks = _with_listed(list(_discovered(settings, files)), config)
+    project = sources(settings)
+    tasks = _with_listed(list(_discovered(settings, project.files)), config)
     tasks = [_with_job(task, settings, config, given) for task in tasks]
     problems = [] if any(task.job for task in tasks) else [NO_KERNELS]
     problems += [f"checks may be missing, since {refusal}" for refusal in refused_plugins()]
@@ -91,26 +91,26 @@ def make_plan(
     _refuse_unknown_names(tasks, config)
     planned = [task.entry.id for task in tasks]
     jobs = [[task.entry.id, task.job and task.job.to_json()] for task in tasks]
-    sources = hash_sources(settings.root, files)
+    hashes = hash_sources(settings.root, project.files)
     identity = {
         "gpuemu": importlib.metadata.version("gpuemu"),
-        "sources": digest(sources),
+        "sources": digest(hashes),
         "options": digest(jobs),
     }
 
     # Runners need not hold the same store, so each replays all that it has of kernels that are not planned.
-    tasks, strays = _with_stored(tasks, store, given, _scope(settings, files))
+    tasks, strays = _with_stored(tasks, store, given, _scope(settings, project))
     mine = [_marked(task, config) for task in [*tasks[shard[0] - 1 :: shard[1]], *strays]]
-    return Plan(mine, planned, problems, sources, identity, unsearched(settings))
+    return Plan(mine, planned, problems, hashes, identity, project.unsearched())
 
 
-def _scope(settings: Settings, files: Sequence[Path]) -> Scope:
-    own, foreign = {portable(file) for file in files}, foreign_places(settings)
+def _scope(settings: Settings, project: Sources) -> Scope:
+    own = {portable(file) for file in project.files}
 
     def exclusion(source: str) -> str | None:
         if source in own:
             return None
-        for place, reason in foreign.items():
+        for place, reason in project.left_out.items():
             if (settings.root / source).is_relative_to(place):
                 return f"{source} is not the project's: {relative(place, settings.root)} is {reason}"
         return f"{source} is outside `kernels` in [tool.gpuemu]" if settings.kernels else None
@@ -128,7 +128,7 @@ def _discovered(settings: Settings, files: Sequence[Path]) -> Iterator[Task]:
     for path in files:
         try:
             with path.open("rb"):
-                found = discover(replace(settings, kernels=(str(path),)))
+                found = kernels_in(path)
         except (UsageError, OSError) as error:
             if path.exists():  # A dangling link hides nothing.
                 file = relative(path, settings.root)
@@ -286,7 +286,7 @@ def _canonical(target: str) -> str:
 def hash_sources(root: Path, kernel_files: Sequence[Path]) -> dict[str, str]:
     """Every Python file, even of nested projects, since a kernel may import any of them."""
     try:
-        files = {*source_files(Settings(root), only_own=False), *kernel_files}
+        files = {*sources(Settings(root), only_own=False).files, *kernel_files}
     except UsageError:
         files = set(kernel_files)  # Too many to read.
     hashes = {}

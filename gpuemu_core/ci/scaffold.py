@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuemu_core.base.errors import UsageError
 from gpuemu_core.base.files import read_text, read_toml
-from gpuemu_core.project.discovery import discover, not_searched, unsearched
+from gpuemu_core.project.discovery import not_searched, sources
 from gpuemu_core.project.settings import Settings
 
 TEST = "tests/test_gpuemu_kernels.py"
@@ -100,8 +100,8 @@ def initialise(settings: Settings, action: str | None) -> Scaffold:
     action = _installed_from() or LOCAL_ACTION if action is None else action
     if not re.fullmatch(r"\./[\w./-]*|\w[\w.-]*/[\w./-]+@[\w./-]+", action, re.ASCII):
         raise UsageError(f"--action must be OWNER/REPOSITORY@REF or ./FOLDER, not {action!r}")
-    root, left_out = settings.root, unsearched(settings)
-    targets = [found.target(root) for found in discover(settings) if not found.is_launched]
+    root, project = settings.root, sources(settings)
+    targets = [found.target(root) for found in project.kernels() if not found.is_launched]
     listed = "\n".join(f"    {json.dumps(target, ensure_ascii=False)}," for target in targets)
     # GitHub reads workflows only at the top of a repository.
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
@@ -121,7 +121,7 @@ def initialise(settings: Settings, action: str | None) -> Scaffold:
     except OSError as error:
         raise UsageError(f"cannot write {error.filename or root}: {error.strerror}") from None
 
-    steps = [not_searched(place, why) for place, why in left_out.items()]
+    steps = [not_searched(place, why) for place, why in project.unsearched().items()]
     if not targets:
         steps.append('Decorate a kernel, as in @gpuemu.validate("softmax"); `gpuemu ops` lists the ops')
     if done[top / WORKFLOW] and action == LOCAL_ACTION and not (top / action).exists():

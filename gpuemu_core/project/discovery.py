@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import collections
 import contextlib
 import importlib.machinery
 import itertools
@@ -37,15 +36,42 @@ class Found:
         return f"{relative(self.path, root)}:{self.name}"
 
 
-def discover(settings: Settings) -> list[Found]:
-    """Every kernel that is decorated. Raises UsageError for a file that may hide one."""
-    found = [each for path in source_files(settings) for each in _definitions(path, b"validate", strict=True)]
-    return [each for each in found if each.decorated]
+@dataclass(frozen=True)
+class Sources:
+    """What one walk of a project finds."""
+
+    root: Path
+    files: list[Path]
+    left_out: dict[Path, str]  # the folders and files that are not searched, each with the reason
+
+    def kernels(self) -> list[Found]:
+        """Every one that is decorated. Raises UsageError for a file that may hide one."""
+        return [each for path in self.files for each in kernels_in(path)]
+
+    def unsearched(self) -> dict[str, str]:
+        """What was left out though it may hold decorated kernels, each with the reason."""
+        return {
+            relative(place, self.root): reason
+            for place, reason, files in self.foreign_files()
+            if len(files) >= _MOST_FOREIGN_FILES
+            or any(each.decorated for path in files for each in _definitions(path, b"validate"))
+        }
+
+    def foreign_files(self) -> Iterator[tuple[Path, str, list[Path]]]:
+        own = set(self.files)
+        for place, reason in self.left_out.items():
+            files = (path for path in Walk(place, only_own=False) if path not in own)
+            yield place, reason, list(itertools.islice(files, _MOST_FOREIGN_FILES))
+
+
+def kernels_in(path: Path) -> list[Found]:
+    return [each for each in _definitions(path, b"validate", strict=True) if each.decorated]
 
 
 def find_by_name(settings: Settings, name: str) -> Found:
     """A decorated kernel of that name, or failing that any top-level function."""
-    paths = list(source_files(settings))
+    project = sources(settings)
+    paths = project.files
     matches = [each for path in paths for each in _definitions(path, name.encode()) if each.name == name]
     matches = [each for each in matches if each.decorated] or matches
     if len(matches) > 1:
@@ -55,7 +81,7 @@ def find_by_name(settings: Settings, name: str) -> Found:
         return matches[0]
     for path in paths:
         _definitions(path, f"def {name}(".encode(), strict=True)
-    for place, reason, files in _foreign(settings):
+    for place, reason, files in project.foreign_files():
         for found in (
             each for path in files for each in _definitions(path, name.encode()) if each.name == name
         ):
@@ -70,53 +96,25 @@ def find_by_name(settings: Settings, name: str) -> Found:
     raise unknown("kernel", name, names)
 
 
-def unsearched(settings: Settings) -> dict[str, str]:
-    """What was left out though it may hold decorated kernels, each with the reason."""
-    return {
-        relative(place, settings.root): reason
-        for place, reason, files in _foreign(settings)
-        if len(files) >= _MOST_FOREIGN_FILES
-        or any(each.decorated for path in files for each in _definitions(path, b"validate"))
-    }
-
-
 def not_searched(place: str, reason: str) -> str:
     """With the dot, since a list of that place alone would leave out the rest of the project."""
     listed = json.dumps([".", place], ensure_ascii=False)
     return f"not searched: {place} is {reason}; if it is yours, set kernels = {listed} in [tool.gpuemu]"
 
 
-def foreign_places(settings: Settings) -> dict[Path, str]:
-    """The folders and files that are not searched, each with the reason."""
-    walks = _walks(settings, only_own=True)
-    collections.deque(itertools.chain(*walks), maxlen=0)
+def sources(settings: Settings, *, only_own: bool = True) -> Sources:
+    files: dict[Path, None] = {}
+    walks = [Walk(_locate(settings.root, entry), only_own=only_own) for entry in settings.kernels or (".",)]
+    for path in itertools.chain(*walks):
+        files[path] = None
+        if len(files) > MAX_FILES:
+            raise UsageError(
+                f"more than {MAX_FILES:,} Python files under {settings.root}; "
+                "say where to look with `kernels` in [tool.gpuemu], or name file.py:function"
+            )
     starts = {walk.start for walk in walks}
-    return {place: why for walk in walks for place, why in walk.left_out.items() if place not in starts}
-
-
-def _foreign(settings: Settings) -> Iterator[tuple[Path, str, list[Path]]]:
-    own = set(source_files(settings))
-    for place, reason in foreign_places(settings).items():
-        files = (path for path in Walk(place, only_own=False) if path not in own)
-        yield place, reason, list(itertools.islice(files, _MOST_FOREIGN_FILES))
-
-
-def _walks(settings: Settings, *, only_own: bool) -> list[Walk]:
-    return [Walk(_locate(settings.root, entry), only_own=only_own) for entry in settings.kernels or (".",)]
-
-
-def source_files(settings: Settings, *, only_own: bool = True) -> Iterator[Path]:
-    seen: set[Path] = set()
-    for walk in _walks(settings, only_own=only_own):
-        for path in walk:
-            if path not in seen:
-                seen.add(path)
-                yield path
-            if len(seen) > MAX_FILES:
-                raise UsageError(
-                    f"more than {MAX_FILES:,} Python files under {settings.root}; "
-                    "say where to look with `kernels` in [tool.gpuemu], or name file.py:function"
-                )
+    left_out = {place: why for walk in walks for place, why in walk.left_out.items() if place not in starts}
+    return Sources(settings.root, list(files), left_out)
 
 
 def _locate(root: Path, entry: str) -> Path:

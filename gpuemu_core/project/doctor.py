@@ -7,7 +7,7 @@ import os
 from gpuemu_core.base.errors import one_line
 from gpuemu_core.base.versions import base_versions
 from gpuemu_core.plugin.hooks import Capability, manager, refused_plugins
-from gpuemu_core.project.discovery import discover, unsearched
+from gpuemu_core.project.discovery import sources
 from gpuemu_core.project.probes import probed
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.store.failures import Store
@@ -26,9 +26,9 @@ def capabilities() -> list[Capability]:
 
 
 def _project() -> str:
-    settings = load_settings()
-    left_out = "".join(f"; not searched: {place} ({why})" for place, why in unsearched(settings).items())
-    return f"{len(discover(settings))} decorated kernels under {settings.root}{left_out}"
+    project = sources(load_settings())
+    left_out = "".join(f"; not searched: {place} ({why})" for place, why in project.unsearched().items())
+    return f"{len(project.kernels())} decorated kernels under {project.root}{left_out}"
 
 
 def _store() -> Capability:

@@ -22,7 +22,7 @@ from gpuemu_core.plugin.ci import (
     GateResult,
     LaneFactory,
 )
-from gpuemu_core.project.discovery import discover, not_searched, unsearched
+from gpuemu_core.project.discovery import not_searched, sources
 from gpuemu_core.project.settings import load_settings
 from gpuemu_core.project.targets import load_op, load_target, resolve_target
 from gpuemu_core.run.subject import Subject, prepare

@@ -13,11 +13,10 @@ from gpuemu_core.sdk.basics import NO_SCHEMA, UsageError, inert, inert_lines
 from gpuemu_core.sdk.campaigns import (
     OVERRIDES,
     Worker,
-    discover,
     drive,
     load_settings,
     not_searched,
-    unsearched,
+    sources,
 )
 from gpuemu_core.sdk.kernels import Job
 
@@ -53,7 +52,7 @@ class KernelTests:
         if self._outcomes == {"skipped"}:
             message = f"gpuemu: NOT A PASS: --gpuemu-kernels checked nothing, as each kernel has {NO_SCHEMA}"
             terminalreporter.write_line(message, red=True)
-        for place, why in unsearched(load_settings()).items() if self._outcomes else ():
+        for place, why in sources(load_settings()).unsearched().items() if self._outcomes else ():
             terminalreporter.write_line(inert(f"gpuemu: {not_searched(place, why)}"))
 
     # First, so that -k and -m select among these too.
@@ -61,9 +60,10 @@ class KernelTests:
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         with as_usage_error():
             settings = load_settings()
-            found = discover(settings)
+            project = sources(settings)
+            found = project.kernels()
             if not found:
-                left_out = "".join(f"; {not_searched(*each)}" for each in unsearched(settings).items())
+                left_out = "".join(f"; {not_searched(*each)}" for each in project.unsearched().items())
                 raise UsageError(
                     f"--gpuemu-kernels found no @gpuemu.validate under {settings.root}{left_out}"
                 )

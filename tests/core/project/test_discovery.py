@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuemu_core.project.discovery import discover, source_files, unsearched
+from gpuemu_core.project.discovery import sources
 from gpuemu_core.project.folders import Walk
 from gpuemu_core.project.settings import Settings, load_settings
 from tests.ci.support import GOOD, TAIL, statuses
@@ -23,7 +23,7 @@ def git(*arguments, cwd="."):
 
 
 def found():
-    return [each.name for each in discover(load_settings())]
+    return [each.name for each in sources(load_settings()).kernels()]
 
 
 @pytest.fixture
@@ -54,9 +54,9 @@ def mixed(project):
 def test_other_peoples_folders_are_left_out_and_named(mixed, files, left_out):
     for name, text in files.items():
         mixed.write(name, text)
-    assert found() == ["mine"] and unsearched(load_settings()) == left_out
+    assert found() == ["mine"] and sources(load_settings()).unsearched() == left_out
     mixed.settings('kernels = [".", "a/b"]')
-    assert found() == ["mine", "theirs"] and unsearched(load_settings()) == {}
+    assert found() == ["mine", "theirs"] and sources(load_settings()).unsearched() == {}
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_the_rules_of_a_repository_around_the_project(mixed):
 def test_a_folder_without_kernels_is_not_mentioned(project):
     project.write("vendor/pyproject.toml", "")
     project.write("vendor/k.py", "def validate(): pass")
-    assert unsearched(load_settings()) == {}
+    assert sources(load_settings()).unsearched() == {}
 
 
 FOLDERS = ["a", "b", "a/b", "a/c", "b/a", "a/b/c"]
@@ -168,4 +168,4 @@ def test_a_nested_project_still_counts_among_the_sources(mixed):
     mixed.write("a/b/k.py", "")
     mixed.ci()
     assert mixed.run["identity"]["sources"] != before
-    assert list(source_files(Settings(mixed.root))) == [mixed.root / "k.py"]
+    assert sources(Settings(mixed.root)).files == [mixed.root / "k.py"]
