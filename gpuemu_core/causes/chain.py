@@ -13,7 +13,7 @@ from gpuemu_core.causes.source import assigned_in, line_at
 from gpuemu_core.model.explanation import Line, Link
 from gpuemu_core.model.trace import Step
 
-_SILENT = ("constant", "argument", "move")
+SILENT = ("constant", "argument", "move")
 
 
 def links(found: Slice) -> list[Link]:
@@ -21,7 +21,7 @@ def links(found: Slice) -> list[Link]:
     lines = functools.cache(line_at)
     for node in reversed(found.nodes):
         instruction = node.step.instruction
-        if instruction.place.file and instruction.action not in _SILENT:
+        if instruction.place.file and instruction.action not in SILENT:
             by_line[node.step.work.name, lines(instruction.place)].append(node)
     return [_link(name, line, nodes) for (name, line), nodes in by_line.items()]
 
@@ -55,7 +55,7 @@ def nearness_clues(found: Slice) -> Iterator[Clue]:
     """With nothing better to go by, the arithmetic closest to the store comes first."""
     for node in found.having("value"):
         instruction = node.step.instruction
-        if instruction.action not in (*_SILENT, "store") and _is_plain(node):
+        if instruction.action not in (*SILENT, "store") and _is_plain(node):
             weight = 0.3 * 0.95**node.depth * (1 if node.step.work.grid else 0.5)
             weight *= 0.7 if instruction.action in ("load", "cast") else 1
             yield Clue(
@@ -75,7 +75,7 @@ def _flows(found: Slice) -> Iterator[tuple[Node, Step]]:
             source = edge.step
             while (moved := found.node(source)) and _only_passes_on(moved) and moved.sources():
                 source = moved.sources()[0].step
-            if not _only_passes_on(node) and source.instruction.action not in _SILENT:
+            if not _only_passes_on(node) and source.instruction.action not in SILENT:
                 yield node, source
 
 

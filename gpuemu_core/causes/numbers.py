@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from gpuemu_core.causes import wording
+from gpuemu_core.causes.chain import SILENT
 from gpuemu_core.causes.clues import Clue
 from gpuemu_core.causes.memory import Memories
 from gpuemu_core.causes.slices import Node, Slice
@@ -59,7 +60,7 @@ def non_finite_clues(memories: Memories, found: Slice) -> Iterator[Clue]:
         for source, lanes in operands:
             for each in Slice(memories, source.step, lanes, ("value",)).having("value"):
                 place, action = each.step.instruction.place, each.step.instruction.action
-                if action not in ("constant", "argument", "move") and place != node.step.instruction.place:
+                if action not in SILENT and place != node.step.instruction.place:
                     yield Clue(place, 0.6 * 0.9**each.depth, f"goes into the first {noun}")
 
 

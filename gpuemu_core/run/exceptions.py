@@ -143,7 +143,7 @@ def _cause(error: BaseException, text: str, home: str | None) -> Cause:
         steps = list(steps_of(each))
         last = max((at for at, step in enumerate(steps) if is_kernels(step.tb_frame, home)), default=-1)
         if steps and _is_a_check(each, steps, last):
-            is_own_raise = last >= 0 and _instruction(steps[last]) == "RAISE_VARARGS"
+            is_own_raise = last >= 0 and instruction_at(steps[last]) == "RAISE_VARARGS"
             return "accident" if is_own_raise and _rewords_an_accident(each, home) else "check"
         if last >= 0 and isinstance(each, IndexError) and _AXIS.search(expression_at(steps[last])):
             return "axis"
@@ -177,7 +177,7 @@ def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> 
         return True
     step = steps[-1]
     if last == len(steps) - 1:
-        instruction = _instruction(step)
+        instruction = instruction_at(step)
         if instruction == "RAISE_VARARGS":
             return True
         if instruction.startswith("UNPACK"):
@@ -185,7 +185,7 @@ def _is_a_check(error: BaseException, steps: list[TracebackType], last: int) -> 
     return _is_in_an_extension(step) and not NATIVE_ACCIDENT.search(str(error))
 
 
-def _instruction(step: TracebackType) -> str:
+def instruction_at(step: TracebackType) -> str:
     return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]]
 
 

@@ -24,7 +24,6 @@ from gpuemu_core.base.errors import (
 )
 from gpuemu_core.base.files import os_errors, read_bytes, read_text, read_toml, sync_folder, write_atomically
 from gpuemu_core.base.imports import when_imported
-from gpuemu_core.base.libraries import is_ours
 from gpuemu_core.base.lingering import lingers
 from gpuemu_core.base.rng import Rng
 from gpuemu_core.base.settings import (

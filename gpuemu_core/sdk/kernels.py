@@ -62,3 +62,4 @@ from gpuemu_core.plugin.live import (
 )
 from gpuemu_core.plugin.modules import Holder, Mode, Modules, Pair, Slot, Work
 from gpuemu_core.plugin.saving import Saver
+from gpuemu_core.run.exceptions import instruction_at, steps_of

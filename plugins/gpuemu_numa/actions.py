@@ -90,9 +90,9 @@ def _present(
     else:
         _show(render.report(result))
         if picture:
-            _show([f"Plot: {picture}"])
+            show(f"Plot: {picture}")
         if folder:
-            _show([f"Run it again: gpuemu numa rerun {shlex.quote(str(folder))}"])
+            show(f"Run it again: gpuemu numa rerun {shlex.quote(str(folder))}")
     return advice.EXIT_STATUS[result.recommendation.verdict]
 
 

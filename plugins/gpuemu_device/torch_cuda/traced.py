@@ -156,8 +156,9 @@ class _OperatorLog(PlainLog):
             made, store = (self._add(work, each, view, values) for each in (action, "store"))
             is_lanewise = is_copy or call.operator.elementwise
             made.sources = functools.partial(_operands, loads, view.shape if is_lanewise else None, axes)
-            made.knows_its_lanes = is_lanewise or name in _REDUCING or _rearranges(call)
-            if _rearranges(call):
+            rearranges = _rearranges(call)
+            made.knows_its_lanes = is_lanewise or name in _REDUCING or rearranges
+            if rearranges:
                 floats = [each for each in loads if "float" in each.instruction.dtype]
                 made.sources = functools.partial(_moved, floats, _origins(call))
             store.sources = functools.partial(_operands, [made], view.shape, None)
