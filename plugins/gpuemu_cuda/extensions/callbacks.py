@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuemu_device.recording import emulating
 from gpuemu_device.streams import clocks
-from gpuemu_device.torch_cuda import definedness, placement, streams
+from gpuemu_device.torch_cuda import definedness, streams, transfers
 from gpuemu_device.torch_cuda.storage import has_memory, on_device, unobserved
 
 
@@ -17,7 +17,7 @@ def is_on_device(tensor: Any) -> bool:
 
 def moved(tensor: Any, device: str, non_blocking: bool) -> Any:
     with unobserved():
-        return placement.transfer(tensor, device, non_blocking=non_blocking)
+        return transfers.transfer(tensor, device, non_blocking=non_blocking)
 
 
 def unwritten(tensor: Any) -> Any:
@@ -32,11 +32,11 @@ def unwritten(tensor: Any) -> Any:
 
 def pinned(tensor: Any) -> Any:
     with unobserved():
-        return placement.pin(tensor)
+        return transfers.pin(tensor)
 
 
 def is_pinned(tensor: Any) -> bool:
-    return placement.is_pinned(tensor)
+    return transfers.is_pinned(tensor)
 
 
 def current_stream() -> int:

@@ -21,8 +21,8 @@ from gpuemu_device.streams.clocks import DEFAULT_STREAM, current_stream
 from gpuemu_device.torch_cuda import graphs, ordering, streams, waits
 from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR
 from gpuemu_device.torch_cuda.modes import is_compiling
-from gpuemu_device.torch_cuda.placement import CUDA, is_cuda
 from gpuemu_device.torch_cuda.storage import MEMORY, allocation_in, on_device, put_on_device, unobserved
+from gpuemu_device.torch_cuda.transfers import CUDA, is_cuda
 
 CUDA_VERSION = "13.0"  # the first toolkit that knows every emulated arch
 # These parts of torch keep the answer for good, or go on to native CUDA code.

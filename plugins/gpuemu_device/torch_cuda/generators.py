@@ -9,7 +9,7 @@ import torch
 
 from gpuemu_device.recording import unsupported
 from gpuemu_device.torch_cuda import waits
-from gpuemu_device.torch_cuda.placement import CUDA
+from gpuemu_device.torch_cuda.transfers import CUDA
 
 Engine = torch._C.Generator
 _STATE = struct.Struct("<QQ")  # the seed and the offset, which kernels that seed themselves unpack

@@ -13,7 +13,8 @@ from gpuemu_device.patches import ABSENT, Patch
 from gpuemu_device.recording import emulating
 from gpuemu_device.torch_cuda import streams
 from gpuemu_device.torch_cuda.generators import DEFAULT_GENERATOR, CudaGenerator
-from gpuemu_device.torch_cuda.placement import are_sizes, is_cuda
+from gpuemu_device.torch_cuda.handlers import are_sizes
+from gpuemu_device.torch_cuda.transfers import is_cuda
 
 
 def _tensor_type(name: str) -> type:

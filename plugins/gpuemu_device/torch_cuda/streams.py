@@ -13,8 +13,8 @@ from gpuemu_device.streams import clocks
 from gpuemu_device.streams.recycling import TENANCIES, Tenancy
 from gpuemu_device.streams.timeline import SIDE_STREAMS, Mark, Timeline
 from gpuemu_device.torch_cuda import backward_streams
-from gpuemu_device.torch_cuda.placement import CUDA
 from gpuemu_device.torch_cuda.storage import known, unobserved
+from gpuemu_device.torch_cuda.transfers import CUDA
 
 _by_handle: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 

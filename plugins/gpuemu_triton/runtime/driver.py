@@ -17,7 +17,7 @@ from gpuemu_device.patches import Patch, around, stand_in
 from gpuemu_device.recording import emulating
 from gpuemu_device.torch_cuda import streams
 from gpuemu_device.torch_cuda.cuda_api import current_arch
-from gpuemu_device.torch_cuda.placement import CUDA
+from gpuemu_device.torch_cuda.transfers import CUDA
 from gpuemu_triton.runtime.kernels import EmulatedKernel
 from gpuemu_triton.runtime.specialisations import options_of
 

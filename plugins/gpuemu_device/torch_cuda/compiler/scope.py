@@ -19,8 +19,9 @@ from gpuemu_device.recording import Recording, inside
 from gpuemu_device.torch_cuda.compiler import library_choices
 from gpuemu_device.torch_cuda.compiler.accelerator import accelerator_present
 from gpuemu_device.torch_cuda.modes import FUNCTION_MODES, compiler, is_compiling
-from gpuemu_device.torch_cuda.placement import CUDA, PLACEMENT
+from gpuemu_device.torch_cuda.placement import PLACEMENT
 from gpuemu_device.torch_cuda.storage import on_device, unobserved
+from gpuemu_device.torch_cuda.transfers import CUDA
 
 # Functions that remember what they learnt of the GPU, or where a cache on disk is. Not every version has each.
 _REMEMBERED = {

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from gpuemu_device.patches import Patch, around, stand_in
 from gpuemu_device.recording import Recording, emulating
 from gpuemu_device.torch_cuda.modes import is_compiling
-from gpuemu_device.torch_cuda.placement import CUDA
+from gpuemu_device.torch_cuda.transfers import CUDA
 from gpuemu_triton.runtime.autotune import _UNUSABLE, rehearse_each, using
 from gpuemu_triton.runtime.driver import DRIVER
 from gpuemu_triton.runtime.kernels import EmulatedKernel
