@@ -11,8 +11,7 @@ from gpuemu_device.torch_cuda.storage import has_memory, on_device, unobserved
 
 
 def is_on_device(tensor: Any) -> bool:
-    with unobserved():
-        return on_device(tensor)
+    return transfers.is_on_device(tensor)
 
 
 def moved(tensor: Any, device: str, non_blocking: bool) -> Any:
